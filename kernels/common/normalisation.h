@@ -1,0 +1,86 @@
+// Batch norm and local response norm, for one channel or a vector of them.
+#pragma once
+
+// Statistics that stay exact when the spread is tiny beside the mean, unlike a sum of squares.
+template <class V>
+struct Moments {
+  V count, mean;
+  V m2;  // the sum of squared distances from the mean
+
+  // From sums of (x - pivot) and its square, where the pivot is one of the few values summed.
+  PYCNN_INLINE static Moments around(V pivot, V count, V sum, V squares) {
+    const V shift = sum / count;
+    return {count, pivot + shift, squares - shift * sum};
+  }
+
+  // Either side may be empty.
+  PYCNN_INLINE Moments merged(const Moments& other) const {
+    const V total = count + other.count, gap = other.mean - mean;
+    const V share = select(total > V(0), other.count / total, V(0));
+    return {total, mean + gap * share, m2 + other.m2 + gap * share * count * gap};
+  }
+
+  PYCNN_INLINE V variance() const { return m2 / count; }
+};
+
+template <class V>
+PYCNN_INLINE V inverse_deviation(V var, V eps) {
+  return V(1) / sqrt(var + eps);
+}
+
+// `scale` is gamma times the inverse deviation. The mean is subtracted first, rather than folded
+// into beta, so that a constant channel gives exactly beta.
+template <class V>
+PYCNN_INLINE V batch_norm(V x, V mean, V scale, V beta) {
+  return (x - mean) * scale + beta;
+}
+
+template <class V>
+PYCNN_INLINE void track_statistics(V& running_mean, V& running_var, V mean, V var, V count,
+                                   V momentum) {
+  running_mean = (V(1) - momentum) * running_mean + momentum * mean;
+  running_var = (V(1) - momentum) * running_var + momentum * var * count / (count - V(1));
+}
+
+// The gradient of x, from a channel's dbeta = sum of dy and dgamma = sum of dy * normalised x.
+template <class V>
+struct BatchNormSlope {
+  V mean, scale, offset, tilt;
+  bool frozen;
+
+  PYCNN_INLINE BatchNormSlope(V mean, V inverse, V gamma, V dgamma, V dbeta, V count, bool frozen)
+      : mean(mean),
+        scale(gamma * inverse),
+        offset(dbeta / count),
+        tilt(dgamma * inverse / count),
+        frozen(frozen) {}
+
+  PYCNN_INLINE V dx(V dy, V x) const {
+    return scale * (frozen ? dy : dy - offset - (x - mean) * tilt);
+  }
+};
+
+// y = x * damping(base), where base grows with the squares of channels c - before to c + after.
+struct LocalResponse {
+  int size;
+  double alpha, beta, k;
+
+  PYCNN_INLINE constexpr int before() const { return size / 2; }
+  PYCNN_INLINE constexpr int after() const { return (size - 1) / 2; }
+
+  template <class V>
+  PYCNN_INLINE V base(V squares) const {
+    return V(k) + V(alpha / size) * squares;
+  }
+
+  template <class V>
+  PYCNN_INLINE V damping(V base) const {
+    return exp(V(-beta) * log(base));
+  }
+
+  // dx[c] = dy[c] * damping[c] + x[c] * (sum of feedback over channels c - after to c + before).
+  template <class V>
+  PYCNN_INLINE V feedback(V dy, V y, V base) const {
+    return V(-2 * alpha * beta / size) * dy * y / base;
+  }
+};

@@ -1,0 +1,46 @@
+"""Back ends, and the choice of a device by name."""
+
+import os
+import re
+from functools import cache
+
+from pycnn.backends.device import Call, Device, Memory
+from pycnn.backends.plan import Plan
+
+__all__ = ["Call", "Device", "DeviceUnavailable", "Memory", "Plan", "get_device"]
+
+_NAME = re.compile(r"cpu|cuda(:\d+)?|sim(:\w+)?")
+_FULL_NAMES = {"cuda": "cuda:0", "sim": "sim:sm_80"}
+
+
+class DeviceUnavailable(RuntimeError):
+    """The device is missing here; the message says how to get it."""
+
+
+def get_device(device: str | Device | None = None) -> Device:
+    """The device of that name. By default: PYCNN_DEVICE, else CUDA if it works, else the CPU."""
+    if isinstance(device, Device):
+        return device
+    name = device or os.environ.get("PYCNN_DEVICE")
+    return _open(_FULL_NAMES.get(name, name)) if name else _best_device()
+
+
+@cache
+def _best_device() -> Device:
+    try:
+        return get_device("cuda")
+    except DeviceUnavailable:
+        return get_device("cpu")
+
+
+@cache
+def _open(name: str) -> Device:
+    if not _NAME.fullmatch(name):
+        raise ValueError(f"There is no device {name!r}: use 'cpu', 'cuda[:N]' or 'sim[:sm_80]'.")
+    if name == "cpu":
+        from pycnn.backends.cpu import CpuDevice
+
+        return CpuDevice()
+    from pycnn.backends.cuda import open_device
+
+    return open_device(name)

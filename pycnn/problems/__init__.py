@@ -1,0 +1,67 @@
+"""Problems: frozen descriptions of work, which the reference and every back end can carry out."""
+
+from pycnn.problems.base import Operand, Part, Problem, Shape
+from pycnn.problems.conv import Conv, ConvDgrad, ConvPass, ConvShape, ConvWgrad, Epilogue, Gate
+from pycnn.problems.elementwise import Map, View
+from pycnn.problems.normalisation import (
+    BatchNorm,
+    BatchNormGrad,
+    LocalResponse,
+    LocalResponseGrad,
+    Moments,
+)
+from pycnn.problems.optimiser import Settings, Update
+from pycnn.problems.pooling import (
+    AvgPool,
+    AvgPoolGrad,
+    MaxPool,
+    MaxPoolGrad,
+    PoolIndices,
+    PoolShape,
+    Scatter,
+    Take,
+)
+from pycnn.problems.rows import CrossEntropy, Reduce, Softmax, SoftmaxGrad
+from pycnn.problems.sampling import Augment, Draw, Dropout, GatherBatch
+from pycnn.problems.window import Axis, Window
+
+__all__ = [
+    "Augment",
+    "AvgPool",
+    "AvgPoolGrad",
+    "Axis",
+    "BatchNorm",
+    "BatchNormGrad",
+    "Conv",
+    "ConvDgrad",
+    "ConvPass",
+    "ConvShape",
+    "ConvWgrad",
+    "CrossEntropy",
+    "Draw",
+    "Dropout",
+    "Epilogue",
+    "Gate",
+    "GatherBatch",
+    "LocalResponse",
+    "LocalResponseGrad",
+    "Map",
+    "MaxPool",
+    "MaxPoolGrad",
+    "Moments",
+    "Operand",
+    "Part",
+    "PoolIndices",
+    "PoolShape",
+    "Problem",
+    "Reduce",
+    "Scatter",
+    "Settings",
+    "Shape",
+    "Softmax",
+    "SoftmaxGrad",
+    "Take",
+    "Update",
+    "View",
+    "Window",
+]

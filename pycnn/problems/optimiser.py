@@ -1,0 +1,57 @@
+"""One optimiser step over a whole group of parameters."""
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from pycnn.dtypes import DType, accumulator, float32, float64, int64
+from pycnn.problems.base import Operand, Problem, problem, require_float
+
+Rule = Literal["sgd", "momentum", "nesterov", "adam", "adamw"]
+# The running averages that each rule keeps for a parameter.
+MOMENTS: dict[Rule, tuple[str, ...]] = {
+    "sgd": (),
+    "momentum": ("m",),
+    "nesterov": ("m",),
+    "adam": ("m", "v"),
+    "adamw": ("m", "v"),
+}
+
+
+class Settings(NamedTuple):
+    """The `settings` operand. It lives on the device, so a recorded step sees a new rate."""
+
+    rate: float
+    weight_decay: float = 0.0
+    beta1: float = 0.0  # SGD's momentum
+    beta2: float = 0.0  # SGD's dampening
+    eps: float = 0.0
+
+
+@problem
+class Update(Problem):
+    """Moves each `param<i>` along `grad<i>` as PyTorch would, and adds one to `steps<i>`."""
+
+    rule: Rule
+    sizes: tuple[int, ...]
+    dtype: DType
+    guarded: bool = False  # nothing changes unless the scalar `guard` is finite
+    shadow: DType | None = None  # the type of a copy of each parameter in `shadowed`, kept current
+    shadowed: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        require_float("optimiser", self.dtype)
+
+    def declare(self) -> Iterator[Operand]:
+        yield Operand("settings", (len(Settings._fields),), float64)
+        if self.guarded:
+            yield Operand("guard", (), float32)
+        for i, size in enumerate(self.sizes):
+            yield Operand(f"grad{i}", (size,), self.dtype)
+        for i, size in enumerate(self.sizes):
+            yield Operand(f"param{i}", (size,), self.dtype, "update")
+            yield Operand(f"steps{i}", (), int64, "update")
+            for moment in MOMENTS[self.rule]:
+                yield Operand(f"{moment}{i}", (size,), accumulator(self.dtype), "update")
+        if self.shadow is not None:
+            for i in self.shadowed:
+                yield Operand(f"shadow{i}", (self.sizes[i],), self.shadow, "update")

@@ -1,0 +1,157 @@
+"""Max and average pooling, and indexing by a max pool's indices."""
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple, Self
+
+from pycnn.dtypes import DType, int32, int64, uint8
+from pycnn.problems.base import FAULT, Operand, Problem, Shape, problem, require_float
+from pycnn.problems.window import Pair, Window
+
+# Kernels carry a tap's number in a float32 lane beside its value.
+MAX_TAPS = 2**24
+
+
+class PoolShape(NamedTuple):
+    n: int
+    c: int
+    window: Window
+
+    @classmethod
+    def checked(cls, op: str, n: int, c: int, window: Window) -> Self:
+        if window.taps > MAX_TAPS:
+            raise ValueError(f"{op}: a window of {window.kernel} has over {MAX_TAPS} pixels.")
+        for axis in window:
+            if 2 * axis.pad > axis.span:
+                raise ValueError(f"{op}: padding {axis.pad} is over half the kernel's {axis.span}.")
+            if not all(map(axis.inside, range(axis.out))):
+                raise ValueError(
+                    f"{op}: with dilation {axis.dilation} and padding {axis.pad}, a window holds "
+                    f"no pixel of the {window.image} image."
+                )
+        return cls(n, c, window)
+
+    @classmethod
+    def halving(cls, n: int, image: Pair, c: int) -> Self:
+        """The pool that can be fused: 2x2, side by side; an odd last row or column is unread."""
+        return cls(n, c, Window.checked("max_pool2d", image, (2, 2), (2, 2)))
+
+    @property
+    def x(self) -> Shape:
+        return (self.n, *self.window.image, self.c)
+
+    @property
+    def y(self) -> Shape:
+        return (self.n, *self.window.out, self.c)
+
+    @property
+    def mask(self) -> Operand:
+        """For each output, the tap `row * kernel width + column` that held the maximum."""
+        return Operand("mask", self.y, uint8 if self.window.taps <= 256 else int32)
+
+
+@problem
+class _Pool(Problem):
+    shape: PoolShape
+    dtype: DType
+
+    def __post_init__(self) -> None:
+        require_float("pooling", self.dtype)
+
+
+@problem
+class MaxPool(_Pool):
+    """The first maximum of a window wins, unless there is a NaN: then the last NaN does."""
+
+    def declare(self) -> Iterator[Operand]:
+        yield Operand("x", self.shape.x, self.dtype)
+        yield Operand("y", self.shape.y, self.dtype, "write")
+        yield self.shape.mask._replace(access="write")
+
+
+@problem
+class MaxPoolGrad(_Pool):
+    def declare(self) -> Iterator[Operand]:
+        yield Operand("dy", self.shape.y, self.dtype)
+        yield self.shape.mask
+        yield Operand("dx", self.shape.x, self.dtype, "write")
+
+
+@problem
+class PoolIndices(Problem):
+    """A mask as PyTorch's indices: `row * width + column` within the input plane."""
+
+    shape: PoolShape
+
+    def declare(self) -> Iterator[Operand]:
+        yield self.shape.mask
+        yield Operand("indices", self.shape.y, int64, "write")
+
+
+@problem
+class _Average(_Pool):
+    # "padded" counts a window's padding and "pixels" does not; a divisor of 1 is sum pooling.
+    divisor: int | Literal["padded", "pixels"] = "padded"
+
+    @property
+    def divisor_code(self) -> int:
+        """The divisor as kernels/common/pooling.h takes it."""
+        return (
+            {"padded": 0, "pixels": -1}[self.divisor]
+            if isinstance(self.divisor, str)
+            else self.divisor
+        )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.divisor, int) and self.divisor < 1:
+            raise ValueError(f"avg_pool2d: the divisor must be positive, not {self.divisor}.")
+
+
+@problem
+class AvgPool(_Average):
+    def declare(self) -> Iterator[Operand]:
+        yield Operand("x", self.shape.x, self.dtype)
+        yield Operand("y", self.shape.y, self.dtype, "write")
+
+
+@problem
+class AvgPoolGrad(_Average):
+    def declare(self) -> Iterator[Operand]:
+        yield Operand("dy", self.shape.y, self.dtype)
+        yield Operand("dx", self.shape.x, self.dtype, "write")
+
+
+@problem
+class _Indexed(Problem):
+    """`count` indices into each of the n * c planes of `size` values; a bad one is a fault."""
+
+    n: int
+    c: int
+    size: int
+    count: int
+    dtype: DType
+
+    def __post_init__(self) -> None:
+        require_float("max_unpool2d", self.dtype)
+
+    def _declare(self, read: int, written: int) -> Iterator[Operand]:
+        yield Operand("x", (self.n, read, self.c), self.dtype)
+        yield Operand("indices", (self.n, self.count, self.c), int64)
+        yield FAULT
+        yield Operand("y", (self.n, written, self.c), self.dtype, "write")
+
+
+@problem
+class Scatter(_Indexed):
+    """Max unpooling: y[n, indices[n, j, c], c] = x[n, j, c], else 0. The last j wins a clash."""
+
+    def declare(self) -> Iterator[Operand]:
+        return self._declare(self.count, self.size)
+
+
+@problem
+class Take(_Indexed):
+    """y[n, j, c] = x[n, indices[n, j, c], c], or 0 for a bad index: the gradient of Scatter."""
+
+    def declare(self) -> Iterator[Operand]:
+        return self._declare(self.size, self.count)

@@ -1,0 +1,121 @@
+"""Problems that use the counter-based generator: dropout and augmented batches."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from pycnn.dtypes import DType, float32, int64, uint8
+from pycnn.problems.base import FAULT, KEY, Operand, Problem, problem, require_float
+from pycnn.problems.window import Pair
+
+# A random number has 24 bits, so a probability is a threshold out of this many.
+CHANCES = 2**24
+
+
+@problem
+class Draw(Problem):
+    """Makes the next key from a generator's (seed, count of draws), and counts the draw."""
+
+    def declare(self) -> Iterator[Operand]:
+        yield Operand("generator", (2,), int64, "update")
+        yield KEY._replace(access="write")
+
+
+@problem
+class Dropout(Problem):
+    """Drops element i if random(key, i) < threshold. With the same key it is its own gradient."""
+
+    size: int
+    dtype: DType
+    rate: float
+
+    def __post_init__(self) -> None:
+        require_float("dropout", self.dtype)
+        if not 0 <= self.rate <= 1:
+            raise ValueError(f"dropout: the probability must be from 0 to 1, not {self.rate}.")
+
+    @property
+    def threshold(self) -> int:
+        return round(self.rate * CHANCES)
+
+    @property
+    def scale(self) -> float:
+        return 1 / (1 - self.rate) if self.rate < 1 else 0.0
+
+    def declare(self) -> Iterator[Operand]:
+        yield Operand("x", (self.size,), self.dtype)
+        yield KEY
+        yield Operand("y", (self.size,), self.dtype, "write")
+
+
+class Augment(NamedTuple):
+    """How a crop is cut from a stored image. Pixels from outside that image are zero."""
+
+    flip: float = 0.0  # the chance of a left-right mirror
+    shift: int = 0  # the crop moves by up to this many pixels each way
+    zoom: tuple[float, float] = (1.0, 1.0)  # the range of magnification, sampled bilinearly
+    anchor: Pair | None = (1, 1)  # 0 top or left, 1 centre, 2 bottom or right; None: anywhere
+
+
+class CropRule(NamedTuple):
+    """An Augment in whole numbers, as kernels/common/batch.h takes it."""
+
+    stored_h: int
+    stored_w: int
+    h: int
+    w: int
+    shortest: int  # the range of a crop's height, in stored pixels
+    tallest: int
+    anchor_y: int  # -1: anywhere
+    anchor_x: int
+    shift: int
+    flip: int  # out of CHANCES
+
+
+@problem
+class GatherBatch(Problem):
+    """x[i] = crop(images[indices[i]]) * scale + offset, per channel; y[i] = labels[indices[i]].
+
+    A bad index is a fault, and gives image 0.
+    """
+
+    count: int
+    batch: int
+    channels: int
+    stored: Pair
+    size: Pair
+    source: DType
+    dtype: DType = float32
+    augment: Augment = Augment()
+
+    def __post_init__(self) -> None:
+        require_float("batch", self.dtype)
+        if self.source not in (uint8, float32):
+            raise TypeError(f"Stored images are uint8 or float32, not {self.source}.")
+        flip, shift, (low, high), _ = self.augment
+        if not (0 <= flip <= 1 and shift >= 0 and 0 < low <= high):
+            raise ValueError(
+                f"{self.augment} needs flip from 0 to 1, shift >= 0 and a positive, rising zoom."
+            )
+
+    @property
+    def rule(self) -> CropRule:
+        flip, shift, (low, high), anchor = self.augment
+        shortest, tallest = (max(1, round(self.size[0] / zoom)) for zoom in (high, low))
+        anchors, chances = anchor or (-1, -1), round(flip * CHANCES)
+        return CropRule(*self.stored, *self.size, shortest, tallest, *anchors, shift, chances)
+
+    @property
+    def traffic(self) -> int:
+        x = self.operand("x")
+        return x.size * self.source.itemsize + x.nbytes
+
+    def declare(self) -> Iterator[Operand]:
+        yield Operand("images", (self.count, *self.stored, self.channels), self.source)
+        yield Operand("labels", (self.count,), int64)
+        yield Operand("indices", (self.batch,), int64)
+        yield Operand("scale", (self.channels,), float32)
+        yield Operand("offset", (self.channels,), float32)
+        yield KEY
+        yield FAULT
+        yield Operand("x", (self.batch, *self.size, self.channels), self.dtype, "write")
+        yield Operand("y", (self.batch,), int64, "write")
