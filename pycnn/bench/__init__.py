@@ -1,0 +1,1 @@
+"""Benchmarks: pycnn beside its peers, each checked before it is timed."""
