@@ -1,0 +1,64 @@
+"""What a planner knows of a GPU: its instruction set, its size and its limits."""
+
+from typing import NamedTuple
+
+from pycnn.backends.plan import round_up
+
+KIB = 1024
+MIB = 1024 * KIB
+
+# The same on every architecture from sm_75 on.
+WARP = 32
+MAX_THREADS = 1024
+MAX_BLOCK = (1024, 1024, 64)
+MAX_GRID = (2**31 - 1, 65535, 65535)
+MAX_PARAMETER_BYTES = 4096
+REGISTERS_PER_SM = 65536
+SHARED_WITHOUT_OPT_IN = 48 * KIB
+
+
+class Arch(NamedTuple):
+    name: str  # the compiler's target, such as "sm_90a"
+    sms: int
+    shared_per_block: int  # static and dynamic together
+    shared_per_sm: int
+    threads_per_sm: int
+    blocks_per_sm: int
+    l2_bytes: int
+    max_workspace: int = 1024 * MIB  # no plan may need more scratch; users can change it
+    max_int_index: int = 2**30  # larger tensors get 64-bit indices; the margin is for overshoot
+
+    @property
+    def capability(self) -> int:
+        """The compute capability as one number: 90 for "sm_90a"."""
+        return int(self.name.removeprefix("sm_").removesuffix("a"))
+
+    def index_type(self, *sizes: int) -> str:
+        """The C++ type in which to index tensors of these numbers of elements."""
+        return "int" if max(sizes) <= self.max_int_index else "long long"
+
+    def resident_blocks(self, threads: int, registers: int = 32, shared: int = 0) -> int:
+        """How many such blocks one SM holds at a time."""
+        warps = round_up(threads, WARP) // WARP
+        # Each of an SM's four partitions hands out its own quarter of the registers.
+        warps_by_registers = REGISTERS_PER_SM // 4 // (round_up(registers, 8) * WARP) * 4
+        reserved = self.shared_per_sm - self.shared_per_block
+        return min(
+            self.blocks_per_sm,
+            self.threads_per_sm // WARP // warps,
+            warps_by_registers // warps,
+            self.shared_per_sm // max(1, round_up(shared + reserved, 128)),
+        )
+
+
+# The cards that the simulator stands for: T4, A100, RTX 3090, H100 SXM and RTX 5090.
+ARCHS = {
+    arch.name: arch
+    for arch in (
+        Arch("sm_75", 40, 64 * KIB, 64 * KIB, 1024, 16, 4 * MIB),
+        Arch("sm_80", 108, 163 * KIB, 164 * KIB, 2048, 32, 40 * MIB),
+        Arch("sm_86", 82, 99 * KIB, 100 * KIB, 1536, 16, 6 * MIB),
+        Arch("sm_90a", 132, 227 * KIB, 228 * KIB, 2048, 32, 50 * MIB),
+        Arch("sm_120", 170, 99 * KIB, 100 * KIB, 1536, 24, 96 * MIB),
+    )
+}
