@@ -1,0 +1,3 @@
+from pycnn.cli import main
+
+main()

@@ -1,0 +1,22 @@
+"""The command line. A command parses its options, calls the library and prints the result."""
+
+import sys
+
+import typer
+
+from pycnn.cli import frame
+
+app = typer.Typer(
+    help="Train, evaluate and benchmark convolutional nets on hand-written kernels.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+def main() -> None:
+    try:
+        app(prog_name="pycnn")
+    except frame.MISTAKES as error:
+        frame.report_error(error)
+        sys.exit(1)
