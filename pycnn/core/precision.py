@@ -1,0 +1,85 @@
+"""Mixed precision: products in 16 bits or TF32, from float32 master weights."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pycnn.core.context import context, eagerly, setting
+from pycnn.core.storage import Storage, allocate, copying, run
+from pycnn.core.tensor import Parameter, Tensor
+from pycnn.dtypes import HALVES, DType, bfloat16, float16, float32
+
+PRECISIONS = {"float32": float32, "tf32": float32, "bfloat16": bfloat16, "float16": float16}
+
+
+def precision(name: str) -> Any:
+    """A context, or a decorator, that sets the arithmetic of convolutions and matrix products.
+
+    Sums stay in float32, as do parameters and their gradients. The CPU computes in float32.
+    """
+    if name not in PRECISIONS:
+        raise ValueError(f"The precision is one of {tuple(PRECISIONS)}, not {name!r}.")
+    return setting("precision", name)
+
+
+def is_mixed() -> bool:
+    return PRECISIONS[context.precision] in HALVES
+
+
+def arithmetic(op: str, x: Tensor, w: Tensor) -> tuple[DType, bool]:
+    """The type in which to multiply x by w, and whether TF32 may stand in for it."""
+    name = context.precision
+    if name != "float32" and x.device.type != "cpu":
+        if is_mixed() and {x.dtype, w.dtype} <= {float32, *HALVES}:
+            return PRECISIONS[name], False
+        if x.dtype == w.dtype == float32:
+            return float32, True
+    if x.dtype != w.dtype:
+        raise TypeError(
+            f"{op}: the input is {x.dtype} but the weights are {w.dtype}. "
+            f"Convert the input with .to(pycnn.{w.dtype})."
+        )
+    return x.dtype, False
+
+
+class Shadow:
+    """The 16-bit copy of a float32 parameter, good for one version of it."""
+
+    __slots__ = ("cast", "dtype", "storage", "version")
+
+    def __init__(self, master: Tensor, dtype: DType) -> None:
+        self.dtype = dtype
+        self.cast = copying(master.numel(), master.dtype, dtype)
+        self.storage = allocate(master.device, master.numel() * dtype.itemsize)
+        self.version = -1
+
+    def refresh(self, master: Storage) -> None:
+        if self.version != master.version:
+            run(self.cast, master.device, master, self.storage)
+            self.version = master.version
+
+
+def current_shadow(master: Storage) -> Shadow | None:
+    shadow = master.shadow
+    if shadow is None or shadow.version != master.version:
+        return None
+    if context.recorder is not None:
+        context.recorder.shadows[shadow] = master
+    return shadow
+
+
+def weights_as(w: Tensor, dtype: DType) -> Storage:
+    """The values of w in that type. A parameter keeps the copy until it changes."""
+    master = w.storage
+    if w.dtype == dtype:
+        return master
+    recorder = context.recorder
+    if isinstance(w, Parameter) and not (recorder and recorder.has_written(master)):
+        with eagerly():
+            if master.shadow is None or master.shadow.dtype != dtype:
+                master.shadow = Shadow(w, dtype)
+            master.shadow.refresh(master)
+    shadow = current_shadow(master)
+    if shadow is not None and shadow.dtype == dtype:
+        return shadow.storage
+    return run(copying(w.numel(), w.dtype, dtype), w.device, master)[0]

@@ -1,0 +1,108 @@
+"""Device memory with a version, and `run`, through which all work on it goes."""
+
+from __future__ import annotations
+
+from functools import cache, lru_cache
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from pycnn.backends import Device, Memory
+from pycnn.core.context import context, refuse_recording
+from pycnn.dtypes import Array, DType
+from pycnn.problems import Map, Problem, Shape, View
+
+if TYPE_CHECKING:
+    from pycnn.core.precision import Shadow
+
+# Problems are cached by the arguments that they were built from; this many of each kind.
+CACHED = 2048
+
+
+class Storage:
+    __slots__ = ("__weakref__", "device", "is_excerpt", "memory", "shadow", "version")
+
+    def __init__(self, device: Device, memory: Memory) -> None:
+        self.device = device
+        self.memory = memory
+        self.version = 0  # counts the writes since the first
+        self.shadow: Shadow | None = None
+        self.is_excerpt = False  # a copy where PyTorch would give a view
+
+    def read(self, shape: Shape, dtype: DType) -> Array:
+        refuse_recording("reading a tensor's value on the host")
+        return self.device.read(self.memory, shape, dtype)
+
+    def write(self, array: Array) -> None:
+        refuse_recording("copying data from the host")
+        self.device.write(self.memory, array)
+        self.version += 1
+
+
+def allocate(device: Device, nbytes: int) -> Storage:
+    if (recorder := context.recorder) is not None:
+        return recorder.allocate(device, nbytes)
+    return Storage(device, device.allocate(nbytes))
+
+
+def run(problem: Problem, device: Device, *given: Storage) -> list[Storage]:
+    """Solves a problem on its operands, in order. Makes and returns the outputs not given."""
+    sizes, changed = _effects(problem, len(given))
+    for storage in given:
+        if storage.device is not device:
+            raise ValueError(
+                f"{getattr(problem, 'op', type(problem).__name__)}: the tensors are on different "
+                f"devices, {device} and {storage.device}. Move them to one with .to(device)."
+            )
+    if (recorder := context.recorder) is None:
+        made = [Storage(device, device.allocate(nbytes)) for nbytes in sizes]
+        device.run(problem, *[storage.memory for storage in (*given, *made)])
+    else:
+        made = [recorder.allocate(device, nbytes) for nbytes in sizes]
+        recorder.add(problem, device, (*given, *made))
+    for position in changed:
+        given[position].version += 1
+    return made
+
+
+@lru_cache(4 * CACHED)
+def _effects(problem: Problem, given: int) -> tuple[list[int], list[int]]:
+    """The sizes of the operands still to be made, and which of the given ones will change."""
+    operands = problem.operands
+    changed = [position for position in range(given) if operands[position].access != "read"]
+    return [operand.nbytes for operand in operands[given:]], changed
+
+
+def run_checked(problem: Problem, device: Device, *given: Storage) -> list[Storage]:
+    """Runs a problem that can meet a bad index, given the inputs before its `fault` operand."""
+    made = run(problem, device, *given, _fault(device))
+    if context.recorder is None:
+        raise_early(device)
+    return made
+
+
+def raise_early(device: Device) -> None:
+    """Raises a fault at once where that costs nothing. A GPU raises it at the next read."""
+    if device.type == "cpu":
+        device.raise_faults()
+
+
+@cache
+def _fault(device: Device) -> Storage:
+    return Storage(device, device.fault)
+
+
+@lru_cache(CACHED)
+def constant(value: float, size: int, dtype: DType, device: Device) -> Storage:
+    """Equal elements that are shared, and so must never be written."""
+    return Storage(device, device.upload(np.full(size, value, dtype)))
+
+
+@lru_cache(CACHED)
+def copying(size: int, source: DType, target: DType) -> Map:
+    return Map.dense("copy", size, source, target)
+
+
+@lru_cache(CACHED)
+def filling(size: int, dtype: DType, value: float) -> Map:
+    return Map("copy", (size,), (float(value),), View(dtype, size, (1,)))

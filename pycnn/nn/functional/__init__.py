@@ -1,0 +1,39 @@
+"""The layers and losses as functions, with PyTorch's names and arguments."""
+
+from pycnn.nn.functional.activations import (
+    dropout,
+    dropout2d,
+    gelu,
+    leaky_relu,
+    log_softmax,
+    relu,
+    relu6,
+    sigmoid,
+    softmax,
+    tanh,
+)
+from pycnn.nn.functional.convolution import conv2d, conv_transpose2d, linear, pad
+from pycnn.nn.functional.losses import (
+    binary_cross_entropy_with_logits,
+    cross_entropy,
+    l1_loss,
+    mse_loss,
+    nll_loss,
+)
+from pycnn.nn.functional.normalisation import batch_norm, local_response_norm
+from pycnn.nn.functional.pooling import (
+    adaptive_avg_pool2d,
+    adaptive_max_pool2d,
+    avg_pool2d,
+    max_pool2d,
+    max_unpool2d,
+    sum_pool2d,
+)
+
+__all__ = [
+    "adaptive_avg_pool2d", "adaptive_max_pool2d", "avg_pool2d", "batch_norm",
+    "binary_cross_entropy_with_logits", "conv2d", "conv_transpose2d", "cross_entropy", "dropout",
+    "dropout2d", "gelu", "l1_loss", "leaky_relu", "linear", "local_response_norm", "log_softmax",
+    "max_pool2d", "max_unpool2d", "mse_loss", "nll_loss", "pad", "relu", "relu6", "sigmoid",
+    "softmax", "sum_pool2d", "tanh",
+]  # fmt: skip

@@ -1,0 +1,147 @@
+"""Losses. Those of 16-bit inputs are float32."""
+
+from functools import lru_cache
+from math import prod
+
+from pycnn.core import Tensor
+from pycnn.core.elementwise import apply, cast, compute, where
+from pycnn.core.storage import CACHED, run_checked
+from pycnn.core.tape import is_unit, record
+from pycnn.dtypes import accumulator, int64
+from pycnn.problems import CrossEntropy
+from pycnn.problems.base import require_float
+
+_cross_entropy = lru_cache(CACHED)(CrossEntropy)
+
+
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """Of logits (N, C, ...) against labels (N, ...), or against probabilities (N, C, ...)."""
+    if target.shape != input.shape or not target.is_floating_point():
+        options = reduction, ignore_index, label_smoothing
+        return _of_labels("cross_entropy", input, target, weight, options, logits=True)
+    if ignore_index >= 0 or not 0 <= label_smoothing <= 1:
+        raise ValueError(
+            "cross_entropy: with probabilities there is no label to ignore, "
+            f"and label_smoothing must be from 0 to 1 (it is {label_smoothing})."
+        )
+    dim = int(input.ndim > 1)
+    shares = target * (1 - label_smoothing) + label_smoothing / input.size(dim)
+    if weight is not None:
+        shares = shares * weight.reshape(input.size(dim), *[1] * (input.ndim - 2))
+    log_probabilities = _widened("cross_entropy", input).log_softmax(dim)
+    unmasked = where((shares == 0) & ~log_probabilities.isfinite(), 0.0, log_probabilities)
+    return _reduced(-(shares * unmasked).sum(dim), reduction)
+
+
+def nll_loss(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+) -> Tensor:
+    """Of log-probabilities (N, C, ...) against labels (N, ...)."""
+    options = reduction, ignore_index, 0.0
+    return _of_labels("nll_loss", input, target, weight, options, logits=False)
+
+
+def _of_labels(
+    op: str,
+    x: Tensor,
+    labels: Tensor,
+    weight: Tensor | None,
+    options: tuple[str, int, float],
+    logits: bool,
+) -> Tensor:
+    places = x.shape[:1] + x.shape[2:] if x.ndim > 1 else ()
+    if labels.shape != places or not x.shape:
+        raise ValueError(
+            f"{op}: an input of shape {x.shape} needs labels of shape {places}, not {labels.shape}."
+        )
+    if labels.is_floating_point():
+        raise TypeError(f"{op}: labels must be integers, not {labels.dtype}. Use .long().")
+    if x.ndim in (1, 2, 4):  # the classes are innermost in storage already
+        classes = x.shape[x.ndim > 1]
+    else:
+        x, classes = x.permute(0, *range(2, x.ndim), 1).flatten(0, -2), x.shape[1]
+        labels = labels.flatten()
+    real, dtype, shape = accumulator(x.dtype), x.dtype, x.shape
+    operands = [x.storage, cast(labels, int64).storage]
+    if weight is not None:
+        if weight.shape != (classes,) or weight.requires_grad:
+            raise ValueError(
+                f"{op}: the weights must be {classes} constants, one a class, not {weight.shape}."
+            )
+        operands.append(cast(weight, real).storage)
+    problem = _cross_entropy(prod(places), classes, dtype, *options, weight is not None, logits)
+    loss, slope = run_checked(problem, x.device, *operands)
+    unreduced = problem.reduction == "none"
+
+    def backward(dy: Tensor) -> list[Tensor]:
+        dx = Tensor(slope, shape, real)
+        if is_unit(dy):
+            return [cast(dx, dtype)]
+        if unreduced and len(shape) > 1:
+            dy = dy.reshape(shape[0], 1, *shape[2:])
+        return [compute("mul", dx, dy, dtype=dtype)]
+
+    if not unreduced:
+        return record(op, Tensor(loss, (), real), (x,), backward)
+    return record(op, Tensor(loss, (problem.rows,), real), (x,), backward).reshape(places)
+
+
+def _widened(op: str, x: Tensor) -> Tensor:
+    require_float(op, x.dtype)
+    return cast(x, accumulator(x.dtype))
+
+
+def _paired(op: str, input: Tensor, target: Tensor) -> Tensor:
+    if input.shape != target.shape:
+        raise ValueError(
+            f"{op}: the input is {input.shape} but the target is {target.shape}. Broadcasting "
+            "would compare the wrong elements, so give both one shape."
+        )
+    return _widened(op, input)
+
+
+def _reduced(losses: Tensor, reduction: str) -> Tensor:
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"The reduction is 'mean', 'sum' or 'none', not {reduction!r}.")
+    return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()
+
+
+def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
+    return _reduced((_paired("mse_loss", input, target) - target).square(), reduction)
+
+
+def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
+    return _reduced((_paired("l1_loss", input, target) - target).abs(), reduction)
+
+
+def binary_cross_entropy_with_logits(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    reduction: str = "mean",
+    pos_weight: Tensor | None = None,
+) -> Tensor:
+    op = "binary_cross_entropy_with_logits"
+    x = _paired(op, input, target)
+    losses = apply("bce", x, target)
+    if pos_weight is not None:
+        losses = losses + (pos_weight - 1) * target * apply("bce", x, 1.0)
+    if weight is not None:
+        losses = losses * weight
+    if losses.shape != x.shape:
+        raise ValueError(f"{op}: the weights must broadcast to the input's shape {x.shape}.")
+    return _reduced(losses, reduction)
