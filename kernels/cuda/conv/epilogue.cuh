@@ -1,0 +1,207 @@
+// From a staged tile of sums to global memory, with everything that is fused on the way.
+#pragma once
+
+#include "staging.cuh"
+#include "tensors.cuh"
+
+#include "../../common/normalisation.h"
+#include "../../common/pooling.h"
+#include "../../common/random.h"
+
+// Stores a tile of y or dx. A thread keeps to one run of channels, and takes pixels in turn.
+//   forward  bias, pool with its mask, activation, dropout, statistics
+//   dgrad    the gate
+template <class S, class Tile>
+class ImageEpilogue {
+  using T = typename S::T;
+  using Real = typename S::Real;
+  using Index = typename S::Index;
+  using Crew = typename Tile::Crew;
+  static constexpr Layer kLayer = S::kLayer;
+  static constexpr int kRun = run_of<T>(S::kResultChannels), kRuns = Tile::kCols / kRun;
+  static constexpr int kShrink = S::kForward && kLayer.pool ? 2 : 1;
+  static constexpr int kPixels = Tile::kRows / (kShrink * kShrink);
+  static constexpr int kPixelsAtOnce = Crew::kThreads / kRuns;
+  static_assert(Crew::kThreads % kRuns == 0 && kLayer.box.rows % kShrink == 0);
+  using Values = Vec<Real, kRun>;
+  using Run = Lanes<Real, kRun>;
+
+ public:
+  // Build it before the main loop, which then hides the latency of these loads.
+  PYCNN_INLINE ImageEpilogue(const S& sweep, Index first_row, int first_column)
+      : sweep(sweep), first_row(first_row), first_column(first_column) {
+    if (kLayer.bias && has_channels()) bias = Run::load(sweep.args.bias + channel(column));
+    if (kLayer.dropout) key = *sweep.args.key;
+  }
+
+  PYCNN_INLINE void store(const Tile& tile) const {
+    Tally tally;
+    if (has_channels()) {
+      // A tile's first pixel is always real.
+      if constexpr (kLayer.statistics) tally.pivot = finish(tile, 0, target(0).offset).value;
+#pragma unroll 2
+      for (int round = 0; round < ceil_div(kPixels, kPixelsAtOnce); ++round) {
+        const int pixel = round * kPixelsAtOnce + own_pixel;
+        const auto [offset, real] = target(tile_row(pixel));
+        if (!real || (kPixels % kPixelsAtOnce && pixel >= kPixels)) continue;
+        const Argmax<Values> result = finish(tile, tile_row(pixel), offset);
+        Run::store(sweep.args.result + offset, result.value);
+        if constexpr (kShrink > 1) Run::store(sweep.args.y_mask + offset, result.tap);
+        if constexpr (kLayer.statistics) tally.add(result.value);
+      }
+    }
+    if constexpr (kLayer.statistics) store_statistics(tally, reinterpret_cast<Sums*>(tile.sums));
+  }
+
+ private:
+  struct Target {
+    Index offset;
+    bool real;
+  };
+
+  // Sums around a pivot that the whole tile shares, so that threads' tallies simply add up.
+  struct Tally {
+    Values pivot{0}, sum{0}, squares{0};
+    Real count = 0;
+
+    PYCNN_INLINE void add(Values stored) {
+      const Values gap = stored - pivot;
+      sum = sum + gap, squares = squares + gap * gap, count += 1;
+    }
+  };
+  using Sums = Real[3][Tile::kCols];
+
+  const S& sweep;
+  Index first_row;
+  int first_column;
+  int column = threadIdx.x % kRuns * kRun, own_pixel = threadIdx.x / kRuns % kPixelsAtOnce;
+  Values bias{0};
+  Key key = 0;
+
+  PYCNN_INLINE bool has_channels() const { return first_column + column < S::kResultChannels; }
+  PYCNN_INLINE int channel(int col) const {
+    return sweep.group * S::kResultChannels + first_column + col;
+  }
+
+  // The tile's row for a stored pixel: with a pool, the top left of its window.
+  PYCNN_INLINE static int tile_row(unsigned pixel) {
+    constexpr int kAcross = kLayer.box.cols / kShrink;
+    return (pixel / kAcross * kLayer.box.cols + pixel % kAcross) * kShrink;
+  }
+
+  PYCNN_INLINE Target target(int row) const {
+    constexpr Axis rows = kLayer.window.rows, cols = kLayer.window.cols;
+    constexpr int kHeight = S::kDgrad ? rows.size : rows.out / kShrink;
+    constexpr int kWidth = S::kDgrad ? cols.size : cols.out / kShrink;
+    constexpr int kChannels = S::kResultChannels * kLayer.groups;
+    if constexpr (S::kBoxPixels == kShrink * kShrink && S::kPhases == 1) {
+      const Index pixel = (first_row + row) / S::kBoxPixels;  // the grid is in the result's order
+      return {pixel * kChannels + channel(column), pixel < sweep.args.batch * kHeight * kWidth};
+    } else {
+      const Pixel<Index> pixel = sweep.pixel_at(first_row + row);
+      const int h = sweep.rows.result(pixel.row) / kShrink;
+      const int w = sweep.cols.result(pixel.col) / kShrink;
+      return {((pixel.image * kHeight + h) * kWidth + w) * kChannels + channel(column),
+              pixel.real && h < kHeight && w < kWidth};
+    }
+  }
+
+  // The values to store for a row of the tile, and their pool's mask.
+  PYCNN_INLINE Argmax<Values> finish(const Tile& tile, int row, Index offset) const {
+    const auto sum = [&](int at) {
+      const Values sums = tile.template get<kRun>(at, column);
+      return kLayer.bias ? sums + bias : sums;
+    };
+    Argmax<Values> result{sum(row), Values(0)};
+    Values& value = result.value;
+    if constexpr (kShrink > 1) {
+      value = rounded<T>(value);
+#pragma unroll
+      for (int tap = 1; tap < 4; ++tap)
+        result.consider(rounded<T>(sum(row + tap / 2 * kLayer.box.cols + tap % 2)), tap);
+    }
+    if constexpr (S::kForward) {
+      value = activate(kLayer.activation, value);
+    } else if constexpr (kLayer.activation != Activation::none) {
+      value = activate_grad(kLayer.activation, value, Run::load(sweep.args.x + offset));
+      value = value * Values(sweep.args.scale);
+    }
+    if constexpr (kLayer.dropout) {
+#pragma unroll
+      for (int i = 0; i < kRun; ++i)
+        value[i] = dropout(value[i], key, offset + i, sweep.args.drop_threshold, sweep.args.scale);
+    }
+    if constexpr (kLayer.statistics) value = rounded<T>(value);
+    return result;
+  }
+
+  // Adds up the threads' tallies where the tile was, and merges them with those of other tiles.
+  PYCNN_INLINE void store_statistics(const Tally& tally, Sums* tallies) const {
+    static_assert(Tile::kCols <= Crew::kThreads);
+    Real* pivots = tallies[kPixelsAtOnce][0];
+    auto* moments = reinterpret_cast<Moments<Real>*>(tallies[kPixelsAtOnce + 1]);
+    Crew::sync();  // the tile has been read
+    Run::store(tallies[own_pixel][0] + column, Values(tally.count));
+    Run::store(tallies[own_pixel][1] + column, tally.sum);
+    Run::store(tallies[own_pixel][2] + column, tally.squares);
+    if (own_pixel == 0) Run::store(pivots + column, tally.pivot);
+    Crew::sync();
+
+    const int col = threadIdx.x;
+    if (col < Tile::kCols) {
+      Real count = 0, sum = 0, squares = 0;
+#pragma unroll 8
+      for (int i = 0; i < kPixelsAtOnce; ++i)
+        count += tallies[i][0][col], sum += tallies[i][1][col], squares += tallies[i][2][col];
+      moments[col] = Moments<Real>::around(pivots[col], count, sum, squares);
+    }
+    const int tree =
+        sweep.group * ceil_div(S::kResultChannels, Tile::kCols) + first_column / Tile::kCols;
+    const bool last = fold<Crew, Tile::kCols, kItemsInFlight>(
+        moments, sweep.args.statistics, tree, first_row / Tile::kRows,
+        [](Moments<Real> a, Moments<Real> b) { return b.count ? a.merged(b) : a; });
+    if (last && col < Tile::kCols && first_column + col < S::kResultChannels) {
+      sweep.args.mean[channel(col)] = moments[col].mean;
+      sweep.args.var[channel(col)] = moments[col].variance();
+    }
+  }
+};
+
+// Stores a tile of dw, whose rows are filters of kFilterSize weights. `position(column)` says which
+// weight starts a run of kRun columns: kFilterSize stands for the bias, and more for nothing.
+// A launch that does not start at the first pixel adds to what the earlier ones stored.
+template <int kFilterSize, int kRun, class S, class Tile, class Position>
+PYCNN_INLINE void store_filter_gradients(const S& sweep, const Tile& tile, int first_filter,
+                                         Position position) {
+  using Run = Lanes<typename S::Real, kRun>;
+  constexpr int kRuns = Tile::kCols / kRun;
+  const bool adds = sweep.args.first_pixel > 0;
+  for (unsigned i = threadIdx.x; i < Tile::kRows * kRuns; i += Tile::Crew::kThreads) {
+    const int row = i / kRuns, column = i % kRuns * kRun, at = position(column);
+    if (first_filter + row >= S::kGroupK) break;
+    const typename S::Index filter = sweep.group * S::kGroupK + first_filter + row;
+    const auto sums = tile.template get<kRun>(row, column);
+    if (at < kFilterSize) {
+      auto* dw = sweep.args.dw + filter * kFilterSize + at;
+      Run::store(dw, adds ? Run::load(dw) + sums : sums);
+    } else if (S::kLayer.bias && at == kFilterSize) {
+      sweep.args.db[filter] = adds ? sweep.args.db[filter] + sums[0] : sums[0];
+    }
+  }
+}
+
+// Stores a tile of dw whose columns are consecutive elements of the window.
+template <class S, class Tile>
+struct FilterEpilogue {
+  const S& sweep;
+  typename S::Index first_filter;
+  int first_column;
+
+  PYCNN_INLINE void store(const Tile& tile) const {
+    store_filter_gradients<S::kFilterSize, run_of<typename S::Real>(S::kFilterSize)>(
+        sweep, tile, first_filter, [&](int column) { return first_column + column; });
+  }
+};
+
+template <class S, class Tile>
+using Epilogue = Either<S::kWgrad, FilterEpilogue<S, Tile>, ImageEpilogue<S, Tile>>;

@@ -1,0 +1,55 @@
+// Combining the partial results of many blocks within one launch, always in the same order.
+//
+// The blocks are the leaves of a tree. Each stores its result and takes a ticket; the last of a
+// node's children to arrive merges them all, in order, and climbs on. No block ever waits, and the
+// bits do not depend on who arrives last.
+#pragma once
+
+#include "sweep.cuh"
+
+// How many items a thread reads in one round trip to L2; also the greatest fan-in.
+constexpr int kItemsInFlight = 16;
+
+// items[i] = the merger of slots[child * spacing + i], over the children in order.
+template <int kThreads, int kCount, int kFanIn, class Item, class Merge>
+PYCNN_INLINE void merge_children(Item* items, const Item* slots, long long spacing, int children,
+                                 Merge merge) {
+  constexpr int kBatch = lesser(kItemsInFlight / kFanIn, ceil_div(kCount, kThreads));
+#pragma unroll 1
+  for (int first = threadIdx.x; first < kCount; first += kBatch * kThreads) {
+    Item read[kBatch][kFanIn] = {};  // a missing child merges as nothing
+#pragma unroll
+    for (int i = 0; i < kBatch * kFanIn; ++i) {
+      const int item = i / kFanIn, child = i % kFanIn;
+      if (child < children) read[item][child] = slots[child * spacing + first + item * kThreads];
+    }
+#pragma unroll
+    for (int item = 0; item < kBatch; ++item) {
+      Item total = read[item][0];
+#pragma unroll
+      for (int child = 1; child < kFanIn; ++child) total = merge(total, read[item][child]);
+      items[first + item * kThreads] = total;
+    }
+  }
+}
+
+// Merges kCount `items` in shared memory with those of the tree's other leaves. True in just one
+// block, whose items then hold the total. Thread t touches items t, t + Crew::kThreads and so on;
+// both counts are powers of two.
+template <class Crew, int kCount, int kFanIn, class Item, class Merge>
+PYCNN_INLINE bool fold(Item* items, const Forest& forest, int tree, int leaf, Merge merge) {
+  Item* slots = static_cast<Item*>(forest.slots) + 1LL * tree * forest.leaves * kCount;
+  int* tickets = forest.tickets + tree * forest.nodes;
+  long long spacing = kCount;  // a node reuses the slot of its first child
+  for (int level = forest.leaves; level > 1; spacing *= kFanIn) {
+    for (int i = threadIdx.x; i < kCount; i += Crew::kThreads) slots[leaf * spacing + i] = items[i];
+    leaf /= kFanIn;
+    const int children = min(kFanIn, level - leaf * kFanIn);
+    if (!last_block_done(tickets + leaf, children)) return false;
+    merge_children<Crew::kThreads, kCount, kFanIn>(items, slots + leaf * kFanIn * spacing, spacing,
+                                                   children, merge);
+    level = ceil_div(level, kFanIn);
+    tickets += level;
+  }
+  return true;
+}

@@ -1,0 +1,88 @@
+// A block's tile of sums in shared memory. Every kernel ends by putting its sums here, however its
+// threads held them, so that one epilogue serves all and stores whole runs of channels.
+#pragma once
+
+#include "fold.cuh"
+
+// All the threads of a block of kCount.
+template <int kCount>
+struct Everyone {
+  PYCNN_INLINE static void sync() { __syncthreads(); }
+  static constexpr int kThreads = kCount;
+};
+
+// kSlices partial sums of each element; kCols is a power of two from 8 on.
+template <class Real, int kHeight, int kWidth, class Workers, int kSlices = 1>
+struct Staging {
+  using Crew = Workers;
+  static constexpr int kRows = kHeight, kCols = kWidth, kSize = kRows * kCols;
+  static constexpr int kBytes = kSlices * kSize * sizeof(Real);
+  static constexpr int kRun = kPackWidth<Real>;
+
+  Real* sums;
+
+  PYCNN_INLINE explicit Staging(char* shared) : sums(reinterpret_cast<Real*>(shared)) {}
+
+  // Swizzled for both a tensor core's 8 columns of 4 rows and a reader's every other 4 columns.
+  PYCNN_INLINE static int index(unsigned row, unsigned col) {
+    const unsigned plain = row * kCols + col;
+    return plain ^ (plain >> 3 & 4) ^ (row / greater(32 / kCols, 1) % 4 * 8 & (kCols - 1));
+  }
+
+  template <int N>
+  PYCNN_INLINE void put(int row, int col, const Vec<Real, N>& values, int slice = 0) const {
+    constexpr int kStep = lesser(N, kRun);
+#pragma unroll
+    for (int i = 0; i < N / kStep; ++i) {
+      Lanes<Real, kStep>::store(sums + slice * kSize + index(row, col + i * kStep),
+                                bit_cast<Vec<Vec<Real, kStep>, N / kStep>>(values).lane[i]);
+    }
+  }
+
+  // As `put`, but down a column.
+  template <int N>
+  PYCNN_INLINE void put_down(int row, int col, const Vec<Real, N>& values, int slice) const {
+#pragma unroll
+    for (int i = 0; i < N; ++i) sums[slice * kSize + index(row + i, col)] = values[i];
+  }
+
+  template <int N>
+  PYCNN_INLINE Vec<Real, N> get(int row, int col) const {
+    constexpr int kStep = lesser(N, kRun);
+    Vec<Vec<Real, kStep>, N / kStep> values;
+#pragma unroll
+    for (int i = 0; i < N / kStep; ++i)
+      values[i] = Lanes<Real, kStep>::load(sums + index(row, col + i * kStep));
+    return bit_cast<Vec<Real, N>>(values);
+  }
+
+  // For a kernel that puts sums in only some of the elements.
+  PYCNN_INLINE void clear() const {
+    for (int i = threadIdx.x; i < kSlices * kSize; i += Crew::kThreads) sums[i] = 0;
+    Crew::sync();
+  }
+
+  // Adds up the slices, and then the splits. True in the block that holds the tile's totals.
+  // A fan-in of 1 says that the sum is not split.
+  template <int kFanIn>
+  PYCNN_INLINE bool total(const Forest& splits, int tile, int split) const {
+    using Run = Pack<Real>;
+    const auto add = [](Run a, Run b) { return Run::of(a.values() + b.values()); };
+    constexpr int kRuns = kSize / kRun;
+    Run* runs = reinterpret_cast<Run*>(sums);
+    Crew::sync();
+    if constexpr (kSlices > 1) {
+      for (int i = threadIdx.x; i < kRuns; i += Crew::kThreads) {
+        Run sum = runs[i];
+#pragma unroll
+        for (int slice = 1; slice < kSlices; ++slice) sum = add(sum, runs[slice * kRuns + i]);
+        runs[i] = sum;
+      }
+    }
+    if constexpr (kFanIn > 1) {
+      if (!fold<Crew, kRuns, kFanIn>(runs, splits, tile, split, add)) return false;
+    }
+    if constexpr (kSlices > 1 || kFanIn > 1) Crew::sync();
+    return true;
+  }
+};

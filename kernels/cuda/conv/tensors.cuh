@@ -1,0 +1,125 @@
+// Reading the operands: zeros outside an image, and a pooled gradient as if it had been spread out.
+#pragma once
+
+#include "../ptx.cuh"
+#include "sweep.cuh"
+
+// A position in a tensor. Places add up, so the part that a loop leaves alone is computed once.
+template <class Index>
+struct Place {
+  Index offset;
+  int row, col;
+
+  PYCNN_INLINE Place operator+(Place other) const {
+    return {offset + other.offset, row + other.row, col + other.col};
+  }
+
+  // Unless `real`, a place so far above every image that no sum comes back inside.
+  PYCNN_INLINE Place only_if(bool real) const { return {offset, real ? row : -(1 << 30), col}; }
+};
+
+// N elements on their way from global memory. Nothing waits for them until `arrived`.
+template <class T, int N, bool kPooled>
+struct Fetch {
+  Pack<T, N> values;
+  Pack<unsigned char, N> winners;  // of each element's pool window
+  int tap;                         // the pixel of that window which is wanted
+
+  PYCNN_INLINE Pack<T, N> arrived() const {
+    if constexpr (!kPooled) {
+      return values;
+    } else if constexpr (kIsHalf<T> && N >= 4) {
+      auto pairs = bit_cast<Vec<unsigned, N / 2>>(values);
+#pragma unroll
+      for (int i = 0; i < N / 4; ++i) {
+        // A byte keeps its sign bit just where the winner is the tap.
+        const unsigned four = bit_cast<Vec<unsigned, N / 4>>(winners).lane[i];
+        const unsigned won = 0x80808080u - (four ^ tap * 0x01010101u);
+        pairs[2 * i] &= prmt(won, 0x9988);
+        pairs[2 * i + 1] &= prmt(won, 0xbbaa);
+      }
+      return bit_cast<Pack<T, N>>(pairs);
+    } else {
+      auto elements = bit_cast<Vec<T, N>>(values);
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        if (bit_cast<Vec<unsigned char, N>>(winners).lane[i] != tap) elements[i] = T{};
+      }
+      return bit_cast<Pack<T, N>>(elements);
+    }
+  }
+};
+
+// Dense NHWC images. Pooled ones store a value and a mask for each whole 2x2 window.
+// A matrix is a batch of 1x1 images.
+template <class T, class Index, int kHeight, int kWidth, int kChannels, bool kIsPooled = false>
+struct Images {
+  static constexpr bool kPooled = kIsPooled;
+  static constexpr int kShrink = kPooled ? 2 : 1;
+  static constexpr int kRows = kHeight / kShrink, kCols = kWidth / kShrink;  // as stored
+  template <int N>
+  using Fetched = Fetch<T, N, kPooled>;
+
+  const T* data;
+  const unsigned char* mask;
+
+  PYCNN_INLINE static Place<Index> at(Index image, int row, int col, int channel) {
+    const Index within = kPooled ? 0 : Index(row) * kCols + col;
+    return {(image * kRows * kCols + within) * kChannels + channel, row, col};
+  }
+
+  PYCNN_INLINE static bool holds(Place<Index> place) {
+    return (unsigned(place.row) < kRows * kShrink) & (unsigned(place.col) < kCols * kShrink);
+  }
+
+  template <int N>
+  PYCNN_INLINE Fetched<N> fetch(Place<Index> place) const {
+    Fetched<N> fetched{};
+    Index offset = place.offset;
+    if constexpr (kPooled) {
+      offset += (Index(place.row >> 1) * kCols + (place.col >> 1)) * kChannels;
+      fetched.tap = (place.row & 1) * 2 + (place.col & 1);
+    }
+    if (holds(place)) {
+      fetched.values = Pack<T, N>::load(data + offset);
+      if constexpr (kPooled) fetched.winners = Pack<unsigned char, N>::load(mask + offset);
+    }
+    return fetched;
+  }
+
+  template <int N>
+  PYCNN_INLINE Vec<Accumulator<T>, N> read(Place<Index> place) const {
+    return fetch<N>(place).arrived().values();
+  }
+};
+
+template <class S>
+using Inputs = Images<typename S::T, typename S::Index, S::kLayer.window.rows.size,
+                      S::kLayer.window.cols.size, S::kLayer.c>;
+
+template <class S>
+using Gradients = Images<typename S::T, typename S::Index, S::kLayer.window.rows.out,
+                         S::kLayer.window.cols.out, S::kLayer.k, S::kLayer.pool>;
+
+// The images that a sweep's window slides over.
+template <class S>
+using Source = Either<S::kDgrad, Gradients<S>, Inputs<S>>;
+
+template <class S>
+PYCNN_INLINE Source<S> source_of(const S& sweep) {
+  return {S::kDgrad ? sweep.args.dy : sweep.args.x, sweep.args.dy_mask};
+}
+
+// The source's place under the window's first element, when the sweep is at `pixel`.
+template <class S, class Index>
+PYCNN_INLINE Place<Index> window_corner(const S& sweep, Pixel<Index> pixel) {
+  return Source<S>::at(pixel.image, sweep.rows.start(pixel.row), sweep.cols.start(pixel.col),
+                       sweep.group * S::kSourceChannels)
+      .only_if(pixel.real);
+}
+
+// The longest run of a count of channels that is aligned for one access.
+template <class T>
+PYCNN_INLINE constexpr int run_of(int channels) {
+  return gcd(channels, kPackWidth<T>);
+}

@@ -1,0 +1,64 @@
+"""A rough model of a kernel's time, in cycles of one SM. It ranks plans and picks their splits.
+
+Its constants are round figures for recent data-centre cards, not measurements: on a GPU the tuner
+has the last word.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from pycnn.backends.cuda.arch import MAX_GRID, Arch
+from pycnn.backends.cuda.conv.fold import MOST_FAN_IN, Forest
+from pycnn.backends.cuda.launch import TICKET_COUNTERS
+from pycnn.backends.plan import ceil_div
+
+LOAD_LATENCY = 500  # of a read from L2
+L2_BYTES_PER_CYCLE = 40
+SHARED_BYTES_PER_CYCLE = 128
+WARPS_ISSUED_PER_CYCLE = 4
+# A block starts with its index arithmetic and a first load, and ends with its stores.
+_BLOCK_LATENCY = 3 * LOAD_LATENCY
+# A level of a fold is a store, a fence, a ticket and a load, one after the other.
+_LEVEL_LATENCY = 4 * LOAD_LATENCY
+# Waiting and working never overlap perfectly.
+_EXPOSED = 0.2
+
+
+class Work(NamedTuple):
+    """A kernel whose `tiles` each sum over `steps`, which may be split among blocks."""
+
+    tiles: int
+    steps: int
+    resident: int  # blocks to an SM
+    step_busy: float  # cycles for which a step fills the SM's busiest unit
+    step_latency: float  # cycles that a step takes with the SM to itself
+    tile_bytes: int  # of a tile's sums
+
+    def cycles(self, splits: Forest, arch: Arch) -> float:
+        steps = ceil_div(self.steps, splits.leaves)
+        blocks = ceil_div(self.tiles * splits.leaves, arch.sms)
+        moving = self.tile_bytes / L2_BYTES_PER_CYCLE
+        busy = blocks * (steps * self.step_busy + moving)
+        latency = _BLOCK_LATENCY + steps * max(self.step_latency, self.step_busy) + moving
+        waiting = ceil_div(blocks, self.resident) * latency
+        level = _LEVEL_LATENCY + (min(splits.fan_in, splits.leaves) + 1) * moving
+        return max(busy, waiting) + _EXPOSED * min(busy, waiting) + len(splits.levels) * level
+
+    def best_splits(self, arch: Arch) -> Forest:
+        """Splits leave half of the workspace and of the tickets to other uses."""
+        affordable = (
+            splits
+            for splits in self._splits(arch)
+            if 2 * splits.nbytes <= arch.max_workspace
+            and 2 * splits.tickets <= TICKET_COUNTERS.size
+        )
+        return min(affordable, key=lambda splits: self.cycles(splits, arch))
+
+    def _splits(self, arch: Arch) -> Iterator[Forest]:
+        """Those that fill the SMs evenly, or a tree's levels."""
+        yield Forest()
+        even = {blocks * arch.sms // max(self.tiles, 1) for blocks in (1, 2, 3, 4, 6, 8)}
+        for leaves in sorted(even | {2, 3, 4, 8, 16, 64, 256}):
+            if 1 < leaves <= min(self.steps, MAX_GRID[1]):
+                for fan_in in (4, 8, MOST_FAN_IN):
+                    yield Forest(self.tiles, leaves, self.tile_bytes, fan_in)

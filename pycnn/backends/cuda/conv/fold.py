@@ -1,0 +1,48 @@
+"""The trees through which blocks combine partial results; mirrors kernels/cuda/conv/fold.cuh."""
+
+from typing import Any, NamedTuple
+
+from pycnn.backends.cuda.launch import TICKETS
+from pycnn.backends.plan import Pointer, ceil_div
+from pycnn.dtypes import uint8
+from pycnn.problems import Operand
+
+MOST_FAN_IN = 16
+
+
+class Forest(NamedTuple):
+    """`trees` results, each merged from `leaves` partial ones of `leaf_bytes`."""
+
+    trees: int = 0
+    leaves: int = 1
+    leaf_bytes: int = 0
+    fan_in: int = 1
+
+    @classmethod
+    def bushy(cls, trees: int, leaves: int, leaf_bytes: int) -> "Forest":
+        """With as few levels as can be, which suits small results."""
+        return cls(trees, leaves, leaf_bytes, MOST_FAN_IN if leaves > 1 else 1)
+
+    @property
+    def levels(self) -> list[int]:
+        """The number of nodes at each height above the leaves."""
+        counts = [self.leaves]
+        while counts[-1] > 1:
+            counts.append(ceil_div(counts[-1], self.fan_in))
+        return counts[1:]
+
+    @property
+    def tickets(self) -> int:
+        return self.trees * sum(self.levels)
+
+    @property
+    def nbytes(self) -> int:
+        return self.trees * self.leaves * self.leaf_bytes if self.leaves > 1 else 0
+
+    def scratch(self, name: str) -> tuple[Operand, ...]:
+        return (Operand(name, (self.nbytes,), uint8),) if self.nbytes else ()
+
+    def argument(self, name: str, first_ticket: int = 0) -> tuple[Any, ...]:
+        if not self.nbytes:
+            return None, None, 1, 0
+        return Pointer(name), TICKETS._replace(offset=first_ticket), self.leaves, sum(self.levels)

@@ -1,0 +1,231 @@
+"""A pass as the kernels see it, and how one is launched; mirrors kernels/cuda/conv/sweep.cuh."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from math import gcd, prod
+from typing import Any, NamedTuple, Self
+
+from pycnn.backends.cuda.arch import Arch
+from pycnn.backends.cuda.conv.fold import Forest
+from pycnn.backends.cuda.launch import TICKET_COUNTERS, Launch, Plan
+from pycnn.backends.plan import ceil_div, pointer_to
+from pycnn.dtypes import accumulator
+from pycnn.problems import (
+    Axis,
+    Conv,
+    ConvDgrad,
+    ConvPass,
+    ConvShape,
+    ConvWgrad,
+    Dropout,
+    Epilogue,
+    Operand,
+    Window,
+)
+
+# Kernels count the elements of one filter, and an image's rows and columns, in an int.
+_MOST_PER_AXIS = 2**30
+
+
+def power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()
+
+
+class Box(NamedTuple):
+    images: int = 1
+    rows: int = 1
+    cols: int = 1
+
+    def __str__(self) -> str:
+        return "x".join(map(str, self))
+
+
+class Layer(NamedTuple):
+    kind: str
+    c: int
+    k: int
+    groups: int
+    window: Window
+    grid_rows: int
+    grid_cols: int
+    box: Box
+    bias: bool
+    pool: bool
+    activation: str
+    dropout: bool
+    statistics: bool
+
+
+class Walk(NamedTuple):
+    """One direction of a sweep."""
+
+    phases: int
+    stops: int
+    taps: int  # the most of any phase
+    stride: int
+    dilation: int
+
+    @classmethod
+    def mirrored(cls, axis: Axis) -> Self:
+        common = gcd(axis.stride, axis.dilation)
+        taps = ceil_div(axis.taps, axis.stride // common)
+        return cls(axis.stride, ceil_div(axis.size, axis.stride), taps, 1, axis.dilation // common)
+
+
+class Offer(NamedTuple):
+    plan: Plan
+    tickets: int
+    cycles: float  # an estimate, good only for ranking the plans of one family
+
+    def fits(self, arch: Arch) -> bool:
+        return self.tickets <= TICKET_COUNTERS.size and self.plan.workspace <= arch.max_workspace
+
+
+@dataclass(frozen=True)
+class Sweep:
+    problem: ConvPass
+    arch: Arch
+    shape: ConvShape
+    fused: Epilogue  # for the gradients: db, the pooled source and the gate
+    box: Box
+
+    @classmethod
+    def of(cls, problem: ConvPass, arch: Arch) -> Self:
+        shape, fused = problem.shape, _fused(problem)
+        if max(shape.window.taps * max(shape.c, shape.k), *shape.window.image) > _MOST_PER_AXIS:
+            raise ValueError(
+                f"conv2d: on a GPU, taps times channels and an image's sides may be at most "
+                f"{_MOST_PER_AXIS}, but x is {shape.x} and w is {shape.w} (channels last)."
+            )
+        if shape.pointwise and not fused.pool:
+            shape = ConvShape.dense(prod(shape.x[:3]), shape.c, shape.k, shape.groups)
+        side = 2 if fused.pool and not isinstance(problem, ConvDgrad) else 1
+        return cls(problem, arch, shape, fused, Box(1, side, side))
+
+    @property
+    def kind(self) -> str:
+        return {Conv: "forward", ConvDgrad: "dgrad", ConvWgrad: "wgrad"}[type(self.problem)]
+
+    @cached_property
+    def walks(self) -> tuple[Walk, ...]:
+        if self.kind == "dgrad":
+            return tuple(map(Walk.mirrored, self.shape.window))
+        unit = 2 if self.fused.pool else 1  # a pool leaves an odd last row or column unread
+        return tuple(
+            Walk(1, axis.out // unit * unit, axis.taps, axis.stride, axis.dilation)
+            for axis in self.shape.window
+        )
+
+    @property
+    def phases(self) -> int:
+        return prod(walk.phases for walk in self.walks)
+
+    @property
+    def parts(self) -> int:
+        return self.shape.groups * self.phases
+
+    @cached_property
+    def pixels(self) -> int:
+        """The stops of the grid, with those that only fill up its boxes."""
+        extents = (self.shape.n, *(walk.stops for walk in self.walks))
+        return prod(map(ceil_div, extents, self.box)) * prod(self.box)
+
+    @property
+    def source_channels(self) -> int:
+        return self.shape.group_k if self.kind == "dgrad" else self.shape.group_c
+
+    @property
+    def result_channels(self) -> int:
+        return self.shape.group_c if self.kind == "dgrad" else self.shape.group_k
+
+    @property
+    def window(self) -> int:
+        """The length of a patch: the window's elements, then for wgrad a 1 for the bias."""
+        ones = self.kind == "wgrad" and self.fused.bias
+        return prod(walk.taps for walk in self.walks) * self.source_channels + ones
+
+    @property
+    def sum_bytes(self) -> int:
+        return accumulator(self.problem.dtype).itemsize
+
+    def run(self, channels: int) -> int:
+        """How many of so many channels one access can take."""
+        return gcd(channels, 16 // self.problem.dtype.itemsize)
+
+    def boxed(self, box: Box) -> "Sweep":
+        return Sweep(self.problem, self.arch, self.shape, self.fused, box)
+
+    def statistics(self, rows: int, cols: int) -> Forest:
+        """Where tiles of rows x cols merge their (count, mean, M2)."""
+        if not self.fused.statistics:
+            return Forest()
+        trees = self.parts * ceil_div(self.result_channels, cols)
+        return Forest.bushy(trees, ceil_div(self.pixels, rows), 3 * cols * self.sum_bytes)
+
+    def epilogue_bytes(self, staged: int, cols: int, threads: int) -> int:
+        """The shared memory for `staged` sums of `cols` columns, and then for their statistics."""
+        tallies = 3 * (threads * self.run(self.result_channels) + 2 * cols)
+        return max(staged, tallies * self.fused.statistics) * self.sum_bytes
+
+    def constants(self, *sizes: int) -> tuple[Any, ...]:
+        """The template arguments that every kernel starts with; `sizes` are of its scratch."""
+        shape, fused = self.shape, self.fused
+        rows, cols = self.walks
+        layer = Layer(
+            f"Pass::{self.kind}",
+            *(shape.c, shape.k, shape.groups, shape.window, rows.stops, cols.stops, self.box),
+            *(fused.bias, fused.pool, f"Activation::{fused.activation or 'none'}"),
+            *(fused.dropout > 0, fused.statistics),
+        )
+        tensors = map(prod, (shape.x, shape.w, shape.y))
+        return self.problem.dtype, self.arch.index_type(self.pixels, *tensors, *sizes), layer
+
+    def arguments(self, splits: Forest, statistics: Forest, pixels: range) -> tuple[Any, ...]:
+        """The struct Arguments."""
+        problem, forward = self.problem, self.kind == "forward"
+        names = ("x", "w", "dy", "" if forward else "mask", "bias", "key")
+        names += ("y", "mask") if forward else ("dx", "")
+        dropout = Dropout(0, problem.dtype, self.fused.dropout)
+        gate = problem.gate if isinstance(problem, ConvDgrad) else None
+        return (
+            *(pointer_to(problem, name) for name in (*names, "mean", "var", "dw", "db")),
+            splits.argument("splits"),
+            statistics.argument("statistics", splits.tickets),
+            *(self.shape.n, pixels.start, len(pixels)),
+            *(dropout.threshold, gate.scale if gate else dropout.scale),
+        )
+
+    def launch(
+        self,
+        kernel: str,
+        constants: tuple[Any, ...],
+        args: tuple[Any, ...],
+        grid: tuple[int, ...],
+        threads: int,
+        shared: int = 0,
+    ) -> Launch:
+        """`kernel` is "file:function"."""
+        file, name = kernel.split(":")
+        return Launch(name, args, f"conv/{file}.cu", constants, grid, (threads,), shared, True)
+
+
+def offer(
+    name: str,
+    launches: list[Launch],
+    splits: Forest,
+    statistics: Forest,
+    cycles: float = 0,
+    scratch: tuple[Operand, ...] = (),
+) -> Offer:
+    title = f"{name} split {splits.leaves}" if splits.leaves > 1 else name
+    scratch += splits.scratch("splits") + statistics.scratch("statistics")
+    return Offer(Plan(title, tuple(launches), scratch), splits.tickets + statistics.tickets, cycles)
+
+
+def _fused(problem: ConvPass) -> Epilogue:
+    if isinstance(problem, ConvDgrad):
+        return Epilogue(pool=problem.pooled, activation=problem.gate and problem.gate.activation)
+    if isinstance(problem, ConvWgrad):
+        return Epilogue(problem.bias, problem.pooled)
+    assert isinstance(problem, Conv)
+    return problem.epilogue
