@@ -46,22 +46,34 @@ PYCNN_INLINE V block_reduce(V value, Combine combine = {}) {
   return value;
 }
 
-// True, for all its threads, in just the last of `blocks` blocks to get here with this ticket.
-// That block sees all that the others wrote before, if it reads through no `__restrict__` pointer.
-// The ticket wraps back to zero, ready for the next kernel.
+// True for just the last of `count` threads to get here with this ticket. That thread sees all that
+// the others wrote before, if it reads through no `__restrict__` pointer. The ticket wraps back to
+// zero, ready for the next kernel.
+PYCNN_INLINE bool last_to_arrive(int* ticket, int count) {
+  __threadfence();
+  const bool last = atomicInc(reinterpret_cast<unsigned*>(ticket), count - 1) == count - 1;
+  __threadfence();
+  return last;
+}
+
+// The threads that make up a block for `last_block_done`. A kernel may define a smaller crew.
+struct WholeBlock {
+  PYCNN_INLINE static bool leads() { return threadIdx.x == 0; }
+  PYCNN_INLINE static void sync() { __syncthreads(); }
+  PYCNN_INLINE static bool any(bool vote) { return __syncthreads_or(vote); }
+};
+
+// The same for whole blocks: true for every thread of the last of `blocks` to get here.
+template <class Crew = WholeBlock>
 PYCNN_INLINE bool last_block_done(int* ticket, int blocks) {
-  __syncthreads();  // thread 0's fence then covers the whole block's stores
-  bool last = false;
-  if (threadIdx.x == 0) {
-    __threadfence();
-    last = atomicInc(reinterpret_cast<unsigned*>(ticket), blocks - 1) == blocks - 1;
-    __threadfence();
-  }
-  return __syncthreads_or(last);
+  Crew::sync();  // the leader's fence then covers the whole crew's stores
+  return Crew::any(Crew::leads() && last_to_arrive(ticket, blocks));
 }
 
 // The first statement of a kernel whose launch may overlap the end of the one before. Such a
 // kernel has no `__restrict__` pointers: the compiler may move loads through them above this wait.
+// No kernel releases its successor before it ends: blocks that started early would crowd onto the
+// first SMs to fall idle, and a grid of one wave would then take two.
 PYCNN_INLINE void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -38,6 +38,7 @@ PYCNN_OPERATOR(Real, +)  PYCNN_OPERATOR(Real, -)  PYCNN_OPERATOR(Real, *)  PYCNN
 PYCNN_OPERATOR(bool, <)  PYCNN_OPERATOR(bool, <=) PYCNN_OPERATOR(bool, >)  PYCNN_OPERATOR(bool, >=)
 PYCNN_OPERATOR(bool, ==) PYCNN_OPERATOR(bool, !=) PYCNN_OPERATOR(bool, |)  PYCNN_OPERATOR(bool, &)
 PYCNN_FUNCTION(exp) PYCNN_FUNCTION(log) PYCNN_FUNCTION(sqrt) PYCNN_FUNCTION(tanh)
+PYCNN_LANEWISE(Real, fmax(Vec<Real, N> a, Vec<Real, N> b), fmax(a[i], b[i]))
 PYCNN_LANEWISE(Real, operator-(Vec<Real, N> a), -a[i])
 PYCNN_LANEWISE(Real, select(Vec<bool, N> c, Vec<Real, N> a, Vec<Real, N> b), c[i] ? a[i] : b[i])
 #undef PYCNN_LANEWISE
@@ -58,6 +59,27 @@ struct Pack {
 
   PYCNN_INLINE static Pack load(const T* from) { return *reinterpret_cast<const Pack*>(from); }
   PYCNN_INLINE void store(T* to) const { *reinterpret_cast<Pack*>(to) = *this; }
+
+  // For the end of an array, where fewer than N elements may be left. The missing ones load as 0.
+  template <class Count>
+  PYCNN_INLINE static Pack load(const T* from, Count left) {
+    if (N == 1 || left >= N) return load(from);
+    Vec<T, N> some{};
+#pragma unroll
+    for (int i = 0; i < N - 1; ++i) {
+      if (i < left) some[i] = from[i];
+    }
+    return bit_cast<Pack>(some);
+  }
+
+  template <class Count>
+  PYCNN_INLINE void store(T* to, Count left) const {
+    if (N == 1 || left >= N) return store(to);
+#pragma unroll
+    for (int i = 0; i < N - 1; ++i) {
+      if (i < left) to[i] = bit_cast<Vec<T, N>>(*this).lane[i];
+    }
+  }
 
   template <class Real>
   PYCNN_INLINE static Pack of(const Vec<Real, N>& values) {
@@ -93,14 +115,14 @@ template <class Real, int N>
 struct Lanes {
   using Vector = Vec<Real, N>;
 
-  template <class T>
-  PYCNN_INLINE static Vector load(const T* from) {
-    return Pack<T, N>::load(from).template values<Real>();
+  template <class T, class... Left>
+  PYCNN_INLINE static Vector load(const T* from, Left... left) {
+    return Pack<T, N>::load(from, left...).template values<Real>();
   }
 
-  template <class T>
-  PYCNN_INLINE static void store(T* to, const Vector& values) {
-    Pack<T, N>::of(values).store(to);
+  template <class T, class... Left>
+  PYCNN_INLINE static void store(T* to, const Vector& values, Left... left) {
+    Pack<T, N>::of(values).store(to, left...);
   }
 };
 

@@ -11,23 +11,23 @@ struct Text {
   int length = 0;
 
   // A Text<1> only counts, to size the real one.
-  __device__ constexpr void add(char letter) { letters[length++ % kSize] = letter; }
+  constexpr void add(char letter) { letters[length++ % kSize] = letter; }
 };
 
 template <class T>
 struct Tag {};
 
 template <class T, class Out>
-__device__ constexpr void describe(Out& out, Tag<T>);
+constexpr void describe(Out& out, Tag<T>);
 
 template <class T, class Out>
-__device__ constexpr void describe(Out& out, Tag<T*>) {
+constexpr void describe(Out& out, Tag<T*>) {
   out.add('*');
   describe(out, Tag<T>{});
 }
 
 template <class T, class Out>
-__device__ constexpr void describe(Out& out, Tag<const T*>) {
+constexpr void describe(Out& out, Tag<const T*>) {
   out.add('&');
   describe(out, Tag<T>{});
 }
@@ -38,14 +38,14 @@ struct Probe {
   Out* out;
 
   template <class T>
-  __device__ constexpr operator T() const {
+  constexpr operator T() const {
     describe(*out, Tag<T>{});
     return T{};
   }
 };
 
 template <class T, class Out, class... Probes>
-__device__ constexpr void describe_members(Out& out, Probes... probes) {
+constexpr void describe_members(Out& out, Probes... probes) {
   if constexpr (requires { T{probes..., Probe<Out>{}}; })
     describe_members<T>(out, probes..., Probe<Out>{&out});
   else
@@ -53,7 +53,7 @@ __device__ constexpr void describe_members(Out& out, Probes... probes) {
 }
 
 template <class T>
-__device__ constexpr char kind() {
+constexpr char kind() {
   if constexpr (kIsHalf<T>)
     return kSame<T, half> ? 'f' : 'g';
   else if constexpr (__is_enum(T))
@@ -63,7 +63,7 @@ __device__ constexpr char kind() {
 }
 
 template <class T, class Out>
-__device__ constexpr void describe(Out& out, Tag<T>) {
+constexpr void describe(Out& out, Tag<T>) {
   if constexpr (kSame<T, void>) {
     out.add('v');
   } else if constexpr (__is_class(T) && !kIsHalf<T>) {
@@ -77,7 +77,7 @@ __device__ constexpr void describe(Out& out, Tag<T>) {
 }
 
 template <int kSize, class... Parameters>
-__device__ constexpr Text<kSize> of(Tag<void(Parameters...)>) {
+constexpr Text<kSize> of(Tag<void(Parameters...)>) {
   Text<kSize> text;
   (describe(text, Tag<Parameters>{}), ...);
   return text;

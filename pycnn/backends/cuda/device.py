@@ -1,0 +1,151 @@
+"""All of the CUDA back end that a GPU and the simulator have in common."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from operator import lt
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from pycnn.backends import Call, Device, Memory
+from pycnn.backends.cuda import cache, compiler, ops
+from pycnn.backends.cuda.arch import MIB, Arch
+from pycnn.backends.cuda.binding import Binding
+from pycnn.backends.cuda.launch import TICKET_COUNTERS, Plan
+from pycnn.backends.cuda.settings import whole_number
+from pycnn.backends.cuda.tuner import Tuner
+from pycnn.problems import ConvPass, Problem
+
+DEFAULT_STREAM = 0
+
+# Starts a plan's launches, given the addresses of its buffers and a stream.
+Program = Callable[[Sequence[int], int], None]
+
+
+class Launcher(Protocol):
+    name: str
+
+    def load(self, bindings: Sequence[Binding]) -> Program: ...
+
+
+class Step(NamedTuple):
+    program: Program
+    addresses: list[int]
+    memory: tuple[Memory, ...]  # held, as neither an address nor a CUDA graph keeps it alive
+
+
+class MemoryUse(NamedTuple):
+    now: int
+    peak: int
+
+
+class CudaDevice(Device):
+    """Its Memory also has an `address`. Subclasses supply that memory and a launcher."""
+
+    needs_cubins: bool
+
+    def __init__(self, name: str, arch: Arch, launcher: Launcher, candidates: int) -> None:
+        super().__init__(name)
+        cap = whole_number("PYCNN_WORKSPACE_MIB", arch.max_workspace // MIB)
+        self.arch = arch._replace(max_workspace=cap * MIB)
+        self.launcher = launcher
+        self.tuner = Tuner(self, candidates)
+        self._tickets: Any = self.upload(np.zeros(TICKET_COUNTERS.shape, TICKET_COUNTERS.dtype))
+
+    @abstractmethod
+    def memory_use(self) -> MemoryUse:
+        """In bytes."""
+
+    @abstractmethod
+    def _scratch(self, plans: Sequence[Plan]) -> list[list[Memory]]:
+        """The scratch buffers of each of some plans that run one after another."""
+
+    @abstractmethod
+    def _record(self, steps: Sequence[Step]) -> Callable[[], None]:
+        """A function that replays the steps, and holds on to them."""
+
+    def cap_workspace(self, nbytes: int) -> None:
+        """From now on, convolutions use only plans whose scratch fits in so many bytes."""
+        if nbytes < 0:
+            raise ValueError(f"The workspace cap must not be negative, but is {nbytes}.")
+        self.arch = self.arch._replace(max_workspace=nbytes)
+        self.forget_plans()
+
+    def plans(self, problem: Problem) -> list[Plan]:
+        if not isinstance(problem, ConvPass):
+            return [ops.plan(problem, self.arch)]
+        from pycnn.backends.cuda import conv
+
+        offered, cap = conv.plans(problem, self.arch), self.arch.max_workspace
+        if fitting := [plan for plan in offered if plan.workspace <= cap]:
+            return fitting
+        raise ValueError(
+            f"{problem} needs a workspace of {min(plan.workspace for plan in offered)} bytes, but "
+            f"the cap is {cap}. Raise it with PYCNN_WORKSPACE_MIB or device.cap_workspace()."
+        )
+
+    def plan(self, problem: Problem) -> Plan:
+        return self.tuner.choose(problem)
+
+    def compile(self, plans: Iterable[Plan]) -> None:
+        """Compiles the plans' kernels in parallel, ahead of their use."""
+        kernels = (launch.unit for plan in plans for launch in plan.launches if all(launch.grid))
+        compiler.compile_all(kernels, self.arch.name, self.needs_cubins)
+
+    def prepare(self, problem: Problem, plan: Plan) -> Callable[..., None]:
+        program = self._load(problem, plan)
+        sizes = [operand.nbytes for operand in problem.operands]
+
+        def run(*buffers: Memory) -> None:
+            scratch = self._scratch([plan])[0] if plan.scratch else ()
+            program(self._addresses(problem, sizes, buffers, scratch), DEFAULT_STREAM)
+
+        return run
+
+    def sequence(self, calls: Sequence[Call]) -> Callable[[], None]:
+        problems = list(dict.fromkeys(call.problem for call in calls))
+        self.compile(plan for problem in problems for plan in self.tuner.needed_for(problem))
+        return self.planned_sequence(calls, {problem: self.plan(problem) for problem in problems})
+
+    def planned_sequence(
+        self, calls: Sequence[Call], plans: dict[Problem, Plan]
+    ) -> Callable[[], None]:
+        """As `sequence`, but with the given plan for each problem."""
+        programs = {problem: self._load(problem, plan) for problem, plan in plans.items()}
+        scratch = dict(zip(plans, self._scratch(list(plans.values())), strict=True))
+        steps = []
+        for problem, buffers in calls:
+            sizes = [operand.nbytes for operand in problem.operands]
+            addresses = self._addresses(problem, sizes, buffers, scratch[problem])
+            steps.append(Step(programs[problem], addresses, (*buffers, *scratch[problem])))
+        return self._record(steps)
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "architecture": self.arch.name,
+            "sms": self.arch.sms,
+            "l2_bytes": self.arch.l2_bytes,
+            "launcher": self.launcher.name,
+            "nvrtc": "{}.{}".format(*compiler.version()),
+            "cache": str(cache.folder()),
+        }
+
+    def _load(self, problem: Problem, plan: Plan) -> Program:
+        scratch = (buffer._replace(access="update") for buffer in plan.scratch)
+        buffers, arch = (*problem.operands, *scratch, TICKET_COUNTERS), self.arch
+        launches = [launch for launch in plan.launches if all(launch.grid)]
+        if len(launches) > 1:
+            self.compile([plan])
+        bindings = []
+        for launch in launches:
+            compiled = compiler.compile_kernel(launch.unit, arch.name, cubin=self.needs_cubins)
+            bindings.append(Binding(launch, compiled, buffers, arch))
+        return self.launcher.load(bindings)
+
+    def _addresses(
+        self, problem: Problem, sizes: list[int], buffers: Sequence[Any], scratch: Sequence[Any]
+    ) -> list[int]:
+        given = [buffer.nbytes for buffer in buffers]
+        if given != sizes and (len(given) != len(sizes) or any(map(lt, given, sizes))):
+            raise ValueError(f"{problem} needs buffers of {sizes} bytes, not {given}.")
+        return [buffer.address for buffer in (*buffers, *scratch, self._tickets)]

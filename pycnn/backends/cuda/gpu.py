@@ -1,0 +1,191 @@
+"""A real GPU. CuPy owns its memory, streams, events and graphs.
+
+Everything runs on the default stream, which orders it with CuPy's and PyTorch's own work and makes
+it safe to reuse freed memory at once. Only graph capture, which that stream refuses, uses another.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from pycnn.backends import DeviceUnavailable, Memory
+from pycnn.backends.cuda import compiler
+from pycnn.backends.cuda.arch import MIB, Arch
+from pycnn.backends.cuda.device import DEFAULT_STREAM, CudaDevice, MemoryUse, Step
+from pycnn.backends.cuda.launch import Plan
+from pycnn.backends.cuda.launchers import LAUNCHERS
+from pycnn.backends.cuda.settings import choice, whole_number
+from pycnn.dtypes import Array
+
+_OLDEST_CAPABILITY = 75
+
+
+class GpuMemory:
+    """Bytes of an allocation, which lasts as long as its `owner` does."""
+
+    __slots__ = ("__weakref__", "address", "nbytes", "owner")
+
+    def __init__(self, owner: object, address: int, nbytes: int) -> None:
+        self.owner, self.address, self.nbytes = owner, address, nbytes
+
+    def __getitem__(self, span: slice, /) -> Self:
+        start, stop, _ = span.indices(self.nbytes)
+        return type(self)(self.owner, self.address + start, max(0, stop - start))
+
+
+class Gpu(CudaDevice):
+    needs_cubins = True
+    launchers = tuple(LAUNCHERS)
+
+    def __init__(self, ordinal: int) -> None:
+        self._cupy, self._properties = _find(ordinal)
+        self._cuda = cuda = self._cupy.cuda
+        self.ordinal, self._current = ordinal, cuda.Device(ordinal)
+        # A pool of our own: CuPy's could hand a block to another stream while we still use it.
+        self._pool = cuda.MemoryPool()
+        pooled = choice("PYCNN_POOL", ("on", "off")) == "on"
+        self._malloc = self._pool.malloc if pooled else cuda.Memory
+        self._peak = 0
+        self._capturing = threading.Lock()
+        with self._current:
+            self._capture_stream = cuda.Stream(non_blocking=True)
+        launcher = LAUNCHERS[choice("PYCNN_LAUNCHER", self.launchers)](ordinal)
+        candidates = max(1, whole_number("PYCNN_TUNE", 4))
+        super().__init__(f"cuda:{ordinal}", _arch(self._properties), launcher, candidates)
+
+    def use_launcher(self, name: str) -> None:
+        """Sends later work through "native" or "cupy"; recorded sequences stay as they are."""
+        if name not in LAUNCHERS:
+            raise ValueError(f"The launcher is one of {self.launchers}, not {name!r}.")
+        self.launcher = LAUNCHERS[name](self.ordinal)
+        self.forget_plans()
+
+    def allocate(self, nbytes: int) -> GpuMemory:
+        with self._current:
+            block = self._malloc(nbytes)
+        return GpuMemory(block, block.ptr, nbytes)
+
+    def write(self, memory: Any, array: Array) -> None:
+        if array.nbytes != memory.nbytes:
+            raise ValueError(f"Cannot write {array.nbytes} bytes to a buffer of {memory.nbytes}.")
+        # The driver takes pageable bytes before it returns, so a private copy needs no wait. The
+        # caller's own array might be pinned, and be read later.
+        private = array.nbytes <= MIB
+        host = np.array(array, order="C", copy=private or None)
+        kind = self._cuda.runtime.memcpyHostToDevice
+        self._copy(memory.address, host.ctypes.data, host.nbytes, kind, wait=not private)
+
+    def fetch(self, memory: Any) -> Array:
+        host = np.empty(memory.nbytes, np.uint8)
+        kind = self._cuda.runtime.memcpyDeviceToHost
+        self._copy(host.ctypes.data, memory.address, host.nbytes, kind, wait=True)
+        return host
+
+    def synchronize(self) -> None:
+        with self._current:
+            self._cuda.Stream.null.synchronize()
+        super().synchronize()
+
+    def seconds(self, work: Callable[[], object]) -> float:
+        cuda = self._cuda
+        with self._current:
+            start, end = cuda.Event(), cuda.Event()
+            start.record(cuda.Stream.null)
+            work()
+            end.record(cuda.Stream.null)
+            end.synchronize()
+            return cuda.get_elapsed_time(start, end) / 1000
+
+    def memory_use(self) -> MemoryUse:
+        """The peak is of what the pool has taken from the driver."""
+        with self._current:
+            self._peak = max(self._peak, self._pool.total_bytes())
+            return MemoryUse(self._pool.used_bytes(), self._peak)
+
+    def describe(self) -> dict[str, Any]:
+        driver = self._cuda.runtime.driverGetVersion()
+        return {
+            "name": self._properties["name"].decode(),
+            "memory_bytes": self._properties["totalGlobalMem"],
+            "driver": f"{driver // 1000}.{driver % 1000 // 10}",
+            "cupy": self._cupy.__version__,
+        } | super().describe()
+
+    def _copy(self, target: int, source: int, nbytes: int, kind: int, wait: bool) -> None:
+        with self._current:
+            if nbytes:
+                self._cuda.runtime.memcpyAsync(target, source, nbytes, kind, DEFAULT_STREAM)
+            if wait:
+                self._cuda.Stream.null.synchronize()
+
+    def _scratch(self, plans: Sequence[Plan]) -> list[list[Memory]]:
+        workspace = self.allocate(max((plan.workspace for plan in plans), default=0))
+        return [
+            [workspace[at : at + buffer.nbytes] for buffer, at in plan.scratch_offsets()]
+            for plan in plans
+        ]
+
+    def _record(self, steps: Sequence[Step]) -> Callable[[], None]:
+        """One CUDA graph. Compiling, loading and allocating are all done before the capture."""
+        stream = self._capture_stream
+        with self._capturing, self._current:
+            stream.begin_capture()
+            try:
+                for step in steps:
+                    step.program(step.addresses, stream.ptr)
+            finally:
+                graph = stream.end_capture()
+
+        def replay(held: Sequence[Step] = steps) -> None:
+            with self._current:
+                graph.launch(self._cuda.Stream.null)
+
+        return replay
+
+
+def _find(ordinal: int) -> tuple[Any, dict[str, Any]]:
+    """CuPy and the GPU's properties, or else the reason why our kernels cannot run there."""
+
+    def unavailable(reason: str) -> DeviceUnavailable:
+        return DeviceUnavailable(f"The device cuda:{ordinal} is unavailable: {reason}")
+
+    try:
+        import cupy
+    except (ImportError, OSError) as error:
+        raise unavailable(f"CuPy fails to load. {error}") from error
+    runtime = cupy.cuda.runtime
+    try:
+        driver = runtime.driverGetVersion() // 1000
+        if not driver:
+            raise unavailable("there is no NVIDIA driver. Install one, or use 'cpu' or 'sim'.")
+        if driver < compiler.version()[0]:
+            raise unavailable(
+                f"the driver supports CUDA {driver}, but NVRTC is {compiler.version()[0]}. Update "
+                "the driver, or install 'pycnn[cuda12]' in an environment without CUDA 13."
+            )
+        if ordinal >= (count := runtime.getDeviceCount()):
+            raise unavailable(f"the machine shows {count} GPU(s), numbered from 0.")
+        properties = runtime.getDeviceProperties(ordinal)
+    except runtime.CUDARuntimeError as error:
+        raise unavailable(f"{error}. Check nvidia-smi and CUDA_VISIBLE_DEVICES.") from error
+    capability = _arch(properties).capability
+    if capability < _OLDEST_CAPABILITY:
+        raise unavailable(f"it is sm_{capability}, and the kernels need sm_75 or later.")
+    if capability not in compiler.capabilities():
+        raise unavailable(f"this NVRTC does not know sm_{capability}. Install a newer one.")
+    return cupy, properties
+
+
+def _arch(properties: dict[str, Any]) -> Arch:
+    name = "sm_{major}{minor}".format(**properties)
+    return Arch(
+        name + "a" if name == "sm_90" else name,  # only sm_90a has wgmma
+        properties["multiProcessorCount"],
+        properties["sharedMemPerBlockOptin"],
+        properties["sharedMemPerMultiprocessor"],
+        properties["maxThreadsPerMultiProcessor"],
+        properties["maxBlocksPerMultiProcessor"],
+        properties["l2CacheSize"],
+    )

@@ -1,0 +1,94 @@
+"""How threads share the lines of an (outer, length, inner) array; see kernels/cuda/lines.cuh."""
+
+from typing import Any, NamedTuple, Self
+
+from pycnn.backends.cuda.arch import KIB, MAX_THREADS, Arch
+from pycnn.backends.cuda.launch import TICKETS, Launch, Plan
+from pycnn.backends.cuda.ops.base import BLOCK, PACK_BYTES, in_turn, launch, pack_width
+from pycnn.backends.plan import Pointer, ceil_div
+from pycnn.dtypes import DType, uint8
+from pycnn.problems import Operand
+
+BATCH = 4  # the loads that a thread has in flight at once
+_CACHE_LINE = 128
+# Enough to fill the memory pipeline. More would only lengthen the last block's sum of partials.
+_BLOCKS_PER_SM = 4
+# What reductions across warps take beside the held packs: four arrays of a double for each thread.
+_STATIC_SHARED = 32 * KIB
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << max(0, at_least - 1).bit_length()
+
+
+class Lines(NamedTuple):
+    """Extents are in packs of `width` elements, which lie along a row but across other lines."""
+
+    count: int  # type: ignore[assignment]
+    length: int
+    inner: int
+    team: int
+    width: int
+    row: bool
+    threads: int = BLOCK
+
+    @classmethod
+    def of(cls, outer: int, length: int, inner: int, dtype: DType, row: bool) -> Self:
+        """Teams that give each thread about one batch of loads, as far as a block allows."""
+        width = pack_width(dtype, length if row else inner)
+        length, inner = (length // width, 1) if row else (length, inner // width)
+        # Adjacent threads take adjacent lines, enough of them to use all of a cache line.
+        abreast = min(power_of_two(inner), 32, _CACHE_LINE // (width * dtype.itemsize))
+        team = min(power_of_two(ceil_div(length, BATCH)), BLOCK // abreast)
+        if row:  # a warp's load should cover whole sectors
+            team = max(team, min(power_of_two(length), 2 * PACK_BYTES // (width * dtype.itemsize)))
+        return cls(outer * inner, length, inner, team, width, row)
+
+    @property
+    def blocks(self) -> int:
+        return ceil_div(self.count, self.threads // self.team)
+
+    @property
+    def argument(self) -> tuple[int, ...]:
+        return self[:4]
+
+    def reduction(
+        self,
+        kernel: str,
+        constants: tuple[Any, ...],
+        args: tuple[Any, ...],
+        state_bytes: int,
+        arch: Arch,
+    ) -> Plan:
+        """A kernel that ends in `gather`, with its lines split until the GPU is full."""
+        wanted = _BLOCKS_PER_SM * arch.sms // max(1, self.blocks)
+        splits = max(1, min(wanted, self.length // (2 * BATCH * self.team)))
+        partials = Operand("partials", (self.count, splits, state_bytes), uint8, "update")
+        joining = (Pointer(partials.name), TICKETS) if splits > 1 else (None, None)
+        only = launch(kernel, constants, (self.argument, *args, *joining), (self.blocks, splits))
+        return in_turn(only, scratch=(partials,) if splits > 1 else ())
+
+    def held_bytes(self, pack_bytes: int) -> int:
+        return ceil_div(self.length, self.team) * self.threads * pack_bytes
+
+    def widened(self) -> Self:
+        """With larger blocks for long rows, as fewer of those fit in an SM."""
+        if not self.row or self.team < BLOCK:
+            return self
+        team = min(MAX_THREADS, max(BLOCK, power_of_two(ceil_div(self.length, 2 * BATCH))))
+        return self._replace(team=team, threads=team)
+
+    def passes(
+        self,
+        kernel: str,
+        constants: tuple[Any, ...],
+        args: tuple[Any, ...],
+        element_bytes: int,
+        arch: Arch,
+    ) -> Launch:
+        """A kernel of several passes, whose last constants are kHeld and the index type."""
+        shared = self.held_bytes(self.width * element_bytes)
+        held = shared + _STATIC_SHARED <= arch.shared_per_block
+        index = arch.index_type(self.count * self.length * self.width, self.count)
+        constants, args = (*constants, held, index), (self.argument, *args)
+        return launch(kernel, constants, args, (self.blocks,), self.threads, shared * held)

@@ -1,0 +1,38 @@
+"""Plans for Update: kernels/cuda/update.cu."""
+
+from itertools import accumulate
+
+from pycnn.backends.cuda.arch import Arch
+from pycnn.backends.cuda.launch import TICKETS, Launch, Plan
+from pycnn.backends.cuda.ops.base import BLOCK, launch, pack_width, plan
+from pycnn.backends.plan import Pointer, ceil_div, pointer_to
+from pycnn.problems import Update
+
+_MOST_TENSORS = 64
+_BUFFERS = ("grad", "param", "steps", "m", "v", "shadow")
+
+
+@plan.register
+def _update(problem: Update, arch: Arch) -> Plan:
+    numbers = range(len(problem.sizes))
+    groups = (numbers[first : first + _MOST_TENSORS] for first in numbers[::_MOST_TENSORS])
+    return Plan("update", tuple(_launch(problem, group) for group in groups))
+
+
+def _launch(problem: Update, group: range) -> Launch:
+    known = {operand.name: Pointer(operand.name) for operand in problem.operands}
+    tensors = [(*(known.get(f"{name}{i}") for name in _BUFFERS), problem.sizes[i]) for i in group]
+    per_block = BLOCK * pack_width(problem.dtype)
+    *firsts, blocks = accumulate(
+        (max(1, ceil_div(problem.sizes[i], per_block)) for i in group), initial=0
+    )
+    spare = _MOST_TENSORS - len(group)
+    args = (
+        (*tensors, *[(None,) * len(_BUFFERS) + (0,)] * spare),
+        (*firsts, *[blocks] * spare),
+        *(Pointer("settings"), pointer_to(problem, "guard"), TICKETS),
+    )
+    shadow = problem.dtype if problem.shadow is None else problem.shadow
+    return launch(
+        "update:update", (f"Rule::{problem.rule}", problem.dtype, shadow), args, (blocks,)
+    )

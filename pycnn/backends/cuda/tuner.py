@@ -1,0 +1,112 @@
+"""Chooses among a problem's plans: by the user's word, by timing them, or by the cost model."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from pycnn.backends.cuda import cache, compiler
+from pycnn.backends.cuda.launch import Plan
+from pycnn.backends.cuda.trial import Trial
+from pycnn.problems import ConvPass, Problem
+
+if TYPE_CHECKING:
+    from pycnn.backends.cuda.device import CudaDevice
+
+
+class Tuner:
+    """Problems are known by their repr and plans by their name, so choices can be saved as JSON."""
+
+    def __init__(self, device: CudaDevice, candidates: int) -> None:
+        self.candidates = candidates  # how many of the cost model's best are timed; 1 times none
+        self.choices: dict[str, str] = {}  # every choice between plans that has been made so far
+        self._device = device
+        self._forced: dict[str, str] = {}
+
+    def force(self, problem: Problem, name: str | None) -> None:
+        """Makes the device use the plan of that name; None frees the choice again."""
+        names = [plan.name for plan in self._device.plans(problem)]
+        if name is None:
+            self._forced.pop(repr(problem), None)
+        elif name in names:
+            self._forced[repr(problem)] = name
+        else:
+            raise ValueError(f"{problem} has no plan {name!r}. Its plans are {names}.")
+        self._device.forget_plans()
+
+    def restore(self, choices: Mapping[str, str]) -> None:
+        """Forces an earlier run's `choices`, wherever this device offers the same plan."""
+        self._forced |= choices
+        self._device.forget_plans()
+
+    def choose(self, problem: Problem) -> Plan:
+        plans = self._device.plans(problem)
+        if not isinstance(problem, ConvPass):
+            return plans[0]
+        chosen = self._settled(problem, plans) or self._tune(problem, plans[: self.candidates])
+        self.choices[repr(problem)] = chosen.name
+        return chosen
+
+    def needed_for(self, problem: Problem) -> list[Plan]:
+        """The plans that choosing for a problem, and then running it, will compile."""
+        plans = self._device.plans(problem)
+        if settled := self._settled(problem, plans):
+            return [settled]
+        return [*plans[: self.candidates], self._plain(problem)]
+
+    def timings(self, problem: Problem) -> dict[str, float]:
+        """The stored seconds of each candidate that was timed and found right."""
+        shortlist = self._device.plans(problem)[: self.candidates]
+        return cache.load("tuning", self._key(problem, shortlist)) or {}
+
+    def _settled(self, problem: Problem, plans: list[Plan]) -> Plan | None:
+        """The choice, if it needs no timing."""
+        by_name = {plan.name: plan for plan in plans}
+        if forced := by_name.get(self._forced.get(repr(problem), "")):
+            return forced
+        if min(len(plans), self.candidates) == 1 or not problem.flops:
+            return plans[0]
+        stored = cache.load("tuning", self._key(problem, plans[: self.candidates]))
+        return by_name[min(stored, key=stored.get)] if stored else None
+
+    def _key(self, problem: Problem, shortlist: list[Plan]) -> str:
+        device = self._device
+        kernels = [
+            compiler.key_of(launch.unit, device.arch.name, True)
+            for plan in shortlist
+            for launch in plan.launches
+        ]
+        return cache.digest(device.describe()["name"], problem, shortlist, kernels)
+
+    def _plain(self, problem: Problem) -> Plan:
+        """The direct kernel, whose results the others must match."""
+        assert isinstance(problem, ConvPass)
+        return self._device.plans(replace(problem, algorithm="direct"))[0]
+
+    def _tune(self, problem: ConvPass, shortlist: list[Plan]) -> Plan:
+        plain = self._plain(problem)
+        self._device.compile([*shortlist, plain])
+        try:
+            seconds = self._time(Trial(self._device, problem, plain), shortlist)
+        except MemoryError:
+            return shortlist[0]  # a trial needs copies of the operands; the work itself may fit
+        if not seconds:
+            return plain
+        cache.store("tuning", self._key(problem, shortlist), seconds)
+        return min(shortlist, key=lambda plan: seconds.get(plan.name, float("inf")))
+
+    def _time(self, trial: Trial, shortlist: list[Plan]) -> dict[str, float]:
+        seconds = {}
+        for plan in shortlist:
+            if difference := trial.difference(plan):
+                warnings.warn(
+                    f"The plan {plan.name} is dropped for {trial.problem}: beside the direct "
+                    f"kernel, {difference}. Please report this.",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+            else:
+                seconds[plan.name] = trial.seconds(plan)
+        return seconds
