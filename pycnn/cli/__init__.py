@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from pycnn.cli import frame
+from pycnn.cli import frame, training
 
 app = typer.Typer(
     help="Train, evaluate and benchmark convolutional nets on hand-written kernels.",
@@ -12,6 +12,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+for command in (training.train, training.evaluate, training.predict):
+    app.command()(command)
 
 
 def main() -> None:

@@ -3,14 +3,16 @@
 import json
 import math
 import os
-import re
-import sys
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from pycnn.terminal import console, note, printable
+
+__all__ = ["DeviceOption", "JsonOption", "console", "emit", "note", "printable"]
+
 if TYPE_CHECKING:
-    from rich.console import Console, RenderableType
+    from rich.console import RenderableType
 
 DeviceOption = Annotated[
     str | None,
@@ -22,22 +24,6 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as on
 
 # What the library raises for bad input, a missing part or a failed run. The rest are its own bugs.
 MISTAKES = (ValueError, OSError, RuntimeError, ImportError, MemoryError, FloatingPointError)
-
-
-def console(stderr: bool = False) -> "Console":
-    """Prints strings as they are: a file named `[red]` is not markup."""
-    from rich.console import Console
-
-    return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
-
-
-def printable(text: object) -> str:
-    """One line with its control characters spelled out, so that a name cannot drive a terminal."""
-    return re.sub(r"[^ -~]", lambda c: c[0] if c[0].isprintable() else ascii(c[0])[1:-1], str(text))
-
-
-def note(message: object) -> None:
-    print(printable(message), file=sys.stderr)
 
 
 def emit(result: dict[str, Any], as_json: bool, *human: "RenderableType") -> None:

@@ -1,5 +1,6 @@
 """Classic nets by name, with their training recipes and published weights."""
 
+from pathlib import Path
 from typing import Any
 
 from pycnn.models.catalogue import ARCHITECTURES, Architecture, architecture
@@ -15,7 +16,21 @@ def create(
     in_channels: int | None = None,
     num_classes: int | None = None,
     image_size: int | Pair | None = None,
+    weights: str | Path | None = None,
 ) -> Any:
-    from pycnn import nn
+    """A model as an `nn.Sequential`, whose last layer is its head.
 
-    return architecture(name).build(nn, in_channels, num_classes, image_size)
+    `weights` is a safetensors file or a model on the Hugging Face hub. If they have another
+    number of classes than `num_classes`, the head is new.
+    """
+    from pycnn import nn
+    from pycnn.models.weights import Weights
+
+    chosen = architecture(name)
+    if weights is None:
+        return chosen.build(nn, in_channels, num_classes, image_size)
+    published = Weights.open(weights)
+    channels, classes = published.sizes(name)
+    model = chosen.build(nn, in_channels or channels, num_classes or classes, image_size)
+    published.load_into(model, keep_head=num_classes in (None, classes))
+    return model

@@ -26,6 +26,12 @@ class Architecture:
     def image_size(self) -> Pair:
         return self.batch_shape[2], self.batch_shape[3]
 
+    def fine_tuning(self, freeze: bool) -> Recipe:
+        """From trained weights: a new head alone on fixed features, or all layers at a low rate."""
+        if freeze:
+            return Recipe(batch_size=32, epochs=30)
+        return replace(self.recipe, lr=self.recipe.lr / 3, epochs=10, steps=None)
+
     def build(
         self,
         nn: Any,
@@ -60,10 +66,6 @@ _CIFAR = Recipe(weight_decay=0.05, batch_size=128, epochs=20, flip=True, shift=2
 _SPEEDRUN = replace(_CIFAR, batch_size=1024, epochs=10, label_smoothing=0.2)
 _PHOTOS = Recipe(lr=1e-3, batch_size=32, epochs=30, flip=True, jitter=0.3, crop=0.875)
 _WIDE = replace(_PHOTOS, lr=1e-4)
-
-# With published weights: all layers at a low rate, or a new head alone on fixed features.
-FINE_TUNING = replace(_PHOTOS, lr=5e-4, epochs=10)
-FROZEN = Recipe(lr=1e-2, batch_size=32, epochs=30)
 
 ARCHITECTURES = {
     each.name: each

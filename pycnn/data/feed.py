@@ -1,0 +1,96 @@
+"""Batches on a device, cut from images that it holds or that stream through it."""
+
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from itertools import islice
+from math import prod
+
+import numpy as np
+
+from pycnn.backends import Device
+from pycnn.core.creation import empty, tensor
+from pycnn.core.random import draw_key
+from pycnn.core.solve import solve
+from pycnn.core.tensor import Tensor
+from pycnn.data.dataset import Split
+from pycnn.data.preprocessing import Preprocessing
+from pycnn.dtypes import Array, DType, float32, int64
+from pycnn.problems import Augment, GatherBatch
+
+MEMORY_LIMIT = 2**31  # bytes of images that are held on the device; more than this stream
+_CHUNK_BYTES = 2**26
+
+
+class Feed:
+    """Its tensors never move, so `gather` can be part of a compiled step."""
+
+    def __init__(
+        self,
+        split: Split,
+        preprocessing: Preprocessing,
+        device: Device,
+        largest_batch: int,
+        memory_limit: int = MEMORY_LIMIT,
+    ) -> None:
+        self.split, self.preprocessing, self.device = split, preprocessing, device
+        shape, dtype = (preprocessing.channels, *preprocessing.stored), split.images.dtype
+        image_bytes = prod(shape) * dtype.itemsize
+        self.streams = len(split) * image_bytes > memory_limit
+        self._chunk = max(1, min(_CHUNK_BYTES, memory_limit) // (largest_batch * image_bytes))
+        slots = self._chunk * largest_batch if self.streams else len(split)
+        self._images = empty(slots, *shape, dtype=dtype, device=device)
+        self._labels = empty(slots, dtype=int64, device=device)
+        self._affine = [
+            tensor(a, device=device) for a in preprocessing.scale_and_offset(split.images)
+        ]
+        self._fixed_key = tensor(0, int64, device)
+        self._indices = cache(lambda length: empty(length, dtype=int64, device=device))
+        if not self.streams:
+            self._store(*self._read(np.arange(len(split))))
+
+    def load(self, batches: Iterable[Array]) -> Iterator[Tensor]:
+        """For each array of example numbers, what `gather` needs; good until the next is taken."""
+        for slots in self._stream(iter(batches)) if self.streams else batches:
+            indices = self._indices(len(slots))
+            indices.storage.write(slots)
+            yield indices
+
+    def gather(
+        self, indices: Tensor, augment: Augment, dtype: DType = float32
+    ) -> tuple[Tensor, Tensor]:
+        """The model's input and the labels."""
+        images, sizes = self._images, (self.preprocessing.stored, self.preprocessing.size)
+        counts = len(images), len(indices), self.preprocessing.channels
+        problem = GatherBatch(*counts, *sizes, images.dtype, dtype, augment)
+        key = draw_key(self.device) if is_random(augment) else self._fixed_key
+        x, y = solve(problem, images, self._labels, indices, *self._affine, key)
+        return x, y
+
+    def _stream(self, batches: Iterator[Array]) -> Iterator[Array]:
+        """While one chunk of batches is used, a thread reads the next."""
+
+        def read_chunk() -> tuple[list[Array], Array, Array] | None:
+            chunk = list(islice(batches, self._chunk))
+            return (chunk, *self._read(np.concatenate(chunk))) if chunk else None
+
+        with ThreadPoolExecutor(1) as reader:
+            coming = reader.submit(read_chunk)
+            while (ready := coming.result()) is not None:
+                coming = reader.submit(read_chunk)
+                chunk, images, labels = ready
+                self._store(images, labels)
+                yield from np.split(np.arange(len(labels)), np.cumsum([len(b) for b in chunk])[:-1])
+
+    def _read(self, chosen: Array) -> tuple[Array, Array]:
+        labels = np.zeros_like(chosen) if self.split.labels is None else self.split.labels[chosen]
+        return self.split.read(chosen, self.preprocessing.form), labels
+
+    def _store(self, *arrays: Array) -> None:
+        for target, array in zip((self._images, self._labels), arrays, strict=True):
+            self.device.write(target.memory[: array.nbytes], array)
+
+
+def is_random(augment: Augment) -> bool:
+    flip, shift, (low, high), anchor = augment
+    return 0 < flip < 1 or shift > 0 or low < high or anchor is None

@@ -1,0 +1,80 @@
+"""The way from an image of any size and scale to a model's input. A run keeps it."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from pycnn.data.dataset import Split
+from pycnn.data.images import BLOCK_BYTES, LARGEST_SIDE, Form, Images, spread
+from pycnn.dtypes import Array, float32
+from pycnn.problems import Augment, Shape
+from pycnn.problems.window import Pair
+
+RESAMPLING = ("nearest", "bilinear", "bicubic", "lanczos")
+_TEN_CROP = 0.875  # the share of a side in each of ten crops, if training used whole images
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """The host fits an image to `stored`; the device cuts out `crop` of it, scaled to `size`."""
+
+    size: Pair
+    stored: Pair
+    mean: tuple[float, ...]  # for each channel, of pixels that run from 0 to 1
+    std: tuple[float, ...]
+    crop: float = 1.0
+    resample: str = "bilinear"
+    white: float = 255.0  # a full pixel in the training data
+    row_shape: Shape | None = None
+
+    def __post_init__(self) -> None:
+        sizes_fit = all(0 < side <= LARGEST_SIDE for side in (*self.size, *self.stored))
+        scales_fit = len(self.mean) == len(self.std) and min(*self.std, self.white) > 0
+        if not (sizes_fit and scales_fit and 0 < self.crop <= 1 and self.resample in RESAMPLING):
+            raise ValueError(f"{self} is out of range; a side may be from 1 to {LARGEST_SIDE}.")
+
+    @classmethod
+    def plain(cls, images: Images, size: Pair, channels: int, crop: float = 1.0) -> Self:
+        """Pixels from 0 to 1. Small images stay small on the device, which enlarges each batch."""
+        own = images.size
+        enlargeable = own and own[0] <= size[0] and own[0] * size[1] == own[1] * size[0]
+        stored = own if own and enlargeable else (round(size[0] / crop), round(size[1] / crop))
+        return cls(size, stored, (0.0,) * channels, (1.0,) * channels, crop, white=images.white)
+
+    @property
+    def channels(self) -> int:
+        return len(self.mean)
+
+    @property
+    def form(self) -> Form:
+        return Form(self.stored, self.channels, self.resample)
+
+    @property
+    def zoom(self) -> float:
+        return self.size[0] / max(1, round(self.stored[0] * self.crop))
+
+    def crops(self, ten: bool = False) -> list[Augment]:
+        """The centre; or the centre and the four corners, each also mirrored."""
+        if not ten:
+            return [Augment(zoom=(self.zoom, self.zoom))]
+        zoom = (self if self.crop < 1 else replace(self, crop=_TEN_CROP)).zoom
+        anchors = (1, 1), (0, 0), (0, 2), (2, 0), (2, 2)
+        return [Augment(flip, 0, (zoom, zoom), anchor) for anchor in anchors for flip in (0.0, 1.0)]
+
+    def standardised(self, split: Split) -> Self:
+        """With the mean and deviation of a sample of the images."""
+        most = BLOCK_BYTES // 4 // (self.stored[0] * self.stored[1] * self.channels)
+        sample = split.read(spread(len(split), min(max(most, 16), 2048)), self.form)
+        planes = [sample[..., channel] / np.float64(self.white) for channel in range(self.channels)]
+        mean = tuple(float(plane.mean()) for plane in planes)
+        std = tuple(float(plane.std()) if np.ptp(plane) else 1.0 for plane in planes)
+        return replace(self, mean=mean, std=std)
+
+    def scale_and_offset(self, images: Images) -> tuple[Array, Array]:
+        """Images on the training data's scale are read on it; others, such as 0-1 against 0-255,
+        on their own."""
+        alike = self.white / 16 <= images.peak <= self.white * 16
+        mean, std = np.array(self.mean), np.array(self.std)
+        scale = 1 / ((self.white if alike else images.white) * std)
+        return scale.astype(float32), (-mean / std).astype(float32)

@@ -1,0 +1,17 @@
+"""Training, evaluating and predicting: all that the commands of those names do."""
+
+from pycnn.train.ensemble import Prediction, evaluate, predict
+from pycnn.train.fitting import cross_validate, fit, summarise_folds
+from pycnn.train.inference import Evaluation
+from pycnn.train.run import Run
+
+__all__ = [
+    "Evaluation",
+    "Prediction",
+    "Run",
+    "cross_validate",
+    "evaluate",
+    "fit",
+    "predict",
+    "summarise_folds",
+]

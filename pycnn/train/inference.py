@@ -1,0 +1,101 @@
+"""Running a model over many images, and scoring what it says."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from pycnn.backends import Device
+from pycnn.compile import compile
+from pycnn.core.context import no_grad
+from pycnn.core.tensor import Tensor
+from pycnn.data import Split
+from pycnn.data.feed import MEMORY_LIMIT, Feed
+from pycnn.data.preprocessing import Preprocessing
+from pycnn.dtypes import Array
+from pycnn.problems import Augment
+
+_BATCH_PIXELS = 2**19
+_LARGEST_BATCH = 256
+
+
+class Outputs:
+    """A model's outputs for a split, in float32. It can be asked again as the model learns."""
+
+    def __init__(
+        self,
+        model: Callable[[Tensor], Tensor],
+        split: Split,
+        preprocessing: Preprocessing,
+        device: Device,
+        memory_limit: int = MEMORY_LIMIT,
+        ten_crop: bool = False,
+    ) -> None:
+        height, width = preprocessing.size
+        batch = max(1, min(_LARGEST_BATCH, _BATCH_PIXELS // (height * width), len(split)))
+        self._batches = np.split(np.arange(len(split)), range(batch, len(split), batch))
+        self._feed = feed = Feed(split, preprocessing, device, batch, memory_limit)
+
+        def forward(crop: Augment, indices: Tensor) -> Tensor:
+            with no_grad():
+                return model(feed.gather(indices, crop)[0])
+
+        self._forwards = [compile(partial(forward, crop)) for crop in preprocessing.crops(ten_crop)]
+
+    def compute(self, advance: Callable[[int], None] = lambda images: None) -> Array:
+        """An array of (crop, image, output)."""
+        batches = []
+        for indices in self._feed.load(self._batches):
+            batches.append([forward(indices).numpy() for forward in self._forwards])
+            advance(len(indices))
+        return np.concatenate(batches, axis=1)
+
+
+def mean_log_probabilities(logits: Array) -> Array:
+    """From logits of (opinion, image, class), the log of the opinions' mean probability."""
+    if not np.isfinite(logits).all():
+        raise FloatingPointError("The model gives NaN or infinite scores.")
+    logits = logits.astype(np.float64)
+    each = logits - np.logaddexp.reduce(logits, axis=2, keepdims=True)
+    return np.logaddexp.reduce(each, axis=0) - np.log(len(logits))
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    classes: Sequence[str]
+    loss: float
+    top5_accuracy: float
+    confusion: Array  # [true class, predicted class]
+
+    @classmethod
+    def of(cls, log_probabilities: Array, split: Split) -> "Evaluation":
+        assert split.labels is not None
+        labels, classes = split.labels, len(split.classes)
+        ranking = np.argsort(-log_probabilities, axis=1, kind="stable")[:, :5]
+        pairs = np.bincount(labels * classes + ranking[:, 0], minlength=classes**2)
+        loss = -log_probabilities[np.arange(len(labels)), labels].mean()
+        top5 = (ranking == labels[:, None]).any(axis=1).mean()
+        return cls(split.classes, float(loss), float(top5), pairs.reshape(classes, classes))
+
+    @property
+    def accuracy(self) -> float:
+        return float(self.confusion.trace() / self.confusion.sum())
+
+    def per_class(self) -> list[dict[str, Any]]:
+        """A figure that divides by zero, as the recall of a class with no images does, is NaN."""
+        right, images, named = self.confusion.diagonal(), *map(self.confusion.sum, (1, 0))
+        with np.errstate(invalid="ignore"):
+            figures = images, right / named, right / images, 2 * right / (images + named)
+        keys = "label", "images", "precision", "recall", "f1"
+        rows = zip(self.classes, *(column.tolist() for column in figures), strict=True)
+        return [dict(zip(keys, row, strict=True)) for row in rows]
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "test_accuracy": self.accuracy,
+            "top5_accuracy": self.top5_accuracy,
+            "test_loss": self.loss,
+            "test_images": int(self.confusion.sum()),
+        }

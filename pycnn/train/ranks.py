@@ -1,0 +1,150 @@
+"""The processes that share a run: one, or all that `mpiexec` started."""
+
+import os
+import socket
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
+from typing import Any, TypeVar
+
+from pycnn.backends import Device, DeviceUnavailable, get_device
+from pycnn.core.context import no_grad
+from pycnn.core.tensor import Tensor
+from pycnn.terminal import note
+
+T = TypeVar("T")
+# Where the launchers of MPICH (and those built on it) and of Open MPI put the number of ranks.
+_SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
+
+
+class Ranks:
+    """A single process, for which there is nothing to exchange."""
+
+    rank, size = 0, 1
+
+    def share(self, count: int) -> slice:
+        """This rank's part of so many things. Parts differ in length by one at most."""
+        return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
+
+    def device(self, name: str | Device | None) -> Device:
+        return get_device(name)
+
+    def from_first(self, work: Callable[[], T]) -> T:
+        """Only the first rank does the work, and all get its result."""
+        return work()
+
+    def gather(self, value: T) -> list[T]:
+        return [value]
+
+    def agree(self, tensors: Iterable[Tensor]) -> None:
+        """Gives every rank the first one's values."""
+
+    def add_up(self, values: Tensor) -> None:
+        """Replaces each rank's values by the sum over all ranks."""
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        yield
+
+
+class MpiRanks(Ranks):
+    def __init__(self) -> None:
+        try:
+            from mpi4py import MPI
+        except ImportError as error:
+            raise ImportError("Training under mpiexec needs: pip install 'pycnn[mpi]'") from error
+        self._mpi, self._world = MPI, MPI.COMM_WORLD
+        self.rank, self.size = self._world.rank, self._world.size
+        if self.size == 1:
+            raise RuntimeError("This mpiexec belongs to another MPI library than mpi4py loads.")
+        self._machine = self._world.Split_type(MPI.COMM_TYPE_SHARED)
+        self._nccl_sum: Callable[[Any], None] | None = None
+
+    def device(self, name: str | Device | None) -> Device:
+        """The ranks on a machine take a GPU each, or else share out its cores."""
+        name = name or os.environ.get("PYCNN_DEVICE")
+        try:
+            device = get_device(f"cuda:{self._machine.rank}" if name in (None, "cuda") else name)
+        except DeviceUnavailable:
+            if name:
+                raise
+            device = get_device("cpu")
+        places = self.gather((device.type, socket.gethostname(), device.name))
+        if any(kind != device.type for kind, *_ in places):
+            raise RuntimeError("Only some ranks have a GPU. Start one rank for each GPU.")
+        if device.type == "cpu":
+            _share_cores(device, self._machine.size)
+        separate_gpus = device.type == "cuda" and len(set(places)) == self.size
+        self._nccl_sum = nccl_sum(self, device) if separate_gpus else None
+        return device
+
+    def from_first(self, work: Callable[[], T]) -> T:
+        return self._world.bcast(work() if self.rank == 0 else None)
+
+    def gather(self, value: T) -> list[T]:
+        return self._world.allgather(value)
+
+    @no_grad()
+    def agree(self, tensors: Iterable[Tensor]) -> None:
+        for each in tensors:
+            data = each.device.fetch(each.memory)
+            self._world.Bcast(data)
+            each.storage.write(data)
+
+    def add_up(self, values: Tensor) -> None:
+        if self._nccl_sum is not None:
+            return self._nccl_sum(values.memory)
+        on_host = values.device.type == "cpu"
+        data: Any = values.memory if on_host else values.device.fetch(values.memory)
+        self._world.Allreduce(self._mpi.IN_PLACE, data.view(values.dtype))
+        if not on_host:
+            values.storage.write(data)
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """The other ranks would wait for ever for one that has failed, so it ends the job."""
+        try:
+            yield
+        except Exception as error:
+            if self.rank:
+                time.sleep(1)  # if all fail alike, the first rank's message is enough
+            note(f"Error on rank {self.rank} of {self.size}: {error or type(error).__name__}")
+            sys.stderr.flush()
+            self._world.Abort(1)
+
+
+def nccl_sum(ranks: Ranks, gpu: Any) -> Callable[[Any], None]:
+    """A function that sums float32 memory over the ranks' GPUs, in the stream of our kernels."""
+    from cupy import cuda
+    from cupy.cuda import nccl
+
+    from pycnn.backends.cuda.device import DEFAULT_STREAM
+
+    if not nccl.available:
+        raise ImportError("Several GPUs need NCCL: pip install nvidia-nccl-cu13 (or -cu12).")
+    current, name = cuda.Device(gpu.ordinal), ranks.from_first(nccl.get_unique_id)
+    with current:
+        communicator = nccl.NcclCommunicator(ranks.size, name, ranks.rank)
+
+    def add_up(memory: Any) -> None:
+        in_place = memory.address, memory.address, memory.nbytes // 4
+        with current:
+            communicator.allReduce(*in_place, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, DEFAULT_STREAM)
+
+    return add_up
+
+
+def _share_cores(cpu: Any, ranks: int) -> None:
+    if "OMP_NUM_THREADS" not in os.environ:
+        threads = max(1, min(cpu.target.threads, (os.cpu_count() or 1) // ranks))
+        cpu.target = replace(cpu.target, threads=threads)
+        cpu.forget_plans()
+
+
+@cache
+def current_ranks() -> Ranks:
+    launched = any(os.environ.get(name, "1") != "1" for name in _SIZE_VARIABLES)
+    return MpiRanks() if launched else Ranks()

@@ -1,0 +1,104 @@
+"""A trained model, with all that is needed to use it and to tell how it was made."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from pycnn import nn
+from pycnn.backends import Device, get_device
+from pycnn.core.tensor import Tensor
+from pycnn.data import Split
+from pycnn.data.feed import Feed
+from pycnn.data.preprocessing import Preprocessing
+from pycnn.data.sources import read_inputs
+from pycnn.dtypes import Array
+from pycnn.models import architecture
+from pycnn.models.weights import WEIGHTS_FILE, Weights
+from pycnn.train.folder import RunFolder
+from pycnn.train.settings import Settings
+
+
+@dataclass(frozen=True)
+class Run:
+    model: Any
+    settings: Settings
+    results: dict[str, Any]
+    path: Path | None = None
+
+    @classmethod
+    def load(
+        cls, path: str | Path, device: str | Device | None = None, model: nn.Module | None = None
+    ) -> Self:
+        """Opens a finished run. `model` is needed only if it trained a module of one's own."""
+        path = Path(path)
+        folder = RunFolder(path.parent if path.name == WEIGHTS_FILE else path)
+        settings, results = folder.read()
+        if results is None:
+            raise ValueError(f"This run has not finished: pycnn train --resume --out {folder.path}")
+        target = get_device(device)
+        model = build_model(settings) if model is None else model
+        Weights.open(folder.weights).load_into(model, keep_head=True)
+        return cls(model.to(target).eval(), settings, results, folder.path)
+
+    @property
+    def device(self) -> Device:
+        return device_of(self.model)
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.settings.classes
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        return self.settings.preprocessing
+
+    @property
+    def test_accuracy(self) -> float:
+        return self.results["test_accuracy"]
+
+    @property
+    def history(self) -> list[dict[str, float]]:
+        """Each has step, epoch, loss and accuracy; some also test_loss and test_accuracy."""
+        return self.results["history"]
+
+    @property
+    def confusion(self) -> Array:
+        """The number of test images for each [true class, predicted class]."""
+        matrix = np.zeros((len(self.classes),) * 2, np.int64)
+        for true, predicted, count in self.results["confusion"]:
+            matrix[true, predicted] = count
+        return matrix
+
+    def summary(self) -> dict[str, Any]:
+        facts = {"model": self.settings.model, "data": self.settings.data, "out": self.path}
+        return facts | {k: v for k, v in self.results.items() if k not in ("history", "confusion")}
+
+    def batch(self, paths: Sequence[str | Path]) -> Tensor:
+        """The model's input for some image files, or for the rows of one table."""
+        (_, split), *others = read_inputs(paths, self.preprocessing.row_shape)
+        if others:
+            raise ValueError("One batch is made of image files, or of one table.")
+        return self.inputs(split)
+
+    def inputs(self, split: Split) -> Tensor:
+        """The model's input for all of a split, as one batch."""
+        feed = Feed(split, self.preprocessing, self.device, len(split))
+        [indices] = feed.load([np.arange(len(split))])
+        return feed.gather(indices, self.preprocessing.crops()[0])[0]
+
+
+def build_model(settings: Settings) -> Any:
+    if settings.model is None:
+        raise ValueError("This run trained a module that pycnn does not know: pass it as `model`.")
+    preprocessing = settings.preprocessing
+    sizes = preprocessing.channels, len(settings.classes), preprocessing.size
+    return architecture(settings.model).build(nn, *sizes)
+
+
+def device_of(model: nn.Module) -> Device:
+    for parameter in model.parameters():
+        return parameter.device
+    raise ValueError("The model has no parameters to train.")

@@ -1,0 +1,93 @@
+"""Everything that decides the result of a run."""
+
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Any, Self
+
+from pycnn.core.precision import PRECISIONS
+from pycnn.data import Fold
+from pycnn.data.feed import is_random
+from pycnn.data.preprocessing import Preprocessing
+from pycnn.models import Recipe
+from pycnn.models.catalogue import as_pair
+from pycnn.problems import Augment
+
+RECIPE_FIELDS = frozenset(field.name for field in fields(Recipe))
+OPTIONS = RECIPE_FIELDS | {
+    "weights",
+    "freeze",
+    "precision",
+    "seed",
+    "image_size",
+    "row_shape",
+    "fold",
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str | None  # None for a module of the user's own
+    classes: tuple[str, ...]
+    preprocessing: Preprocessing
+    recipe: Recipe
+    data: str
+    fingerprint: str
+    fold: Fold | None = None  # the share of the training part that is tested on instead
+    weights: str | None = None
+    keeps_head: bool = False  # only where the weights are a run's with the same classes
+    freeze: bool = False
+    precision: str = "float32"
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.precision not in PRECISIONS:
+            raise ValueError(
+                f"The precision is one of {tuple(PRECISIONS)}, not {self.precision!r}."
+            )
+        if not 0 <= self.seed < 2**63:
+            raise ValueError(f"The seed must be from 0 to 2^63 - 1, not {self.seed}.")
+        if self.freeze and self.weights is None:
+            raise ValueError("--freeze trains a new head on trained layers, so it needs --weights.")
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> Self:
+        values = _with_tuples(values)
+        values["classes"] = tuple(map(str, values["classes"]))
+        values["preprocessing"] = Preprocessing(**_with_tuples(values["preprocessing"]))
+        values["recipe"] = Recipe(**values["recipe"])
+        values["fold"] = values["fold"] and Fold(*values["fold"])
+        return cls(**values)
+
+    @property
+    def augment(self) -> Augment:
+        recipe, zoom = self.recipe, self.preprocessing.zoom
+        anchor = None if recipe.crop < 1 or recipe.jitter else (1, 1)
+        return Augment(recipe.flip / 2, recipe.shift, (zoom, zoom * (1 + recipe.jitter)), anchor)
+
+    @property
+    def features_are_fixed(self) -> bool:
+        """Whether the head sees the same features in every epoch, so that they can be kept."""
+        return self.freeze and not is_random(self.augment)
+
+    def require_unchanged(self, given: dict[str, Any]) -> None:
+        """A resumed run takes its options from its folder. Those given again must agree."""
+        own = vars(self) | asdict(self.recipe) | {"row_shape": self.preprocessing.row_shape}
+        own["image_size"] = self.preprocessing.size
+        for name, value in given.items():
+            if (as_pair(value) if name == "image_size" else value) != own[name]:
+                raise ValueError(
+                    f"This run has {name} {own[name]}, and cannot resume with {value}. "
+                    "To train on from its model, start a new run with --weights."
+                )
+
+
+def changed_recipe(recipe: Recipe, given: dict[str, Any]) -> Recipe:
+    changes = {name: value for name, value in given.items() if name in RECIPE_FIELDS}
+    if {"epochs", "steps"} <= changes.keys():
+        raise ValueError("Give the number of epochs or the number of steps, not both.")
+    if {"epochs", "steps"} & changes.keys():
+        changes = {"epochs": None, "steps": None} | changes
+    return replace(recipe, **changes)
+
+
+def _with_tuples(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: tuple(each) if isinstance(each, list) else each for key, each in values.items()}

@@ -1,0 +1,150 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from sample_data import bars, same_weights, write_folders
+
+from pycnn import cli, fit
+from pycnn.models import ARCHITECTURES
+from pycnn.train import Run
+
+PYCNN = [sys.executable, "-m", "pycnn"]
+MPIEXEC = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}{os.pathsep}{os.defpath}")
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs pycnn beside a bars.npz, and gives its exit status, output and error output."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(Path(cli.__file__).parents[2]))
+    np.savez("bars.npz", **dict(zip("xy", bars(60), strict=True)))
+
+    def run(line):
+        monkeypatch.setattr(sys, "argv", ["pycnn", *line.split()])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+def json_of(outcome):
+    status, out, err = outcome
+    assert status == 0, err
+    return json.loads(out)
+
+
+def test_train_evaluate_and_predict(command):
+    trained = json_of(command("train --data bars.npz --steps 30 --batch-size 9 --json"))
+    expected = {"model": "mnist-bn", "out": "runs/1", "steps": 30, "device": "cpu", "ranks": 1}
+    assert trained.items() >= expected.items() and trained["train_seconds"] > 0
+    scored = json_of(command("evaluate runs/1 runs/1/model.safetensors --data bars.npz --json"))
+    assert scored["test_accuracy"] == trained["test_accuracy"] == 1
+    assert scored["confusion"] == (2 * np.eye(3)).tolist()
+    predictions = json_of(command("predict runs/1 bars.npz --json"))["predictions"]
+    assert [each["label"] for each in predictions] == list("012" * 20)
+    assert all(1 / 3 < each["probability"] <= 1 for each in predictions)
+
+
+def test_no_arguments_mean_shapes(command):
+    status, out, err = command("train --steps 2")
+    assert (status, "Training shapes on shapes" in err) == (0, True)
+    assert "after 2 steps" in out and Path("runs/1/model.safetensors").exists()
+
+
+def test_folds(command):
+    result = json_of(command("train --data bars.npz --model lenet5 --steps 2 --folds 2 --json"))
+    assert [fold["test_images"] for fold in result["folds"]] == [30, 30]
+    assert "flatters" in command("evaluate runs/1/fold-1 runs/1/fold-2")[2]
+
+
+def test_a_terminal_gets_a_progress_bar(command, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    outcome = command("train --data bars.npz --steps 7 --json")
+    assert json_of(outcome)["steps"] == 7 and "7/7" in outcome[2]
+
+
+def test_names_stay_text_in_the_terminal(command):
+    write_folders(Path("photos"), *bars(30), names=["[bold]", "\x1b[2J", "two\nlines"])
+    lines = "train --data photos --steps 1", "evaluate runs/1", "predict runs/1 photos"
+    printed = ["".join(command(line)[1:]) for line in lines]
+    assert not any("\x1b" in text for text in printed)
+    for text in printed[1:]:
+        assert "[bold]" in text and r"\x1b[2J" in text and r"two\nlines" in text
+
+
+MISTAKES = {
+    "train --data nowhere": "nowhere does not exist",
+    "train --data bars.npz --model lenet": "There is no model 'lenet'",
+    "train --data bars.npz --device tpu": "There is no device 'tpu'",
+    "train --data bars.npz --batch-size 0": "batch_size must be 1 or more",
+    "train --data bars.npz --image-size 3x": "--image-size takes 1 or 2 sizes",
+    "train --data bars.npz --resume": "--resume needs --out",
+    "train --data bars.npz --out bars.npz": "bars.npz",
+    "train --data bars.npz --lr 1e30": "NaN or infinite at step",
+    "evaluate nowhere": "nowhere is not a run",
+    "predict . bars.npz": "is not a run",
+}
+
+
+@pytest.mark.parametrize("line", MISTAKES)
+def test_a_mistake_gives_one_line(line, command):
+    status, out, err = command(f"{line} --json")
+    last = err.splitlines()[-1]
+    assert (status, out) == (1, "")
+    assert last.startswith("Error: ") and MISTAKES[line] in last
+
+
+def test_help_names_every_model(command, monkeypatch):
+    status, out, _ = command("train --help")
+    assert status == 0 and all(name in out for name in ARCHITECTURES)
+
+
+def test_a_killed_run_resumes_with_the_same_bits(command):
+    line = "train --data bars.npz --steps 400 --batch-size 4 --shift 1"
+    arguments = [*PYCNN, *line.split(), "--out", "killed", "--checkpoint-every", "1"]
+    with subprocess.Popen(arguments) as process:
+        while process.poll() is None and not Path("killed/checkpoint.safetensors").exists():
+            time.sleep(0.005)
+        process.kill()
+    assert "Resuming after step" in command("train --resume --out killed")[2]
+    command(f"{line} --out unbroken")
+    assert same_weights(Run.load("killed").model, Run.load("unbroken").model)
+    assert sorted(os.listdir("killed")) == sorted(os.listdir("unbroken"))
+
+
+def mpiexec(*arguments):
+    pytest.importorskip("mpi4py")
+    if MPIEXEC is None:
+        pytest.skip("there is no mpiexec")
+    done = subprocess.run([MPIEXEC, *arguments], capture_output=True, text=True, timeout=120)
+    return done.returncode, done.stdout, done.stderr
+
+
+def test_two_ranks_match_one_process(command):
+    options = {"model": "lenet5", "data": "bars.npz", "optimiser": "sgd", "lr": 0.05, "steps": 12}
+    arguments = [f"--{name}={value}" for name, value in options.items()]
+    outcome = mpiexec("-n", "2", *PYCNN, "train", *arguments, "--batch-size=13", "--json")
+    assert json_of(outcome)["ranks"] == 2 and outcome[2].count("Training lenet5") == 1
+    shared, alone = Run.load("runs/1"), fit(**options, batch_size=13)
+    assert os.listdir("runs") == ["1"]
+    for ours, theirs in zip(shared.history, alone.history, strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-5)
+    for ours, theirs in zip(shared.model.parameters(), alone.model.parameters(), strict=True):
+        np.testing.assert_allclose(ours.numpy(), theirs.numpy(), atol=1e-6)
+
+
+def test_a_rank_that_fails_ends_the_job(command):
+    first, second = (
+        ["-n", "1", *PYCNN, "train", "--data", data] for data in ("bars.npz", "nowhere")
+    )
+    status, _, err = mpiexec(*first, ":", *second)
+    assert status != 0 and "Error on rank 1 of 2: nowhere does not exist" in err
+    assert "Traceback" not in err

@@ -1,0 +1,30 @@
+import sys
+from unittest.mock import MagicMock
+
+import pytest
+
+from pycnn.models import Recipe
+from pycnn.train.order import Order
+from pycnn.train.ranks import Ranks, nccl_sum
+
+
+def test_nccl_sums_in_place_on_the_default_stream(monkeypatch):
+    cupy = MagicMock()
+    monkeypatch.setitem(sys.modules, "cupy", cupy)
+    monkeypatch.setitem(sys.modules, "cupy.cuda", cupy.cuda)
+    nccl = cupy.cuda.nccl
+    nccl_sum(Ranks(), MagicMock(ordinal=3))(MagicMock(address=512, nbytes=40))
+    cupy.cuda.Device.assert_called_once_with(3)
+    nccl.NcclCommunicator.assert_called_once_with(1, nccl.get_unique_id(), 0)
+    reduce = nccl.NcclCommunicator().allReduce
+    reduce.assert_called_once_with(512, 512, 10, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, 0)
+    nccl.available = False
+    with pytest.raises(ImportError, match="nvidia-nccl"):
+        nccl_sum(Ranks(), MagicMock())
+
+
+def test_no_rank_is_left_without_examples():
+    batches = Order(21, Recipe(batch_size=8, epochs=1), seed=0, ranks=3).batches(0)
+    assert list(map(len, batches)) == [8, 13]
+    with pytest.raises(ValueError, match="batch of 2 cannot be shared by 3 ranks"):
+        Order(21, Recipe(batch_size=2), seed=0, ranks=3)
