@@ -31,6 +31,7 @@ Builder = Callable[["Decoder"], Run]
 
 EXIT = -1
 _ADDRESS = re.compile(r"\[\s*([%\w$]+)\s*(?:\+\s*(-?\w+))?\s*\]")
+_OPCODE_PART = re.compile(r"cp\.async(?:\.bulk)?|[^.]+")
 _builders: dict[tuple[str, str | None], Builder] = {}
 
 
@@ -64,6 +65,8 @@ class Step:
     gate_key: object = None  # lanes that passed one gate would pass the next with an equal key
     has_effects: bool = False  # on anything but registers
     payload: Collection[int] = ()  # reads that may be undefined without harm
+    copied: int | None = None  # the source of a plain move
+    holds: Collection[int] = ()  # registers that stay in use until a wait
     access: Access | None = None  # of a load, whose word k goes to writes[k]
 
 
@@ -116,7 +119,7 @@ class Decoder:
     def __init__(self, source: Instruction, frame: Frame, linked: Linked, slots: Slots) -> None:
         self.frame, self.linked, self.slots = frame, linked, slots
         self.step, self.scope = Step(source), source.scope
-        self.mnemonic, *self.modifiers = source.opcode.split(".")
+        self.mnemonic, *self.modifiers = _OPCODE_PART.findall(source.opcode)
         self.operands = source.operands.copy()
 
     def decode(self) -> Step:

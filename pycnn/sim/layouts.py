@@ -5,6 +5,7 @@ within the register.
 """
 
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -49,3 +50,39 @@ def matrix_fragment(transposed: bool) -> np.ndarray:
     _, group, place, element = _coordinates(1, 2)
     along = 2 * place + element
     return along * 8 + group if transposed else group * 8 + along
+
+
+def swizzled(addresses: np.ndarray, width: int) -> np.ndarray:
+    """Permute 16-byte chunks of shared memory in a pattern `width` bytes wide, or 0 for none."""
+    return addresses ^ (addresses >> 7 & max(width // 16 - 1, 0)) << 4
+
+
+class Descriptor(NamedTuple):
+    """Where a wgmma operand lies in shared memory. All fields are in bytes."""
+
+    start: int
+    leading: int
+    stride: int
+    base_offset: int
+    swizzle: int
+
+    @classmethod
+    def unpack(cls, bits: int) -> "Descriptor":
+        start, leading, stride = ((bits >> first & 0x3FFF) * 16 for first in (0, 16, 32))
+        return cls(start, leading, stride, (bits >> 49 & 7) * 128, (0, 128, 64, 32)[bits >> 62])
+
+
+def operand_chunks(descriptor: Descriptor, extent: int, is_k_major: bool) -> np.ndarray:
+    """The addresses of an operand's 16-byte chunks, with the contiguous axis last.
+
+    K-major, a row is one of `extent` values of m or n. MN-major, it is one of 16 values of k.
+    """
+    start, leading, stride, _, width = descriptor
+    row, byte = np.ogrid[:extent, :32:16] if is_k_major else np.ogrid[:16, : 2 * extent : 16]
+    if width:
+        offsets = row % 8 * width + row // 8 * stride + byte % width + byte // width * leading
+    elif is_k_major:
+        offsets = row % 8 * 16 + row // 8 * stride + byte // 16 * leading
+    else:
+        offsets = row % 8 * 16 + row // 8 * leading + byte // 16 * stride
+    return swizzled(start + offsets, width)

@@ -72,7 +72,6 @@ class Machine:
         self.launched = Lanes(self.thread < launch.threads)
         self.live = self.active = self.launched
         self.is_spinning = False
-        self.poison = POISON
         self.clocks = Clocks(self)
         self.memory = Memory(self)
         self.units: dict[object, Any] = {}
@@ -119,7 +118,7 @@ class Machine:
 
     def undefined(self, dtype: np.dtype) -> np.ndarray:
         """A register that holds no value yet."""
-        pattern = self.poison & 1 if dtype.kind == "b" else self.poison
+        pattern = 1 if dtype.kind == "b" else POISON
         return np.full(self.size * dtype.itemsize, pattern, np.uint8).view(dtype)
 
     def _initial_registers(self) -> list[np.ndarray | None]:

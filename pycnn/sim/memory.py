@@ -46,7 +46,7 @@ class Access:
     count: int = 1  # words
     offset: int = 0  # added to each address
     is_atomic: bool = False
-    is_async: bool = False
+    uses_banks: bool = True  # False for TMA, wgmma and mbarriers, whose conflicts are not counted
     checked: int = -1  # a bit for each word that must have been written
 
     @property

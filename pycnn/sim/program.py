@@ -6,13 +6,14 @@ from functools import cached_property, lru_cache, reduce
 from operator import or_
 from typing import TYPE_CHECKING
 
-from pycnn.sim import instructions  # noqa: F401 (importing it registers the builders)
+from pycnn.sim import instructions, undefined  # noqa: F401 (`instructions` registers the builders)
 from pycnn.sim.decoder import Decoder, Run, Slots, Step
 from pycnn.sim.fault import Fault, Unsupported
 from pycnn.sim.flow import BasicBlock, bit_set, build_blocks, loop_depths, members_of
 from pycnn.sim.linker import Frame, Linked
 from pycnn.sim.parser import parse
 from pycnn.sim.syntax import Instruction
+from pycnn.sim.warpgroups import watch_registers
 
 if TYPE_CHECKING:
     from pycnn.sim.machine import Machine
@@ -36,10 +37,12 @@ class Program:
         steps = [self._decode(instruction, frame) for instruction, frame in linked.body]
         self.blocks = build_blocks(steps)
         _excuse_unused_words(steps)
+        watch_registers(steps)
         self.undefined = list(members_of(self.blocks[0].live_in))  # may be read before any write
         lasting = set(members_of(reduce(or_, (block.live_in for block in self.blocks))))
+        doubtful = undefined.dependents(steps, self.undefined)
         for block in self.blocks:
-            _assemble(block, lasting)
+            _assemble(block, lasting, doubtful)
 
     @cached_property
     def loop_depths(self) -> list[int]:
@@ -60,14 +63,17 @@ def _excuse_unused_words(steps: list[Step]) -> None:
             step.access.checked = bit_set(k for k, slot in enumerate(step.writes) if slot in used)
 
 
-def _assemble(block: BasicBlock, lasting: set[int]) -> None:
+def _assemble(block: BasicBlock, lasting: set[int], doubtful: set[int]) -> None:
     """Drop each temporary after its last use, so that the registers in use stay in cache."""
     needed = set(block.steps[-1].reads)  # a jump reads its predicate after the code has run
     for step in reversed(block.steps):
-        dead = [s for s in {*step.reads, *step.writes} if s not in needed and s not in lasting]
+        touched = {*step.reads, *step.writes}
+        dead = [slot for slot in touched if slot not in needed and slot not in lasting]
         needed.update(dead)
-        is_guarded = step.guard is not None and not step.jumps
-        block.code.append((step, _guarded(step) if is_guarded else step.run, dead))
+        run = step.run if step.guard is None or step.jumps else _guarded(step)
+        if not doubtful.isdisjoint(touched):
+            run = undefined.tracked(step, run)
+        block.code.append((step, run, dead))
     block.code.reverse()
 
 

@@ -25,7 +25,7 @@ def count(
     offsets: np.ndarray,
 ) -> None:
     total = totals.setdefault(access.instruction, np.zeros(4, np.int64))
-    if space == "shared" and not access.is_async:
+    if space == "shared" and access.uses_banks:
         # Wide accesses are served by half or quarter warps, 128 bytes at a time.
         unit = max(access.size, BANK_BYTES)
         phase_lanes = BANKS * BANK_BYTES // unit

@@ -2,6 +2,7 @@
 
 from functools import cache
 
+import numpy as np
 from cuda.bindings import nvrtc
 from cuda.pathfinder import find_nvidia_header_directory
 
@@ -40,3 +41,14 @@ def run(parameters, body, *args, grid=1, block=64, prelude="", arch="80", **opti
 def replaced(text, old, new):
     assert old in text
     return text.replace(old, new)
+
+
+def small_integers(shape, dtype, seed=0):
+    """Sums of their products are exact in any order."""
+    return np.random.default_rng(seed).integers(-4, 5, shape).astype(dtype)
+
+
+def upload(array):
+    memory = sim.Allocation(array.nbytes)
+    memory.write(array)
+    return memory

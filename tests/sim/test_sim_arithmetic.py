@@ -77,6 +77,10 @@ def test_integer_operators(ctype, dtype, high):
 
 
 def test_bit_intrinsics():
+    def dot(a, a_part, b, b_part):
+        left, right = np.uint32([a]).view(a_part), np.uint32([b]).view(b_part)
+        return int(left.astype(int) @ right[: len(left)])
+
     cases = {
         "__popc(a)": lambda a, b: a.bit_count(),
         "__clz(a)": lambda a, b: 32 - a.bit_length(),
@@ -89,6 +93,11 @@ def test_bit_intrinsics():
         "__funnelshift_l(a, b, b)": lambda a, b: (b << 32 | a) << (b & 31) >> 32,
         "__funnelshift_rc(a, b, b)": lambda a, b: (b << 32 | a) >> min(b, 32),
         "a << 13 | a >> 19": lambda a, b: a << 13 | a >> 19,
+        "__usad(a, b, 5)": lambda a, b: abs(a - b) + 5,
+        "__dp4a(a, b, 5u)": lambda a, b: dot(a, "u1", b, "u1") + 5,
+        "__dp4a((int)a, (int)b, 5)": lambda a, b: dot(a, "i1", b, "i1") + 5,
+        "__dp2a_lo(a, b, 5u)": lambda a, b: dot(a, "u2", b, "u1") + 5,
+        "__dp2a_hi((int)a, (int)b, 5)": lambda a, b: dot(a, "i2", b >> 16, "i1") + 5,
         "__umul24(a, b)": lambda a, b: (a & 0xFFFFFF) * (b & 0xFFFFFF),
         "(int)(a << 4) >> 20": lambda a, b: ((a >> 16 & 0xFFF) ^ 0x800) - 0x800,
     }

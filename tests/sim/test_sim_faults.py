@@ -1,5 +1,7 @@
 """Planted faults are caught, and named by thread and source line."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 from sim_support import compile_cuda, kernel, replaced, run
@@ -97,6 +99,36 @@ def test_allocations_are_checked_for_bounds_contents_and_life():
     sim.launch(copy, "k", 1, 64, [out, address])
     with pytest.raises(sim.Fault, match="no global memory is allocated"):
         sim.launch(copy, "k", 1, 64, [out, freed])
+
+
+UNDEFINED = """.version 8.0
+.target sm_80
+.address_size 64
+.visible .entry k(.param .u64 out) {
+  .reg .b32 t, v, w; .reg .b64 p; .reg .pred low;
+  ld.param.u64 p, [out]; mov.u32 t, %tid.x; mad.wide.u32 p, t, 4, p;
+  setp.lt.u32 low, t, 5; @low mov.u32 v, 1;
+  add.u32 w, v, 2;
+  USE
+}"""
+
+
+@pytest.mark.parametrize(
+    ("use", "is_fault"),
+    [
+        ("st.global.u32 [p], w;", True),
+        ("setp.eq.u32 low, w, 2; @low bra done; st.global.u32 [p], t; done: ret;", True),
+        ("and.b32 w, w, 1; mad.wide.u32 p, w, 4, p; ld.global.u32 w, [p];", True),
+        ("@low st.global.u32 [p], w;", False),
+        ("selp.u32 w, w, 0, low; st.global.u32 [p], w;", False),
+        ("and.b32 w, w, 0; st.global.u32 [p], w;", False),
+        ("ld.global.u32 w, [p]; st.global.u32 [p], w;", False),
+    ],
+)
+def test_an_unwritten_register_is_a_fault_only_where_it_matters(use, is_fault):
+    expectation = pytest.raises(sim.Fault, match=r"(?s)uninitialised register.*thread \(5, 0, 0\)")
+    with expectation if is_fault else nullcontext():
+        sim.launch(replaced(UNDEFINED, "USE", use), "k", 1, 8, [np.zeros(9, np.int32)])
 
 
 def test_blocks_far_apart_race():

@@ -10,8 +10,11 @@ from pycnn.sim.instructions import (  # noqa: F401
     floating,
     integer,
     load_store,
+    mbarrier,
     mma,
     move,
     synchronise,
+    tma,
     warp,
+    wgmma,
 )

@@ -66,10 +66,9 @@ class Copies:
         shadow.land(offsets, machine.identity[lanes], access.size, machine.clocks.now)
 
 
-@instruction("cp")
+@instruction("cp.async")
 def copy_async(decoder: Decoder) -> Run:
     decoder.needs_architecture(80)
-    decoder.require("async")
     decoder.step.has_effects = True
     action = decoder.choice("ca", "cg", "commit_group", "wait_group", "wait_all")
     if action in ("ca", "cg"):

@@ -6,7 +6,7 @@ from pycnn.sim.decoder import Decoder, Run, instruction
 from pycnn.sim.fault import Unsupported
 from pycnn.sim.instructions.elementwise import Function, elementwise
 from pycnn.sim.machine import Machine
-from pycnn.sim.types import INTEGERS, PRED, SIGNED, U64, UNSIGNED
+from pycnn.sim.types import INTEGERS, PRED, S32, SIGNED, U64, UNSIGNED
 
 
 def _widened(dtype: np.dtype) -> np.dtype:
@@ -79,6 +79,29 @@ def multiply_24(decoder: Decoder) -> Run:
     decoder.require("lo")
     dtype = INTEGERS[decoder.choice("u32", "s32")]
     return elementwise(decoder, lambda a, b: (a << 8 >> 8) * (b << 8 >> 8), dtype, dtype, dtype)
+
+
+@instruction("sad")
+def sum_absolute_difference(decoder: Decoder) -> Run:
+    dtype = decoder.type(INTEGERS)
+    return elementwise(
+        decoder, lambda a, b, c: np.where(a < b, b - a, a - b) + c, dtype, dtype, dtype, dtype
+    )
+
+
+@instruction("dp2a", "dp4a")
+def dot_product(decoder: Decoder) -> Run:
+    """Adds to c the products of a's four bytes, or two halves, with as many bytes of b."""
+    terms = int(decoder.mnemonic[2])
+    first = 2 if terms == 2 and decoder.choice("lo", "hi") == "hi" else 0
+    of_a, of_b = (SIGNED if decoder.choice("u32", "s32") == "s32" else UNSIGNED for _ in "ab")
+
+    def dot(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
+        left = a.view(of_a[4 // terms]).reshape(-1, terms).astype(S32)
+        right = b.view(of_b[1]).reshape(-1, 4)[:, first : first + terms]
+        return (left * right).sum(axis=1, dtype=S32) + c
+
+    return elementwise(decoder, dot, S32, S32, S32, S32)
 
 
 @instruction("addc", "subc", "madc")

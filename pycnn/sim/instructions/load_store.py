@@ -23,10 +23,13 @@ def decode_space(decoder: Decoder, *others: str) -> str | None:
     return space and space.partition("::")[0]
 
 
+def base_addresses(machine: Machine, address: Address) -> np.ndarray:
+    """Signed, because a 32-bit base may lie below zero and be brought back by its offset."""
+    return machine.read(address.base, SIGNED[machine.registers[address.base].itemsize])
+
+
 def addresses_of(machine: Machine, lanes: Lanes, address: Address) -> np.ndarray:
-    """The base addresses of some lanes. Shared ones have 32 bits, and wrap when offset."""
-    base = machine.registers[address.base]
-    return lanes.take(machine.read(address.base, SIGNED[base.itemsize]))
+    return lanes.take(base_addresses(machine, address))
 
 
 def skip_cache_policy(decoder: Decoder) -> None:

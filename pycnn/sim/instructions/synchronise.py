@@ -9,6 +9,7 @@ from pycnn.sim.instructions.load_store import SCOPES, SHARED
 from pycnn.sim.instructions.warp import gather_members, lowest_bit, participants
 from pycnn.sim.lanes import Lanes
 from pycnn.sim.machine import Machine
+from pycnn.sim.mbarriers import Mbarriers
 from pycnn.sim.types import PRED, U32, WARP
 
 
@@ -95,6 +96,9 @@ def fence(decoder: Decoder) -> Run:
         if decoder.option("global", *SHARED) == "global":
             return do_nothing
         return lambda machine: machine.clocks.proxy_fence(machine.active)
+    if decoder.option("mbarrier_init"):
+        decoder.require("release", "cluster")
+        return lambda machine: machine.unit(Mbarriers).fence_creation()
     decoder.option("sc", "acq_rel")
     if decoder.choice(*SCOPES, "gl") in ("cta", "cluster"):
         return do_nothing
