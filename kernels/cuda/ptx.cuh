@@ -7,6 +7,17 @@ PYCNN_INLINE unsigned shared_address(const void* pointer) {
   return unsigned(__cvta_generic_to_shared(pointer));
 }
 
+// The same number, but hidden from the optimiser. Else it merges a loop's constant terms with its
+// varying ones, and computes them all again in every step.
+template <class Integer>
+PYCNN_INLINE Integer opaque(Integer value) {
+  if constexpr (sizeof(Integer) == 4)
+    asm("" : "+r"(value));
+  else
+    asm("" : "+l"(value));
+  return value;
+}
+
 // Picks four of a word's bytes, by the nibbles of `selector`; 8 + i spreads the sign of byte i.
 PYCNN_INLINE unsigned prmt(unsigned word, unsigned selector) {
   unsigned picked;

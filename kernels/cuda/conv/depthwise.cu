@@ -54,11 +54,11 @@ __global__ void __launch_bounds__(kTile.threads) conv_depthwise(const Arguments<
   const S sweep(args, job.part);
   const int first_channel = job.column_tile * kTile.channels;
   const ImageEpilogue<S, Sums> epilogue(sweep, job.first_row, first_channel);
-  for (unsigned i = threadIdx.x; i < kTile.channels * S::kTaps; i += kTile.threads) {
+  share_out<kTile.threads, kTile.channels * S::kTaps>([&](unsigned i) {
     const int channel = i % kTile.channels, tap = i / kTile.channels;
     if (first_channel + channel < kLayer.c)
-      weights[i] = args.w[Index(first_channel + channel) * S::kTaps + tap];
-  }
+      weights[i] = args.data.w[Index(first_channel + channel) * S::kTaps + tap];
+  });
   __syncthreads();
 
   const int column = threadIdx.x % kRuns * kTile.run, row = threadIdx.x / kRuns * kStrip;
@@ -101,7 +101,7 @@ __global__ void __launch_bounds__(kTile.threads)
 
   const auto job = Job<Index>::template of<S, kTile.channels, 1>(args, blockIdx.x, blockIdx.y);
   const S sweep(args, 0);
-  const Gradients<S> dy{args.dy, args.dy_mask};
+  const Gradients<S> dy{args.data.dy, args.data.dy_mask};
   const int run = threadIdx.x % kRuns * kTile.run, channel = job.first_row + run;
   const int tap_row = threadIdx.x / kRuns % kTapRows, slice = threadIdx.x / kRuns / kTapRows;
   const Sums sums(shared);

@@ -65,8 +65,7 @@ struct Halo {
   PYCNN_INLINE void load(const S& sweep, typename S::Index first_pixel, Tap corner) const {
     const auto origin = sweep.pixel_at(first_pixel);
     const auto source = source_of(sweep);
-#pragma unroll 4
-    for (unsigned i = threadIdx.x; i < kPixels * kTile.channels; i += kTile.threads) {
+    share_out<kTile.threads, kPixels * kTile.channels>([&](unsigned i) {
       const int channel = i % kTile.channels, pixel = i / kTile.channels;
       const int image = pixel / Across::kLength / Down::kLength;
       const int row = pixel / Across::kLength % Down::kLength, col = pixel % Across::kLength;
@@ -77,7 +76,7 @@ struct Halo {
           origin.image + image < sweep.args.batch && corner.channel + channel < S::kSourceChannels;
       planes[channel * kPlane + pixel] =
           source.template read<1>(window_corner(sweep, origin) + shift.only_if(real))[0];
-    }
+    });
   }
 
   // The values under a row of the brick's taps, from the box's pixel `pixel` on.
@@ -119,13 +118,12 @@ __global__ void __launch_bounds__(kTile.threads) conv_direct(const Arguments<T, 
   for (int brick = 0; brick < H::kBricks; ++brick) {
     const Tap corner = H::brick(brick);
     halo.load(sweep, job.first_row, corner);
-#pragma unroll 4
-    for (unsigned i = threadIdx.x; i < kBrickSize * kTile.filters; i += kTile.threads) {
+    share_out<kTile.threads, kBrickSize * kTile.filters>([&](unsigned i) {
       const Tap tap = H::element(corner, i / kTile.filters);
       const int filter = first_column + i % kTile.filters;
       const bool real = H::in_window(sweep, tap) && filter < S::kResultChannels;
-      weights[i] = real ? Real(args.w[sweep.weight_offset(tap, filter)]) : 0;
-    }
+      weights[i] = real ? Real(args.data.w[sweep.weight_offset(tap, filter)]) : 0;
+    });
     __syncthreads();
 
     const int lines = min(kTile.tap_rows, sweep.rows.taps - corner.row) * kTile.channels;
@@ -170,7 +168,7 @@ __global__ void __launch_bounds__(kTile.threads) conv_direct_wgrad(const Argumen
       Job<Index>::template of<S, kTile.filters, H::kBricks>(args, blockIdx.x, blockIdx.y);
   const S sweep(args, job.part);
   const Tap corner = H::brick(job.column_tile);
-  const Gradients<S> dy{args.dy, args.dy_mask};
+  const Gradients<S> dy{args.data.dy, args.data.dy_mask};
   const int run = threadIdx.x % kRuns * kFilterRun, slice = threadIdx.x / kRuns / kLines;
   const int channel = threadIdx.x / kRuns % kTile.channels;
   const int tap_row = threadIdx.x / kRuns % kLines / kTile.channels;
@@ -181,14 +179,13 @@ __global__ void __launch_bounds__(kTile.threads) conv_direct_wgrad(const Argumen
   for (int box = boxes.first; box < boxes.first + boxes.count; ++box) {
     const Index first_pixel = Index(box) * S::kBoxPixels;
     halo.load(sweep, first_pixel, corner);
-#pragma unroll 4
-    for (unsigned i = threadIdx.x; i < S::kBoxPixels * kTile.filters; i += kTile.threads) {
+    share_out<kTile.threads, S::kBoxPixels * kTile.filters>([&](unsigned i) {
       const auto pixel = sweep.pixel_at(first_pixel + i / kTile.filters);
       const int filter = job.first_row + i % kTile.filters;
       const auto place =
           dy.at(pixel.image, pixel.row, pixel.col, sweep.group * S::kGroupK + filter);
       gradients[i] = dy.template read<1>(place.only_if(pixel.real && filter < S::kGroupK))[0];
-    }
+    });
     __syncthreads();
 
 #pragma unroll 1

@@ -18,9 +18,12 @@ class ImageEpilogue {
   using Index = typename S::Index;
   using Crew = typename Tile::Crew;
   static constexpr Layer kLayer = S::kLayer;
-  static constexpr int kRun = run_of<T>(S::kResultChannels), kRuns = Tile::kCols / kRun;
   static constexpr int kShrink = S::kForward && kLayer.pool ? 2 : 1;
   static constexpr int kPixels = Tile::kRows / (kShrink * kShrink);
+  // As long as can be, but short enough that every thread has one.
+  static constexpr int kRun =
+      lesser(run_of<T>(S::kResultChannels), ceil_div(kPixels* Tile::kCols, Crew::kThreads));
+  static constexpr int kRuns = Tile::kCols / kRun;
   static constexpr int kPixelsAtOnce = Crew::kThreads / kRuns;
   static_assert(Crew::kThreads % kRuns == 0 && kLayer.box.rows % kShrink == 0);
   using Values = Vec<Real, kRun>;
@@ -30,8 +33,8 @@ class ImageEpilogue {
   // Build it before the main loop, which then hides the latency of these loads.
   PYCNN_INLINE ImageEpilogue(const S& sweep, Index first_row, int first_column)
       : sweep(sweep), first_row(first_row), first_column(first_column) {
-    if (kLayer.bias && has_channels()) bias = Run::load(sweep.args.bias + channel(column));
-    if (kLayer.dropout) key = *sweep.args.key;
+    if (kLayer.bias && has_channels()) bias = Run::load(sweep.args.data.bias + channel(column));
+    if (kLayer.dropout) key = *sweep.args.data.key;
   }
 
   PYCNN_INLINE void store(const Tile& tile) const {
@@ -45,8 +48,8 @@ class ImageEpilogue {
         const auto [offset, real] = target(tile_row(pixel));
         if (!real || (kPixels % kPixelsAtOnce && pixel >= kPixels)) continue;
         const Argmax<Values> result = finish(tile, tile_row(pixel), offset);
-        Run::store(sweep.args.result + offset, result.value);
-        if constexpr (kShrink > 1) Run::store(sweep.args.y_mask + offset, result.tap);
+        Run::store(sweep.args.data.result + offset, result.value);
+        if constexpr (kShrink > 1) Run::store(sweep.args.data.y_mask + offset, result.tap);
         if constexpr (kLayer.statistics) tally.add(result.value);
       }
     }
@@ -123,7 +126,7 @@ class ImageEpilogue {
     if constexpr (S::kForward) {
       value = activate(kLayer.activation, value);
     } else if constexpr (kLayer.activation != Activation::none) {
-      value = activate_grad(kLayer.activation, value, Run::load(sweep.args.x + offset));
+      value = activate_grad(kLayer.activation, value, Run::load(sweep.args.data.x + offset));
       value = value * Values(sweep.args.scale);
     }
     if constexpr (kLayer.dropout) {
@@ -161,8 +164,8 @@ class ImageEpilogue {
         moments, sweep.args.statistics, tree, first_row / Tile::kRows,
         [](Moments<Real> a, Moments<Real> b) { return b.count ? a.merged(b) : a; });
     if (last && col < Tile::kCols && first_column + col < S::kResultChannels) {
-      sweep.args.mean[channel(col)] = moments[col].mean;
-      sweep.args.var[channel(col)] = moments[col].variance();
+      sweep.args.data.mean[channel(col)] = moments[col].mean;
+      sweep.args.data.var[channel(col)] = moments[col].variance();
     }
   }
 };
@@ -176,18 +179,18 @@ PYCNN_INLINE void store_filter_gradients(const S& sweep, const Tile& tile, int f
   using Run = Lanes<typename S::Real, kRun>;
   constexpr int kRuns = Tile::kCols / kRun;
   const bool adds = sweep.args.first_pixel > 0;
-  for (unsigned i = threadIdx.x; i < Tile::kRows * kRuns; i += Tile::Crew::kThreads) {
+  share_out<Tile::Crew::kThreads, Tile::kRows * kRuns>([&](unsigned i) {
     const int row = i / kRuns, column = i % kRuns * kRun, at = position(column);
-    if (first_filter + row >= S::kGroupK) break;
+    if (first_filter + row >= S::kGroupK) return;
     const typename S::Index filter = sweep.group * S::kGroupK + first_filter + row;
     const auto sums = tile.template get<kRun>(row, column);
     if (at < kFilterSize) {
-      auto* dw = sweep.args.dw + filter * kFilterSize + at;
+      auto* dw = sweep.args.data.dw + filter * kFilterSize + at;
       Run::store(dw, adds ? Run::load(dw) + sums : sums);
     } else if (S::kLayer.bias && at == kFilterSize) {
-      sweep.args.db[filter] = adds ? sweep.args.db[filter] + sums[0] : sums[0];
+      sweep.args.data.db[filter] = adds ? sweep.args.data.db[filter] + sums[0] : sums[0];
     }
-  }
+  });
 }
 
 // Stores a tile of dw whose columns are consecutive elements of the window.

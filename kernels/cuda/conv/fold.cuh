@@ -7,6 +7,16 @@
 
 #include "sweep.cuh"
 
+// Calls visit(i) for each i below kCount. Thread t takes t, t + kThreads and so on.
+template <int kThreads, int kCount, class Visit>
+PYCNN_INLINE void share_out(Visit visit) {
+#pragma unroll 4
+  for (int round = 0; round < ceil_div(kCount, kThreads); ++round) {
+    const unsigned i = round * kThreads + threadIdx.x % kThreads;
+    if (kCount % kThreads == 0 || i < kCount) visit(i);
+  }
+}
+
 // How many items a thread reads in one round trip to L2; also the greatest fan-in.
 constexpr int kItemsInFlight = 16;
 
@@ -42,7 +52,7 @@ PYCNN_INLINE bool fold(Item* items, const Forest& forest, int tree, int leaf, Me
   int* tickets = forest.tickets + tree * forest.nodes;
   long long spacing = kCount;  // a node reuses the slot of its first child
   for (int level = forest.leaves; level > 1; spacing *= kFanIn) {
-    for (int i = threadIdx.x; i < kCount; i += Crew::kThreads) slots[leaf * spacing + i] = items[i];
+    share_out<Crew::kThreads, kCount>([&](unsigned i) { slots[leaf * spacing + i] = items[i]; });
     leaf /= kFanIn;
     const int children = min(kFanIn, level - leaf * kFanIn);
     if (!last_block_done(tickets + leaf, children)) return false;

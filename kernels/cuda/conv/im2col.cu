@@ -15,7 +15,9 @@ __global__ void __launch_bounds__(kThreads) im2col(const Arguments<T, Index> arg
   const Index line = number / kPerLine;
   if (line >= args.pixels) return;
   const S sweep(args, part);
+  const Patches<S> patches(sweep);
   Chunk<T, Patches<S>> chunk;
-  chunk.fetch(Patches<S>(sweep), args.first_pixel + line, number % kPerLine * kPackWidth<T>);
+  chunk.fetch(patches.tensor, patches.line(args.first_pixel + line),
+              {patches, int(number % kPerLine * kPackWidth<T>)});
   chunk.arrived().store(columns + (part * args.pixels * kPerLine + number) * kPackWidth<T>);
 }

@@ -46,8 +46,8 @@ struct Gemm {
     const int warp_row = warp % kTile.warps_down * kWarpRows;
     const int warp_col = warp / kTile.warps_down % kTile.warps_across * kWarpCols;
     Product product(warp_row, warp_col, slice * kWarpDepth);
-    Loader<A, TileA, kThreads> load_a(a);
-    Loader<B, TileB, kThreads> load_b(b);
+    Loader<A, TileA, kThreads, Index> load_a(a, row);
+    Loader<B, TileB, kThreads, Index> load_b(b, col);
 
     int filling = 0, reading = 0;  // stages, by their offsets
     const auto advance = [](int& stage) {
@@ -55,8 +55,8 @@ struct Gemm {
     };
     const auto start_loading = [&](int step) {
       const Index at = depth + Index(step) * kTile.depth;
-      load_a.start(shared + filling, row, at, step < steps);
-      load_b.start(shared + filling + TileA::kBytes, col, at, step < steps);
+      load_a.start(shared + filling, at, step < steps);
+      load_b.start(shared + filling + TileA::kBytes, at, step < steps);
     };
     const auto finish_loading = [&](int step) {
       load_a.finish(shared + filling, step < steps);
@@ -82,19 +82,19 @@ struct Gemm {
       typename Product::Slab next = read(0);
 #pragma unroll 1
       for (int step = 0; step < steps; ++step) {
-        start_loading(step + kTile.stages - 1);
 #pragma unroll
-        for (int slab = 1; slab < kSlabs; ++slab) {
+        for (int slab = 1; slab <= kSlabs; ++slab) {
           const typename Product::Slab current = next;
-          next = read(slab);
+          if (slab < kSlabs) next = read(slab);
+          if (slab == 1) start_loading(step + kTile.stages - 1);
+          if (slab == kSlabs) {
+            finish_loading(step + kTile.stages - 1);
+            await_stage();
+            if (step + 1 < steps) advance(reading);
+            next = read(0);  // needless after the last step, but a branch would cost more
+          }
           product.add(current);
         }
-        const typename Product::Slab last = next;
-        finish_loading(step + kTile.stages - 1);
-        await_stage();
-        advance(reading);
-        if (step + 1 < steps) next = read(0);
-        product.add(last);
       }
       if constexpr (kHasAsyncCopy) cp_async_wait_group<0>();
       __syncthreads();  // the sums take the stages' place

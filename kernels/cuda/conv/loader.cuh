@@ -25,68 +25,84 @@ struct SharedTile {
     return kAlongDepth ? swizzled(across, depth) : swizzled(depth, across);
   }
 
-  // The offset of the sum of two positions that share no bits. The swizzle is linear, so this is
-  // own ^ constant; the bits that it leaves alone are added instead, as the access does for free.
-  PYCNN_INLINE static int joined(int own, int constant) {
-    return (own ^ (constant & 0x70)) + (constant & ~0x70);
+  // The address of the sum of two positions that share no bits. The swizzle is linear, so its
+  // offset is own ^ constant; the bits that the swizzle leaves alone are added, as an access does
+  // for free.
+  template <class Byte>
+  PYCNN_INLINE static Byte* joined(Byte* tile, int own, int constant) {
+    return tile + (own ^ (constant & 0x70)) + (constant & ~0x70);
   }
 };
 
 // Copies tiles of a view, 16 bytes a thread at a time. Whole 16-byte runs go by cp.async. Shorter
 // or pooled ones pass through registers, so that shared memory is still written without conflicts.
-template <class View, class Tile, int kThreads>
-struct Loader {
+template <class View, class Tile, int kThreads, class Index>
+class Loader {
   using T = typename Tile::T;
   using Piece = Chunk<T, View>;
-  static constexpr bool kAsync =
-      kHasAsyncCopy && Piece::kRuns == 1 && !decltype(View::tensor)::kPooled;
+  static constexpr bool kAsync = kHasAsyncCopy && Piece::kRuns == 1 && !Piece::Tensor::kPooled;
   static constexpr int kPerLine = Tile::kLineBytes / 16, kLinesAtOnce = kThreads / kPerLine;
   static constexpr int kRounds = ceil_div(Tile::kLines, kLinesAtOnce);
 
-  const View& view;
-  int line = threadIdx.x / kPerLine % kLinesAtOnce;
-  int spot = threadIdx.x % kPerLine * kPackWidth<T>;
-  Piece held[kRounds];
-
-  PYCNN_INLINE explicit Loader(const View& view) : view(view) {}
-
-  PYCNN_INLINE bool takes_part() const {
-    return kLinesAtOnce <= Tile::kLines || line < Tile::kLines;
+ public:
+  // For the tiles of the rows or columns from `across` on.
+  PYCNN_INLINE Loader(const View& view, Index across) : view(view), spots(view, spot) {
+    if constexpr (Tile::kAlongDepth)
+      find_lines(across);
+    else
+      spots = {view, int(across) + spot};
   }
 
-  PYCNN_INLINE T* target(char* tile, int round) const {
-    const int own = Tile::swizzled(line, spot), lower = Tile::swizzled(round * kLinesAtOnce, 0);
-    return reinterpret_cast<T*>(tile + Tile::joined(own, lower));
-  }
-
-  // Starts to copy the tile at (across, depth). An asynchronous copy that is not `wanted` writes
-  // zeros, which keeps branches out of the main loop.
-  template <class Index>
-  PYCNN_INLINE void start(char* tile, Index across, Index depth, bool wanted) {
+  // Starts to copy the tile at `depth`. An asynchronous copy that is not `wanted` writes zeros,
+  // which keeps branches out of the main loop.
+  PYCNN_INLINE void start(char* tile, Index depth, bool wanted) {
     if (!takes_part() || !(kAsync || wanted)) return;
-    const Index first_line = (Tile::kAlongDepth ? across : depth) + line;
-    const int at = int(Tile::kAlongDepth ? depth : across) + spot;
+    if constexpr (Tile::kAlongDepth)
+      spots = {view, int(depth) + spot};
+    else
+      find_lines(depth);
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
-      const Index from = first_line + round * kLinesAtOnce;
-      if constexpr (!kAsync) {
-        held[round].fetch(view, from, at);
-      } else if (Piece::holds_ones(at)) {
-        Piece::ones().store(target(tile, round));
+      if constexpr (kAsync) {
+        const auto place = lines[round] + spots.runs[0];
+        if (spots.holds_ones(0))
+          Piece::ones().store(target(tile, round));
+        else
+          cp_async<View::kRereads>(target(tile, round), view.tensor.data + place.offset,
+                                   wanted & view.tensor.holds(place));
       } else {
-        const auto place = view.line(from) + view.spot(at);
-        cp_async<View::kRereads>(target(tile, round), view.tensor.data + place.offset,
-                                 wanted & view.tensor.holds(place));
+        held[round].fetch(view.tensor, lines[round], spots);
       }
     }
   }
 
   PYCNN_INLINE void finish(char* tile, bool wanted) const {
-    if constexpr (!kAsync) {
-      if (!takes_part() || !wanted) return;
+    if (!kAsync && takes_part() && wanted) {
 #pragma unroll
-      for (int round = 0; round < kRounds; ++round)
-        held[round].arrived().store(target(tile, round));
+      for (int i = 0; i < kRounds; ++i) held[i].arrived().store(target(tile, i));
     }
+  }
+
+ private:
+  const View& view;
+  // The thread's first chunk of a tile; its others lie kLinesAtOnce lines apart.
+  int line = threadIdx.x / kPerLine % kLinesAtOnce, spot = threadIdx.x % kPerLine * kPackWidth<T>;
+  int own = opaque(Tile::swizzled(line, spot));
+  typename Piece::At lines[kRounds];
+  typename Piece::Spots spots;
+  Piece held[kRounds];
+
+  PYCNN_INLINE bool takes_part() const {
+    return kLinesAtOnce <= Tile::kLines || line < Tile::kLines;
+  }
+
+  PYCNN_INLINE void find_lines(Index first) {
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round)
+      lines[round] = view.line(first + line + round * kLinesAtOnce).settled();
+  }
+
+  PYCNN_INLINE T* target(char* tile, int round) const {
+    return reinterpret_cast<T*>(Tile::joined(tile, own, Tile::swizzled(round * kLinesAtOnce, 0)));
   }
 };

@@ -66,7 +66,7 @@ PYCNN_INLINE auto patches_of(const S& sweep, const typename S::T* columns, int p
 template <class S>
 PYCNN_INLINE auto filters(const S& sweep) {
   using Index = typename S::Index;
-  const auto* first = sweep.args.w + Index(sweep.group) * S::kGroupK * S::kFilterSize;
+  const auto* first = sweep.args.data.w + Index(sweep.group) * S::kGroupK * S::kFilterSize;
   return Matrix<typename S::T, Index, S::kFilterSize>{{}, {first}, 0, S::kGroupK};
 }
 
@@ -80,7 +80,7 @@ struct MirroredFilters : PlainView {
   const S& sweep;
   Images<typename S::T, Index, 1, 1, 1> tensor;
 
-  PYCNN_INLINE explicit MirroredFilters(const S& sweep) : sweep(sweep), tensor{sweep.args.w} {}
+  PYCNN_INLINE explicit MirroredFilters(const S& sweep) : sweep(sweep), tensor{sweep.args.data.w} {}
 
   PYCNN_INLINE Place<Index> line(int i) const {
     return tensor.at(sweep.weight_offset(sweep.tap_at(i), 0), 0, 0, 0)
@@ -104,7 +104,7 @@ struct PixelGradients : PlainView {
   Images<typename S::T, Index, kSide, kSide, S::kLayer.k, S::kLayer.pool> tensor;
 
   PYCNN_INLINE explicit PixelGradients(const S& sweep)
-      : sweep(sweep), tensor{sweep.args.dy, sweep.args.dy_mask} {}
+      : sweep(sweep), tensor{sweep.args.data.dy, sweep.args.data.dy_mask} {}
 
   PYCNN_INLINE Place<Index> line(Index i) const {
     const int inner = i & (S::kBoxPixels - 1);
@@ -135,23 +135,37 @@ PYCNN_INLINE auto factors(const S& sweep, const Windows& patches) {
 // 16 bytes of one of a view's lines, gathered run by run.
 template <class T, class View>
 struct Chunk {
+  using Tensor = decltype(View::tensor);
+  using At = decltype(Tensor::at(0, 0, 0, 0));
   static constexpr int kRun = View::kRun, kRuns = kPackWidth<T> / kRun;
-  typename decltype(View::tensor)::template Fetched<kRun> runs[kRuns];
 
-  PYCNN_INLINE static bool holds_ones(int spot) {
-    return View::kOnesAt >= 0 && spot == View::kOnesAt;
-  }
+  // Where a chunk lies along any line.
+  struct Spots {
+    int first;
+    At runs[kRuns];
+
+    PYCNN_INLINE Spots(const View& view, int first) : first(first) {
+#pragma unroll
+      for (int i = 0; i < kRuns; ++i) runs[i] = view.spot(first + i * kRun).settled();
+    }
+
+    PYCNN_INLINE bool holds_ones(int run) const {
+      return View::kOnesAt >= 0 && run == View::kOnesAt / kRun % kRuns &&
+             first + run * kRun == View::kOnesAt;
+    }
+  };
+
+  typename Tensor::template Fetched<kRun> runs[kRuns];
 
   PYCNN_INLINE static Pack<T, kRun> ones() {
     return Pack<T, kRun>::of(Vec<Accumulator<T>, kRun>(1));
   }
 
-  template <class Index>
-  PYCNN_INLINE void fetch(const View& view, Index line, int spot) {
+  PYCNN_INLINE void fetch(const Tensor& tensor, At line, const Spots& spots) {
 #pragma unroll
     for (int i = 0; i < kRuns; ++i) {
-      runs[i] = view.tensor.template fetch<kRun>(view.line(line) + view.spot(spot + i * kRun));
-      if (holds_ones(spot + i * kRun)) runs[i].values = ones();
+      const auto outside = spots.holds_ones(i) ? ones() : Pack<T, kRun>{};
+      runs[i] = tensor.template fetch<kRun>(line + spots.runs[i], outside);
     }
   }
 

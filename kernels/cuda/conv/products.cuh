@@ -24,8 +24,9 @@ struct FragmentReader {
 
   PYCNN_INLINE FragmentReader(int across, int depth) {
     const int lane = threadIdx.x % kWarp;
-    own = Tile::offset(across, depth) ^ (kByMatrix ? quarter(lane / 8) ^ Tile::swizzled(lane % 8, 0)
-                                                   : Tile::offset(lane / 4, lane % 4));
+    const int inner = kByMatrix ? quarter(lane / 8) ^ Tile::swizzled(lane % 8, 0)
+                                : Tile::offset(lane / 4, lane % 4);
+    own = opaque(Tile::offset(across, depth) ^ inner);
   }
 
   PYCNN_INLINE uint4 read(const char* tile, int across, int depth) const {
@@ -33,12 +34,11 @@ struct FragmentReader {
     Vec<unsigned, 4> words;
     if constexpr (kByMatrix)
       words = bit_cast<Vec<unsigned, 4>>(
-          ldmatrix_x4<!Tile::kAlongDepth>(tile + Tile::joined(own, corner)));
+          ldmatrix_x4<!Tile::kAlongDepth>(Tile::joined(tile, own, corner)));
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if constexpr (!kByMatrix)
-        words[i] =
-            *reinterpret_cast<const unsigned*>(tile + Tile::joined(own, corner ^ quarter(i)));
+        words[i] = *reinterpret_cast<const unsigned*>(Tile::joined(tile, own, corner ^ quarter(i)));
       if constexpr (!kIsHalf<T>) words[i] = cvt_tf32(words[i]);
     }
     return bit_cast<uint4>(words);
@@ -114,15 +114,15 @@ struct LaneReader {
   int first, own;
 
   PYCNN_INLINE LaneReader(int lane, int across, int depth)
-      : first(lane * kRun), own(Tile::offset(across + first, depth)) {}
+      : first(lane * kRun), own(opaque(Tile::offset(across + first, depth))) {}
 
   // How far the thread's row or column i lies from its first.
   PYCNN_INLINE static int distance(int i) { return i / kRun * kRun * kLanes + i % kRun; }
 
   PYCNN_INLINE void read(const char* tile, int depth, Real (&values)[2][kCount]) const {
     const auto at = [&](int i, int term) {
-      const int offset = Tile::joined(own, Tile::offset(distance(i), depth + term));
-      return reinterpret_cast<const T*>(tile + offset);
+      const int offset = Tile::offset(distance(i), depth + term);
+      return reinterpret_cast<const T*>(Tile::joined(tile, own, offset));
     };
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {

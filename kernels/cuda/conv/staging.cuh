@@ -58,7 +58,7 @@ struct Staging {
 
   // For a kernel that puts sums in only some of the elements.
   PYCNN_INLINE void clear() const {
-    for (int i = threadIdx.x; i < kSlices * kSize; i += Crew::kThreads) sums[i] = 0;
+    share_out<Crew::kThreads, kSlices * kSize>([&](unsigned i) { sums[i] = 0; });
     Crew::sync();
   }
 
@@ -72,12 +72,12 @@ struct Staging {
     Run* runs = reinterpret_cast<Run*>(sums);
     Crew::sync();
     if constexpr (kSlices > 1) {
-      for (int i = threadIdx.x; i < kRuns; i += Crew::kThreads) {
+      share_out<Crew::kThreads, kRuns>([&](unsigned i) {
         Run sum = runs[i];
 #pragma unroll
         for (int slice = 1; slice < kSlices; ++slice) sum = add(sum, runs[slice * kRuns + i]);
         runs[i] = sum;
-      }
+      });
     }
     if constexpr (kFanIn > 1) {
       if (!fold<Crew, kRuns, kFanIn>(runs, splits, tile, split, add)) return false;

@@ -39,10 +39,9 @@ struct Forest {
   int leaves, nodes;  // of each tree
 };
 
-// What a kernel is given at run time. Operands that its pass goes without are null.
-template <class T, class Index>
-struct Arguments {
-  using Real = Accumulator<T>;
+// Those that a pass goes without are null.
+template <class T, class Real = Accumulator<T>>
+struct Operands {
   const T *x, *w, *dy;
   const unsigned char* dy_mask;
   const Real* bias;
@@ -50,11 +49,17 @@ struct Arguments {
   T* result;  // y or dx
   unsigned char* y_mask;
   Real *mean, *var, *dw, *db;
+};
+
+// What a kernel is given at run time.
+template <class T, class Index>
+struct Arguments {
+  Operands<T> data;
   Forest splits, statistics;
   Index batch;
   Index first_pixel, pixels;  // the range of the grid that this launch covers
   int drop_threshold;
-  Real scale;  // of dropout or of the gate
+  Accumulator<T> scale;  // of dropout or of the gate
 };
 
 PYCNN_INLINE constexpr int gcd(int a, int b) { return b ? gcd(b, a % b) : a; }

@@ -14,6 +14,8 @@ struct Place {
     return {offset + other.offset, row + other.row, col + other.col};
   }
 
+  PYCNN_INLINE Place settled() const { return {opaque(offset), row, col}; }
+
   // Unless `real`, a place so far above every image that no sum comes back inside.
   PYCNN_INLINE Place only_if(bool real) const { return {offset, real ? row : -(1 << 30), col}; }
 };
@@ -73,8 +75,8 @@ struct Images {
   }
 
   template <int N>
-  PYCNN_INLINE Fetched<N> fetch(Place<Index> place) const {
-    Fetched<N> fetched{};
+  PYCNN_INLINE Fetched<N> fetch(Place<Index> place, Pack<T, N> outside = {}) const {
+    Fetched<N> fetched{outside};
     Index offset = place.offset;
     if constexpr (kPooled) {
       offset += (Index(place.row >> 1) * kCols + (place.col >> 1)) * kChannels;
@@ -107,7 +109,7 @@ using Source = Either<S::kDgrad, Gradients<S>, Inputs<S>>;
 
 template <class S>
 PYCNN_INLINE Source<S> source_of(const S& sweep) {
-  return {S::kDgrad ? sweep.args.dy : sweep.args.x, sweep.args.dy_mask};
+  return {S::kDgrad ? sweep.args.data.dy : sweep.args.data.x, sweep.args.data.dy_mask};
 }
 
 // The source's place under the window's first element, when the sweep is at `pixel`.

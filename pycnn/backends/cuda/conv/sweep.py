@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 from pycnn.backends.cuda.arch import Arch
 from pycnn.backends.cuda.conv.fold import Forest
 from pycnn.backends.cuda.launch import TICKET_COUNTERS, Launch, Plan
-from pycnn.backends.plan import ceil_div, pointer_to
+from pycnn.backends.plan import Pointer, ceil_div, pointer_to
 from pycnn.dtypes import accumulator
 from pycnn.problems import (
     Axis,
@@ -54,6 +54,17 @@ class Layer(NamedTuple):
     activation: str
     dropout: bool
     statistics: bool
+
+
+class Arguments(NamedTuple):
+    operands: tuple[Pointer | None, ...]
+    splits: tuple[Any, ...]
+    statistics: tuple[Any, ...]
+    batch: int
+    first_pixel: int
+    pixels: int
+    drop_threshold: int
+    scale: float
 
 
 class Walk(NamedTuple):
@@ -180,19 +191,21 @@ class Sweep:
         tensors = map(prod, (shape.x, shape.w, shape.y))
         return self.problem.dtype, self.arch.index_type(self.pixels, *tensors, *sizes), layer
 
-    def arguments(self, splits: Forest, statistics: Forest, pixels: range) -> tuple[Any, ...]:
-        """The struct Arguments."""
+    def arguments(self, splits: Forest, statistics: Forest, pixels: range) -> Arguments:
         problem, forward = self.problem, self.kind == "forward"
-        names = ("x", "w", "dy", "" if forward else "mask", "bias", "key")
-        names += ("y", "mask") if forward else ("dx", "")
+        read = ("x", "w", "dy", "" if forward else "mask", "bias", "key")
+        written = (*(("y", "mask") if forward else ("dx", "")), "mean", "var", "dw", "db")
         dropout = Dropout(0, problem.dtype, self.fused.dropout)
         gate = problem.gate if isinstance(problem, ConvDgrad) else None
-        return (
-            *(pointer_to(problem, name) for name in (*names, "mean", "var", "dw", "db")),
+        return Arguments(
+            tuple(pointer_to(problem, name) for name in (*read, *written)),
             splits.argument("splits"),
             statistics.argument("statistics", splits.tickets),
-            *(self.shape.n, pixels.start, len(pixels)),
-            *(dropout.threshold, gate.scale if gate else dropout.scale),
+            self.shape.n,
+            pixels.start,
+            len(pixels),
+            dropout.threshold,
+            gate.scale if gate else dropout.scale,
         )
 
     def launch(

@@ -79,10 +79,11 @@ class Feed(NamedTuple):
     pooled: bool
     rereads: int  # how often a block reads each element, all but once from L1
     asynchronous: bool
+    decoding: int  # instructions that find a chunk's line afresh in each step
 
     @property
     def instructions(self) -> float:
-        return self.chunks * (8 + self.runs * (6 + 18 * self.pooled))
+        return self.chunks * (self.runs * (10 + 20 * self.pooled) + self.decoding)
 
     @property
     def registers(self) -> float:
@@ -109,17 +110,20 @@ class Tiling:
         sweep, tile = self.sweep, self.tile
         shape, pack = sweep.shape, 16 // sweep.problem.dtype.itemsize
 
-        def feed(extent: int, channels: int, pooled: bool = False, rereads: int = 1) -> Feed:
+        def feed(
+            extent: int, channels: int, pooled: bool = False, rereads: int = 1, decoding: int = 0
+        ) -> Feed:
             runs = pack // sweep.run(channels)
             asynchronous = sweep.arch.capability >= 80 and runs == 1 and not pooled
             chunks = extent * tile.depth / pack / tile.threads
-            return Feed(chunks, runs, pooled, rereads, asynchronous)
+            return Feed(chunks, runs, pooled, rereads, asynchronous, decoding)
 
         def patches(extent: int) -> Feed:
             if self.unrolled:
                 return feed(extent, pack)
             pooled = sweep.kind == "dgrad" and sweep.fused.pool
-            return feed(extent, sweep.source_channels, pooled, sweep.walks[1].taps)
+            decoding = 20 * (sweep.kind == "wgrad" and not shape.pointwise)
+            return feed(extent, sweep.source_channels, pooled, sweep.walks[1].taps, decoding)
 
         if sweep.kind == "wgrad":
             pooled = sweep.fused.pool
@@ -149,6 +153,8 @@ class Tiling:
 
     @property
     def fits(self) -> bool:
+        if self.sweep.kind != "wgrad" and self.tile.cols > self.tile.threads:
+            return False  # in the epilogue of images, a thread keeps to one run of columns
         registers = min(_MOST_REGISTERS, REGISTERS_PER_SM // self.tile.threads)
         return self.registers <= registers and self.shared <= self.sweep.arch.shared_per_block
 
