@@ -34,10 +34,10 @@ PYCNN_INLINE Crop choose_crop(const CropRule& rule, Key key, int slot) {
           random24(key, 4 * slot + 3) < rule.flip};
 }
 
-// The two stored pixels around the centre of output pixel `o`, and the weight of the second.
+// The two stored pixels around the centre of output pixel `o`.
 struct Blend {
   int first, second;
-  float weight;
+  int share, whole;  // the weight of the second, as a fraction
 };
 
 PYCNN_INLINE Blend blend_at(int o, int outputs, int origin, int extent) {
@@ -45,24 +45,27 @@ PYCNN_INLINE Blend blend_at(int o, int outputs, int origin, int extent) {
   int at = (2 * o + 1) * extent - outputs;  // in units of 1 / twice of a pixel
   at = at < 0 ? 0 : at > last ? last : at;
   const int first = origin + at / twice;
-  return {first, first + (at % twice > 0), float(at % twice) / float(twice)};
+  return {first, first + (at % twice > 0), at % twice, twice};
 }
 
 // Output pixel (y, x) of a crop. `image` addresses one channel; beyond its edge all is zero.
-template <class Source>
-PYCNN_INLINE float sample_crop(const CropRule& rule, const Crop& crop, const Source* image,
-                               int channels, int y, int x) {
+template <class Real, class Source>
+PYCNN_INLINE Real sample_crop(const CropRule& rule, const Crop& crop, const Source* image,
+                              int channels, int y, int x) {
   const auto pixel = [&](int row, int col) {
     const bool inside =
         unsigned(row) < unsigned(rule.stored_h) && unsigned(col) < unsigned(rule.stored_w);
-    return inside ? float(image[(1LL * row * rule.stored_w + col) * channels]) : 0.0f;
+    return inside ? Real(image[(1LL * row * rule.stored_w + col) * channels]) : Real(0);
   };
   if (crop.mirrored) x = rule.w - 1 - x;
   if (crop.height == rule.h) return pixel(crop.top + y, crop.left + x);
   const Blend rows = blend_at(y, rule.h, crop.top, crop.height);
   const Blend cols = blend_at(x, rule.w, crop.left, crop.width);
-  const auto along = [&](int row) {
-    return pixel(row, cols.first) * (1 - cols.weight) + pixel(row, cols.second) * cols.weight;
+  const auto mix = [](const Blend& blend, Real first, Real second) {
+    return first + (second - first) * (Real(blend.share) / Real(blend.whole));
   };
-  return along(rows.first) * (1 - rows.weight) + along(rows.second) * rows.weight;
+  const auto along = [&](int row) {
+    return mix(cols, pixel(row, cols.first), pixel(row, cols.second));
+  };
+  return mix(rows, along(rows.first), along(rows.second));
 }

@@ -57,7 +57,7 @@ __global__ __launch_bounds__(kBlock) void gather_batch(Index size, DataSet<Sourc
     const Index within = at % kCrop + i, pixel = within / kChannels;
     const int c = within % kChannels;
     const Real value =
-        sample_crop(rule, crop, image + c, kChannels, pixel / rule.w, pixel % rule.w);
+        sample_crop<Real>(rule, crop, image + c, kChannels, pixel / rule.w, pixel % rule.w);
     values[i] = value * data.scale[c] + data.offset[c];
   }
   Lanes<Real, kWidth>::store(x + at, values);

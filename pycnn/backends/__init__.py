@@ -3,11 +3,16 @@
 import os
 import re
 from functools import cache
+from pathlib import Path
 
 from pycnn.backends.device import Call, Device, Memory
 from pycnn.backends.plan import Plan
 
-__all__ = ["Call", "Device", "DeviceUnavailable", "Memory", "Plan", "get_device"]
+__all__ = ["KERNELS", "Call", "Device", "DeviceUnavailable", "Memory", "Plan", "get_device"]
+
+_PACKAGE = Path(__file__).parents[1]
+# The kernel sources lie inside an installed package, and beside it in a checkout.
+KERNELS = (_PACKAGE if (_PACKAGE / "kernels").is_dir() else _PACKAGE.parent) / "kernels"
 
 _NAME = re.compile(r"cpu|cuda(:\d+)?|sim(:\w+)?")
 _FULL_NAMES = {"cuda": "cuda:0", "sim": "sim:sm_80"}

@@ -37,7 +37,7 @@ class Launch:
             if isinstance(arg, Pointer):
                 return Pointer(names.get(arg.name, arg.name), arg.offset)
             if isinstance(arg, tuple):
-                return getattr(arg, "_make", tuple)(map(rename, arg))
+                return getattr(arg, "_make", type(arg))(map(rename, arg))
             return arg
 
         return replace(self, args=rename(self.args))
@@ -68,6 +68,10 @@ class Plan(Generic[L]):
     def __str__(self) -> str:
         kernels = ", ".join(launch.kernel for launch in self.launches)
         return f"{self.name} [{kernels}], {self.workspace} bytes of workspace"
+
+
+def pointers(problem: Problem) -> list[Pointer]:
+    return [Pointer(operand.name) for operand in problem.operands]
 
 
 def pointer_to(problem: Problem, name: str) -> Pointer | None:

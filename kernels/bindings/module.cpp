@@ -1,0 +1,78 @@
+// pycnn._native: host memory, and programs of CPU kernels.
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <memory>
+
+#include "memory.h"
+#include "program.h"
+
+namespace py = pybind11;
+
+namespace {
+
+// The instruction sets that this processor can run, best first.
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> sets;
+#ifdef __x86_64__
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl"))
+    sets.push_back("avx512");
+  if (avx2) sets.push_back("avx2");
+#endif
+  sets.push_back("baseline");
+  return sets;
+}
+
+py::array allocate(std::size_t size) {
+  std::unique_ptr<Block> block;
+  try {
+    block = std::make_unique<Block>(size);
+  } catch (const std::bad_alloc&) {
+    PyErr_Format(PyExc_MemoryError, "The CPU is out of memory: %zu bytes were asked for.", size);
+    throw py::error_already_set();
+  }
+  const auto* data = reinterpret_cast<uint8_t*>(block->data());
+  const py::capsule owner(block.release(), [](void* owned) { delete static_cast<Block*>(owned); });
+  return py::array_t<uint8_t>(size, data, owner);
+}
+
+void run(const Program& program, const py::args& arrays) {
+  const auto& sizes = program.buffer_sizes();
+  if (arrays.size() != sizes.size())
+    throw py::type_error("Expected " + std::to_string(sizes.size()) + " buffers");
+  std::vector<std::byte*> buffers;
+  buffers.reserve(sizes.size() + 1);
+  for (const py::handle item : arrays) {
+    const auto array = py::reinterpret_borrow<py::array>(item);
+    const std::size_t size = sizes[buffers.size()];
+    if (!py::isinstance<py::array>(item) || !(array.flags() & py::array::c_style) ||
+        std::size_t(array.nbytes()) < size) {
+      throw py::value_error("Buffer " + std::to_string(buffers.size()) + " must be " +
+                            std::to_string(size) + " contiguous bytes on the CPU");
+    }
+    buffers.push_back(static_cast<std::byte*>(const_cast<void*>(array.data())));
+  }
+  const py::gil_scoped_release released;
+  program.run(std::move(buffers));
+}
+
+}  // namespace
+
+void bind_cuda(py::module_& module);
+
+PYBIND11_MODULE(_native, module) {
+#ifdef WITH_CUDA
+  bind_cuda(module);
+#endif
+  module.def("instruction_sets", instruction_sets);
+  module.def("default_threads", default_threads);
+  module.def("allocate", allocate);
+  module.def("release_idle_memory", Block::release_idle);
+  py::class_<Program>(module, "Program")
+      .def(py::init<std::vector<std::size_t>, std::size_t>())
+      .def("add", &Program::add)
+      .def("run", run);
+}

@@ -1,0 +1,100 @@
+#include "bands.h"
+
+#include "../common/pooling.h"
+
+namespace VARIANT {
+namespace {
+
+// The inputs that `outputs` adjacent outputs span.
+Index extent(const Axis& axis, Index outputs) { return (outputs - 1) * axis.stride + axis.span(); }
+
+bool needs_padding(const Axis& axis) {
+  return axis.pad > 0 || extent(axis, axis.out) - axis.pad > axis.size;
+}
+
+}  // namespace
+
+PYCNN_FLATTEN void Images::copy_row(Index image, Index row, Index begin, Index end,
+                                    Real* to) const {
+  const Index c = channels;
+  if (!mask) {
+    std::copy_n(data + ((image * height + row) * width + begin) * c, (end - begin) * c, to);
+    return;
+  }
+  const Index pooled_end = row / 2 < height / 2 ? std::clamp(width / 2 * 2, begin, end) : begin;
+  const Index first = (image * (height / 2) + row / 2) * (width / 2) * c;
+  const Real* const values = data + first;
+  const uint8_t* const taps = mask + first;
+  for_lanes(c, [&](Lanes lanes, Index j) {
+    for (Index w = begin; w < pooled_end; ++w) {
+      const Index at = w / 2 * c + j;
+      lanes.store(to + (w - begin) * c + j,
+                  routed(lanes.load(values + at), lanes.load(taps + at), row % 2 * 2 + w % 2));
+    }
+  });
+  std::fill(to + (pooled_end - begin) * c, to + (end - begin) * c, Real(0));
+}
+
+Bands::Bands(Scratch& scratch, const Images& source, const Window& window, const Division& division,
+             bool overread)
+    : source_(source),
+      window_(window),
+      division_(division),
+      bands_per_image_(ceil_div(window.rows.out, division.rows)) {
+  const bool copied =
+      overread || source.mask || needs_padding(window.rows) || needs_padding(window.cols);
+  row_stride_ = (copied ? extent(window.cols, window.cols.out) : source.width) * source.channels;
+  image_stride_ = (copied ? extent(window.rows, division.rows) : source.height) * row_stride_;
+  if (!copied) return;
+  const Index size = division.images * image_stride_ + kLanes;
+  data_ = copy_ = scratch.take<Real>(size);
+  std::fill_n(copy_, size, Real(0));  // loading never overwrites the padding at the sides
+}
+
+void Bands::load(const Band& band) {
+  const Axis &rows = window_.rows, &cols = window_.cols;
+  const Index top = rows.start(band.first_row), left = cols.start(0);
+  if (!copy_) {
+    data_ = source_.data + band.first_image * image_stride_ + top * row_stride_ +
+            left * source_.channels;
+    return;
+  }
+  const Index begin = std::max<Index>(left, 0),
+              end = std::min(left + extent(cols, cols.out), source_.width);
+  for (Index image = 0; image < band.images && begin < end; ++image) {
+    for (Index row = 0; row < extent(rows, band.rows); ++row) {
+      Real* const to = copy_ + image * image_stride_ + row * row_stride_;
+      if (rows.inside(top + row)) {
+        source_.copy_row(band.first_image + image, top + row, begin, end,
+                         to + (begin - left) * source_.channels);
+      } else if (bands_per_image_ > 1) {
+        std::fill_n(to, row_stride_, Real(0));
+      }
+    }
+  }
+}
+
+const Index* Bands::corners(Scratch& scratch) const {
+  Index* const table = scratch.take<Index>(division_.images * division_.rows * window_.cols.out);
+  Index* next = table;
+  for (Index image = 0; image < division_.images; ++image) {
+    for (Index row = 0; row < division_.rows; ++row) {
+      for (Index column = 0; column < window_.cols.out; ++column)
+        *next++ = corner(image, row, column);
+    }
+  }
+  return table;
+}
+
+const Index* Bands::window_elements(Scratch& scratch, Index channels) const {
+  Index* const table = scratch.take<Index>(window_.taps() * channels);
+  Index* next = table;
+  for (Index r = 0; r < window_.rows.taps; ++r) {
+    for (Index s = 0; s < window_.cols.taps; ++s) {
+      for (Index c = 0; c < channels; ++c) *next++ = tap(r, s) + c;
+    }
+  }
+  return table;
+}
+
+}  // namespace VARIANT

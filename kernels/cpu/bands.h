@@ -1,0 +1,90 @@
+// Convolutions work through their input a cache-sized band at a time: some rows of one image, or
+// a few whole images. A band holds its padding as real zeros, so inner loops have no edge cases.
+#pragma once
+
+#include "simd.h"
+
+#include "../common/window.h"
+
+namespace VARIANT {
+
+// NHWC images. With a mask, `data` is the gradient of a halving max pool, and stands for the full
+// size images that hold each value at its argmax and zero elsewhere.
+struct Images {
+  const Real* data;
+  const uint8_t* mask;
+  Index count, height, width, channels;
+
+  // Writes pixels `begin` to `end` of one row, densely.
+  void copy_row(Index image, Index row, Index begin, Index end, Real* to) const;
+};
+
+// How a launch is cut up: into bands of output rows, and its filters among `teams` of threads.
+// A band has several images only if it has all of their rows.
+struct Division {
+  Index images, rows, teams;
+};
+
+// The output rows that one band serves.
+struct Band {
+  Index first_image, images, first_row, rows;
+};
+
+class Bands {
+ public:
+  // With `overread`, whole vectors may be loaded from anywhere in a band.
+  Bands(Scratch& scratch, const Images& source, const Window& window, const Division& division,
+        bool overread);
+
+  // Makes data() hold that band.
+  void load(const Band& band);
+  const Real* data() const { return data_; }
+
+  // Loads each of this thread's bands in turn, and calls visit(band).
+  template <class Visit>
+  void for_each(Share share, Visit visit) {
+    const Index units = source_.count * bands_per_image_, end = share.end(units);
+    for (Index unit = share.begin(units); unit < end; unit += division_.images) {
+      const Index first_row = unit % bands_per_image_ * division_.rows;
+      const Band band{unit / bands_per_image_, std::min(division_.images, end - unit), first_row,
+                      std::min(division_.rows, window_.rows.out - first_row)};
+      load(band);
+      visit(band);
+    }
+  }
+
+  // Where the window of an output starts; the image and row count from the band's first.
+  Index corner(Index image, Index row, Index column) const {
+    return image * image_stride_ + row * window_.rows.stride * row_stride_ +
+           column * window_.cols.stride * source_.channels;
+  }
+
+  // Where a tap lies from its window's corner.
+  Index tap(Index r, Index s) const {
+    return r * window_.rows.dilation * row_stride_ + s * window_.cols.dilation * source_.channels;
+  }
+
+  // The corner of every output of a full band, row by row. A shorter band uses the first few.
+  const Index* corners(Scratch& scratch) const;
+
+  // Where each of the first `channels` of each tap lies from its window's corner.
+  const Index* window_elements(Scratch& scratch, Index channels) const;
+
+  Index outputs(const Band& band) const { return band.images * band.rows * window_.cols.out; }
+
+ private:
+  Images source_;
+  Window window_;
+  Division division_;
+  Index bands_per_image_, row_stride_, image_stride_;
+  Real* copy_ = nullptr;  // null if the source can be read where it lies
+  const Real* data_ = nullptr;
+};
+
+// The window that takes each pixel of an image once, with zeros beyond it up to rows x columns.
+inline Window tiling(const Images& images, int rows, int columns, int side) {
+  return {{int(images.height), rows, side, side, 0, 1},
+          {int(images.width), columns, side, side, 0, 1}};
+}
+
+}  // namespace VARIANT

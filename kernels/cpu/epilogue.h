@@ -1,0 +1,49 @@
+// What happens to a tile of results on its way to memory, while it is still in cache.
+#pragma once
+
+#include "maths.h"
+
+#include "../common/elementwise.h"
+#include "../common/random.h"
+
+namespace VARIANT {
+
+// Rows of `columns` results, for the channels from `channel` on. Row i goes to the pixel at element
+// origin + places[i] of y, or nowhere if places[i] is negative. Under a pool, rows 4i to 4i + 3 are
+// the window of that pixel.
+struct Tile {
+  const Real* values;
+  Index stride;
+  const Index* places;
+  Index count, origin;
+  Index channel, columns;
+};
+
+// A stage is skipped if its pointer is null. They run in the order of the members.
+struct Epilogue {
+  Real* y;
+  Index channels;
+  const Real* bias;
+  uint8_t* mask;     // pool, and store the argmax here
+  const Real* gate;  // laid out as y: apply the activation's gradient at this output, and `scale`
+  Activation activation;
+  const Key* key;  // dropout, with `threshold` and `scale`
+  Index threshold;
+  double scale;
+  Real* moments;  // running statistics for each thread; see statistics.h
+
+  // Each thread calls this once, on its own copy.
+  void begin(Share share);
+  void finish(const Tile& tile) const;
+
+  int rows_per_pixel() const { return mask ? 4 : 1; }
+};
+
+// How far apart images, rows and columns of pixels are in an output, in elements.
+struct Layout {
+  Index image, row, column;
+
+  Index place(Index n, Index h, Index w) const { return n * image + h * row + w * column; }
+};
+
+}  // namespace VARIANT

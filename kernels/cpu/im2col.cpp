@@ -1,0 +1,143 @@
+// Convolution as a plain matrix product, with the windows written out as rows of a matrix.
+#include "epilogue.h"
+#include "multiply.h"
+#include "panels.h"
+
+#include "../common/window.h"
+
+namespace VARIANT {
+namespace {
+
+struct Matrices {
+  const Real* data;
+  Index group_stride;
+  Strides strides;
+
+  const Real* at(Index group, Index row, Index column) const {
+    return data + group * group_stride + row * strides.row + column * strides.column;
+  }
+};
+
+// y[:, group] = epilogue(a[group] b[group]), with `panels.channels` as the depth. b is packed a
+// slice at a time as it is needed, so a dense layer's weights, which dwarf its batch, are read only
+// once. With `accumulate`, the product is added to y. The epilogue may not pool.
+void gemm(Share share, Matrices a, Matrices b, Index rows, Panels panels, Index teams,
+          Epilogue epilogue, Layout layout, bool accumulate) {
+  constexpr Index kRows = 480, kDepth = 128;
+  Scratch scratch;
+  const Index* a_rows = multiples(scratch, kRows, a.strides.row);
+  const Index* a_steps = multiples(scratch, kDepth, a.strides.column);
+  const Index* places = multiples(scratch, kRows, layout.row);
+  Real* slice = scratch.take<Real>(kDepth * panels.width);
+  std::fill_n(slice, kDepth * panels.width, Real(0));
+  const bool plain = !epilogue.bias && epilogue.activation == Activation::none && !epilogue.key &&
+                     !epilogue.moments;
+  Real* tile = scratch.take<Real>(kRows * panels.width);
+  epilogue.begin(share);
+
+  const Index end = share.row(teams).end(rows);
+  for (Index first = share.row(teams).begin(rows); first < end; first += kRows) {
+    const Index count = std::min(kRows, end - first);
+    for (const Index number : share.column(teams).of(panels.count())) {
+      const Panel panel = panels[number];
+      const Index origin = layout.place(panel.group, first, 0);
+      for (Index done = 0; done < panels.channels; done += kDepth) {
+        const Index depth = std::min(kDepth, panels.channels - done);
+        copy_matrix(b.at(panel.group, done, panel.first), b.strides, slice, {panels.width, 1},
+                    depth, panel.columns);
+        multiply({.a = a.at(panel.group, first, done),
+                  .rows = a_rows,
+                  .steps = a_steps,
+                  .b = slice,
+                  .b_stride = panels.width,
+                  .c = plain ? epilogue.y + origin + panel.first : tile,
+                  .c_stride = plain ? layout.row : panels.width,
+                  .row_count = count,
+                  .depth = depth,
+                  .columns = panel.columns,
+                  .accumulate = accumulate || done > 0});
+      }
+      if (!plain)
+        epilogue.finish({tile, panels.width, places, count, origin + panel.first - panel.channel,
+                         panel.channel, panel.columns});
+    }
+  }
+}
+
+// Windows as the rows of a matrix, each [group][r][s][channel of the group].
+struct Unfolding {
+  Window window;
+  Index groups, channels;  // of one group
+
+  // Calls visit(column, element of the image, length) for each run of window (p, q) that is
+  // contiguous on both sides and free of padding.
+  template <class Visit>
+  PYCNN_INLINE void for_each_run(int p, int q, Visit visit) const {
+    const Axis &rows = window.rows, &cols = window.cols;
+    const bool whole_rows = groups == 1 && cols.dilation == 1;
+    for (Index group = 0; group < groups; ++group) {
+      for (int r = 0; r < rows.taps; ++r) {
+        const int h = rows.input(p, r);
+        for (int s = 0, taps = 1; rows.inside(h) && s < cols.taps; s += taps) {
+          const int w = cols.input(q, s);
+          if (!cols.inside(w)) continue;
+          if (whole_rows) taps = std::min(cols.taps - s, cols.size - w);
+          visit(((group * rows.taps + r) * cols.taps + s) * channels,
+                ((1LL * h * cols.size + w) * groups + group) * channels, taps * channels);
+          if (whole_rows) break;
+        }
+      }
+    }
+  }
+
+  Index row_length() const { return groups * window.taps() * channels; }
+  Index image_size() const { return groups * channels * window.rows.size * window.cols.size; }
+};
+
+// Writes the windows of `count` rows of outputs, from row `first` on, counted across images.
+PYCNN_FLATTEN void im2col(Share share, const Real* x, Real* matrix, Unfolding u, Index first,
+                          Index count) {
+  const Axis &rows = u.window.rows, &cols = u.window.cols;
+  for (const Index i : share.of(count)) {
+    const Real* image = x + (first + i) / rows.out * u.image_size();
+    Real* row = matrix + i * cols.out * u.row_length();
+    std::fill_n(row, cols.out * u.row_length(), Real(0));
+    for (int p = (first + i) % rows.out, q = 0; q < cols.out; ++q, row += u.row_length()) {
+      u.for_each_run(p, q, [&](Index column, Index element, Index length) {
+        for_lanes(length, [&](Lanes lanes, Index j) {
+          lanes.store(row + column + j, lanes.load(image + element + j));
+        });
+      });
+    }
+  }
+}
+
+// The transpose: adds such rows into dx, clearing an image when its first row comes. Windows
+// overlap, so threads take whole images.
+PYCNN_FLATTEN void col2im(Share share, const Real* matrix, Real* dx, Unfolding u, Index first,
+                          Index count) {
+  const Axis &rows = u.window.rows, &cols = u.window.cols;
+  const Index first_image = first / rows.out;
+  for (const Index n : share.of(ceil_div(first + count, rows.out) - first_image)) {
+    const Index top = (first_image + n) * rows.out;
+    Real* image = dx + (first_image + n) * u.image_size();
+    if (top >= first) std::fill_n(image, u.image_size(), Real(0));
+    // Down the columns, as a load that straddles the last pixel's store would have to wait for it.
+    for (int q = 0; q < cols.out; ++q) {
+      for (Index i = std::max(top, first); i < std::min(top + rows.out, first + count); ++i) {
+        const Real* row = matrix + ((i - first) * cols.out + q) * u.row_length();
+        u.for_each_run(i - top, q, [&](Index column, Index element, Index length) {
+          for_lanes(length, [&](Lanes lanes, Index j) {
+            lanes.store(image + element + j,
+                        lanes.load(image + element + j) + lanes.load(row + column + j));
+          });
+        });
+      }
+    }
+  }
+}
+
+EXPORT_KERNELS(KERNEL(gemm), KERNEL(im2col), KERNEL(col2im));
+
+}  // namespace
+}  // namespace VARIANT

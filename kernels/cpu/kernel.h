@@ -1,0 +1,107 @@
+// What a CPU kernel is: a function that each thread of a launch calls with its own Share of the
+// work. Every source here is compiled once per variant (an instruction set and a number type).
+#pragma once
+
+#include <cstddef>
+#include <cstring>
+#include <ranges>
+#include <span>
+#include <tuple>
+
+using Index = long long;
+
+constexpr Index ceil_div(Index value, Index divisor) { return (value + divisor - 1) / divisor; }
+constexpr Index round_up(Index value, Index multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+// Work is dealt out in fixed, contiguous runs. That fixes the order of every sum, and tends to give
+// a thread the same images in one layer after another, while they are still in its cache.
+struct Share {
+  Index thread, threads;
+
+  Index begin(Index count) const { return count * thread / threads; }
+  Index end(Index count) const { return count * (thread + 1) / threads; }
+  auto of(Index count) const { return std::views::iota(begin(count), end(count)); }
+
+  // Views the threads as a grid with this many columns, to share out two things at once.
+  Share row(Index columns) const { return {thread / columns, threads / columns}; }
+  Share column(Index columns) const { return {thread % columns, columns}; }
+};
+
+// Cache-aligned memory for one thread, lent until the end of the scope and kept for the next
+// kernel.
+class Scratch {
+ public:
+  Scratch();
+  Scratch(const Scratch&) = delete;
+  ~Scratch();
+
+  template <class T>
+  T* take(Index count) {
+    return static_cast<T*>(take_bytes(count * sizeof(T)));
+  }
+
+ private:
+  void* take_bytes(std::size_t size);
+  std::size_t first_block_;
+};
+
+// Arguments arrive packed, each from an 8-byte boundary, with integers as 64 bits and reals as
+// doubles. So a struct holds only 8-byte members, unless Python packs it as 32-bit `Ints`.
+template <class T>
+struct Unpack {
+  static T from(const std::byte*& cursor) {
+    T value;
+    std::memcpy(&value, cursor, sizeof(T));
+    cursor += round_up(sizeof(T), 8);
+    return value;
+  }
+};
+
+// A span is packed as its length, then its items.
+template <class T>
+struct Unpack<std::span<const T>> {
+  static std::span<const T> from(const std::byte*& cursor) {
+    const Index count = Unpack<Index>::from(cursor);
+    const std::span items(reinterpret_cast<const T*>(cursor), count);
+    cursor += items.size_bytes();
+    return items;
+  }
+};
+
+struct Kernel {
+  const char* name;
+  void (*run)(Share, const std::byte* args);
+  std::size_t (*measure)(const std::byte* args);  // how many bytes `run` would unpack
+};
+
+template <auto function>
+struct Entry;
+
+template <class... Args, void (*function)(Share, Args...)>
+struct Entry<function> {
+  static void run(Share share, const std::byte* args) {
+    std::apply(function, std::tuple<Share, Args...>{share, Unpack<Args>::from(args)...});
+  }
+
+  static std::size_t measure(const std::byte* args) {
+    const std::byte* cursor = args;
+    (Unpack<Args>::from(cursor), ...);
+    return cursor - args;
+  }
+};
+
+bool register_kernels(const char* variant, const Kernel* kernels, std::size_t count);
+
+#define PYCNN_QUOTE(text) #text
+#define PYCNN_NAME(macro) PYCNN_QUOTE(macro)
+#define KERNEL_AS(name, ...) \
+  Kernel { name, Entry<__VA_ARGS__>::run, Entry<__VA_ARGS__>::measure }
+#define KERNEL(function) KERNEL_AS(#function, function)
+
+// The table is constant, so loading the module runs none of a variant's special instructions.
+#define EXPORT_KERNELS(...)                    \
+  constexpr Kernel kKernels[] = {__VA_ARGS__}; \
+  [[maybe_unused]] const bool kRegistered =    \
+      register_kernels(PYCNN_NAME(VARIANT), kKernels, std::size(kKernels))

@@ -1,0 +1,111 @@
+// Elementary functions of vectors: short polynomials for float, the C library lane by lane
+// otherwise.
+#pragma once
+
+#include "simd.h"
+
+namespace VARIANT {
+
+constexpr Real kInfinity = std::numeric_limits<Real>::infinity();
+constexpr bool kSingle = std::is_same_v<Real, float>;
+
+template <class Function, class... Vecs>
+PYCNN_INLINE Vec lanewise(Function function, Vecs... args) {
+  Native result;
+  for (int i = 0; i < kLanes; ++i) result[i] = Real(function(args.lanes[i]...));
+  return result;
+}
+
+// c0 + c1 x + c2 x^2 + ...
+template <class... Rest>
+PYCNN_INLINE Vec polynomial(Vec x, double c0, Rest... rest) {
+  if constexpr (sizeof...(rest)) return Vec(c0) + x * polynomial(x, rest...);
+  return Vec(c0);
+}
+
+PYCNN_INLINE Vec sqrt(Vec x) {
+#if defined(__AVX512F__)
+  return Native(_mm512_sqrt_ps(x.lanes));
+#elif defined(__AVX2__)
+  return Native(_mm256_sqrt_ps(x.lanes));
+#else
+  return lanewise([](Real lane) { return std::sqrt(lane); }, x);
+#endif
+}
+
+PYCNN_INLINE Vec pow(Vec base, Vec exponent) {
+  return lanewise([](Real a, Real b) { return std::pow(a, b); }, base, exponent);
+}
+
+// ln 2, split so that a small whole number times the first part is exact.
+constexpr double kLn2High = 0.693359375, kLn2Low = 0.6931471805599453 - kLn2High;
+constexpr int kMantissaBits = 23, kExponentBias = 127;
+
+// 2^n e^r, with |r| at most ln(2) / 2.
+PYCNN_INLINE Vec exp(Vec x) {
+  if constexpr (!kSingle) return lanewise([](Real lane) { return std::exp(lane); }, x);
+  x = select(x < Vec(-105), Vec(-105), select(x > Vec(89), Vec(89), x));
+  const Vec rounder(1.5 * (1 << kMantissaBits));  // adding it leaves a whole number in the low bits
+  const Vec shifted = x * Vec(1.4426950408889634) + rounder, n = shifted - rounder;
+  const Vec r = x - n * Vec(kLn2High) - n * Vec(kLn2Low);
+  const Vec series = polynomial(r, 1, 1, 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040);
+  // Scaling in two halves reaches the denormals and infinity.
+  const Bits whole = Bits(shifted.lanes) - Bits(rounder.lanes), half = whole >> 1;
+  const auto two_to = [](Bits power) {
+    return Vec(Native((power + kExponentBias) << kMantissaBits));
+  };
+  return series * two_to(half) * two_to(whole - half);
+}
+
+// n ln 2 + 2 atanh((m - 1) / (m + 1)), with x = 2^n m and m within a factor sqrt(2) of 1.
+PYCNN_INLINE Vec log(Vec x) {
+  if constexpr (!kSingle) return lanewise([](Real lane) { return std::log(lane); }, x);
+  const Bits denormal = x < Vec(std::numeric_limits<float>::min());
+  const Bits bits = Bits(select(denormal, x * Vec(1 << kMantissaBits), x).lanes);
+  const Bits exponent = (bits - Bits(Vec(0.7071067811865476).lanes)) >> kMantissaBits;
+  const Vec m = Native(bits - (exponent << kMantissaBits));
+  const Vec n =
+      Vec(__builtin_convertvector(exponent, Native)) - select(denormal, Vec(kMantissaBits), Vec(0));
+  const Vec s = (m - Vec(1)) / (m + Vec(1));
+  const Vec series = s * polynomial(s * s, 2, 2. / 3, 2. / 5, 2. / 7, 2. / 9);
+  const Vec finite = n * Vec(kLn2High) + (series + n * Vec(kLn2Low));
+  const Vec undefined =
+      select(x == Vec(0), Vec(-kInfinity), Vec(std::numeric_limits<Real>::quiet_NaN()));
+  return select(x > Vec(0), select(x == Vec(kInfinity), x, finite), undefined);
+}
+
+// The quotient makes up for the rounding of 1 + x.
+PYCNN_INLINE Vec log1p(Vec x) {
+  const Vec sum = Vec(1) + x;
+  return select(sum == Vec(1), x, log(sum) * (x / (sum - Vec(1))));
+}
+
+PYCNN_INLINE Vec tanh(Vec x) {
+  if constexpr (!kSingle) return lanewise([](Real lane) { return std::tanh(lane); }, x);
+  const Vec near_zero = x * polynomial(x * x, 1, -1. / 3, 2. / 15, -17. / 315, 62. / 2835);
+  return select(x * x < Vec(0.09), near_zero, Vec(1) - Vec(2) / (exp(x + x) + Vec(1)));
+}
+
+// Abramowitz and Stegun's formula 7.1.26, good to 1.5e-7.
+PYCNN_INLINE Vec erf(Vec x) {
+  if constexpr (!kSingle) return lanewise([](Real lane) { return std::erf(lane); }, x);
+  const Vec sign = select(x < Vec(0), Vec(-1), Vec(1));
+  const Vec t = Vec(1) / (Vec(1) + Vec(0.3275911) * sign * x);
+  const Vec tail =
+      t * polynomial(t, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429);
+  return sign * (Vec(1) - tail * exp(-x * x));
+}
+
+// The sum of term(i) over [begin, end), in halves, so that its error does not grow with its length.
+template <class Term>
+Vec pairwise_sum(Index begin, Index end, const Term& term) {
+  if (end - begin > 128) {
+    const Index middle = begin + (end - begin) / 2;
+    return pairwise_sum(begin, middle, term) + pairwise_sum(middle, end, term);
+  }
+  Vec even(0), odd(0);
+  for (; begin + 1 < end; begin += 2) even += term(begin), odd += term(begin + 1);
+  return (begin < end ? even + term(begin) : even) + odd;
+}
+
+}  // namespace VARIANT

@@ -1,0 +1,85 @@
+#include "multiply.h"
+
+#include <array>
+
+#define UNROLLED _Pragma("GCC unroll 32")
+
+namespace VARIANT {
+namespace {
+
+// Three quarters of the vector registers hold sums. Each row also takes a general register.
+constexpr int kSumRegisters = kVectorBytes == 64 ? 24 : 12;
+constexpr int kMostRows = 9;
+constexpr int most_rows(int vectors) { return std::min(kMostRows, kSumRegisters / vectors); }
+
+// A slice of b this deep stays in the second-level cache while every row passes over it.
+constexpr Index kDepthSlice = 512;
+
+// The whole product for kRows rows from `first` on. The loops unroll, so the sums stay in
+// registers.
+template <bool kDepthwise, int kVectors, int kRows>
+void multiply_tile(const Product& p, Index first) {
+  const Real* a[kRows];
+  UNROLLED for (int i = 0; i < kRows; ++i) a[i] = p.a + p.rows[first + i];
+  Vec sums[kRows * kVectors];
+  UNROLLED for (Vec& sum : sums) sum = Vec(0);
+
+  const Real* b = p.b;
+  const Index b_stride = p.b_stride;
+  for (const Index step : std::span(p.steps, p.depth)) {
+    UNROLLED for (int n = 0; n < kRows * kVectors; ++n) {
+      const Real* from = a[n / kVectors] + step;
+      const int column = n % kVectors * kLanes;
+      sums[n] += (kDepthwise ? load(from + column) : Vec(*from)) * load(b + column);
+    }
+    b += b_stride;
+  }
+
+  Real* const c = p.c + first * p.c_stride;
+  const Index c_stride = p.c_stride;
+  const auto place = [&](int n) { return c + n / kVectors * c_stride + n % kVectors * kLanes; };
+  const Lanes last(p.columns - (kVectors - 1) * kLanes);
+  const auto lanes = [&](int n) { return (n + 1) % kVectors ? Lanes(kLanes) : last; };
+  if (p.accumulate) {
+    UNROLLED for (int n = 0; n < kRows * kVectors; ++n) sums[n] += lanes(n).load(place(n));
+  }
+  UNROLLED for (int n = 0; n < kRows * kVectors; ++n) lanes(n).store(place(n), sums[n]);
+}
+
+using Tile = void (*)(const Product&, Index);
+
+// By vectors - 1, then rows - 1.
+template <bool kDepthwise>
+constexpr auto kTiles = []<int... n>(std::integer_sequence<int, n...>) {
+  return std::array<Tile, sizeof...(n)>{
+      multiply_tile<kDepthwise, n / kMostRows + 1,
+                    std::min(n % kMostRows + 1, most_rows(n / kMostRows + 1))>...};
+}(std::make_integer_sequence<int, kPanelVectors * kMostRows>{});
+
+}  // namespace
+
+void multiply(const Product& product) {
+  const int vectors = ceil_div(product.columns, kLanes);
+  const Tile* tiles =
+      &(product.depthwise ? kTiles<true> : kTiles<false>)[(vectors - 1) * kMostRows];
+  // Tiles of nearly equal height, as one of a row or two would wait on its own sums.
+  const Index tile_count = ceil_div(product.row_count, most_rows(vectors));
+  const Index height = product.row_count / tile_count, taller = product.row_count % tile_count;
+
+  Product slice = product;
+  Index done = 0;
+  do {
+    slice.depth = std::min(kDepthSlice, product.depth - done);
+    for (Index tile = 0, first = 0; tile < tile_count; ++tile) {
+      const Index rows = height + (tile < taller);
+      tiles[rows - 1](slice, first);
+      first += rows;
+    }
+    slice.steps += slice.depth;
+    slice.b += slice.depth * slice.b_stride;
+    slice.accumulate = true;
+    done += slice.depth;
+  } while (done < product.depth);
+}
+
+}  // namespace VARIANT

@@ -1,0 +1,35 @@
+// The register-tiled matrix product under every convolution and dense layer.
+#pragma once
+
+#include "simd.h"
+
+namespace VARIANT {
+
+// A panel of b is at most this many vectors wide, which leaves registers for several rows of sums.
+constexpr int kPanelVectors = kVectorBytes == 64 ? 4 : 3;
+
+// c[i, j] = sum over k of a[rows[i] + steps[k]] * b[k, j].
+// Tables address a, so it can be a matrix, its transpose, or the windows of an image in place.
+// b is read in whole vectors, past `columns` if need be; c is written only up to `columns`.
+struct Product {
+  const Real* a;
+  const Index *rows, *steps;
+  const Real* b;
+  Index b_stride;
+  Real* c;
+  Index c_stride;
+  Index row_count, depth, columns;
+  bool accumulate = false;
+  bool depthwise = false;  // column j reads a[rows[i] + steps[k] + j], also in whole vectors
+};
+
+void multiply(const Product& product);
+
+// The table 0, stride, 2 * stride, ...
+inline const Index* multiples(Scratch& scratch, Index count, Index stride) {
+  Index* table = scratch.take<Index>(count);
+  for (Index i = 0; i < count; ++i) table[i] = i * stride;
+  return table;
+}
+
+}  // namespace VARIANT

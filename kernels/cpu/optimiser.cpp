@@ -1,0 +1,49 @@
+// One optimiser step over a list of parameters.
+#include "maths.h"
+
+#include "../common/optimiser.h"
+
+namespace VARIANT {
+namespace {
+
+struct Parameter {
+  Index size;
+  const Real* grad;
+  Real* values;
+  Index* steps;
+  Real *m, *v;
+};
+
+bool vetoed(const float* guard) { return guard && !std::isfinite(*guard); }
+
+template <Rule rule>
+PYCNN_FLATTEN void update(Share share, const Settings* settings, const float* guard,
+                          std::span<const Parameter> parameters) {
+  if (vetoed(guard)) return;
+  for (const Parameter p : parameters) {
+    const Stepper<rule, Real> stepper(*settings, *p.steps);
+    for (const Index vector : share.of(ceil_div(p.size, kLanes))) {
+      const Index i = vector * kLanes;
+      const Lanes lanes(p.size - i);
+      Vec m = stepper.kKeepsM ? lanes.load(p.m + i) : Vec(0),
+          v = stepper.kKeepsV ? lanes.load(p.v + i) : Vec(0);
+      lanes.store(p.values + i,
+                  stepper.step(lanes.load(p.values + i), lanes.load(p.grad + i), m, v));
+      if (stepper.kKeepsM) lanes.store(p.m + i, m);
+      if (stepper.kKeepsV) lanes.store(p.v + i, v);
+    }
+  }
+}
+
+// A launch of its own, because every thread of `update` reads the counts.
+void count_steps(Share, const float* guard, std::span<Index* const> counts) {
+  for (Index* steps : counts) *steps += !vetoed(guard);
+}
+
+#define RULE(name) KERNEL_AS("update_" #name, update<Rule::name>)
+
+EXPORT_KERNELS(RULE(sgd), RULE(momentum), RULE(nesterov), RULE(adam), RULE(adamw),
+               KERNEL(count_steps));
+
+}  // namespace
+}  // namespace VARIANT

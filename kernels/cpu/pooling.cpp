@@ -1,0 +1,164 @@
+// The loops around kernels/common/pooling.h, and indexing by a pool's indices.
+#include "bands.h"
+#include "fault.h"
+
+#include "../common/pooling.h"
+
+namespace VARIANT {
+namespace {
+
+struct PoolShape {
+  Index images, channels;
+  Window window;
+
+  Index x_size() const { return channels * window.rows.size * window.cols.size; }
+  Index y_size() const { return channels * window.rows.out * window.cols.out; }
+};
+
+// Calls visit(window), with the usual windows' sizes as constants, which unrolls the loops over
+// taps and removes the divisions.
+template <class Visit>
+PYCNN_INLINE void specialised(const Window& window, Visit visit) {
+  const auto matches = [&](int taps) {
+    const auto is = [&](const Axis& axis) {
+      return axis.taps == taps && axis.stride == 2 && axis.dilation == 1;
+    };
+    return is(window.rows) && is(window.cols);
+  };
+  const auto fixed = [&](int taps) {
+    const auto fix = [&](const Axis& axis) {
+      return Axis{axis.size, axis.out, taps, 2, axis.pad, 1};
+    };
+    return Window{fix(window.rows), fix(window.cols)};
+  };
+  if (matches(2))
+    visit(fixed(2));
+  else if (matches(3))
+    visit(fixed(3));
+  else
+    visit(window);
+}
+
+// Calls visit(lanes, image, row, column, channel, element) over this thread's rows of NHWC images.
+template <class Visit>
+PYCNN_INLINE void for_each_pixel(Share share, const PoolShape& shape, int rows, int columns,
+                                 Visit visit) {
+  for (const Index line : share.of(shape.images * rows)) {
+    const Index image = line / rows;
+    const int row = line % rows;
+    for (int column = 0; column < columns; ++column) {
+      const Index pixel = (line * columns + column) * shape.channels;
+      for_lanes(shape.channels,
+                [&](Lanes lanes, Index c) { visit(lanes, image, row, column, c, pixel + c); });
+    }
+  }
+}
+
+template <class Mask>
+PYCNN_FLATTEN void max_pool(Share share, const Real* x, Real* y, Mask* mask,
+                            const PoolShape shape) {
+  specialised(shape.window, [&](const Window window) {
+    for_each_pixel(share, shape, window.rows.out, window.cols.out,
+                   [&](Lanes lanes, Index n, int p, int q, Index c, Index at) {
+                     const auto best = max_pool_at(lanes, window, shape.channels,
+                                                   x + n * shape.x_size() + c, p, q);
+                     lanes.store(y + at, best.value);
+                     lanes.store(mask + at, best.tap);
+                   });
+  });
+}
+
+template <class Mask>
+PYCNN_FLATTEN void max_pool_grad(Share share, const Real* dy, const Mask* mask, Real* dx,
+                                 const PoolShape shape) {
+  specialised(shape.window, [&](const Window window) {
+    for_each_pixel(share, shape, window.rows.size, window.cols.size,
+                   [&](Lanes lanes, Index n, int h, int w, Index c, Index at) {
+                     const Index first = n * shape.y_size() + c;
+                     lanes.store(dx + at, max_pool_grad_at(lanes, window, shape.channels,
+                                                           dy + first, mask + first, h, w));
+                   });
+  });
+}
+
+// The gradient of the halving pool, where each pixel has just one window to look at.
+void unpool(Share share, Images dy, Real* dx) {
+  for (const Index line : share.of(dy.count * dy.height))
+    dy.copy_row(line / dy.height, line % dy.height, 0, dy.width,
+                dx + line * dy.width * dy.channels);
+}
+
+template <class Mask>
+void pool_indices(Share share, const Mask* mask, Index* indices, const PoolShape shape) {
+  const Window& window = shape.window;
+  for_each_pixel(share, shape, window.rows.out, window.cols.out,
+                 [&](Lanes lanes, Index, int p, int q, Index, Index at) {
+                   for (Index i = at; i < at + lanes.count; ++i)
+                     indices[i] = pool_index(window, p, q, mask[i]);
+                 });
+}
+
+PYCNN_FLATTEN void avg_pool(Share share, const Real* x, Real* y, const PoolShape shape,
+                            int divisor) {
+  specialised(shape.window, [&](const Window window) {
+    for_each_pixel(share, shape, window.rows.out, window.cols.out,
+                   [&](Lanes lanes, Index n, int p, int q, Index c, Index at) {
+                     lanes.store(y + at, avg_pool_at(lanes, window, shape.channels, divisor,
+                                                     x + n * shape.x_size() + c, p, q));
+                   });
+  });
+}
+
+PYCNN_FLATTEN void avg_pool_grad(Share share, const Real* dy, Real* dx, const PoolShape shape,
+                                 int divisor) {
+  specialised(shape.window, [&](const Window window) {
+    for_each_pixel(share, shape, window.rows.size, window.cols.size,
+                   [&](Lanes lanes, Index n, int h, int w, Index c, Index at) {
+                     lanes.store(dx + at, avg_pool_grad_at(lanes, window, shape.channels, divisor,
+                                                           dy + n * shape.y_size() + c, h, w));
+                   });
+  });
+}
+
+// `count` indices into each plane of `size` values.
+struct Indexing {
+  const Index* indices;
+  Fault* fault;
+  Index images, channels, size, count;
+
+  // Calls visit(element among the indices, element that it names or else -1) over one image.
+  template <class Visit>
+  void for_each(Index image, Visit visit) const {
+    for (Index i = image * count * channels; i < (image + 1) * count * channels; i += channels) {
+      for (Index c = 0; c < channels; ++c) {
+        const Index index = indices[i + c];
+        visit(i + c, fault->admits(index, size) ? (image * size + index) * channels + c : -1);
+      }
+    }
+  }
+};
+
+void scatter(Share share, const Real* x, Real* y, Indexing by) {
+  for (const Index image : share.of(by.images)) {
+    std::fill_n(y + image * by.size * by.channels, by.size * by.channels, Real(0));
+    by.for_each(image, [&](Index from, Index to) {
+      if (to >= 0) y[to] = x[from];
+    });
+  }
+}
+
+void take(Share share, const Real* x, Real* y, Indexing by) {
+  for (const Index image : share.of(by.images)) {
+    by.for_each(image, [&](Index to, Index from) { y[to] = from >= 0 ? x[from] : 0; });
+  }
+}
+
+#define WITH_EACH_MASK(name) \
+  KERNEL_AS(#name "_uint8", name<uint8_t>), KERNEL_AS(#name "_int32", name<int32_t>)
+
+EXPORT_KERNELS(WITH_EACH_MASK(max_pool), WITH_EACH_MASK(max_pool_grad),
+               WITH_EACH_MASK(pool_indices), KERNEL(unpool), KERNEL(avg_pool),
+               KERNEL(avg_pool_grad), KERNEL(scatter), KERNEL(take));
+
+}  // namespace
+}  // namespace VARIANT

@@ -1,0 +1,191 @@
+// The variant's vector of `Real`s, and access to as many of its lanes as a loop has left.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <limits>
+#include <type_traits>
+#include <utility>
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#include "kernel.h"
+
+#define PYCNN_INLINE __attribute__((always_inline)) inline
+
+template <class T>
+  requires std::is_arithmetic_v<T>
+PYCNN_INLINE T select(bool condition, T a, T b) {
+  return condition ? a : b;
+}
+
+// Each variant has its own namespace, or the linker would merge their inline functions.
+namespace VARIANT {
+
+using Real = REAL;
+
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32;
+#else
+constexpr int kVectorBytes = 16;
+#endif
+constexpr int kLanes = kVectorBytes / sizeof(Real);
+
+using Native = Real __attribute__((vector_size(kVectorBytes)));
+using Bits = decltype(Native{} < Native{});  // integers as wide as Real; a comparison's result
+
+struct Vec {
+  Native lanes;
+
+  Vec() = default;
+  PYCNN_INLINE Vec(Native lanes) : lanes(lanes) {}
+  template <class Number>
+    requires std::is_arithmetic_v<Number>
+  PYCNN_INLINE explicit Vec(Number value) : lanes(Real(value) - Native{}) {}
+
+  PYCNN_INLINE Vec operator-() const { return -lanes; }
+  PYCNN_INLINE Vec operator+(Vec other) const { return lanes + other.lanes; }
+  PYCNN_INLINE Vec operator-(Vec other) const { return lanes - other.lanes; }
+  PYCNN_INLINE Vec operator*(Vec other) const { return lanes * other.lanes; }
+  PYCNN_INLINE Vec operator/(Vec other) const { return lanes / other.lanes; }
+  PYCNN_INLINE void operator+=(Vec other) { lanes += other.lanes; }
+};
+
+PYCNN_INLINE Bits operator<(Vec a, Vec b) { return a.lanes < b.lanes; }
+PYCNN_INLINE Bits operator>(Vec a, Vec b) { return a.lanes > b.lanes; }
+PYCNN_INLINE Bits operator<=(Vec a, Vec b) { return a.lanes <= b.lanes; }
+PYCNN_INLINE Bits operator>=(Vec a, Vec b) { return a.lanes >= b.lanes; }
+PYCNN_INLINE Bits operator==(Vec a, Vec b) { return a.lanes == b.lanes; }
+PYCNN_INLINE Bits operator!=(Vec a, Vec b) { return a.lanes != b.lanes; }
+PYCNN_INLINE Vec select(Bits condition, Vec a, Vec b) { return condition ? a.lanes : b.lanes; }
+
+using Unaligned = Real __attribute__((vector_size(kVectorBytes), aligned(sizeof(Real))));
+PYCNN_INLINE Vec load(const Real* from) {
+  return Native(*reinterpret_cast<const Unaligned*>(from));
+}
+PYCNN_INLINE void store(Real* to, Vec value) { *reinterpret_cast<Unaligned*>(to) = value.lanes; }
+
+// The vector whose lane i is lane pick(i) of a and b laid end to end.
+template <auto pick>
+PYCNN_INLINE Vec shuffle(Vec a, Vec b) {
+  return [&]<int... i>(std::integer_sequence<int, i...>) -> Native {
+#ifdef __clang__
+    return __builtin_shufflevector(a.lanes, b.lanes, pick(i)...);
+#else
+    return __builtin_shuffle(a.lanes, b.lanes, Bits{pick(i)...});
+#endif
+  }(std::make_integer_sequence<int, kLanes>{});
+}
+
+// Combines all lanes, leaving the result in each.
+template <int distance = kLanes / 2, class Combine>
+PYCNN_INLINE Vec across_lanes(Vec value, Combine combine) {
+  value = combine(value, shuffle<[](int i) { return i ^ distance; }>(value, value));
+  if constexpr (distance > 1) return across_lanes<distance / 2>(value, combine);
+  return value;
+}
+
+PYCNN_INLINE Vec lane_numbers() {
+  Native numbers;
+  for (int i = 0; i < kLanes; ++i) numbers[i] = i;
+  return numbers;
+}
+
+// The first `count` lanes. The others load as zero, and their memory is never touched.
+struct Lanes {
+  using Vector = Vec;
+  int count;
+
+  PYCNN_INLINE explicit Lanes(Index left) : count(std::min<Index>(left, kLanes)) {}
+
+  PYCNN_INLINE Vec or_else(Vec value, Vec filler) const {
+    return select(lane_numbers() < Vec(count), value, filler);
+  }
+
+  template <class Stored>
+  PYCNN_INLINE Vec load(const Stored* from) const {
+    Native value{};
+    if (count == kLanes) {
+      for (int i = 0; i < kLanes; ++i) value[i] = Real(from[i]);
+    } else {
+      Real few[kLanes] = {};
+      std::copy_n(from, count, few);
+      value = VARIANT::load(few).lanes;
+    }
+    return value;
+  }
+
+  template <class Stored>
+  PYCNN_INLINE void store(Stored* to, Vec value) const {
+    if (count == kLanes) {
+      for (int i = 0; i < kLanes; ++i) to[i] = Stored(value.lanes[i]);
+    } else {
+      Real few[kLanes];
+      VARIANT::store(few, value);
+      std::copy_n(few, count, to);
+    }
+  }
+
+#if defined(__AVX512F__)
+  PYCNN_INLINE __mmask16 mask() const { return (1u << count) - 1; }
+  PYCNN_INLINE Vec load(const float* from) const {
+    return Native(_mm512_maskz_loadu_ps(mask(), from));
+  }
+  PYCNN_INLINE void store(float* to, Vec value) const {
+    _mm512_mask_storeu_ps(to, mask(), value.lanes);
+  }
+  PYCNN_INLINE Vec load(const uint8_t* from) const {
+    return Native(_mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(_mm_maskz_loadu_epi8(mask(), from))));
+  }
+  PYCNN_INLINE void store(uint8_t* to, Vec value) const {
+    _mm_mask_storeu_epi8(to, mask(), _mm512_cvtepi32_epi8(_mm512_cvttps_epi32(value.lanes)));
+  }
+#elif defined(__AVX2__)
+  PYCNN_INLINE __m256i mask() const { return __m256i(lane_numbers() < Vec(count)); }
+  PYCNN_INLINE Vec load(const float* from) const {
+    return count == kLanes ? VARIANT::load(from) : Native(_mm256_maskload_ps(from, mask()));
+  }
+  PYCNN_INLINE void store(float* to, Vec value) const {
+    count == kLanes ? VARIANT::store(to, value) : _mm256_maskstore_ps(to, mask(), value.lanes);
+  }
+#else
+  PYCNN_INLINE Vec load(const Real* from) const {
+    return count == kLanes ? VARIANT::load(from) : load<Real>(from);
+  }
+  PYCNN_INLINE void store(Real* to, Vec value) const {
+    count == kLanes ? VARIANT::store(to, value) : store<Real>(to, value);
+  }
+#endif
+};
+
+// Calls visit(lanes, i) for i = 0, kLanes, ... below count.
+template <class Visit>
+PYCNN_INLINE void for_lanes(Index count, Visit visit) {
+  for (Index i = 0; i < count; i += kLanes) visit(Lanes(count - i), i);
+}
+
+// Calls visit(i) with each compile-time i below count, so that arrays it indexes stay in registers.
+template <int count, class Visit>
+PYCNN_INLINE void unroll(Visit visit) {
+  [&]<int... i>(std::integer_sequence<int, i...>) {
+    (visit(std::integral_constant<int, i>{}), ...);
+  }(std::make_integer_sequence<int, count>{});
+}
+
+// Calls visit with `value`, from 0 to count - 1, as a compile-time constant.
+template <int count, class Visit>
+PYCNN_INLINE void dispatch(int value, Visit visit) {
+  unroll<count>([&](auto constant) {
+    if (value == constant) visit(constant);
+  });
+}
+
+}  // namespace VARIANT
+
+// Inlines all that a function calls, lambdas included, whatever the compiler thinks of their size.
+#define PYCNN_FLATTEN __attribute__((flatten))

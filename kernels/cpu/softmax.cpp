@@ -1,0 +1,96 @@
+// Softmax, its gradient, and cross-entropy.
+#include "fault.h"
+#include "lines.h"
+
+#include "../common/loss.h"
+
+namespace VARIANT {
+namespace {
+
+template <class Line>
+PYCNN_INLINE void softmax_line(Line line, const Real* x, Real* y, bool logarithm) {
+  const Vec peak = line.max(x);
+  const Vec total = line.sum([&](Lanes lanes, Index i) {
+    const Vec power = exp(lanes.load(x + i) - peak);
+    if (!logarithm) lanes.store(y + i, power);
+    return power;
+  });
+  const Vec normaliser = logarithm ? log(total) : Vec(1) / total;
+  line.for_each([&](Lanes lanes, Index i) {
+    lanes.store(y + i,
+                logarithm ? lanes.load(x + i) - peak - normaliser : lanes.load(y + i) * normaliser);
+  });
+}
+
+PYCNN_FLATTEN void softmax(Share share, const Real* x, Real* y, Extent extent, bool logarithm) {
+  for_each_line(share, extent, 1, [&](auto line, Index) { softmax_line(line, x, y, logarithm); });
+}
+
+PYCNN_FLATTEN void softmax_backward(Share share, const Real* dy, const Real* y, Real* dx,
+                                    Extent extent, bool logarithm) {
+  for_each_line(share, extent, 1, [&](auto line, Index) {
+    const Vec sum = line.sum([&](Lanes lanes, Index i) {
+      return softmax_grad_term(logarithm, lanes.load(dy + i), lanes.load(y + i));
+    });
+    line.for_each([&](Lanes lanes, Index i) {
+      lanes.store(dx + i, softmax_grad(logarithm, lanes.load(dy + i), lanes.load(y + i), sum));
+    });
+  });
+}
+
+struct Targets {
+  const Index* labels;
+  const Real* weights;  // null: all 1
+  Fault* fault;
+  Index rows, classes, ignored;
+  double smoothing;
+
+  bool counts(Index row) const {
+    return labels[row] != ignored && fault->admits(labels[row], classes);
+  }
+
+  double total_weight() const {
+    double total = 0;
+    for (Index row = 0; row < rows; ++row)
+      total += !counts(row) ? 0 : weights ? weights[labels[row]] : 1;
+    return total;
+  }
+
+  // The target shares of the classes from `first` on.
+  PYCNN_INLINE Vec shares(Index row, Lanes lanes, Index first) const {
+    const Vec hit = op::eq(lane_numbers(), Vec(labels[row] - first));
+    return target_share(hit, weights ? lanes.load(weights + first) : Vec(1), Vec(smoothing),
+                        Vec(classes));
+  }
+};
+
+// Writes each row's loss and slope; for a mean, both are already divided by the total weight.
+PYCNN_FLATTEN void cross_entropy(Share share, const Real* x, Targets targets, Real* losses,
+                                 Real* slope, bool logits, bool mean) {
+  const Vec divisor(mean ? targets.total_weight() : 1);
+  for (const Index row : share.of(targets.rows)) {
+    const Line<true> line{row * targets.classes, targets.classes, 1, Lanes(1)};
+    Vec loss(0);
+    if (targets.counts(row)) {
+      if (logits) softmax_line(line, x, slope, true);
+      const Real* log_probability = logits ? slope : x;
+      const auto target = [&](Lanes lanes, Index i) {
+        return targets.shares(row, lanes, i - line.start);
+      };
+      const Vec total = line.sum(target);
+      loss = line.sum([&](Lanes lanes, Index i) {
+        const Vec share = target(lanes, i), log_p = lanes.load(log_probability + i);
+        lanes.store(slope + i, cross_entropy_slope(logits, share, total, log_p) / divisor);
+        return cross_entropy_term(share, log_p);
+      });
+    } else {
+      std::fill_n(slope + line.start, line.length, Real(0));
+    }
+    line.across.store(losses + row, loss / divisor);
+  }
+}
+
+EXPORT_KERNELS(KERNEL(softmax), KERNEL(softmax_backward), KERNEL(cross_entropy));
+
+}  // namespace
+}  // namespace VARIANT

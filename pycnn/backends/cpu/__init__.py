@@ -1,0 +1,63 @@
+"""The CPU back end: threaded SIMD kernels in the C++ extension."""
+
+import os
+import platform
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from pycnn import _native
+from pycnn.backends.cpu import conv, elementwise, normalisation, pooling, rows, state  # noqa: F401
+from pycnn.backends.cpu.planner import plan_for
+from pycnn.backends.cpu.program import bound_program, reusable_program
+from pycnn.backends.cpu.target import Plan, Target
+from pycnn.backends.device import Call, Device
+from pycnn.dtypes import Array
+from pycnn.problems import Problem
+
+
+class CpuDevice(Device):
+    """Its memory is NumPy arrays of bytes, and its work is done by the time a call returns."""
+
+    def __init__(self, instruction_set: str | None = None, threads: int | None = None) -> None:
+        super().__init__("cpu")
+        available = _native.instruction_sets()
+        chosen = instruction_set or os.environ.get("PYCNN_ISA") or available[0]
+        if chosen not in available:
+            raise ValueError(
+                f"This processor runs the instruction sets {available}, not {chosen!r}."
+            )
+        self.target = Target(chosen, threads or _native.default_threads())
+
+    allocate = staticmethod(_native.allocate)
+
+    def write(self, memory: Any, array: Array) -> None:
+        np.copyto(memory.view(array.dtype).reshape(array.shape), array)
+
+    def fetch(self, memory: Any) -> Array:
+        return memory.copy()
+
+    def plans(self, problem: Problem) -> Sequence[Plan]:
+        return [plan_for(problem, self.target)]
+
+    def prepare(self, problem: Problem, plan: Plan) -> Callable[..., None]:
+        return reusable_program(problem, plan).run
+
+    def sequence(self, calls: Sequence[Call]) -> Callable[[], None]:
+        plans = {problem: self.plan(problem) for problem in {call.problem for call in calls}}
+        memory: Any = [call.buffers for call in calls]
+        program = bound_program(
+            [
+                (call.problem, plans[call.problem], [buffer.ctypes.data for buffer in buffers])
+                for call, buffers in zip(calls, memory, strict=True)
+            ]
+        )
+        return lambda _kept_alive=memory: program.run()
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "name": platform.machine(),
+            "instruction_set": self.target.instruction_set,
+            "threads": self.target.threads,
+        }

@@ -1,0 +1,48 @@
+"""Plans for the three passes of a convolution."""
+
+from dataclasses import replace
+from math import prod
+
+from pycnn.backends.cpu.conv import direct, im2col, sparse, winograd
+from pycnn.backends.cpu.conv.choice import Pass, choose
+from pycnn.backends.cpu.epilogue import merging_moments
+from pycnn.backends.cpu.planner import in_parts, planner
+from pycnn.backends.cpu.target import Plan, Target
+from pycnn.problems import Conv, ConvDgrad, ConvWgrad, Map, Part, Reduce, View
+
+
+@planner(Conv, ConvDgrad, ConvWgrad)
+def plan_conv(problem: Pass, target: Target) -> Plan:
+    algorithm = choose(problem, target)
+    if isinstance(problem, ConvWgrad) and (problem.bias or problem.shape.n == 0):
+        return in_parts(problem, target, _wgrad_parts(problem))
+    if problem.shape.n == 0 or (algorithm == "im2col" and not im2col.fuses(problem)):
+        return in_parts(problem, target)
+    plan = _plan_by(algorithm, problem, target)
+    if isinstance(problem, Conv) and problem.epilogue.statistics:
+        merge, partials = merging_moments(target, plan.launches[-1].threads, problem.shape.k)
+        return Plan(plan.name, (*plan.launches, merge), (*plan.scratch, partials))
+    return plan
+
+
+def _plan_by(algorithm: str, problem: Pass, target: Target) -> Plan:
+    if algorithm == "im2col":
+        return im2col.plan(problem, target)
+    if isinstance(problem, ConvWgrad):
+        return {"direct": direct, "sparse": sparse, "winograd": winograd}[algorithm].plan_wgrad(
+            problem, target
+        )
+    if isinstance(problem, ConvDgrad) and algorithm == "sparse":
+        return sparse.plan_dgrad(problem, target)
+    return (winograd if algorithm == "winograd" else direct).plan(problem, target)
+
+
+def _wgrad_parts(problem: ConvWgrad) -> list[Part]:
+    """The bias gradient is a sum over dy, pooled or not, and an empty batch has zero gradients."""
+    dw, dy = problem.operand("dw"), problem.operand("dy")
+    zeros = Map("copy", (dw.size,), (0.0,), View(dw.dtype, dw.size, (1,)))
+    weights = (
+        Part(replace(problem, bias=False), {}) if problem.shape.n else Part(zeros, {"y": "dw"})
+    )
+    bias = Reduce(1, prod(dy.shape[:3]), problem.shape.k, problem.dtype, "sum")
+    return [weights, Part(bias, {"x": "dy", "y": "db"})] if problem.bias else [weights]

@@ -1,0 +1,82 @@
+"""Picks an algorithm by rough costs, in vector multiply-adds for each output pixel."""
+
+from math import prod
+
+from pycnn.backends.cpu.conv import sparse, winograd
+from pycnn.backends.cpu.conv.sweep import Filters
+from pycnn.backends.cpu.target import Target
+from pycnn.backends.plan import ceil_div
+from pycnn.dtypes import float32
+from pycnn.problems import Conv, ConvDgrad, ConvWgrad
+
+Pass = Conv | ConvDgrad | ConvWgrad
+
+# What a vector costs: to transform as one of a patch's 36; to transform as a weight, which also
+# goes to memory and back; and to add from a row of windows into an image.
+_TRANSFORM, _WEIGHT_TRANSFORM, _COL2IM = 7, 24, 10
+# A sparse term loads each vector that it multiplies; listing it, or closing a list, costs this.
+_SPARSE_VECTOR, _SPARSE_TERM, _SPARSE_ROW = 1.3, 5, 5
+# A matrix product cannot split its depth, and that is the pixels in a weight gradient.
+_MOST_GEMM_DEPTH = 512
+
+
+def choose(problem: Pass, target: Target) -> str:
+    """One of "direct", "sparse", "im2col" and "winograd"."""
+    shape, asked = problem.shape, problem.algorithm
+    if asked == "winograd" and (reason := winograd.obstacle(shape)):
+        raise ValueError(f"conv2d: the algorithm 'winograd' does not apply: {reason}.")
+    if asked in ("im2col", "winograd"):
+        return asked
+    if asked not in ("auto", "direct"):
+        raise ValueError(
+            f"conv2d: the algorithm {asked!r} needs a GPU; use 'direct', 'im2col' or 'winograd'."
+        )
+    pooled = problem.epilogue.pool if isinstance(problem, Conv) else problem.pooled
+    if asked == "auto" and shape.pointwise and not pooled and shape.groups < shape.c:
+        deep = isinstance(problem, ConvWgrad) and prod(shape.y[:3]) > _MOST_GEMM_DEPTH
+        return "direct" if deep else "im2col"
+
+    costs = {"direct": _direct(problem, target)}
+    if pooled and not isinstance(problem, Conv) and sparse.applies(shape):
+        costs["sparse"] = _sparse(problem, target)
+    # float64 is for checking gradients, where the plainest rounding is worth more than speed.
+    if asked == "auto" and problem.dtype == float32 and not winograd.obstacle(shape):
+        costs["winograd"] = _winograd(problem, target)
+    if asked == "auto" and isinstance(problem, ConvDgrad):
+        vectors = shape.groups * ceil_div(shape.window.taps * shape.group_c, target.lanes)
+        runs = shape.groups * shape.window.rows.taps
+        costs["im2col"] = vectors * shape.group_k + (vectors + 2 * runs) * _COL2IM
+    return min(costs, key=costs.__getitem__)
+
+
+def _one_tap(problem: Pass, target: Target) -> int:
+    shape = problem.shape
+    if Filters.stored("w", shape).depthwise:
+        return ceil_div(shape.c, target.lanes)
+    along, summed = shape.group_k, shape.group_c
+    if isinstance(problem, ConvDgrad):
+        along, summed = summed, along
+    return shape.groups * ceil_div(along, target.lanes) * summed
+
+
+def _direct(problem: Pass, target: Target) -> float:
+    return problem.shape.window.taps * _one_tap(problem, target)
+
+
+def _winograd(problem: Pass, target: Target) -> float:
+    shape = problem.shape
+    cells = max(1, shape.n) * prod(winograd.patches_of(shape.window).out)
+    vectors = shape.groups * sum(
+        ceil_div(each, target.lanes) for each in (shape.group_c, shape.group_k)
+    )
+    per_product = (cells + _WEIGHT_TRANSFORM) * _one_tap(
+        problem, target
+    ) + cells * vectors * _TRANSFORM
+    # Its products are short and their operands far apart, so they run a little under the peak.
+    return 1.2 * winograd.POINTS**2 * per_product / (max(1, shape.n) * prod(shape.window.out))
+
+
+def _sparse(problem: Pass, target: Target) -> float:
+    vectors = sparse.filter_vectors(problem.shape, target)
+    terms = problem.shape.k / 4 * (vectors * _SPARSE_VECTOR + _SPARSE_TERM)
+    return terms + (vectors * _SPARSE_ROW if isinstance(problem, ConvDgrad) else 0)

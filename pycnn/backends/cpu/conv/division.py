@@ -1,0 +1,101 @@
+"""How a convolution is cut into panels of filters and bands of pixels, and shared among threads."""
+
+from typing import NamedTuple, Self
+
+from pycnn.backends.cpu.target import Target
+from pycnn.backends.plan import ceil_div, round_up
+from pycnn.problems import Window
+
+
+class Panels(NamedTuple):
+    """The struct of kernels/cpu/panels.h."""
+
+    groups: int
+    filters: int
+    channels: int
+    width: int
+    depthwise: bool = False
+
+    @classmethod
+    def of(cls, target: Target, groups: int, filters: int, channels: int) -> Self:
+        """Panels of equal width, as few as the registers allow."""
+        vectors = ceil_div(filters, target.lanes)
+        width = ceil_div(vectors, ceil_div(vectors, target.panel_vectors)) * target.lanes
+        return cls(groups, filters, channels, width)
+
+    @property
+    def number(self) -> int:
+        return self.groups * ceil_div(self.filters, self.width)
+
+    @property
+    def tap_size(self) -> int:
+        """The packed weights of one tap."""
+        return self.number * self.channels * self.width
+
+
+class Division(NamedTuple):
+    """The struct of kernels/cpu/bands.h."""
+
+    images: int
+    rows: int
+    teams: int
+
+
+class Grid(NamedTuple):
+    """Threads as `splits` of the pixels times `teams` of the filters."""
+
+    splits: int
+    teams: int
+
+    @property
+    def threads(self) -> int:
+        return self.splits * self.teams
+
+
+def best_grid(
+    threads: int, units: int, panels: int, panel_overhead: float, unit_overhead: float
+) -> Grid:
+    """The grid whose busiest thread is done first, taking one unit with one panel as the time.
+
+    A thread also pays once for each of its panels (to fetch weights or to sum a partial gradient)
+    and once for each of its units (to stage it).
+    """
+
+    def time(grid: Grid) -> float:
+        my_units, my_panels = ceil_div(units, grid.splits), ceil_div(panels, grid.teams)
+        return my_units * my_panels + my_panels * panel_overhead + my_units * unit_overhead
+
+    teams = range(1, min(threads, panels) + 1)
+    return min((Grid(min(units, threads // count), count) for count in teams), key=time)
+
+
+def divide(
+    threads: int,
+    images: int,
+    window: Window,
+    panels: int,
+    pixels: int,
+    *,
+    multiple: int = 1,
+    panel_pixels: float = 8,
+    staging: float = 0.1,
+) -> tuple[Division, Grid]:
+    """Bands of about `pixels` outputs, whose rows are a `multiple`, and a grid to share them.
+
+    A panel costs a thread as much as `panel_pixels` outputs do, and staging a band costs that
+    share of one panel's work on it.
+    """
+    height, width = window.out
+    lines = ceil_div(height, multiple)
+    grid = best_grid(threads, images * lines, panels, panel_pixels / (width * multiple), staging)
+    wanted = max(1, pixels // (width * multiple))
+    bands = ceil_div(lines, wanted)
+    if images < 4 * grid.splits:  # too few to even out, so each image is shared exactly
+        bands = round_up(bands, grid.splits)
+    rows = min(height, ceil_div(lines, bands) * multiple)
+    together = 1
+    if rows == height:
+        mine = ceil_div(images, grid.splits)
+        together = ceil_div(mine, ceil_div(mine, max(1, wanted // lines)))
+    splits = min(grid.splits, images * ceil_div(height, rows))
+    return Division(together, rows, grid.teams), grid._replace(splits=splits)

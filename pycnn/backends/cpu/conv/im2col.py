@@ -1,0 +1,114 @@
+"""Plans for convolution as im2col and a matrix product. A pointwise layer is just the product."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from pycnn.backends.cpu.conv.division import Panels, best_grid
+from pycnn.backends.cpu.conv.sweep import epilogue_of
+from pycnn.backends.cpu.epilogue import EpilogueArgs
+from pycnn.backends.cpu.target import Launch, Plan, Target
+from pycnn.backends.plan import Pointer, ceil_div
+from pycnn.problems import Conv, ConvDgrad, ConvShape, ConvWgrad, Operand
+
+# A chunk's windows are written and read again while they are in each thread's cache. Chunks grow
+# beyond that to keep the launches few, but the workspace stays within one row of the cap.
+_CHUNK_BYTES, _MOST_CHUNKS, WORKSPACE_CAP = 384 << 10, 256, 64 << 20
+# Packing a slice of b takes as long as multiplying this many rows by it.
+_PACKING_ROWS = 8
+_WINDOWS = Pointer("windows")
+
+
+class Matrices(NamedTuple):
+    """One for each group; the struct of kernels/cpu/im2col.cpp."""
+
+    start: Pointer
+    group_stride: int
+    row_stride: int
+    column_stride: int = 1
+
+    @property
+    def transposed(self) -> "Matrices":
+        return self._replace(row_stride=self.column_stride, column_stride=self.row_stride)
+
+
+class _Chunk(NamedTuple):
+    """Some rows of outputs, counted across images, as the rows of two matrices."""
+
+    first_line: int
+    lines: int
+    pixels: int
+    windows: Matrices
+    outputs: Matrices
+
+
+def fuses(problem: Conv | ConvDgrad | ConvWgrad) -> bool:
+    """A pool needs whole windows in a tile; the rest needs one launch to write all the result."""
+    if isinstance(problem, Conv):
+        _, pool, _, dropout, statistics = problem.epilogue
+        return not pool and (problem.shape.pointwise or not (dropout or statistics))
+    gated = isinstance(problem, ConvDgrad) and problem.gate
+    return not problem.pooled and (problem.shape.pointwise or not gated)
+
+
+def plan(problem: Conv | ConvDgrad | ConvWgrad, target: Target) -> Plan:
+    shape = problem.shape
+    depth = shape.window.taps * shape.group_c
+    w = Matrices(Pointer("w"), shape.group_k * depth, depth)
+    chunks = list(_chunks(shape, target, "y" if isinstance(problem, Conv) else "dy"))
+    launches: list[Launch] = []
+
+    def gemm(
+        a: Matrices,
+        b: Matrices,
+        c: Matrices,
+        size: tuple[int, int, int],
+        epilogue: EpilogueArgs,
+        add: bool = False,
+    ) -> None:
+        rows, columns, length = size
+        panels = Panels.of(target, shape.groups, columns, length)
+        threads = target.threads_for((rows + _PACKING_ROWS) * panels.tap_size / target.lanes)
+        grid = best_grid(threads, rows, panels.number, _PACKING_ROWS, 0.1)
+        args = (a, b, rows, panels, grid.teams, epilogue, (c.group_stride, c.row_stride, 0), add)
+        launches.append(target.launch("gemm", *args, threads=grid.threads))
+
+    def rearrange(kernel: str, source: Pointer, result: Pointer, chunk: _Chunk) -> None:
+        if not shape.pointwise:
+            args = (source, result, (shape.window, shape.groups, shape.group_c), *chunk[:2])
+            threads = target.threads_for(chunk.pixels * chunk.windows.row_stride)
+            launches.append(target.launch(kernel, *args, threads=threads))
+
+    for chunk in chunks:
+        first, _, pixels, windows, outputs = chunk
+        if isinstance(problem, ConvDgrad):
+            epilogue = epilogue_of(problem) if shape.pointwise else EpilogueArgs(_WINDOWS, 0)
+            gemm(outputs, w, windows, (pixels, depth, shape.group_k), epilogue)
+            rearrange("col2im", _WINDOWS, Pointer("dx"), chunk)
+            continue
+        rearrange("im2col", Pointer("x"), _WINDOWS, chunk)
+        if isinstance(problem, Conv):
+            epilogue = epilogue_of(problem).shifted(outputs.start.offset)
+            gemm(windows, w.transposed, outputs, (pixels, shape.group_k, depth), epilogue)
+        else:
+            epilogue = EpilogueArgs(Pointer("dw"), 0)
+            gemm(
+                outputs.transposed, windows, w, (shape.group_k, depth, pixels), epilogue, first > 0
+            )
+
+    workspace = Operand(_WINDOWS.name, (chunks[0].pixels, shape.groups, depth), target.real)
+    return Plan("im2col", tuple(launches), () if shape.pointwise else (workspace,))
+
+
+def _chunks(shape: ConvShape, target: Target, outputs: str) -> Iterator[_Chunk]:
+    (height, width), depth = shape.window.out, shape.window.taps * shape.group_c
+    total = step = shape.n * height
+    if not shape.pointwise:
+        line_bytes = width * shape.groups * depth * target.real.itemsize
+        # Whole images for each thread if the cap allows, as col2im cannot share one out.
+        images = max(_CHUNK_BYTES // (height * line_bytes), ceil_div(shape.n, _MOST_CHUNKS), 1)
+        step = max(1, min(images * height * target.threads, WORKSPACE_CAP // line_bytes))
+    windows = Matrices(Pointer("x") if shape.pointwise else _WINDOWS, depth, shape.groups * depth)
+    for first in range(0, total, step):
+        lines = min(step, total - first)
+        results = Matrices(Pointer(outputs, first * width * shape.k), shape.group_k, shape.k)
+        yield _Chunk(first, lines, lines * width, windows, results)

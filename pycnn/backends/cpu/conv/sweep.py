@@ -1,0 +1,169 @@
+"""The forward pass and the input gradient, both described as sweeps of filters over images."""
+
+from collections.abc import Iterator
+from math import gcd
+from typing import NamedTuple
+
+from pycnn.backends.cpu.conv.division import Panels
+from pycnn.backends.cpu.epilogue import MOMENTS, EpilogueArgs, activation_code
+from pycnn.backends.cpu.target import Launch, Target
+from pycnn.backends.plan import Pointer, ceil_div, pointer_to
+from pycnn.problems import Axis, Conv, ConvDgrad, ConvShape, ConvWgrad, Dropout, Window
+
+PACKED = Pointer("packed")
+
+
+class Images(NamedTuple):
+    """The struct of kernels/cpu/bands.h."""
+
+    data: Pointer
+    mask: Pointer | None
+    number: int
+    height: int
+    width: int
+    channels: int
+
+
+class Filters(NamedTuple):
+    """Weights as [group][filter][r][s][channel], at any strides."""
+
+    start: Pointer
+    groups: int
+    filters: int
+    taps: tuple[int, int]
+    channels: int
+    strides: tuple[int, int, int, int, int]
+
+    @classmethod
+    def stored(cls, name: str, shape: ConvShape) -> "Filters":
+        c, (r, s) = shape.group_c, shape.window.kernel
+        strides = (shape.group_k * r * s * c, r * s * c, s * c, c, 1)
+        return cls(Pointer(name), shape.groups, shape.group_k, (r, s), c, strides)
+
+    @property
+    def depthwise(self) -> bool:
+        return self.groups > 1 and self.filters == self.channels == 1
+
+    def panels(self, target: Target) -> Panels:
+        if self.depthwise:
+            return Panels.of(target, 1, self.groups, 1)._replace(depthwise=True)
+        return Panels.of(target, self.groups, self.filters, self.channels)
+
+    def packing(self, target: Target) -> tuple[object, ...]:
+        """The struct Packing of kernels/cpu/panels.cpp."""
+        panels, (r, s) = self.panels(target), self.taps
+        group, filter_, row, column, channel = self.strides
+        if self.depthwise:
+            filter_, channel = group, 1
+        if (row, column) == (s * panels.channels, panels.channels) and channel == 1:
+            # A filter is contiguous, so it transposes in whole vectors however few its channels.
+            panels, r, s = panels._replace(channels=r * s * panels.channels), 1, 1
+        return panels, r, s, group, filter_, row, column, channel
+
+    def packed_size(self, target: Target) -> int:
+        return self.taps[0] * self.taps[1] * self.panels(target).tap_size
+
+    def pack(self, target: Target) -> Launch:
+        threads = target.threads_for(self.packed_size(target))
+        return target.launch("pack", self.start, PACKED, self.packing(target), threads=threads)
+
+    def unpack(self, target: Target, partials: int) -> Launch:
+        threads = target.threads_for(partials * self.packed_size(target))
+        return target.launch(
+            "unpack", PACKED, partials, self.start, self.packing(target), threads=threads
+        )
+
+
+class Sweep(NamedTuple):
+    """epilogue(source convolved with filters). Under a pool, the window omits unread outputs."""
+
+    source: Images
+    window: Window
+    filters: Filters
+    epilogue: EpilogueArgs
+    layout: tuple[int, int, int]  # the distances between the result's images, rows and columns
+
+
+def input_images(shape: ConvShape) -> Images:
+    return Images(Pointer("x"), None, *shape.x)
+
+
+def gradient_images(problem: ConvDgrad | ConvWgrad) -> Images:
+    return Images(Pointer("dy"), pointer_to(problem, "mask"), *problem.shape.y)
+
+
+def pooled_part(window: Window) -> Window:
+    """The outputs that a halving pool reads."""
+    return Window(*(axis._replace(out=axis.out // 2 * 2) for axis in window))
+
+
+def epilogue_of(problem: Conv | ConvDgrad) -> EpilogueArgs:
+    if isinstance(problem, ConvDgrad):
+        plain = EpilogueArgs(Pointer("dx"), problem.shape.c)
+        if not problem.gate:
+            return plain
+        activation, scale = problem.gate
+        return plain._replace(
+            gate=Pointer("x"), activation=activation_code(activation), scale=float(scale)
+        )
+    dropout = Dropout(0, problem.dtype, problem.epilogue.dropout)
+    return EpilogueArgs(
+        Pointer("y"),
+        problem.shape.k,
+        bias=pointer_to(problem, "bias"),
+        mask=pointer_to(problem, "mask"),
+        activation=activation_code(problem.epilogue.activation),
+        key=pointer_to(problem, "key"),
+        threshold=dropout.threshold,
+        scale=dropout.scale,
+        moments=MOMENTS if problem.epilogue.statistics else None,
+    )
+
+
+def sweeps(problem: Conv | ConvDgrad) -> Iterator[Sweep]:
+    shape, epilogue = problem.shape, epilogue_of(problem)
+    w = Filters.stored("w", shape)
+    if isinstance(problem, Conv):
+        _, p, q, k = problem.operand("y").shape
+        window = pooled_part(shape.window) if problem.epilogue.pool else shape.window
+        yield Sweep(input_images(shape), window, w, epilogue, (p * q * k, q * k, k))
+        return
+
+    # Input pixels that are a stride apart meet the same taps, so each such phase is a stride-1
+    # convolution of dy with some of the taps, reversed. No work is done on zeros.
+    (rows, cols), (_, height, width, c) = shape.window, shape.x
+    group, filter_, row, column, channel = w.strides
+    layout = (height * width * c, rows.stride * width * c, cols.stride * c)
+    for down in _phases(rows):
+        for across in _phases(cols):
+            filters = Filters(
+                Pointer("w", down.first_tap * row + across.first_tap * column),
+                shape.groups,
+                shape.group_c,
+                (down.axis.taps, across.axis.taps),
+                shape.group_k,
+                (group, channel, down.tap_step * row, across.tap_step * column, filter_),
+            )
+            shifted = epilogue.shifted((down.first_input * width + across.first_input) * c)
+            yield Sweep(
+                gradient_images(problem), Window(down.axis, across.axis), filters, shifted, layout
+            )
+
+
+class _Phase(NamedTuple):
+    first_input: int
+    axis: Axis  # from dy to the inputs of this phase
+    first_tap: int
+    tap_step: int
+
+
+def _phases(axis: Axis) -> Iterator[_Phase]:
+    common = gcd(axis.stride, axis.dilation)
+    for first in range(min(axis.stride, axis.size)):
+        reach = {tap: first + axis.pad - tap * axis.dilation for tap in range(axis.taps)}
+        taps = [tap for tap, distance in reach.items() if distance % axis.stride == 0]
+        last = max(taps, default=0)
+        pad = -reach[last] // axis.stride if taps else 0
+        inputs = ceil_div(axis.size - first, axis.stride)
+        phase = Axis(axis.out, inputs, len(taps), 1, pad, axis.dilation // common)
+        yield _Phase(first, phase, last, -(axis.stride // common))

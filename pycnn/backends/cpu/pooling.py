@@ -1,0 +1,51 @@
+"""Plans for pooling and for indexing by a pool's indices."""
+
+from math import prod
+
+from pycnn.backends.cpu.planner import planner
+from pycnn.backends.cpu.target import Plan, Target
+from pycnn.backends.plan import Pointer, pointers
+from pycnn.problems import (
+    AvgPool,
+    AvgPoolGrad,
+    Axis,
+    MaxPool,
+    MaxPoolGrad,
+    PoolIndices,
+    Scatter,
+    Take,
+)
+
+_KERNELS = {
+    MaxPool: "max_pool",
+    MaxPoolGrad: "max_pool_grad",
+    PoolIndices: "pool_indices",
+    AvgPool: "avg_pool",
+    AvgPoolGrad: "avg_pool_grad",
+    Scatter: "scatter",
+    Take: "take",
+}
+
+
+@planner(MaxPool, MaxPoolGrad, PoolIndices)
+def plan_max_pool(problem: MaxPool | MaxPoolGrad | PoolIndices, target: Target) -> Plan:
+    shape, work = problem.shape, prod(problem.shape.x)
+    halving = all(axis == Axis(axis.size, axis.size // 2, 2, 2) for axis in shape.window)
+    if isinstance(problem, MaxPoolGrad) and halving:
+        dy = (Pointer("dy"), Pointer("mask"), *shape.x)
+        return target.single("unpool", dy, Pointer("dx"), work=work)
+    kernel = f"{_KERNELS[type(problem)]}_{shape.mask.dtype}"
+    return target.single(kernel, *pointers(problem), shape, work=work)
+
+
+@planner(AvgPool, AvgPoolGrad)
+def plan_avg_pool(problem: AvgPool | AvgPoolGrad, target: Target) -> Plan:
+    args = (*pointers(problem), problem.shape, problem.divisor_code)
+    return target.single(_KERNELS[type(problem)], *args, work=prod(problem.shape.x))
+
+
+@planner(Scatter, Take)
+def plan_indexing(problem: Scatter | Take, target: Target) -> Plan:
+    x, indices, fault, y = pointers(problem)
+    indexing = (indices, fault, problem.n, problem.c, problem.size, problem.count)
+    return target.single(_KERNELS[type(problem)], x, y, indexing, work=problem.traffic)

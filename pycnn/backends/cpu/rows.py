@@ -1,0 +1,83 @@
+"""Plans for reductions, softmax and cross-entropy."""
+
+from math import prod
+
+from pycnn.backends.cpu.planner import plan_for, planner
+from pycnn.backends.cpu.target import Launch, Plan, Target
+from pycnn.backends.plan import Pointer, ceil_div, pointer_to, pointers
+from pycnn.problems import CrossEntropy, Operand, Reduce, Softmax, SoftmaxGrad
+from pycnn.problems.rows import ReduceOp
+
+# An exponential, or a short row's bookkeeping, in streamed elements.
+_EXP_COST, _ROW_COST = 3, 200
+# Lanes that each follow a line stride through memory; within this many elements they share a cache.
+_PIECE_SIZE = 16_384
+
+
+@planner(Reduce)
+def plan_reduce(problem: Reduce, target: Target) -> Plan:
+    x, y, (outer, length, inner) = Pointer("x"), Pointer("y"), problem.shape
+    if problem.op == "argmax":
+        return target.single("reduce_argmax", x, y, problem.shape, work=prod(problem.shape))
+
+    def launch(
+        op: str, source: Pointer, result: Pointer, length: int, pieces: int, divisor: int
+    ) -> Launch:
+        rest = () if op == "max" else (divisor,)
+        threads = target.threads_for(outer * length * inner)
+        return target.launch(
+            f"reduce_{op}", source, result, (outer, length, inner), pieces, *rest, threads=threads
+        )
+
+    op, divisor = ("sum", length) if problem.op == "mean" else (problem.op, 1)
+    pieces = min(length // 16, ceil_div(length * inner, _PIECE_SIZE))
+    if pieces <= 1:
+        return Plan(op, (launch(op, x, y, length, 1, divisor),))
+    partials = Pointer("partials")
+    return Plan(
+        f"{op} in {pieces} pieces",
+        (
+            launch(op, x, partials, length, pieces, 1),
+            launch("max" if op == "max" else "sum", partials, y, pieces, 1, divisor),
+        ),
+        (Operand("partials", (outer, pieces, inner), problem.dtype),),
+    )
+
+
+@planner(Softmax, SoftmaxGrad)
+def plan_softmax(problem: Softmax | SoftmaxGrad, target: Target) -> Plan:
+    kernel = "softmax" if isinstance(problem, Softmax) else "softmax_backward"
+    work = prod(problem.shape) * _EXP_COST + problem.outer * _ROW_COST
+    return target.single(kernel, *pointers(problem), problem.shape, problem.log, work=work)
+
+
+@planner(CrossEntropy)
+def plan_cross_entropy(problem: CrossEntropy, target: Target) -> Plan:
+    rows, classes, reduced = problem.rows, problem.classes, problem.reduction != "none"
+    targets = (
+        Pointer("labels"),
+        pointer_to(problem, "weights"),
+        Pointer("fault"),
+        rows,
+        classes,
+        problem.ignored,
+        float(problem.smoothing),
+    )
+    losses = Operand("losses" if reduced else "loss", (rows,), problem.dtype)
+    plan = target.single(
+        "cross_entropy",
+        Pointer("x"),
+        targets,
+        Pointer(losses.name),
+        Pointer("slope"),
+        problem.logits,
+        problem.reduction == "mean",
+        work=rows * (classes * 2 * _EXP_COST + _ROW_COST),
+    )
+    if not reduced:
+        return plan
+    # The rows come divided already, which leaves only the mean of no rows to be made NaN.
+    op: ReduceOp = "mean" if problem.reduction == "mean" and rows == 0 else "sum"
+    total = plan_for(Reduce(1, rows, 1, problem.dtype, op), target)
+    adding = (launch.renamed({"x": losses.name, "y": "loss"}) for launch in total.launches)
+    return Plan(plan.name, (*plan.launches, *adding), (losses, *total.scratch))

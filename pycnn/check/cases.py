@@ -1,0 +1,184 @@
+"""Small cases of every problem, each named for what it could break."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from pycnn.dtypes import ALL, DType, bfloat16, bool_, float32, int64, uint8
+from pycnn.problems import (
+    Augment,
+    AvgPool,
+    AvgPoolGrad,
+    BatchNorm,
+    BatchNormGrad,
+    Conv,
+    ConvDgrad,
+    ConvShape,
+    ConvWgrad,
+    CrossEntropy,
+    Draw,
+    Dropout,
+    Epilogue,
+    Gate,
+    GatherBatch,
+    LocalResponse,
+    LocalResponseGrad,
+    Map,
+    MaxPool,
+    MaxPoolGrad,
+    Moments,
+    PoolIndices,
+    PoolShape,
+    Problem,
+    Reduce,
+    Scatter,
+    Softmax,
+    SoftmaxGrad,
+    Take,
+    Update,
+    View,
+    Window,
+)
+from pycnn.problems.elementwise import ARITY
+from pycnn.problems.optimiser import MOMENTS
+
+Named = Iterator[tuple[str, Problem]]
+
+CONV_SHAPES = {
+    "whole_tiles": ConvShape.checked((2, 32, 8, 8), (64, 32, 3, 3), padding=(1, 1)),
+    "rgb_oblong_filter": ConvShape.checked((3, 3, 9, 7), (10, 3, 5, 3), padding=(2, 1)),
+    "last_row_unread": ConvShape.checked((2, 7, 8, 7), (17, 7, 3, 3), stride=(2, 2)),
+    "stride_above_kernel": ConvShape.checked((2, 5, 7, 9), (3, 5, 1, 2), (2, 3), (1, 0)),
+    "dilated_groups": ConvShape.checked((2, 6, 9, 8), (10, 3, 2, 3), (1, 2), "same", (3, 2), 2),
+    "depthwise": ConvShape.checked((2, 20, 7, 6), (20, 1, 3, 3), (2, 1), (1, 1), groups=20),
+    "dense": ConvShape.dense(19, 70, 37),
+    "empty_batch": ConvShape.checked((0, 3, 8, 8), (4, 3, 3, 3)),
+}
+
+_WINDOWS = {
+    "halving": Window.checked("pool", (7, 6), (2, 2), (2, 2)),
+    "overlap_ceil": Window.checked("pool", (8, 9), (3, 3), (2, 2), (1, 1), ceil_mode=True),
+    "adaptive": Window.adaptive("pool", (5, 7), (3, 4)),
+}
+
+
+def cases(dtype: DType) -> dict[str, Problem]:
+    """The cases in one floating-point type. Those that have no such type come with float32."""
+    tables = [_convolution, _fused, _pooling, _rows, _normalisation, _maps, _sampling, _updates]
+    named = [case for table in tables for case in table(dtype)]
+    if dtype == float32:
+        named += _untyped()
+    return {f"{type(problem).__name__}-{name}": problem for name, problem in named}
+
+
+def _convolution(dtype: DType) -> Named:
+    for name, shape in CONV_SHAPES.items():
+        yield name, Conv(shape, dtype, epilogue=Epilogue(bias=True))
+        yield name, ConvDgrad(shape, dtype)
+        yield name, ConvWgrad(shape, dtype, bias=True)
+
+
+def _fused(dtype: DType) -> Named:
+    odd = ConvShape.checked((3, 16, 7, 9), (24, 16, 3, 3), padding=(1, 1))
+    dense = CONV_SHAPES["dense"]
+    yield "block", Conv(odd, dtype, epilogue=Epilogue(True, pool=True, activation="relu"))
+    yield "statistics", Conv(odd, dtype, epilogue=Epilogue(statistics=True))
+    yield "dropout", Conv(dense, dtype, epilogue=Epilogue(True, activation="tanh", dropout=0.3))
+    yield "pooled", ConvDgrad(odd, dtype, pooled=True, gate=Gate("relu"))
+    yield "gated", ConvDgrad(dense, dtype, gate=Gate("relu", 2.0))
+    yield "pooled", ConvWgrad(odd, dtype, pooled=True, bias=True)
+
+
+def _pooling(dtype: DType) -> Named:
+    max_windows = _WINDOWS | {
+        "dilated": Window.checked("pool", (7, 8), (2, 3), (1, 2), (1, 1), (2, 2)),
+        "wide_mask": Window.checked("pool", (17, 18), (17, 17)),
+    }
+    for (name, window), channels in zip(max_windows.items(), (32, 7, 17, 1, 2), strict=True):
+        shape = PoolShape.checked("pool", 2, channels, window)
+        yield name, MaxPool(shape, dtype)
+        yield name, MaxPoolGrad(shape, dtype)
+        if dtype == float32:
+            yield name, PoolIndices(shape)
+    averages: Any = [("halving", 1), ("adaptive", "padded")]
+    for name, divisor in [*averages, ("overlap_ceil", "padded"), ("overlap_ceil", "pixels")]:
+        shape = PoolShape.checked("pool", 2, 20, _WINDOWS[name])
+        yield f"{name}_{divisor}", AvgPool(shape, dtype, divisor)
+        yield f"{name}_{divisor}", AvgPoolGrad(shape, dtype, divisor)
+    yield "clashes", Scatter(2, 5, 12, 7, dtype)
+    yield "repeats", Take(2, 5, 12, 7, dtype)
+
+
+def _rows(dtype: DType) -> Named:
+    extents = {"short": (37, 10, 1), "long": (2, 5003, 1), "strided": (3, 37, 19)}
+    for name, extent in extents.items():
+        for op in ("sum", "argmax"):
+            yield f"{op}_{name}", Reduce(*extent, dtype, op)
+        for log in (False, True):
+            yield f"{name}{'_log' * log}", Softmax(*extent, dtype, log)
+            yield f"{name}{'_log' * log}", SoftmaxGrad(*extent, dtype, log)
+    yield "mean_all", Reduce(1, 70_001, 1, dtype, "mean")
+    yield "squares", Reduce(2, 300, 1, dtype, "sum_squares")
+    yield "max_tall", Reduce(1, 3000, 5, dtype, "max")
+    yield "sum_nothing", Reduce(3, 0, 2, dtype, "sum")
+    yield "mean", CrossEntropy(50, 10, dtype)
+    yield "many_rows", CrossEntropy(1100, 3, dtype, "sum")
+    yield "smoothed_weighted", CrossEntropy(9, 1003, dtype, smoothing=0.1, weighted=True)
+    yield "nll_unreduced", CrossEntropy(9, 17, dtype, "none", 2, weighted=True, logits=False)
+
+
+def _normalisation(dtype: DType) -> Named:
+    for name, shape in {"image": (3, 13, 11, 24), "matrix": (5, 1, 1, 37)}.items():
+        yield name, Moments(shape, dtype)
+        yield name, BatchNorm(shape, dtype, momentum=0.1)
+        yield name, BatchNormGrad(shape, dtype)
+    odd = (2, 5, 7, 20)
+    yield "fused", BatchNorm(odd, dtype, residual=True, pool=True, activation="relu")
+    yield "pooled", BatchNormGrad(odd, dtype, pooled=True)
+    yield "frozen", BatchNormGrad(odd, dtype, frozen=True)
+    for size in (4, 5):
+        yield f"size{size}", LocalResponse((2, 3, 2, 37), dtype, size, 0.8, 0.75, 2.0)
+        yield f"size{size}", LocalResponseGrad((2, 3, 2, 37), dtype, size, 0.8, 0.75, 2.0)
+
+
+def _maps(dtype: DType) -> Named:
+    for op in ARITY:
+        yield op, Map.dense(op, 1037, dtype)
+    shape, dense = (3, 37, 41), View(dtype, 3 * 37 * 41, (37 * 41, 41, 1))
+    row, column = View(dtype, 41, (0, 0, 1)), View(dtype, 37, (0, 1, 0))
+    yield "broadcast", Map.strided("muladd", shape, (dense, row, column), dense)
+    yield "constant", Map.strided("sub", shape, (1.5, dense), dense)
+    yield (
+        "transpose",
+        Map.strided("copy", shape, (dense._replace(strides=(37 * 41, 1, 37)),), dense),
+    )
+    yield "fill_slice", Map.strided("copy", (3, 9, 20), (7.0,), dense._replace(offset=45))
+    yield "compare", Map.dense("lt", 100, dtype, bool_)
+    yield "empty", Map.dense("add", 0, dtype)
+
+
+def _sampling(dtype: DType) -> Named:
+    yield "some", Dropout(1037, dtype, 0.3)
+    yield "all", Dropout(17, dtype, 1.0)
+    yield "plain", GatherBatch(9, 5, 1, (7, 6), (7, 6), uint8, dtype)
+    yield (
+        "corner",
+        GatherBatch(9, 5, 3, (9, 8), (5, 6), float32, dtype, Augment(1.0, anchor=(2, 0))),
+    )
+    yield "shifted", GatherBatch(9, 12, 3, (7, 6), (7, 6), uint8, dtype, Augment(0.5, shift=2))
+    jitter = Augment(0.5, zoom=(0.6, 1.5), anchor=None)
+    yield "zoomed", GatherBatch(9, 12, 2, (11, 12), (8, 6), uint8, dtype, jitter)
+
+
+def _updates(dtype: DType) -> Named:
+    for rule in MOMENTS:
+        yield rule, Update(rule, (1037, 1, 64), dtype, guarded=rule == "adamw")
+
+
+def _untyped() -> Named:
+    yield "next", Draw()
+    yield "shadowed", Update("adam", (64, 37), float32, shadow=bfloat16, shadowed=(1,))
+    yield "integers", Map.dense("muladd", 37, int64)
+    yield "count", Reduce(2, 300, 1, int64, "sum")
+    for other in ALL:
+        yield f"from_{other}", Map.dense("copy", 37, other, float32)
+        yield f"to_{other}", Map.dense("abs", 37, float32, other)

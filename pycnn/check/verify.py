@@ -1,0 +1,76 @@
+"""Runs one problem on a device and compares every element with the reference."""
+
+from typing import Any
+
+import numpy as np
+
+from pycnn.backends import Device, Plan
+from pycnn.check.samples import sample
+from pycnn.dtypes import Array
+from pycnn.problems import BatchNorm, Conv, Problem
+from pycnn.reference import Values, relative_error, solve, tolerance
+
+# As a float of any width these bytes are a NaN, so an element that is never written fails.
+_POISON = 0xFF
+
+
+class Mismatch(AssertionError):
+    """A kernel's result differs from the reference's."""
+
+
+def execute(
+    device: Device, problem: Problem, values: Values, plan: Plan[Any] | None = None
+) -> Values:
+    """What the device updates and writes, by the given plan or else its own choice."""
+    buffers = [
+        device.upload(
+            np.full(operand.nbytes, _POISON, np.uint8)
+            if operand.access == "write"
+            else np.asarray(values[operand.name], operand.dtype).reshape(operand.shape)
+        )
+        for operand in problem.operands
+    ]
+    if plan is None:
+        device.run(problem, *buffers)
+    else:
+        device.prepare(problem, plan)(*buffers)
+    return {
+        operand.name: device.read(buffer, operand.shape, operand.dtype)
+        for operand, buffer in zip(problem.operands, buffers, strict=True)
+        if operand.access != "read"
+    }
+
+
+def verify(
+    device: Device, problem: Problem, plan: Plan[Any] | None = None, values: Values | None = None
+) -> None:
+    """Raises Mismatch unless the device agrees with the reference on `values`, or on a sample."""
+    if values is None:
+        values = sample(problem, np.random.default_rng(0))
+    expected = solve(problem, values)
+    for name, got in execute(device, problem, values, plan).items():
+        if name == "mask" and isinstance(problem, Conv | BatchNorm):
+            error = _mask_error(got, expected["unpooled"], expected["mask"])
+            allowed = tolerance(problem, problem.dtype)
+        else:
+            error, allowed = _error(got, expected[name]), tolerance(problem, got.dtype)
+        if not error <= allowed:
+            raise Mismatch(
+                f"{name} is off by {error:.2e} (at most {allowed:.0e} is allowed) on {device}, "
+                f"with the plan {plan or device.plan(problem)} for {problem}"
+            )
+
+
+def _error(got: Array, expected: Array) -> float:
+    if got.dtype.kind == "i" and not np.array_equal(got, expected):
+        return np.inf  # a 64-bit key has more digits than the float64 of relative_error
+    return relative_error(got, expected)
+
+
+def _mask_error(mask: Array, unpooled: Array, expected: Array) -> float:
+    """Rounding may break a near tie either way, so a fused mask need only select a maximum."""
+    if mask.max(initial=0) > 3:
+        return np.inf
+    n, p, q, c = np.ix_(*map(np.arange, mask.shape))
+    got, best = (unpooled[n, 2 * p + taps // 2, 2 * q + taps % 2, c] for taps in (mask, expected))
+    return relative_error(got, best)

@@ -1,0 +1,92 @@
+"""Elementwise ops."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from pycnn.dtypes import INTEGERS, Array, int64
+from pycnn.problems import Map, View
+from pycnn.reference.registry import Values, reference_for
+
+_erf = np.vectorize(math.erf, otypes=[float])
+_GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
+
+
+def _sigmoid(x: Array) -> Array:
+    return 1 / (1 + np.exp(-x))
+
+
+def _normal_cdf(x: Array) -> Array:
+    return (1 + _erf(x / math.sqrt(2))) / 2
+
+
+def _gelu_tanh(x: Array) -> Array:
+    return np.tanh(_GELU_SCALE * (x + _GELU_CUBIC * x**3))
+
+
+def _gelu_tanh_grad(dy: Array, x: Array) -> Array:
+    tanh = _gelu_tanh(x)
+    return dy * (1 + tanh + x * (1 - tanh**2) * _GELU_SCALE * (1 + 3 * _GELU_CUBIC * x**2)) / 2
+
+
+OPS: dict[str, Callable[..., Any]] = {
+    "copy": lambda x: x,
+    "neg": np.negative,
+    "abs": np.abs,
+    "sign": lambda x: 1 * (x > 0) - (x < 0),
+    "exp": np.exp,
+    "log": np.log,
+    "sqrt": np.sqrt,
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "pow": np.power,
+    "maximum": np.maximum,
+    "minimum": np.minimum,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "muladd": lambda a, b, c: a * b + c,
+    "where": np.where,
+    "relu": lambda x: np.maximum(x, 0),
+    "relu_grad": lambda dy, y: np.where(y <= 0, 0, dy),
+    "relu6": lambda x: np.clip(x, 0, 6),
+    "relu6_grad": lambda dy, y: np.where((y <= 0) | (y >= 6), 0, dy),
+    "leaky_relu": lambda x, slope: np.where(x > 0, x, x * slope),
+    "leaky_relu_grad": lambda dy, x, slope: np.where(x > 0, dy, dy * slope),
+    "tanh": np.tanh,
+    "tanh_grad": lambda dy, y: dy * (1 - y**2),
+    "sigmoid": _sigmoid,
+    "sigmoid_grad": lambda dy, y: dy * y * (1 - y),
+    "gelu": lambda x: x * _normal_cdf(x),
+    "gelu_grad": lambda dy, x: dy * (_normal_cdf(x) + x * np.exp(-x * x / 2) / math.sqrt(math.tau)),
+    "gelu_tanh": lambda x: x * (1 + _gelu_tanh(x)) / 2,
+    "gelu_tanh_grad": _gelu_tanh_grad,
+    "bce": lambda x, target: np.logaddexp(0, x) - x * target,
+    "bce_grad": lambda dy, x, target: dy * (_sigmoid(x) - target),
+}
+
+
+def _viewed(buffer: Array, view: View, problem: Map) -> Array:
+    strides = [stride * buffer.itemsize for stride in view.strides]
+    return np.lib.stride_tricks.as_strided(buffer[view.offset :], problem.shape, strides)
+
+
+@reference_for(Map)
+def elementwise(problem: Map, y: Array | None = None, **buffers: Array) -> Values:
+    exact = np.int64 if problem.arithmetic == int64 else np.float64
+    args = (
+        _viewed(buffers[f"x{i}"], arg, problem)
+        if isinstance(arg, View)
+        else problem.arithmetic.type(arg)
+        for i, arg in enumerate(problem.args)
+    )
+    result = problem.result
+    if y is None:
+        y = np.zeros(result.size, result.dtype if result.dtype in INTEGERS else np.float64)
+    _viewed(y, result, problem)[...] = OPS[problem.op](*(arg.astype(exact) for arg in args))
+    return {"y": y}

@@ -1,0 +1,108 @@
+"""Pooling, one window at a time."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from pycnn.dtypes import Array
+from pycnn.problems import (
+    AvgPool,
+    AvgPoolGrad,
+    MaxPool,
+    MaxPoolGrad,
+    PoolIndices,
+    Scatter,
+    Take,
+    Window,
+)
+from pycnn.reference.registry import Values, reference_for
+
+
+def _windows(window: Window) -> Iterator[tuple[int, int, list[tuple[int, int, int]]]]:
+    """Each output pixel, with the (tap, row, column) of the real pixels in its window."""
+    rows, cols = window
+    for p, q in np.ndindex(window.out):
+        yield (
+            p,
+            q,
+            [(r * cols.taps + s, h, w) for r, h in rows.inside(p) for s, w in cols.inside(q)],
+        )
+
+
+def checked_indices(indices: Array, bound: int, fault: Array) -> tuple[Array, Array]:
+    """Which indices are in range, and the fault record after meeting them."""
+    valid = (indices >= 0) & (indices < bound)
+    return valid, fault if fault[0] or valid.all() else np.array([bound, indices[~valid][0]])
+
+
+@reference_for(MaxPool)
+def max_pool(problem: MaxPool, x: Array) -> Values:
+    y, mask = np.full(problem.shape.y, -np.inf), np.zeros(problem.shape.y, int)
+    for p, q, taps in _windows(problem.shape.window):
+        mask[:, p, q] = taps[0][0]
+        for tap, h, w in taps:
+            wins = (x[:, h, w] > y[:, p, q]) | np.isnan(x[:, h, w])
+            y[:, p, q][wins] = x[:, h, w][wins]
+            mask[:, p, q][wins] = tap
+    return {"y": y, "mask": mask}
+
+
+@reference_for(MaxPoolGrad)
+def max_pool_grad(problem: MaxPoolGrad, dy: Array, mask: Array) -> Values:
+    dx = np.zeros(problem.shape.x)
+    for p, q, taps in _windows(problem.shape.window):
+        for tap, h, w in taps:
+            dx[:, h, w] += np.where(mask[:, p, q] == tap, dy[:, p, q], 0)
+    return {"dx": dx}
+
+
+@reference_for(PoolIndices)
+def pool_indices(problem: PoolIndices, mask: Array) -> Values:
+    indices = np.zeros(mask.shape, int)
+    for p, q, taps in _windows(problem.shape.window):
+        for tap, h, w in taps:
+            indices[:, p, q][mask[:, p, q] == tap] = h * problem.shape.window.cols.size + w
+    return {"indices": indices}
+
+
+def _divisor(problem: AvgPool | AvgPoolGrad, p: int, q: int, pixels: int) -> int:
+    if problem.divisor != "padded":
+        return pixels if problem.divisor == "pixels" else problem.divisor
+    rows, cols = (
+        min(axis.length(o), axis.size + axis.pad - axis.start(o))
+        for axis, o in zip(problem.shape.window, (p, q), strict=True)
+    )
+    return rows * cols
+
+
+@reference_for(AvgPool)
+def avg_pool(problem: AvgPool, x: Array) -> Values:
+    y = np.zeros(problem.shape.y)
+    for p, q, taps in _windows(problem.shape.window):
+        y[:, p, q] = sum(x[:, h, w] for _, h, w in taps) / _divisor(problem, p, q, len(taps))
+    return {"y": y}
+
+
+@reference_for(AvgPoolGrad)
+def avg_pool_grad(problem: AvgPoolGrad, dy: Array) -> Values:
+    dx = np.zeros(problem.shape.x)
+    for p, q, taps in _windows(problem.shape.window):
+        for _, h, w in taps:
+            dx[:, h, w] += dy[:, p, q] / _divisor(problem, p, q, len(taps))
+    return {"dx": dx}
+
+
+@reference_for(Scatter)
+def scatter(problem: Scatter, x: Array, indices: Array, fault: Array) -> Values:
+    valid, fault = checked_indices(indices, problem.size, fault)
+    y = np.zeros((problem.n, problem.size, problem.c))
+    for j in range(problem.count):
+        n, c = np.nonzero(valid[:, j])
+        y[n, indices[n, j, c], c] = x[n, j, c]
+    return {"y": y, "fault": fault}
+
+
+@reference_for(Take)
+def take(problem: Take, x: Array, indices: Array, fault: Array) -> Values:
+    valid, fault = checked_indices(indices, problem.size, fault)
+    return {"y": np.where(valid, np.take_along_axis(x, indices * valid, 1), 0), "fault": fault}

@@ -1,0 +1,162 @@
+"""The CPU kernels under each instruction set that this machine runs, and with many threads."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from pycnn import _native
+from pycnn import problems as p
+from pycnn.backends.cpu import CpuDevice, target
+from pycnn.backends.cpu.conv import im2col, sparse
+from pycnn.check import cases, check_device, execute, sample, variants, verify
+from pycnn.dtypes import HALVES, float32, float64
+from pycnn.reference.elementwise import OPS
+
+
+@pytest.fixture(params=_native.instruction_sets())
+def instruction_set(request):
+    return request.param
+
+
+@pytest.fixture
+def eager_threads(monkeypatch):
+    """Even the smallest problem is shared out, so small shapes reach the threaded paths."""
+    monkeypatch.setattr(target, "_WORK_PER_THREAD", 1)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_every_case(instruction_set, threads, eager_threads):
+    outcomes = check_device(CpuDevice(instruction_set, threads), [float32])
+    assert [outcome for outcome in outcomes if outcome.error] == []
+
+
+def random_shape(rng):
+    def pick(*options):
+        return options[rng.integers(len(options))]
+
+    groups, c, k = pick(1, 1, 1, 2, 3), pick(1, 2, 3, 7, 16, 17, 37), pick(1, 6, 16, 35, 70)
+    if rng.random() < 0.15:
+        groups, c, k = pick(7, 16, 37, 80), 1, 1
+    kernel = pick((1, 1), (3, 3), (3, 3), (5, 5), tuple(rng.integers(1, 6, 2).tolist()))
+    stride = pick((1, 1), (1, 1), (2, 2), tuple(rng.integers(1, 5, 2).tolist()))
+    dilation = pick((1, 1), (1, 1), (1, 1), (2, 2), (3, 1))
+    padding = pick("same", (0, 0), tuple(rng.integers(0, 5, 2).tolist()))
+    image = [
+        (taps - 1) * gap + step + int(rng.integers(1, 20))
+        for taps, gap, step in zip(kernel, dilation, stride, strict=True)
+    ]
+    x, w = (pick(1, 2, 5, 13), groups * c, *image), (groups * k, c, *kernel)
+    return p.ConvShape.checked(x, w, stride, padding, dilation, groups)
+
+
+def random_passes(rng, dtype):
+    shape = random_shape(rng)
+    bias, pool, activate, dropout, statistics = (rng.random(5) < (0.5, 0.5, 0.5, 0.2, 0.3)).tolist()
+    epilogue = p.Epilogue(bias, pool, "relu" if activate else None, 0.25 * dropout, statistics)
+    return (
+        p.Conv(shape, dtype, epilogue=epilogue),
+        p.ConvDgrad(shape, dtype, pooled=pool, gate=p.Gate("relu", 2.0) if activate else None),
+        p.ConvWgrad(shape, dtype, pooled=pool, bias=bias),
+    )
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(60), *(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(60, 1000))]
+)
+def test_random_convolutions(seed, eager_threads):
+    rng, sets = np.random.default_rng(seed), _native.instruction_sets()
+    device = CpuDevice(sets[seed % len(sets)], threads=(1, 2, 3, 8, 64)[seed % 5])
+    for problem in random_passes(rng, float64 if seed % 7 == 0 else float32):
+        for variant in variants(device, problem).values():
+            verify(device, variant)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_sparse_gradients_even_where_they_would_not_be_chosen(seed, eager_threads):
+    rng, sets = np.random.default_rng(seed), _native.instruction_sets()
+    device = CpuDevice(sets[seed % len(sets)], threads=1 + seed % 4)
+    while not sparse.applies(shape := random_shape(rng)):
+        pass
+    dgrad = p.ConvDgrad(shape, float32, pooled=True, gate=p.Gate("relu"))
+    wgrad = p.ConvWgrad(shape, float32, pooled=True)
+    for problem, planner in [(dgrad, sparse.plan_dgrad), (wgrad, sparse.plan_wgrad)]:
+        values = sample(problem, rng)
+        values["dy"] = np.maximum(values["dy"], 0)
+        verify(device, problem, planner(problem, device.target), values)
+
+
+@pytest.mark.parametrize("kind", [p.Conv, p.ConvDgrad, p.ConvWgrad])
+def test_im2col_keeps_to_its_workspace_by_chunking(kind, monkeypatch):
+    monkeypatch.setattr(im2col, "WORKSPACE_CAP", 8192)
+    shape = p.ConvShape.checked((3, 4, 11, 9), (5, 4, 3, 3), padding=(1, 1))
+    device, problem = CpuDevice(), kind(shape, float32, "im2col")
+    assert 0 < device.plan(problem).workspace <= 8192
+    verify(device, problem)
+
+
+@pytest.mark.parametrize("kind", [p.Conv, p.ConvDgrad, p.ConvWgrad])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        p.ConvShape.dense(500, 300, 130),
+        p.ConvShape.checked((1, 70, 3, 500), (5, 70, 3, 3), padding=(1, 1)),
+    ],
+    ids=["tall_dense", "wide_deep_image"],
+)
+def test_sizes_beyond_one_cache_block(kind, shape):
+    device = CpuDevice(threads=1)
+    for variant in variants(device, kind(shape, float32)).values():
+        verify(device, variant)
+
+
+def test_results_repeat_bit_for_bit(eager_threads, rng):
+    device = CpuDevice(threads=3)
+    problem = replace(cases(float32)["ConvWgrad-whole_tiles"], algorithm="direct")
+    values = sample(problem, rng)
+    first, second = (execute(device, problem, values)["dw"] for _ in range(2))
+    assert first.tobytes() == second.tobytes()
+
+
+@pytest.mark.parametrize("op", ["exp", "log", "tanh", "sigmoid", "sqrt"])
+def test_elementary_functions_are_accurate_over_their_whole_range(instruction_set, op):
+    sizes = np.concatenate([np.geomspace(1e-44, 3e38, 4000), np.linspace(0, 110, 4000)])
+    x = np.concatenate([sizes, -sizes, [np.inf, -np.inf, np.nan]]).astype(np.float32)
+    got = execute(CpuDevice(instruction_set), p.Map.dense(op, x.size, float32), {"x0": x})["y"]
+    with np.errstate(all="ignore"):
+        expected = OPS[op](x.astype(np.float64)).astype(np.float32)
+    np.testing.assert_allclose(got, expected, rtol=1e-6, atol=1e-38)
+
+
+@pytest.mark.parametrize("half", HALVES, ids=str)
+def test_16_bit_conversions_are_exact(instruction_set, half):
+    device = CpuDevice(instruction_set)
+
+    def converted(x, dtype):
+        return execute(device, p.Map.dense("copy", x.size, x.dtype, dtype), {"x0": x})["y"]
+
+    with np.errstate(all="ignore"):
+        every = np.arange(2**16, dtype=np.uint16).view(half)
+        wide = every.astype(np.float32)
+        np.testing.assert_array_equal(converted(every, float32), wide)
+        ties = wide[:-1] / 2 + wide[1:] / 2
+        x = np.concatenate([wide, ties, *(np.nextafter(ties, far) for far in (-np.inf, np.inf))])
+        np.testing.assert_array_equal(
+            converted(x, half).astype(float32), x.astype(half).astype(float32)
+        )
+
+
+def test_a_missing_instruction_set_is_named():
+    with pytest.raises(ValueError, match="not 'vax'"):
+        CpuDevice("vax")
+
+
+def test_a_short_buffer_is_refused():
+    device = CpuDevice()
+    with pytest.raises(ValueError, match="Buffer 1 must be 400 contiguous bytes"):
+        device.run(p.Map.dense("relu", 100, float32), device.allocate(400), device.allocate(396))
+
+
+def test_running_out_of_memory_is_an_error_that_gives_the_size():
+    with pytest.raises(MemoryError, match=str(2**60)):
+        CpuDevice().allocate(2**60)
