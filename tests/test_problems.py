@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from pycnn.backends import get_device
-from pycnn.check import Mismatch, cases, check_device, sample, variants, verify
+from pycnn.check import Mismatch, cases, check_case, sample, variants, verify
 from pycnn.dtypes import FLOATS, bfloat16, float16, float32, float64
 from pycnn.problems import ConvPass, Map
 
@@ -33,7 +33,7 @@ def test_simulated_kernels_match_the_reference(name, problem):
 def test_real_devices_match_the_reference(device, dtype):
     if device.type == "sim":
         pytest.skip("the simulator has a test for each case")
-    outcomes = list(check_device(device, [dtype]))
+    outcomes = [each for case in cases(dtype).items() for each in check_case(device, *case)]
     assert len(outcomes) > len(cases(dtype))
     assert [outcome for outcome in outcomes if outcome.error] == []
 

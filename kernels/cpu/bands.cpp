@@ -74,6 +74,16 @@ void Bands::load(const Band& band) {
   }
 }
 
+void Bands::request(Lookahead& ahead, Lookahead::Kind kind, const Band& band) const {
+  const Index shrink = source_.mask ? 2 : 1, height = source_.height / shrink;
+  const Index line = source_.width / shrink * source_.channels,
+              start = window_.rows.start(band.first_row);
+  const Index top = std::max<Index>(start, 0) / shrink;
+  const Index bottom = std::min(height, ceil_div(start + extent(window_.rows, band.rows), shrink));
+  ahead.request(kind, source_.data + (band.first_image * height + top) * line,
+                (bottom - top) * line, band.images, height * line);
+}
+
 const Index* Bands::corners(Scratch& scratch) const {
   Index* const table = scratch.take<Index>(division_.images * division_.rows * window_.cols.out);
   Index* next = table;

@@ -2,7 +2,7 @@
 // a few whole images. A band holds its padding as real zeros, so inner loops have no edge cases.
 #pragma once
 
-#include "simd.h"
+#include "lookahead.h"
 
 #include "../common/window.h"
 
@@ -40,16 +40,22 @@ class Bands {
   void load(const Band& band);
   const Real* data() const { return data_; }
 
-  // Loads each of this thread's bands in turn, and calls visit(band).
+  // Asks for what loading that band will read.
+  void request(Lookahead& ahead, Lookahead::Kind kind, const Band& band) const;
+
+  // Loads each of this thread's bands in turn, and calls visit(band, next band). The last band is
+  // followed by one of no images.
   template <class Visit>
   void for_each(Share share, Visit visit) {
     const Index units = source_.count * bands_per_image_, end = share.end(units);
-    for (Index unit = share.begin(units); unit < end; unit += division_.images) {
+    const auto band_at = [&](Index unit) {
       const Index first_row = unit % bands_per_image_ * division_.rows;
-      const Band band{unit / bands_per_image_, std::min(division_.images, end - unit), first_row,
-                      std::min(division_.rows, window_.rows.out - first_row)};
-      load(band);
-      visit(band);
+      return Band{unit / bands_per_image_, std::clamp<Index>(end - unit, 0, division_.images),
+                  first_row, std::min(division_.rows, window_.rows.out - first_row)};
+    };
+    for (Index unit = share.begin(units); unit < end; unit += division_.images) {
+      load(band_at(unit));
+      visit(band_at(unit), band_at(unit + division_.images));
     }
   }
 

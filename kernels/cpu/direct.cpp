@@ -36,7 +36,12 @@ void direct(Share share, Images x, Window window, Division division, const Real*
     }
   }
 
-  bands.for_each(share.row(division.teams), [&](const Band& band) {
+  Lookahead ahead;
+  bands.for_each(share.row(division.teams), [&](const Band& band, const Band& next) {
+    bands.request(ahead, Lookahead::kInput, next);
+    if (division.teams == 1)
+      epilogue.request(ahead, layout.place(next.first_image, next.first_row / side, 0),
+                       next.rows / side * layout.row, next.images, layout.image);
     const Index origin = layout.place(band.first_image, band.first_row / side, 0);
     for (const Index number : share.column(division.teams).of(panels.count())) {
       const Panel panel = panels[number];
@@ -52,7 +57,8 @@ void direct(Share share, Images x, Window window, Division division, const Real*
                   .row_count = rows,
                   .depth = depth,
                   .columns = panel.columns,
-                  .depthwise = bool(panels.depthwise)});
+                  .depthwise = bool(panels.depthwise)},
+                 ahead);
         epilogue.finish({tile, panels.width, places + first / per_pixel, rows / per_pixel, origin,
                          panel.channel, panel.columns});
       }
@@ -74,8 +80,11 @@ void direct_wgrad(Share share, Images x, Window window, Division division, Image
   const Share split = share.row(division.teams);
 
   bool begun = false;
-  bands.for_each(split, [&](const Band& band) {
+  Lookahead ahead;
+  bands.for_each(split, [&](const Band& band, const Band& next) {
     gradients.load(band);
+    bands.request(ahead, Lookahead::kInput, next);
+    gradients.request(ahead, Lookahead::kGradient, next);
     for (const Index number : share.column(division.teams).of(panels.count())) {
       const Panel panel = panels[number];
       multiply({.a = bands.data() + panels.first_input(panel),
@@ -89,7 +98,8 @@ void direct_wgrad(Share share, Images x, Window window, Division division, Image
                 .depth = bands.outputs(band),
                 .columns = panel.columns,
                 .accumulate = begun,
-                .depthwise = bool(panels.depthwise)});
+                .depthwise = bool(panels.depthwise)},
+               ahead);
     }
     begun = true;
   });

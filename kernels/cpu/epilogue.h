@@ -1,6 +1,7 @@
 // What happens to a tile of results on its way to memory, while it is still in cache.
 #pragma once
 
+#include "lookahead.h"
 #include "maths.h"
 
 #include "../common/elementwise.h"
@@ -35,6 +36,12 @@ struct Epilogue {
   // Each thread calls this once, on its own copy.
   void begin(Share share);
   void finish(const Tile& tile) const;
+
+  // Asks for the memory of the results that come next; the arguments are those of a request.
+  void request(Lookahead& ahead, Index origin, Index length, Index runs, Index stride) const {
+    ahead.request(Lookahead::kOutput, y + origin, length, runs, stride);
+    if (gate) ahead.request(Lookahead::kGate, gate + origin, length, runs, stride);
+  }
 
   int rows_per_pixel() const { return mask ? 4 : 1; }
 };

@@ -16,6 +16,14 @@ struct Matrices {
   const Real* at(Index group, Index row, Index column) const {
     return data + group * group_stride + row * strides.row + column * strides.column;
   }
+
+  void request(Lookahead& ahead, Lookahead::Kind kind, const Real* first, Index rows,
+               Index columns) const {
+    if (strides.column == 1)
+      ahead.request(kind, first, columns, rows, strides.row);
+    else
+      ahead.request(kind, first, rows, columns, strides.column);
+  }
 };
 
 // y[:, group] = epilogue(a[group] b[group]), with `panels.channels` as the depth. b is packed a
@@ -35,16 +43,24 @@ void gemm(Share share, Matrices a, Matrices b, Index rows, Panels panels, Index 
   Real* tile = scratch.take<Real>(kRows * panels.width);
   epilogue.begin(share);
 
+  Lookahead ahead;
   const Index end = share.row(teams).end(rows);
   for (Index first = share.row(teams).begin(rows); first < end; first += kRows) {
     const Index count = std::min(kRows, end - first);
     for (const Index number : share.column(teams).of(panels.count())) {
       const Panel panel = panels[number];
       const Index origin = layout.place(panel.group, first, 0);
+      const Panel next = panels[(number + 1) % panels.count()];
+      epilogue.request(ahead, layout.place(next.group, first, 0) + next.first, next.columns, count,
+                       layout.row);
       for (Index done = 0; done < panels.channels; done += kDepth) {
         const Index depth = std::min(kDepth, panels.channels - done);
         copy_matrix(b.at(panel.group, done, panel.first), b.strides, slice, {panels.width, 1},
                     depth, panel.columns);
+        const Index after = done + depth < panels.channels ? done + depth : 0;
+        const Panel& upcoming = after ? panel : next;
+        b.request(ahead, Lookahead::kWeights, b.at(upcoming.group, after, upcoming.first),
+                  std::min(kDepth, panels.channels - after), upcoming.columns);
         multiply({.a = a.at(panel.group, first, done),
                   .rows = a_rows,
                   .steps = a_steps,
@@ -55,7 +71,8 @@ void gemm(Share share, Matrices a, Matrices b, Index rows, Panels panels, Index 
                   .row_count = count,
                   .depth = depth,
                   .columns = panel.columns,
-                  .accumulate = accumulate || done > 0});
+                  .accumulate = accumulate || done > 0},
+                 ahead);
       }
       if (!plain)
         epilogue.finish({tile, panels.width, places, count, origin + panel.first - panel.channel,

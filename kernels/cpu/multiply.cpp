@@ -15,6 +15,9 @@ constexpr int most_rows(int vectors) { return std::min(kMostRows, kSumRegisters 
 // A slice of b this deep stays in the second-level cache while every row passes over it.
 constexpr Index kDepthSlice = 512;
 
+// Memory delivers a line in about the time of this many multiply-adds, and queues only so many.
+constexpr Index kProductsPerLine = 16, kMostLinesAtOnce = 64;
+
 // The whole product for kRows rows from `first` on. The loops unroll, so the sums stay in
 // registers.
 template <bool kDepthwise, int kVectors, int kRows>
@@ -58,7 +61,7 @@ constexpr auto kTiles = []<int... n>(std::integer_sequence<int, n...>) {
 
 }  // namespace
 
-void multiply(const Product& product) {
+void multiply(const Product& product, Lookahead& ahead) {
   const int vectors = ceil_div(product.columns, kLanes);
   const Tile* tiles =
       &(product.depthwise ? kTiles<true> : kTiles<false>)[(vectors - 1) * kMostRows];
@@ -72,6 +75,7 @@ void multiply(const Product& product) {
     slice.depth = std::min(kDepthSlice, product.depth - done);
     for (Index tile = 0, first = 0; tile < tile_count; ++tile) {
       const Index rows = height + (tile < taller);
+      ahead.fetch(std::min(kMostLinesAtOnce, rows * vectors * slice.depth / kProductsPerLine));
       tiles[rows - 1](slice, first);
       first += rows;
     }

@@ -1,7 +1,7 @@
 // The register-tiled matrix product under every convolution and dense layer.
 #pragma once
 
-#include "simd.h"
+#include "lookahead.h"
 
 namespace VARIANT {
 
@@ -23,7 +23,7 @@ struct Product {
   bool depthwise = false;  // column j reads a[rows[i] + steps[k] + j], also in whole vectors
 };
 
-void multiply(const Product& product);
+void multiply(const Product& product, Lookahead& ahead);
 
 // The table 0, stride, 2 * stride, ...
 inline const Index* multiples(Scratch& scratch, Index count, Index stride) {

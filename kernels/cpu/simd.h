@@ -15,6 +15,7 @@
 #include "kernel.h"
 
 #define PYCNN_INLINE __attribute__((always_inline)) inline
+#define PYCNN_INLINE_LAMBDA __attribute__((always_inline))
 
 template <class T>
   requires std::is_arithmetic_v<T>
@@ -172,7 +173,7 @@ PYCNN_INLINE void for_lanes(Index count, Visit visit) {
 // Calls visit(i) with each compile-time i below count, so that arrays it indexes stay in registers.
 template <int count, class Visit>
 PYCNN_INLINE void unroll(Visit visit) {
-  [&]<int... i>(std::integer_sequence<int, i...>) {
+  [&]<int... i>(std::integer_sequence<int, i...>) PYCNN_INLINE_LAMBDA {
     (visit(std::integral_constant<int, i>{}), ...);
   }(std::make_integer_sequence<int, count>{});
 }

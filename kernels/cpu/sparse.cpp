@@ -47,7 +47,7 @@ PYCNN_FLATTEN void add_terms(std::span<const SparseRow> rows, const Real* dense,
 
 void sparse_multiply(std::span<const SparseRow> rows, const Real* dense,
                      std::span<const Slot> slots) {
-  constexpr int kMostSlots = 10;  // each takes a general register
+  constexpr int kMostSlots = 5;  // each takes a general register
   const Index passes = ceil_div(slots.size(), kMostSlots);
   for (Share pass{0, passes}; pass.thread < passes; ++pass.thread) {
     const Index first = pass.begin(slots.size());
@@ -90,7 +90,7 @@ void sparse_wgrad(Share share, Images x, Window window, Division division, Image
   Term* terms = scratch.take<Term>(filters * most);
   SparseRow* rows = scratch.take<SparseRow>(filters);
 
-  bands.for_each(split, [&](const Band& band) {
+  bands.for_each(split, [&](const Band& band, const Band&) {
     const Index first =
         (band.first_image * (window.rows.out / 2) + band.first_row / 2) * across * filters;
     Term* next = terms;

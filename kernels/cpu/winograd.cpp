@@ -13,6 +13,11 @@ namespace {
 constexpr int kProducts = kPoints * kPoints;
 constexpr int side_of(int taps) { return kPoints + 1 - taps; }
 
+// Whether the transformed weights would be gone from the second-level cache by their next use.
+bool outgrows_cache(const Panels& panels) {
+  return kProducts * panels.count() * panels.channels * panels.width * sizeof(Real) > 400 << 10;
+}
+
 // 36 matrices with a row for each of a few cells.
 struct Planes {
   Index row_stride, plane_stride;
@@ -48,10 +53,12 @@ PYCNN_FLATTEN void to_planes(Transform transform, const Bands& bands,
   }
 }
 
-constexpr auto kInput = [](const auto& x) { return transform_input(x); };
-constexpr auto kEvaluate = [](const auto& coefficients) { return evaluate(coefficients); };
+constexpr auto kInput = [](const auto& x) PYCNN_INLINE_LAMBDA { return transform_input(x); };
+constexpr auto kEvaluate = [](const auto& coefficients)
+                               PYCNN_INLINE_LAMBDA { return evaluate(coefficients); };
 template <int n>
-constexpr auto kSumPowers = [](const auto& values) { return sum_powers<n>(values); };
+constexpr auto kSumPowers = [](const auto& values)
+                                PYCNN_INLINE_LAMBDA { return sum_powers<n>(values); };
 
 // Turns a run of cells' products into pixels, a tile at a time.
 template <int kSide>
@@ -153,22 +160,32 @@ void winograd(Share share, Images x, Window patches, Division division, Index ce
   CellWriter<side_of(kTaps)> writer(scratch, epilogue, layout, patches, height, width,
                                     panels.width);
 
-  bands.for_each(share.row(division.teams), [&](const Band& band) {
+  const Index matrix = panels.channels * panels.width,
+              rows_per_cell = side_of(kTaps) / (epilogue.mask ? 2 : 1);
+  Lookahead ahead;
+  bands.for_each(share.row(division.teams), [&](const Band& band, const Band& next) {
+    bands.request(ahead, Lookahead::kInput, next);
+    if (division.teams == 1)
+      epilogue.request(ahead, layout.place(next.first_image, next.first_row * rows_per_cell, 0),
+                       next.rows * rows_per_cell * layout.row, next.images, layout.image);
     for_each_run(share.column(division.teams), bands, band, corners, panels, cells, inputs,
                  [&](Index first, Index count, Index number) {
                    const Panel panel = panels[number];
                    for (Index product = 0; product < kProducts; ++product) {
+                     const Real* b = weights + (number * kProducts + product) * matrix;
+                     if (outgrows_cache(panels))
+                       ahead.request(Lookahead::kWeights, b + matrix, matrix);
                      multiply({.a = inputs.plane(product),
                                .rows = rows,
                                .steps = steps,
-                               .b = weights +
-                                    (number * kProducts + product) * panels.channels * panels.width,
+                               .b = b,
                                .b_stride = panels.width,
                                .c = products.plane(product),
                                .c_stride = products.row_stride,
                                .row_count = count,
                                .depth = panels.channels,
-                               .columns = round_up(panel.columns, kLanes)});
+                               .columns = round_up(panel.columns, kLanes)},
+                              ahead);
                    }
                    writer.write(products, band, first, count, panel);
                  });
@@ -192,30 +209,36 @@ void winograd_wgrad(Share share, Images x, Window patches, Division division, In
   const Index matrix = panels.channels * panels.width;
 
   bool begun = false;
-  bands.for_each(split, [&](const Band& band) {
+  Lookahead ahead;
+  bands.for_each(split, [&](const Band& band, const Band& next) {
     gradients.load(band);
-    for_each_run(
-        share.column(division.teams), bands, band, corners, panels, cells, inputs,
-        [&](Index first, Index count, Index number) {
-          const Panel panel = panels[number];
-          to_planes<kSide>(kEvaluate, gradients, {gradient_corners + first, size_t(count)},
-                           panel.channel, panel.columns, slopes);
-          for (Index product = 0; product < kProducts; ++product) {
-            multiply(
-                {.a = inputs.plane(product),
-                 .rows = rows,
-                 .steps = steps,
-                 .b = slopes.plane(product),
-                 .b_stride = slopes.row_stride,
-                 .c = partials +
-                      ((split.thread * panels.count() + number) * kProducts + product) * matrix,
-                 .c_stride = panels.width,
-                 .row_count = panels.channels,
-                 .depth = count,
-                 .columns = round_up(panel.columns, kLanes),
-                 .accumulate = begun || first > 0});
-          }
-        });
+    bands.request(ahead, Lookahead::kInput, next);
+    gradients.request(ahead, Lookahead::kGradient, next);
+    for_each_run(share.column(division.teams), bands, band, corners, panels, cells, inputs,
+                 [&](Index first, Index count, Index number) {
+                   const Panel panel = panels[number];
+                   to_planes<kSide>(kEvaluate, gradients, {gradient_corners + first, size_t(count)},
+                                    panel.channel, panel.columns, slopes);
+                   for (Index product = 0; product < kProducts; ++product) {
+                     Real* c =
+                         partials +
+                         ((split.thread * panels.count() + number) * kProducts + product) * matrix;
+                     if (outgrows_cache(panels))
+                       ahead.request(Lookahead::kWeights, c + matrix, matrix);
+                     multiply({.a = inputs.plane(product),
+                               .rows = rows,
+                               .steps = steps,
+                               .b = slopes.plane(product),
+                               .b_stride = slopes.row_stride,
+                               .c = c,
+                               .c_stride = panels.width,
+                               .row_count = panels.channels,
+                               .depth = count,
+                               .columns = round_up(panel.columns, kLanes),
+                               .accumulate = begun || first > 0},
+                              ahead);
+                   }
+                 });
     begun = true;
   });
 }

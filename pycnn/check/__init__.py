@@ -1,6 +1,6 @@
 """Checks a device's kernels against the reference."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,7 +8,6 @@ from pycnn.backends import Device
 from pycnn.check.cases import cases
 from pycnn.check.samples import sample
 from pycnn.check.verify import Mismatch, execute, verify
-from pycnn.dtypes import FLOATS, DType
 from pycnn.problems import ConvPass, Problem
 from pycnn.problems.conv import ALGORITHMS
 
@@ -16,7 +15,7 @@ __all__ = [
     "Mismatch",
     "Outcome",
     "cases",
-    "check_device",
+    "check_case",
     "execute",
     "sample",
     "variants",
@@ -49,19 +48,13 @@ def variants(device: Device, problem: Problem) -> dict[str, Problem]:
     return found
 
 
-def check_device(
-    device: Device, dtypes: Iterable[DType] = FLOATS, only: str = ""
-) -> Iterator[Outcome]:
-    """Runs each case whose name contains `only`, in every type and under every algorithm."""
-    for dtype in dtypes:
-        for case, problem in cases(dtype).items():
-            if only not in case:
-                continue
-            for algorithm, variant in variants(device, problem).items():
-                name = f"{case} {dtype} {algorithm}".strip()
-                try:
-                    verify(device, variant, device.plans(variant)[0])
-                except (Mismatch, RuntimeError) as failure:
-                    yield Outcome(name, str(failure))
-                else:
-                    yield Outcome(name, None)
+def check_case(device: Device, name: str, problem: Problem) -> Iterator[Outcome]:
+    """Runs one case under every algorithm, each by the planner's first choice."""
+    for algorithm, variant in variants(device, problem).items():
+        try:
+            verify(device, variant, device.plans(variant)[0])
+        except (Mismatch, RuntimeError) as failure:
+            error = str(failure)
+        else:
+            error = None
+        yield Outcome(f"{name} {algorithm}".strip(), error)

@@ -9,7 +9,7 @@ from pycnn import _native
 from pycnn import problems as p
 from pycnn.backends.cpu import CpuDevice, target
 from pycnn.backends.cpu.conv import im2col, sparse
-from pycnn.check import cases, check_device, execute, sample, variants, verify
+from pycnn.check import cases, check_case, execute, sample, variants, verify
 from pycnn.dtypes import HALVES, float32, float64
 from pycnn.reference.elementwise import OPS
 
@@ -27,7 +27,8 @@ def eager_threads(monkeypatch):
 
 @pytest.mark.parametrize("threads", [1, 3])
 def test_every_case(instruction_set, threads, eager_threads):
-    outcomes = check_device(CpuDevice(instruction_set, threads), [float32])
+    device = CpuDevice(instruction_set, threads)
+    outcomes = [each for case in cases(float32).items() for each in check_case(device, *case)]
     assert [outcome for outcome in outcomes if outcome.error] == []
 
 

@@ -1,0 +1,40 @@
+// Memory that a kernel will need next, fetched into the second-level cache a few lines at a time
+// between register tiles. Otherwise a kernel would wait for memory and compute by turns.
+#pragma once
+
+#include "simd.h"
+
+namespace VARIANT {
+
+class Lookahead {
+ public:
+  // Most urgent first. A new request replaces what is left of the last one of its kind.
+  enum Kind { kWeights, kInput, kGradient, kOutput, kGate, kKinds };
+
+  // Asks for `runs` runs of `length` elements that start `stride` apart.
+  void request(Kind kind, const Real* first, Index length, Index runs = 1, Index stride = 0) {
+    requests_[kind] = {first, 0, length, length > 0 ? runs : 0, stride};
+  }
+
+  void fetch(Index lines) {
+    constexpr Index kLine = 64 / sizeof(Real);
+    for (Request& r : requests_) {
+      for (; r.runs > 0; r.done = 0, r.run += r.stride, --r.runs) {
+        for (; r.done < r.length; r.done += kLine) {
+          if (lines-- == 0) return;
+          __builtin_prefetch(r.run + r.done, 0, 2);
+        }
+      }
+    }
+  }
+
+ private:
+  struct Request {
+    const Real* run;
+    Index done, length, runs, stride;
+  };
+
+  Request requests_[kKinds] = {};
+};
+
+}  // namespace VARIANT
