@@ -37,3 +37,7 @@ $(BIN)/python:
 .venv/dev-installed: pyproject.toml $(EXTENSION_SOURCES) | $(BIN)/python
 	$(BIN)/pip install --editable ".[dev]"
 	touch $@
+
+# Offline, with the installed Python: make gpu-report ARGS="--stages check,resnet50"
+gpu-report:
+	$(PYTHON) -m pycnn report --build $(ARGS)

@@ -158,6 +158,7 @@ _LAYERS = {
     "vgg16": _stages(128, 3, 224, (64, 128, 256, 512, 512)),
     "deepbench": _deepbench(),
     "untuned": _untuned(),
+    "tiny": [layer(2, 32, 8, 32, 3), layer(2, 1, 12, 8, 5)],
     "dense": [
         *_dense(64, 400, 120, 84, 10),
         *_dense(50, 3136, 1024, 10),

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from pycnn.cli import frame, training
+from pycnn.cli import bench, check, frame, info, report, show, training
 
 app = typer.Typer(
     help="Train, evaluate and benchmark convolutional nets on hand-written kernels.",
@@ -12,7 +12,16 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (training.train, training.evaluate, training.predict):
+for command in (
+    training.train,
+    training.evaluate,
+    training.predict,
+    show.show,
+    bench.bench,
+    check.check,
+    info.info,
+    report.report,
+):
     app.command()(command)
 
 

@@ -1,0 +1,126 @@
+"""Runs a case: every contender is checked, and those that pass race each other."""
+
+from collections.abc import Collection, Iterator
+from functools import partial
+from typing import NamedTuple, Self
+
+from pycnn.bench import contenders
+from pycnn.bench.cases import Case
+from pycnn.bench.contenders import Contender
+from pycnn.bench.nets import Step
+from pycnn.bench.programs import Results
+from pycnn.bench.results import Failure, Row, row_of, timed_row
+from pycnn.bench.timing import Timing, race
+from pycnn.bench.worker import Environment, Worker, WorkerError, settle
+from pycnn.reference import Values, relative_error
+
+# A peer must be right, but is not dropped for rounding more coarsely than pycnn allows itself.
+_PEER_LEEWAY = 5
+# Adam's first steps follow each gradient's sign, so rounding alone moves the loss a little.
+_PROGRESS_TOLERANCE = {"float32": 0.01, "tf32": 0.1, "float16": 0.25, "bfloat16": 0.25}
+
+
+class Standard(NamedTuple):
+    """The results that a contender must give, and who says so."""
+
+    source: str
+    values: Values
+
+    @classmethod
+    def set_by(cls, contender: Contender, results: Results) -> Self:
+        return cls(str(contender), {name: parts[0] for name, parts in results.items()})
+
+    def objection(self, case: Case, contender: Contender, results: Results) -> str | None:
+        ours = contender.library == "pycnn"
+        names = [name for name in self.values if ours or name in results]
+        if not names:
+            return "it gave nothing to check"
+        for name in names:
+            allowed = case.setup.tolerance * (1 if ours else _PEER_LEEWAY)
+            if isinstance(case, Step):
+                allowed = _PROGRESS_TOLERANCE[case.setup.precision] / (5 if name == "loss" else 1)
+            error = max(relative_error(part, self.values[name]) for part in results[name])
+            if not error <= allowed:
+                return f"{name} differs from {self.source} by {error:.1e} (limit {allowed:.0e})"
+        return None
+
+
+class Arena:
+    """Keeps one worker for each library and environment, from case to case."""
+
+    def __init__(self, torch_modes: Collection[str], rounds: int) -> None:
+        self._torch_modes = torch_modes
+        self._rounds = rounds
+        self._workers: dict[tuple[str, Environment], Worker] = {}
+        self._busy: Worker | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._close()
+
+    def run(self, case: Case, peers: Collection[str]) -> tuple[list[Row], list[Failure]]:
+        verdicts = dict(self._check(case, peers))
+        failures = [Failure.of(case, str(each), why) for each, why in verdicts.items() if why]
+        try:
+            rows = self._measure(case, [each for each, why in verdicts.items() if not why])
+            for worker in self._workers.values():
+                worker.call(contenders.finish)
+        except WorkerError as error:
+            rows = []
+            failures.append(Failure.of(case, "the race", str(error)))
+        if failures:
+            self._close()  # an error on a GPU poisons its process
+        return rows, failures
+
+    def _check(self, case: Case, peers: Collection[str]) -> Iterator[tuple[Contender, str | None]]:
+        """Each contender that has the op, with what is wrong with it, if anything."""
+        lineup = list(contenders.lineup(case, peers, self._torch_modes))
+        workers = [self._worker(contender) for contender in lineup]  # they start side by side
+        values, expected = case.prepare()
+        standard = Standard("the reference", expected) if expected else None
+        for contender, worker in zip(lineup, workers, strict=True):
+            try:
+                results = worker.call(contenders.start, contender, case, values)
+            except WorkerError as error:
+                yield contender, str(error)
+                continue
+            if results is not None:
+                standard = standard or Standard.set_by(contender, results)
+                yield contender, standard.objection(case, contender, results)
+
+    def _measure(self, case: Case, sound: list[Contender]) -> list[Row]:
+        rows = {each.name: row_of(case, each.name) for each in sound}
+        if not case.setup.simulated:
+            timings = self._race(case, sound)
+            for name, row in rows.items():
+                row |= timed_row(case, {c.mode: t for c, t in timings.items() if c.name == name})
+        for each in sound:
+            if each.library == "pycnn":
+                rows[each.name] |= self._worker(each).call(contenders.facts, each, case)
+        return list(rows.values())
+
+    def _race(self, case: Case, sound: list[Contender]) -> dict[Contender, Timing]:
+        for worker in {self._worker(each) for each in sound}:
+            worker.call(settle)
+        settle()
+        self._busy = None
+        return race({each: partial(self._seconds, case, each) for each in sound}, self._rounds)
+
+    def _seconds(self, case: Case, contender: Contender, calls: int) -> float:
+        worker = self._worker(contender)
+        if self._busy and self._busy is not worker and not case.setup.on_gpu:
+            self._busy.call(settle)
+        self._busy = worker
+        return worker.call(contenders.seconds, contender, calls)
+
+    def _worker(self, contender: Contender) -> Worker:
+        key = contender.library, contender.environment
+        if key not in self._workers:
+            self._workers[key] = Worker(contender.environment)
+        return self._workers[key]
+
+    def _close(self) -> None:
+        while self._workers:
+            self._workers.popitem()[1].close()

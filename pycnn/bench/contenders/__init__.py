@@ -1,0 +1,127 @@
+"""Who takes part in a case, and the functions through which a worker runs them."""
+
+import gc
+from collections.abc import Collection, Iterator
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from pycnn.bench import programs
+from pycnn.bench.cases import Case, Kernel, Layer
+from pycnn.bench.contenders.trials import Trial
+from pycnn.bench.nets import Step
+from pycnn.bench.programs import Results
+from pycnn.bench.worker import Environment
+from pycnn.problems import ConvPass
+from pycnn.reference import Values
+
+PEERS = ("torch", "numba", "numpy")
+TORCH_MODES = ("nchw", "channels-last", "compile")
+
+# PyTorch allocates every result afresh, and by default glibc returns large blocks to the system,
+# so each step would fault its pages in again. glibc reads this only as a process starts.
+_KEEP_PAGES = (
+    ("GLIBC_TUNABLES", "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=17179869184"),
+)
+
+
+class Contender(NamedTuple):
+    name: str  # a row of the results holds the fastest mode of each name
+    mode: str = ""
+    environment: Environment = ()
+
+    @property
+    def library(self) -> str:
+        return self.name.partition("-")[0]
+
+    def module(self) -> ModuleType:
+        return import_module(f"{__name__}.with_{self.library}")
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.mode}".strip()
+
+
+def require(peers: Collection[str], torch_modes: Collection[str]) -> None:
+    for what, names, known in (("peer", peers, PEERS), ("PyTorch mode", torch_modes, TORCH_MODES)):
+        if unknown := sorted(set(names) - set(known)):
+            raise ValueError(f"There is no {what} {unknown[0]!r}. Choose from {', '.join(known)}.")
+    for peer in peers:
+        if not find_spec(peer):
+            raise ImportError(f"The peer {peer} is not installed: pip install {peer}")
+
+
+def lineup(case: Case, peers: Collection[str], torch_modes: Collection[str]) -> Iterator[Contender]:
+    """The peers, then pycnn. Without a reference, the first is what the others must agree with."""
+    for peer in peers:
+        if peer == "torch":
+            yield from (Contender(peer, mode, _KEEP_PAGES) for mode in _modes(case, torch_modes))
+        elif isinstance(case, Kernel):
+            yield Contender(peer)
+    if isinstance(case, Step):
+        yield Contender("pycnn-eager", "eager")
+    if isinstance(case, Kernel):
+        yield Contender("pycnn")
+    elif isinstance(case, Layer) and not case.block:
+        yield Contender("pycnn", "eager")
+        for launcher in ("cupy", "native") if case.setup.on_gpu else ():
+            yield Contender(f"pycnn-{launcher}", "eager", (("PYCNN_LAUNCHER", launcher),))
+    else:
+        yield Contender("pycnn", "compiled")
+
+
+def _modes(case: Case, asked: Collection[str]) -> list[str]:
+    layouts = [mode for mode in asked if mode != "compile"]
+    if isinstance(case, Kernel):
+        return (layouts or ["channels-last"]) if _has_layout(case) else ["eager"]
+    if isinstance(case, Layer) and not case.block:
+        return layouts or ["channels-last"]
+    return [*layouts, *(f"{mode}+graph" for mode in asked)] if case.setup.on_gpu else list(asked)
+
+
+def _has_layout(case: Kernel) -> bool:
+    if isinstance(case.problem, ConvPass):
+        return not case.problem.shape.window.image == case.problem.shape.window.out == (1, 1)
+    return any(len(shape) == 4 for shape in case.shapes.values())
+
+
+def trial(contender: Contender, case: Case, values: Values) -> Trial | None:
+    """Runs a case once, in this process. None: the contender has no such op."""
+    if isinstance(case, Kernel):
+        return contender.module().kernel(case, values, contender.mode)
+    library = contender.module().Library(case.setup, contender.mode)
+    run, results = programs.checked(library, case, values)
+    return Trial(run, library.seconds, results)
+
+
+# What follows runs in a worker.
+_trials: dict[Contender, Trial] = {}
+
+
+def start(contender: Contender, case: Case, values: Values) -> Results | None:
+    """Gives a trial's results, and keeps it for timing."""
+    if contender.library == "torch":
+        contender.module().flush_denormals()
+    if started := trial(contender, case, values):
+        _trials[contender] = started
+    return started.results if started else None
+
+
+def facts(contender: Contender, case: Case) -> dict[str, Any]:
+    """How pycnn went about a case."""
+    return contender.module().facts(case, _trials[contender].run)
+
+
+def seconds(contender: Contender, calls: int) -> float:
+    run, clock, _ = _trials[contender]
+
+    def work() -> None:
+        for _ in range(calls):
+            run()
+
+    return clock(work)
+
+
+def finish() -> None:
+    _trials.clear()
+    gc.collect()

@@ -1,0 +1,156 @@
+"""PyTorch at its best settings. A mode is a layout or `compile`, with `+graph` for a CUDA graph."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from pycnn.bench import programs
+from pycnn.bench.cases import Kernel, Setup
+from pycnn.bench.contenders import torch_ops
+from pycnn.bench.contenders.trials import Trial, in_turn, wall_clock
+from pycnn.dtypes import HALVES, Array, bfloat16
+from pycnn.problems import MaxPoolGrad, PoolIndices
+from pycnn.reference import Values, solve
+
+_GRAPH_WARM_UP = 3
+
+
+def flush_denormals() -> None:
+    """They are slow on many processors. Threads inherit this, so it must come before any work."""
+    torch.set_flush_denormal(True)
+
+
+def kernel(case: Kernel, values: Values, mode: str) -> Trial | None:
+    if not torch_ops.has(case.problem):
+        return None
+    library = Library(case.setup, f"{mode}+graph" if case.setup.on_gpu else mode)
+    miniatures = {name: library.miniature(array) for name, array in values.items()}
+    if isinstance(case.miniature, MaxPoolGrad):
+        indices = solve(PoolIndices(case.miniature.shape), values)["indices"]
+        miniatures["mask"] = library.miniature(indices)
+
+    def solver() -> Any:
+        inputs = {
+            name: library.laid_out(_repeated(each, case.copies if case.is_repeated(name) else 1))
+            for name, each in miniatures.items()
+        }
+        return torch_ops.solver(case.problem, **inputs)
+
+    solvers = [solver() for _ in range(case.sets)]
+    results = {}
+    for name, output in solvers[0]().items():
+        stored = output.permute(0, 2, 3, 1) if output.ndim == 4 else output
+        ends = case.ends(name, stored.reshape(case.shapes[name]))
+        results[name] = [library.array(end).copy() for end in ends]
+    return Trial(library.whole(in_turn(case, solvers)), library.seconds, results)
+
+
+def _repeated(tensor: Any, copies: int) -> Any:
+    return torch.cat([tensor] * copies) if copies > 1 else tensor.clone()
+
+
+@cache
+def _prepare_gpu(device: str) -> None:
+    torch.cuda.set_device(device)
+    # The default stream cannot be captured, and autograd returns to the stream on which a tensor
+    # was made. So everything happens on one other stream.
+    torch.cuda.set_stream(torch.cuda.Stream())
+    torch.backends.cudnn.benchmark = True
+
+
+class Library(programs.Library):
+    nn = torch.nn
+
+    def __init__(self, setup: Setup, mode: str) -> None:
+        super().__init__(setup, mode)
+        self._format = torch.contiguous_format if mode.startswith("nchw") else torch.channels_last
+        self._trained: tuple[Any, Any] | None = None
+        if setup.on_gpu:
+            _prepare_gpu(setup.device)
+            arithmetic = "tf32" if setup.precision == "tf32" else "ieee"
+            torch.backends.cudnn.conv.fp32_precision = arithmetic
+            torch.backends.cuda.matmul.fp32_precision = arithmetic
+
+    def miniature(self, array: Array) -> Any:
+        """An operand on the device, with a stored (N, H, W, C) seen as (N, C, H, W)."""
+        return self.tensor(array.transpose(0, 3, 1, 2) if array.ndim == 4 else array)
+
+    def laid_out(self, tensor: Any) -> Any:
+        # Unlike `contiguous`, this settles the strides of a tensor with one channel too.
+        return tensor.clone(memory_format=self._format) if tensor.ndim == 4 else tensor
+
+    def tensor(self, array: Array, requires_grad: bool = False) -> Any:
+        if array.dtype == bfloat16:
+            host = torch.tensor(array.view(np.int16)).view(torch.bfloat16)
+        else:
+            host = torch.tensor(array)
+        return self.laid_out(host.to(self.setup.device)).requires_grad_(requires_grad)
+
+    def array(self, tensor: Any) -> Array:
+        host = tensor.detach().cpu()
+        if host.dtype == torch.bfloat16:
+            return host.view(torch.int16).numpy().view(bfloat16)
+        return host.numpy()
+
+    def place(self, model: Any) -> Any:
+        return model.to(self.setup.device, memory_format=self._format)
+
+    def adam(self, model: Any, rate: float) -> Any:
+        graphed = self.mode.endswith("+graph")
+        optimiser = torch.optim.Adam(model.parameters(), rate, fused=True, capturable=graphed)
+        self._trained = model, optimiser
+        return optimiser
+
+    def precision(self) -> AbstractContextManager[Any]:
+        if self.setup.dtype not in HALVES:
+            return nullcontext()
+        return torch.autocast("cuda", getattr(torch, self.setup.precision), cache_enabled=False)
+
+    def forward(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        if not self.mode.startswith("compile"):
+            return function
+        torch.compiler.reset()  # or, after eight cases, it would silently stop compiling
+        return torch.compile(function, dynamic=False)
+
+    def whole(self, program: Callable[..., Any], *inputs: Any) -> Callable[[], Any]:
+        run = partial(program, *inputs)
+        if not self.mode.endswith("+graph"):
+            return run
+        self._warm_up(run)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+            outputs = run()
+
+        def replay(keep_alive: object = run) -> Any:
+            graph.replay()
+            return outputs
+
+        return replay
+
+    def _warm_up(self, run: Callable[[], Any]) -> None:
+        """Compiles and tunes before a capture, and then undoes any training, in place."""
+        model, optimiser = self._trained or (torch.nn.Module(), None)
+        before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+        for _ in range(_GRAPH_WARM_UP):
+            run()
+        model.load_state_dict(before)
+        for state in optimiser.state.values() if optimiser else ():
+            for tensor in state.values():
+                tensor.zero_()
+
+    def seconds(self, work: Callable[[], object]) -> float:
+        if not self.setup.on_gpu:
+            return wall_clock(work)
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        work()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1000
+
+    def gpu_bytes(self) -> int:
+        return torch.cuda.memory_reserved()

@@ -1,0 +1,125 @@
+"""Results as text for the terminal, and as a roofline plot."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+from rich.table import Table
+
+from pycnn.bench.results import Row
+
+_WIDEST = 400
+
+
+def duration(seconds: float) -> str:
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
+    return f"{seconds * scale:.4g} {unit}"
+
+
+def _speedups(ratios: dict[str, float]) -> str:
+    return ", ".join(f"{ratio:.2f}x {peer}" for peer, ratio in ratios.items())
+
+
+def _modes(seconds: dict[str, float]) -> str:
+    ranked = sorted(seconds, key=seconds.__getitem__)
+    slower = ", ".join(f"{mode} {duration(seconds[mode])}" for mode in ranked[1:])
+    return f"{ranked[0]} ({slower})" if slower else ranked[0]
+
+
+def _mebibytes(count: int) -> str:
+    return f"{count / 2**20:.1f} MiB"
+
+
+# A row's key, with its heading and format. A column appears if any row has a value for it.
+_COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "name": ("case", str),
+    "pass": ("pass", str),
+    "contender": ("contender", str),
+    "seconds": ("median", duration),
+    "spread": ("spread", "{:.0%}".format),
+    "tflops": ("TFLOP/s", lambda value: f"{value:.3g}" if value else ""),
+    "gb_per_s": ("GB/s", "{:.1f}".format),
+    "roofline": ("roofline", "{:.0%}".format),
+    "cache": ("cache", str),
+    "speedup": ("speed-up", _speedups),
+    "launches": ("launches", str),
+    "instructions": ("warp instructions", "{:,}".format),
+    "mix": ("tensor-core", lambda mix: f"{mix.get('mma', 0) + mix.get('wgmma', 0):,}"),
+    "bank_conflicts": ("bank conflicts", "{:,}".format),
+    "global_sectors": ("sectors", "{:,}".format),
+    "global_bytes_used": ("bytes used", "{:,}".format),
+    "peak_bytes": ("peak above idle", _mebibytes),
+    "peak_over_torch": ("of torch's", "{:.2f}x".format),
+    "growth_bytes": ("growth", _mebibytes),
+    "steps": ("over steps", str),
+    "peer": ("against", str),
+    "cases": ("cases", str),
+    "geometric_mean": ("geometric mean", "{:.2f}x".format),
+    "minimum": ("minimum", "{:.2f}x".format),
+    "minimum_at": ("at", str),
+    "modes": ("mode", _modes),
+    "plan": ("plan", str),
+}
+_WORDS = ("name", "pass", "contender", "speedup", "peer", "minimum_at", "modes", "plan")
+
+
+def table(rows: Sequence[Row]) -> str:
+    """Rendered here, so that a narrow terminal or a pipe cuts no figure short."""
+    cells = [
+        {key: show(row[key]) for key, (_, show) in _COLUMNS.items() if key in row} for row in rows
+    ]
+    keys = [key for key in _COLUMNS if any(each.get(key) for each in cells)]
+    grid = Table(box=None, pad_edge=False)
+    for key in keys:
+        grid.add_column(_COLUMNS[key][0], justify="left" if key in _WORDS else "right")
+    for each in cells:
+        grid.add_row(*(each.get(key, "") for key in keys))
+    console = Console(width=_WIDEST, markup=False, color_system=None)
+    with console.capture() as captured:
+        console.print(grid)
+    return "\n".join(line.rstrip() for line in captured.get().splitlines())
+
+
+def paragraphs(report: dict[str, Any]) -> Iterator[str]:
+    heading = f"{report['hardware'].get('name', '')} ({report['device']}), {report['precision']}"
+    if roof := report["roofline"]:
+        heading += f"; measured roofline {roof['tflops']:.3g} TFLOP/s, {roof['gb_per_s']:.0f} GB/s"
+    yield heading
+    yield table(report["results"])
+    if len({row["name"] for row in report["results"]}) > 1 and report["summary"]:
+        yield f"\n{table(report['summary'])}"
+    yield from (f"Skipped {each}" for each in report["skipped"])
+    yield from (f"FAILED {each}" for each in report["failures"])
+
+
+def plot_roofline(report: dict[str, Any], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    roof = report["roofline"]
+    rows = [row for row in report["results"] if row.get("tflops")]
+    if not (roof and rows):
+        raise ValueError("Nothing that was timed has a place under a measured roofline.")
+    figure = Figure(figsize=(7.5, 5), layout="constrained")
+    axes = figure.subplots()
+    intensities = [1e3 * row["tflops"] / row["gb_per_s"] for row in rows]
+    ridge = 1e3 * roof["tflops"] / roof["gb_per_s"]
+    span = np.array([min(*intensities, ridge) / 2, ridge, max(*intensities, ridge) * 2])
+    label = f"measured roof: {roof['tflops']:.3g} TFLOP/s, {roof['gb_per_s']:.0f} GB/s"
+    axes.loglog(span, np.minimum(span / ridge, 1) * roof["tflops"], color="0.3", label=label)
+    for name in sorted({row["contender"] for row in rows}, key=lambda name: name != "pycnn"):
+        points = [
+            (x, r["tflops"])
+            for x, r in zip(intensities, rows, strict=True)
+            if r["contender"] == name
+        ]
+        axes.plot(*zip(*points, strict=True), "o" if name == "pycnn" else "x", label=name)
+    axes.set(
+        title=f"{report['kind']} in {report['precision']} on {report['hardware'].get('name', '')}",
+        xlabel="FLOP per byte",
+        ylabel="TFLOP/s, counting the plain algorithm's arithmetic",
+    )
+    axes.grid(alpha=0.3)
+    axes.legend(loc="lower right")
+    figure.savefig(path, dpi=130)

@@ -1,0 +1,94 @@
+"""Runs one stage in a process of its own, so that a fault or a hang costs that stage alone."""
+
+import json
+import os
+import signal
+import subprocess
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any
+
+from pycnn.bench.report.stages import Result, Stage
+
+_KEPT_CHARACTERS = 4000
+_SHORTEST_USEFUL_SECONDS = 10
+
+
+def run(stage: Stage, seconds_left: float, folder: Path, environment: dict[str, str]) -> Result:
+    """The stage's status, its result if it gave any, its goals, and its output if it went wrong."""
+    if stage.skipped:
+        return {"status": "skipped", "reason": stage.skipped}
+    if seconds_left < min(stage.limit, _SHORTEST_USEFUL_SECONDS):
+        return {"status": "not run", "reason": f"out of time; run it with --stages {stage.name}"}
+    started = time.monotonic()
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        code = _exit_code(stage, min(stage.limit, seconds_left), folder, environment, log)
+        log.seek(0)
+        output = log.read()
+    status = "passed" if code == 0 else "timed out" if code is None else "failed"
+    if refusal := next((words for words in stage.refusals if words in output), None):
+        return {"status": "skipped", "reason": refusal, "output": output[:_KEPT_CHARACTERS]}
+    result = _result(stage, output)
+    return {
+        "status": status,
+        "seconds": round(time.monotonic() - started, 1),
+        "command": stage.command,
+        "result": result,
+        "goals": _goals(stage, result, complete=status == "passed") if result else [],
+        **({} if status == "passed" else {"output": _excerpt(output)}),
+    }
+
+
+def _exit_code(
+    stage: Stage, limit: float, folder: Path, environment: dict[str, str], log: IO[str]
+) -> int | None:
+    process = subprocess.Popen(
+        stage.command,
+        cwd=folder,
+        env=environment | dict(stage.environment),
+        stdin=subprocess.DEVNULL,
+        stdout=log,
+        stderr=log,
+        start_new_session=True,
+    )
+    try:
+        return process.wait(limit)
+    except subprocess.TimeoutExpired:
+        return None
+    finally:
+        with suppress(ProcessLookupError):  # its workers and compilers must not outlive it
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def _result(stage: Stage, output: str) -> Result | None:
+    if stage.saves and stage.saves.exists():
+        return json.loads(stage.saves.read_bytes())
+    for line in reversed(output.splitlines()):
+        if line.startswith('{"'):
+            with suppress(ValueError):
+                return json.loads(line)
+    return None
+
+
+def _goals(stage: Stage, result: Result, complete: bool) -> list[dict[str, Any]]:
+    """A figure from part of a stage is shown, but neither meets nor misses its goal."""
+    measured = [(goal, goal.measure(result)) for goal in stage.goals]
+    return [
+        {
+            "goal": f"{goal.text}: {'at most' if goal.at_most else 'at least'} {goal.bound}",
+            "measured": value,
+            "met": goal.is_met(value) if complete else None,
+        }
+        for goal, value in measured
+        if value is not None
+    ]
+
+
+def _excerpt(output: str) -> str:
+    """The first error is often the cause, and the last lines say where things stopped."""
+    if len(output) <= 2 * _KEPT_CHARACTERS:
+        return output
+    return f"{output[:_KEPT_CHARACTERS]}\n[...]\n{output[-_KEPT_CHARACTERS:]}"

@@ -1,0 +1,84 @@
+"""`pycnn bench`"""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from pycnn.cli.frame import DeviceOption, JsonOption, emit
+from pycnn.terminal import note
+
+_SUITES = (
+    "Layers: small, models, a model's name, resnet50, vgg16, deepbench, untuned, dense, tiny. "
+    "Tensors: small, large, tiny. Steps: small, models, untuned."
+)
+
+
+def bench(
+    kind: Annotated[
+        str,
+        typer.Argument(help="conv, pool, relu, softmax, gemm, block, step, or ops for the rest."),
+    ] = "conv",
+    shape: Annotated[
+        str | None,
+        Option(help="n=6,c=21,h=19,w=23,k=35,r=3,s=5; also stride, pad, dilation, groups."),
+    ] = None,
+    suite: Annotated[str | None, Option(help=_SUITES, show_default="small")] = None,
+    model: Annotated[str, Option(help="For step: models, separated by commas.")] = "",
+    batch_size: Annotated[int | None, Option(min=1, help="For step.")] = None,
+    passes: Annotated[str, Option("--pass", help="Only these, such as forward,wgrad.")] = "",
+    algorithm: Annotated[str, Option(help="direct, im2col, implicit, winograd or wgmma.")] = "auto",
+    precision: Annotated[str, Option(help="float32, tf32, bfloat16 or float16.")] = "float32",
+    against: Annotated[
+        str | None, Option(help="torch,numba,numpy, or none.", show_default="torch, if installed")
+    ] = None,
+    torch_modes: Annotated[
+        str, Option(help="PyTorch's fastest of these counts; compile is slow to warm up.")
+    ] = "nchw,channels-last,compile",
+    cache: Annotated[str, Option(help="warm, or cold: kernels rotate through buffers.")] = "warm",
+    rounds: Annotated[int, Option(min=1, help="Turns for each contender.")] = 5,
+    roofline: Annotated[bool, Option(help="Measure the peak arithmetic and bandwidth.")] = True,
+    memory: Annotated[bool, Option("--memory", help="For step: memory instead of time.")] = False,
+    steps: Annotated[int, Option(min=1, help="For --memory: steps to watch for growth.")] = 10,
+    save: Annotated[Path | None, Option(help="Keep the JSON here, case by case.")] = None,
+    compare: Annotated[Path | None, Option(help="A saved run, to show speed-ups over.")] = None,
+    csv: Annotated[Path | None, Option(help="Write the rows here.")] = None,
+    plot: Annotated[Path | None, Option(help="Write a roofline plot here.")] = None,
+    device: DeviceOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Time kernels or training steps beside peers. Each is checked before it is timed."""
+    from pycnn.bench import catalogue, display, results
+    from pycnn.bench.session import Session, checked_setup
+
+    for path in filter(None, (save, csv, plot)):
+        if path.is_dir() or not path.parent.is_dir():
+            raise ValueError(f"{path} must be a file in a folder that exists.")
+    setup = checked_setup(device, precision, algorithm, cache)
+    cases = catalogue.cases(kind, setup, suite, shape, split(model), batch_size, split(passes))
+    if plot and (setup.simulated or not roofline or kind not in ("conv", "gemm", "block")):
+        raise ValueError("A roofline plot needs the roofline, and times of conv, gemm or block.")
+    if against is None:
+        against = "torch" if find_spec("torch") and not setup.simulated else "none"
+    peers = [] if against == "none" else split(against)
+    saved = results.read_saved(compare, kind, precision) if compare else ()
+    session = Session(kind, setup, peers, split(torch_modes), rounds, saved)
+    finished = session.run_memory(cases, steps) if memory else session.run(cases, roofline)
+    for count, case in enumerate(finished, 1):
+        note(f"[{count}/{len(cases) - len(session.skipped)}] {case.name} {case.pass_name}")
+        if save:
+            results.write_json(save, session.report())
+    report = session.report()
+    emit(report, as_json, *display.paragraphs(report))
+    if csv:
+        results.write_csv(csv, session.rows)
+    if plot:
+        display.plot_roofline(report, plot)
+    if session.failures:
+        raise typer.Exit(1)
+
+
+def split(text: str) -> list[str]:
+    return list(dict.fromkeys(text.replace(",", " ").split()))

@@ -1,0 +1,33 @@
+"""`pycnn show`"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from pycnn.cli.frame import DeviceOption, JsonOption, emit
+from pycnn.terminal import printable
+
+
+def show(
+    kind: Annotated[str, Argument(help="curves, confusion, filters, features, deconv or dream.")],
+    run: Annotated[Path, Argument(help="The folder that `pycnn train` wrote.")],
+    image: Annotated[
+        Path | None,
+        Argument(
+            help="For features, deconv and dream.", show_default="a test image; noise to dream"
+        ),
+    ] = None,
+    out: Annotated[Path | None, Option(help="The PNG.", show_default="RUN/KIND.png")] = None,
+    layer: Annotated[str | None, Option(help="For features, deconv and dream.")] = None,
+    size: Annotated[int, Option(min=64, max=4096, help="A dream's longer side.")] = 384,
+    steps: Annotated[int, Option(min=1, help="A dream's steps at each scale.")] = 15,
+    device: DeviceOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Draw a run's training, or what its net has learnt, as a PNG."""
+    from pycnn.show.runs import draw
+    from pycnn.train import Run
+
+    path = draw(kind, Run.load(run, device), image, out, layer, size, steps)
+    emit({"kind": kind, "out": path}, as_json, f"Wrote {printable(path)}")

@@ -1,0 +1,64 @@
+"""DeepDream: changes an image, from coarse to fine, so that a layer sees more of what it saw."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image
+
+import pycnn
+from pycnn import nn
+from pycnn.dtypes import Array, float32
+from pycnn.show.trunk import Trunk
+
+_OCTAVES, _OCTAVE_SCALE = 4, 1.4
+_STEP = 0.008  # of the range of a pixel, on average
+_JITTER = 16  # pixels
+
+
+def dream(
+    model: nn.Module,
+    pixels: Array,
+    mean: Sequence[float],
+    std: Sequence[float],
+    layer: str | None = None,
+    steps: int = 15,
+    seed: int = 0,
+) -> Array:
+    """Pixels (C, H, W) from 0 to 1, after `steps` of gradient ascent at each of four scales.
+
+    The model takes (pixels - mean) / std. By default the layer is its last stage but one.
+    """
+    trunk, rng = Trunk(model), np.random.default_rng(seed)
+    device = next(iter(model.parameters())).device
+    centre, scale = (np.array(each, float32)[:, None, None] for each in (mean, std))
+
+    def as_input(image: Array) -> pycnn.Tensor:
+        return pycnn.tensor(((image - centre) / scale)[None], device=device, requires_grad=True)
+
+    def slope(image: Array) -> Array:
+        """Of the layer's energy. A random shift keeps the net's strides from leaving a grid."""
+        shift = rng.integers(-_JITTER, _JITTER + 1, 2)
+        x = as_input(np.roll(image, shift, (1, 2)))
+        output = trunk.taps(x, layer)[-1].output
+        output.backward(output.detach())
+        assert x.grad is not None
+        return np.roll(x.grad.numpy()[0], -shift, (1, 2))
+
+    pixels = pixels.astype(float32)
+    if layer is None:
+        stages = trunk.chosen(as_input(pixels), None)
+        layer = stages[-2 if len(stages) > 3 else -1].name
+    detail = np.zeros_like(pixels)
+    for octave in reversed(range(_OCTAVES)):
+        size = [round(side / _OCTAVE_SCALE**octave) for side in pixels.shape[1:]]
+        base = _resized(pixels, *size)
+        image = base + _resized(detail, *size)
+        for _ in range(steps):
+            gradient = slope(image)
+            image = np.clip(image + _STEP * gradient / (np.abs(gradient).mean() or 1), 0, 1)
+        detail = image - base
+    return image
+
+
+def _resized(planes: Array, height: int, width: int) -> Array:
+    return np.stack([Image.fromarray(plane).resize((width, height)) for plane in planes])
