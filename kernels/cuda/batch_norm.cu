@@ -26,7 +26,7 @@ __global__ __launch_bounds__(kBlock) void moments(Lines<Index> lines, const T* x
   using L = Lanes<Real, kWidth>;
   using V = typename L::Vector;
   using Found = Tally<Real, kWidth>;
-  const Team<Index> team(lines);
+  const Team<Index> team(lines, false);
 
   V pivot(0), sum(0), squares(0);
   Real count = 0;
@@ -204,7 +204,7 @@ __global__ __launch_bounds__(kBlock) void normalise_backward_sums(
       return {dy + other.dy, tilt + other.tilt};
     }
   };
-  const Team<Index> team(lines);
+  const Team<Index> team(lines, false);
   const Index c = team.real ? team.line * kWidth : 0;
   const V mean = L::load(statistics.mean + c);
 

@@ -42,22 +42,30 @@ PYCNN_INLINE void in_batches(Index first, Index stride, Index end, Load load, Us
   }
 }
 
+// Shared memory for exchanges between warps; all reductions of one size use the same.
+template <int kWords, int kThreads>
+PYCNN_INLINE auto& notice_board() {
+  __shared__ unsigned words[kWords][kThreads];
+  return words;
+}
+
 template <class Index, int kMostThreads = kBlock>
 struct Team {
   Index line;
   int member;
   bool real;  // else the block has run out of lines, but this team must still join the barriers
 
-  PYCNN_INLINE explicit Team(const Lines<Index>& lines) : inner_(lines.inner) {
-    const int teams = blockDim.x / lines.team, thread = threadIdx.x;
-    low_bit_ = inner_ == 1 ? 1 : teams;
-    end_bit_ = low_bit_ * lines.team;
-    member = thread / low_bit_ & (lines.team - 1);
-    line = Index(blockIdx.x) * teams + (inner_ == 1 ? thread / lines.team : thread & (teams - 1));
+  // `row` says that inner is 1, which spares a division if it is known at compile time.
+  PYCNN_INLINE Team(const Lines<Index>& lines, bool row)
+      : inner_(row ? 1 : lines.inner), size_(lines.team) {
+    const int thread = threadIdx.x, team_bits = __popc(size_ - 1), teams = blockDim.x >> team_bits;
+    low_bit_ = row ? 1 : teams;
+    end_bit_ = low_bit_ * size_;
+    member = thread >> __popc(low_bit_ - 1) & (size_ - 1);
+    line = Index(blockIdx.x) * teams + (row ? thread >> team_bits : thread & (teams - 1));
     real = line < lines.count;
     origin_ = real ? line / inner_ * lines.length * inner_ + line % inner_ : 0;
     length_ = real ? lines.length : 0;
-    size_ = lines.team;
   }
 
   PYCNN_INLINE bool leads() const { return real && member == 0; }
@@ -79,7 +87,7 @@ struct Team {
   template <class V, class Combine = Sum>
   PYCNN_INLINE V reduce(V value, Combine combine = {}) const {
     constexpr int kWords = sizeof(V) / 4;
-    __shared__ unsigned posted[kWords][kMostThreads];
+    auto& posted = notice_board<kWords, kMostThreads>();
 #pragma unroll 1
     for (int bit = low_bit_; bit < end_bit_; bit *= 2) {
       auto other = bit_cast<Vec<unsigned, kWords>>(value);

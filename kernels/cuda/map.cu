@@ -43,26 +43,29 @@ struct View {
   }
 };
 
-// An argument is a view or a constant.
-template <class Real, int kWidth, class T, class Index, int kRank>
-PYCNN_INLINE Vec<Real, kWidth> argument(const View<const T, Index, kRank>& view,
-                                        const Coordinates<Index, kRank>& place, Index left) {
+// An argument is a view or a constant. Converting it is left until all have been asked for.
+template <int kWidth, class T, class Index, int kRank>
+PYCNN_INLINE Pack<T, kWidth> fetch(const View<const T, Index, kRank>& view,
+                                   const Coordinates<Index, kRank>& place, Index left) {
   const T* from = view.at(place);
-  if (kWidth == 1 || view.strides.along[kRank - 1] == 0) return Vec<Real, kWidth>(Real(*from));
-  return Lanes<Real, kWidth>::load(from, left);
+  if (kWidth > 1 && view.strides.along[kRank - 1] == 0)
+    return bit_cast<Pack<T, kWidth>>(Vec<T, kWidth>(*from));
+  return Pack<T, kWidth>::load(from, left);
 }
 
-template <class Real, int kWidth, class... Unused>
-PYCNN_INLINE Vec<Real, kWidth> argument(Real constant, const Unused&...) {
-  return Vec<Real, kWidth>(constant);
+template <int kWidth, class Real, class... Unused>
+PYCNN_INLINE Pack<Real, kWidth> fetch(Real constant, const Unused&...) {
+  return Pack<Real, kWidth>::of(Vec<Real, kWidth>(constant));
 }
 
 template <class Op, class Real, int kWidth, class... Arguments>
 PYCNN_INLINE Vec<Real, kWidth> lane_by_lane(const Arguments&... x) {
-  Vec<Real, kWidth> y;
+  return [](const auto&... values) {
+    Vec<Real, kWidth> y;
 #pragma unroll
-  for (int i = 0; i < kWidth; ++i) y[i] = Op::of(x[i]...);
-  return y;
+    for (int i = 0; i < kWidth; ++i) y[i] = Op::of(values[i]...);
+    return y;
+  }(x.template values<Real>()...);
 }
 
 template <class Op, class Real, int kWidth, class Y, class Index, int kRank, class... Arguments>
@@ -79,7 +82,7 @@ __global__ __launch_bounds__(kBlock) void map(Index size, Coordinates<Index, kRa
     rest /= shape.along[dim];
   }
   place.along[0] = rest;
-  const auto result = lane_by_lane<Op, Real, kWidth>(argument<Real, kWidth>(x, place, left)...);
+  const auto result = lane_by_lane<Op, Real, kWidth>(fetch<kWidth>(x, place, left)...);
   Lanes<Real, kWidth>::store(y.at(place), result, left);
 }
 

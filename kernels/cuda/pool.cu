@@ -1,42 +1,31 @@
-// Pooling of NHWC images, its gradients, and indexing by a max pool's indices.
+// Pooling of NHWC images with any window, its gradients, and indexing by a max pool's indices.
 // Threads   One for each pack of channels that is written. Gradients gather, so nothing is atomic.
 // Requires  channels % kWidth == 0.
-#include "flat.cuh"
+#include "pixels.cuh"
 
 #include "../common/pooling.h"
 
-template <class Index>
-struct Pixel {
-  Index at;     // of this thread's pack
-  Index image;  // of the same channels at the first pixel of this image on the pool's other side
-  int row, column;
-};
-
-// Calls visit(window, pixel) unless this thread is beyond the last of `size` elements.
+// Calls visit(window, pixel, image) for this thread's pixel of the pool's output, or of its input.
+// `image` is where the same channels start on the pool's other side.
 template <Window kWindow, bool kOutput, int kWidth, class Index, class Visit>
-PYCNN_INLINE void at_own_pixel(Index size, int channels, Visit visit) {
-  wait_for_earlier_kernels();
+PYCNN_INLINE void on_side(Index size, int channels, Visit visit) {
   constexpr Window window = kWindow;
   constexpr Axis rows = window.rows, cols = window.cols;
-  constexpr int kHeight = kOutput ? rows.out : rows.size, kAcross = kOutput ? cols.out : cols.size;
-  constexpr Index kOtherPixels =
-      kOutput ? Index(rows.size) * cols.size : Index(rows.out) * cols.out;
-  using Unsigned = Either<sizeof(Index) == 4, unsigned, unsigned long long>;
-
-  const Index at = thread_in_grid<Index>() * kWidth;
-  if (at >= size) return;
-  const Unsigned pixel = Unsigned(at) / unsigned(channels), row = pixel / kAcross;
-  const Index image =
-      Index(row / kHeight) * kOtherPixels * channels + (at - Index(pixel) * channels);
-  visit(window, Pixel<Index>{at, image, int(row % kHeight), int(pixel % kAcross)});
+  at_own_pixel<kOutput ? rows.out : rows.size, kOutput ? cols.out : cols.size, kWidth>(
+      size, channels, [&](const Pixel<Index>& own) {
+        visit(window, own,
+              place_in(own, kOutput ? rows.size : rows.out, kOutput ? cols.size : cols.out,
+                       channels));
+      });
 }
 
 template <class T, int kWidth, Window kWindow, class Index, class Mask>
 __global__ __launch_bounds__(kBlock) void max_pool(Index size, int channels, const T* x, T* y,
                                                    Mask* mask) {
-  at_own_pixel<kWindow, true, kWidth>(size, channels, [&](const Window& window, auto own) {
+  wait_for_earlier_kernels();
+  on_side<kWindow, true, kWidth>(size, channels, [&](auto& window, auto own, Index image) {
     const Lanes<Accumulator<T>, kWidth> lanes;
-    const auto best = max_pool_at(lanes, window, channels, x + own.image, own.row, own.column);
+    const auto best = max_pool_at(lanes, window, channels, x + image, own.row, own.column);
     lanes.store(y + own.at, best.value);
     lanes.store(mask + own.at, best.tap);
   });
@@ -45,37 +34,41 @@ __global__ __launch_bounds__(kBlock) void max_pool(Index size, int channels, con
 template <class T, int kWidth, Window kWindow, class Index, class Mask>
 __global__ __launch_bounds__(kBlock) void max_pool_backward(Index size, int channels, const T* dy,
                                                             const Mask* mask, T* dx) {
-  at_own_pixel<kWindow, false, kWidth>(size, channels, [&](const Window& window, auto own) {
+  wait_for_earlier_kernels();
+  on_side<kWindow, false, kWidth>(size, channels, [&](auto& window, auto own, Index image) {
     const Lanes<Accumulator<T>, kWidth> lanes;
-    lanes.store(dx + own.at, max_pool_grad_at(lanes, window, channels, dy + own.image,
-                                              mask + own.image, own.row, own.column));
+    lanes.store(dx + own.at, max_pool_grad_at(lanes, window, channels, dy + image, mask + image,
+                                              own.row, own.column));
   });
 }
 
 template <class T, int kWidth, Window kWindow, class Index>
 __global__ __launch_bounds__(kBlock) void avg_pool(Index size, int channels, const T* x, T* y,
                                                    int divisor) {
-  at_own_pixel<kWindow, true, kWidth>(size, channels, [&](const Window& window, auto own) {
+  wait_for_earlier_kernels();
+  on_side<kWindow, true, kWidth>(size, channels, [&](auto& window, auto own, Index image) {
     const Lanes<Accumulator<T>, kWidth> lanes;
     lanes.store(y + own.at,
-                avg_pool_at(lanes, window, channels, divisor, x + own.image, own.row, own.column));
+                avg_pool_at(lanes, window, channels, divisor, x + image, own.row, own.column));
   });
 }
 
 template <class T, int kWidth, Window kWindow, class Index>
 __global__ __launch_bounds__(kBlock) void avg_pool_backward(Index size, int channels, const T* dy,
                                                             T* dx, int divisor) {
-  at_own_pixel<kWindow, false, kWidth>(size, channels, [&](const Window& window, auto own) {
+  wait_for_earlier_kernels();
+  on_side<kWindow, false, kWidth>(size, channels, [&](auto& window, auto own, Index image) {
     const Lanes<Accumulator<T>, kWidth> lanes;
-    lanes.store(dx + own.at, avg_pool_grad_at(lanes, window, channels, divisor, dy + own.image,
-                                              own.row, own.column));
+    lanes.store(dx + own.at, avg_pool_grad_at(lanes, window, channels, divisor, dy + image, own.row,
+                                              own.column));
   });
 }
 
 template <Window kWindow, class Index, class Mask>
 __global__ __launch_bounds__(kBlock) void pool_indices(Index size, int channels, const Mask* mask,
                                                        long long* indices) {
-  at_own_pixel<kWindow, true, 1>(size, channels, [&](const Window& window, auto own) {
+  wait_for_earlier_kernels();
+  on_side<kWindow, true, 1>(size, channels, [&](auto& window, auto own, Index image) {
     indices[own.at] = pool_index(window, own.row, own.column, mask[own.at]);
   });
 }

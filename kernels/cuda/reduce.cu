@@ -71,7 +71,7 @@ __global__ __launch_bounds__(kBlock) void reduce(Lines<Index> lines, const T* x,
   wait_for_earlier_kernels();
   constexpr int kLines = kRow ? 1 : kWidth;
   using States = Vec<State, kLines>;
-  const Team<Index> team(lines);
+  const Team<Index> team(lines, kRow);
 
   States found(State::none());
   team.for_each([&](const auto& stop) { return Pack<T, kWidth>::load(x + stop.at * kWidth); },

@@ -5,11 +5,11 @@
 
 #include "../common/loss.h"
 
-// A long line leaves room for only one block in an SM, which must then be a large one.
+// A long row leaves room for only one block in an SM, which must then be a large one.
 constexpr int kWidestBlock = 1024;
 
-template <class Index>
-using WideTeam = Team<Index, kWidestBlock>;
+template <bool kRow>
+constexpr int kMostThreads = kRow ? kWidestBlock : kBlock;
 
 struct Larger {
   template <class V>
@@ -22,7 +22,7 @@ struct Larger {
 template <class T, class Real, int N>
 PYCNN_INLINE Vec<Real, N> exp_for(Vec<Real, N> x) {
 #pragma unroll
-  for (int i = 0; i < N; ++i) x[i] = kIsHalf<T> ? __expf(x[i]) : exp(x[i]);
+  for (int i = 0; i < N; ++i) x[i] = kIsHalf<T> ? quick_exp(x[i]) : exp(x[i]);
   return x;
 }
 
@@ -52,12 +52,12 @@ PYCNN_INLINE Normaliser<V> normaliser(const Passes& passes) {
 }
 
 template <class T, int kWidth, bool kRow, bool kHeld, class Index>
-__global__ __launch_bounds__(kWidestBlock) void softmax(Lines<Index> lines, const T* x, T* y,
-                                                        bool logarithm) {
+__global__ __launch_bounds__(kMostThreads<kRow>) void softmax(Lines<Index> lines, const T* x, T* y,
+                                                              bool logarithm) {
   wait_for_earlier_kernels();
   using Packed = Pack<T, kWidth>;
   using V = Vec<Accumulator<T>, kWidth>;
-  const WideTeam<Index> team(lines);
+  const Team<Index, kMostThreads<kRow>> team(lines, kRow);
   const auto passes = passes_over<kHeld>(
       team, [&](const auto& stop) { return Packed::load(x + stop.at * kWidth); });
 
@@ -70,16 +70,16 @@ __global__ __launch_bounds__(kWidestBlock) void softmax(Lines<Index> lines, cons
 }
 
 template <class T, int kWidth, bool kRow, bool kHeld, class Index>
-__global__ __launch_bounds__(kWidestBlock) void softmax_backward(Lines<Index> lines, const T* dy,
-                                                                 const T* y, T* dx,
-                                                                 bool logarithm) {
+__global__ __launch_bounds__(kMostThreads<kRow>) void softmax_backward(Lines<Index> lines,
+                                                                       const T* dy, const T* y,
+                                                                       T* dx, bool logarithm) {
   wait_for_earlier_kernels();
   using Packed = Pack<T, kWidth>;
   using V = Vec<Accumulator<T>, kWidth>;
   struct Both {
     Packed dy, y;
   };
-  const WideTeam<Index> team(lines);
+  const Team<Index, kMostThreads<kRow>> team(lines, kRow);
   const auto passes = passes_over<kHeld>(team, [&](const auto& stop) {
     return Both{Packed::load(dy + stop.at * kWidth), Packed::load(y + stop.at * kWidth)};
   });
@@ -95,15 +95,20 @@ __global__ __launch_bounds__(kWidestBlock) void softmax_backward(Lines<Index> li
   });
 }
 
+// The sum over all threads of the block, whose size is known only at run time.
+template <class Real>
+PYCNN_INLINE Real sum_over_block(Real value) {
+  return Team<int, kWidestBlock>({1, 0, 1, int(blockDim.x)}, true).reduce(Vec<Real, 1>(value))[0];
+}
+
 // The sum over all threads of the grid. True in the one thread that then holds it.
 template <class Real>
 PYCNN_INLINE bool sum_over_grid(Real& value, Real* partials, int* ticket) {
-  const WideTeam<int> block({int(gridDim.x), 0, 1, int(blockDim.x)});
 #pragma unroll 1
   for (bool whole = gridDim.x == 1;; whole = true) {
-    value = block.reduce(Vec<Real, 1>(value))[0];
-    if (whole) return block.leads();
-    if (block.leads()) partials[blockIdx.x] = value;
+    value = sum_over_block(value);
+    if (whole) return threadIdx.x == 0;
+    if (threadIdx.x == 0) partials[blockIdx.x] = value;
     if (!last_block_done(ticket, gridDim.x)) return false;
     value = 0;
     for (unsigned i = threadIdx.x; i < gridDim.x; i += blockDim.x) value += partials[i];
@@ -154,7 +159,7 @@ __global__ __launch_bounds__(kWidestBlock) void cross_entropy(
   using Packed = Pack<T, kWidth>;
   using L = Lanes<Real, kWidth>;
   using V = typename L::Vector;
-  const WideTeam<Index> team(lines), block({Index(gridDim.x), 0, 1, int(blockDim.x)});
+  const Team<Index, kWidestBlock> team(lines, true);
   const auto passes = passes_over<kHeld>(
       team, [&](const auto& stop) { return Packed::load(x + stop.at * kWidth); });
 
@@ -164,7 +169,7 @@ __global__ __launch_bounds__(kWidestBlock) void cross_entropy(
   if (criterion.total_weight)
     divisor = *criterion.total_weight;
   else if (criterion.reduction == Reduction::mean)
-    divisor = block.reduce(Vec<Real, 1>(labels.weigh(threadIdx.x, blockDim.x)))[0];
+    divisor = sum_over_block(labels.weigh(threadIdx.x, blockDim.x));
 
   const auto target = [&](Index position) {
     V hit;

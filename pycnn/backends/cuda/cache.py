@@ -22,20 +22,20 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
-def _path(kind: str, key: str) -> Path:
+def path_of(kind: str, key: str) -> Path:
     return folder() / kind / f"{key}.json.gz"
 
 
 def load(kind: str, key: str) -> Any:
     """The stored value, or None if it is missing or fails gzip's checksum."""
     with suppress(OSError, EOFError, zlib.error, ValueError):
-        return json.loads(gzip.decompress(_path(kind, key).read_bytes()))
+        return json.loads(gzip.decompress(path_of(kind, key).read_bytes()))
     return None
 
 
 def store(kind: str, key: str, value: Any) -> None:
     """Readers see the whole entry or none of it. A full or read-only disk stores nothing."""
-    path = _path(kind, key)
+    path = path_of(kind, key)
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as partial:

@@ -51,11 +51,12 @@ class Compiled(NamedTuple):
 
     @property
     def static_shared(self) -> int:
+        if self.cubin:
+            return self._reported(r"(\d+) bytes smem")
         declared = re.findall(
             r"^\s*\.shared \.align \d+ \.[a-z](\d+) [\w$]+(?:\[(\d+)\])?;", self.ptx, re.MULTILINE
         )
-        in_ptx = sum(int(bits) // 8 * int(count or 1) for bits, count in declared)
-        return self._reported(r"(\d+) bytes smem") if self.cubin else in_ptx
+        return sum(int(bits) // 8 * int(count or 1) for bits, count in declared)
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -80,13 +81,13 @@ def read_source(name: str) -> str:
 
 
 @functools.cache
-def _with_headers(name: str) -> dict[str, str]:
+def with_headers(name: str) -> dict[str, str]:
     """A file and all that it includes. NVRTC gets these very strings, so the key covers them."""
     files: dict[str, str] = {}
 
     def resolve(include: re.Match[str]) -> str:
         header = posixpath.normpath(posixpath.join(posixpath.dirname(name), include[1]))
-        files.update(_with_headers(header))
+        files.update(with_headers(header))
         return f'#include "{header}"'
 
     files[name] = _INCLUDE.sub(resolve, read_source(name))
@@ -94,7 +95,7 @@ def _with_headers(name: str) -> dict[str, str]:
 
 
 def _recipe(kernel: Kernel, target: str, cubin: bool) -> tuple[str, dict[str, str], list[str]]:
-    files = _with_headers(f"cuda/{kernel.source}") | _with_headers("cuda/signature.cuh")
+    files = with_headers(f"cuda/{kernel.source}") | with_headers("cuda/signature.cuh")
     virtual = target.replace("sm_", "compute_")
     output = [f"-arch={target}", "--ptxas-options=-v"] if cubin else [f"-arch={virtual}"]
     return _UNIT.format(**kernel._asdict()), files, [*_OPTIONS, *output]
@@ -112,7 +113,7 @@ def _output(program: Any, get_size: Callable[..., Any], get: Callable[..., Any])
     return bytes(buffer)
 
 
-def _run_nvrtc(kernel: Kernel, target: str, cubin: bool) -> dict[str, str]:
+def run_nvrtc(kernel: Kernel, target: str, cubin: bool) -> dict[str, str]:
     unit, files, options = _recipe(kernel, target, cubin)
     texts, names = ([each.encode() for each in column] for column in (files.values(), files))
     program = _checked(
@@ -142,7 +143,7 @@ def compile_kernel(kernel: Kernel, target: str, *, cubin: bool) -> Compiled:
     key = key_of(kernel, target, cubin)
     entry = cache.load("kernels", key)
     if entry is None:
-        entry = _run_nvrtc(kernel, target, cubin)
+        entry = run_nvrtc(kernel, target, cubin)
         cache.store("kernels", key, entry)
     return Compiled(key, **entry | {"cubin": base64.b64decode(entry["cubin"])})
 

@@ -57,6 +57,10 @@ class CudaDevice(Device):
         """In bytes."""
 
     @abstractmethod
+    def trusts_wgmma(self) -> bool:
+        """Whether `auto` may choose the convolutions that use Hopper's own instructions."""
+
+    @abstractmethod
     def _scratch(self, plans: Sequence[Plan]) -> list[list[Memory]]:
         """The scratch buffers of each of some plans that run one after another."""
 
@@ -76,7 +80,7 @@ class CudaDevice(Device):
             return [ops.plan(problem, self.arch)]
         from pycnn.backends.cuda import conv
 
-        offered, cap = conv.plans(problem, self.arch), self.arch.max_workspace
+        offered, cap = conv.plans(problem, self.arch, self.trusts_wgmma), self.arch.max_workspace
         if fitting := [plan for plan in offered if plan.workspace <= cap]:
             return fitting
         raise ValueError(

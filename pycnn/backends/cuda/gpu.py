@@ -104,6 +104,11 @@ class Gpu(CudaDevice):
             self._peak = max(self._peak, self._pool.total_bytes())
             return MemoryUse(self._pool.used_bytes(), self._peak)
 
+    def trusts_wgmma(self) -> bool:
+        from pycnn.backends.cuda.conv import self_test
+
+        return self_test.passed(self)
+
     def describe(self) -> dict[str, Any]:
         driver = self._cuda.runtime.driverGetVersion()
         return {

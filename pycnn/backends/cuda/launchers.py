@@ -23,7 +23,7 @@ _MAP_TYPES = {uint8: 0, int32: 3, int64: 5, float16: 6, float32: 7, float64: 8, 
 
 
 @cache
-def _context(ordinal: int) -> Any:
+def primary_context(ordinal: int) -> Any:
     """The GPU's primary context, which is CuPy's too."""
     return _native.cuda.Context(DRIVER, ordinal)
 
@@ -80,7 +80,7 @@ class CupyLauncher:
         return kernel
 
     def _encode(self, tensor_map: TensorMap, address: int) -> bytes:
-        return _context(self._ordinal).encode(_layout(tensor_map), address)
+        return primary_context(self._ordinal).encode(_layout(tensor_map), address)
 
 
 class NativeLauncher:
@@ -89,7 +89,7 @@ class NativeLauncher:
     name = "native"
 
     def __init__(self, ordinal: int) -> None:
-        self._context = _context(ordinal)
+        self._context = primary_context(ordinal)
 
     def load(self, bindings: Sequence[Binding]) -> Program:
         launches = _native.cuda.LaunchList(self._context)

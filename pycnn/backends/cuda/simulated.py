@@ -124,6 +124,9 @@ class SimulatedGpu(CudaDevice):
     def memory_use(self) -> MemoryUse:
         return MemoryUse(self._in_use, self._peak)
 
+    def trusts_wgmma(self) -> bool:
+        return True
+
     def describe(self) -> dict[str, Any]:
         return {"name": f"simulated {self.arch.name}"} | super().describe()
 

@@ -19,11 +19,11 @@ if TYPE_CHECKING:
     from pycnn.backends.cuda.device import CudaDevice
 
 # Inputs repeat this many random numbers: a prime, so that no wrong stride lands on equal values.
-_PERIOD = 65_521
+PERIOD = 65_521
 # Rounding may break a pool's near ties either way. A wrong mask differs far more often.
 _MOST_MASK_CHANGES = 0.05
 # A graph is timed, so that launches cost what they will in a compiled step.
-_GRAPH_SECONDS, _MOST_REPEATS, _REPLAYS = 1e-3, 32, 3
+_GRAPH_SECONDS, MOST_REPEATS, _REPLAYS = 1e-3, 32, 3
 
 
 class Trial:
@@ -46,7 +46,7 @@ class Trial:
                 error = self._measure("mean", "ne", operand, got, expected)
                 allowed = _MOST_MASK_CHANGES
             if not error <= allowed:
-                return f"{operand.name} is off by {error:.1e}, where {allowed:.0e} is allowed"
+                return f"{operand.name} is off by {error:.1e} from the direct kernel's"
         return None
 
     def seconds(self, plan: Plan) -> float:
@@ -59,11 +59,11 @@ class Trial:
             return min(device.seconds(replay) for _ in range(_REPLAYS)) / repeats
 
         once = fastest(1)
-        repeats = min(_MOST_REPEATS, int(_GRAPH_SECONDS / max(once, 1e-6)))
+        repeats = min(MOST_REPEATS, int(_GRAPH_SECONDS / max(once, 1e-6)))
         return fastest(repeats) if repeats > 1 else once
 
     def _random(self, operand: Operand, rng: np.random.Generator) -> Memory:
-        period, dtype = min(operand.size, _PERIOD), operand.dtype
+        period, dtype = min(operand.size, PERIOD), operand.dtype
         values = rng.standard_normal(period) if dtype in FLOATS else rng.integers(0, 4, period)
         if operand.name == "w":
             values = values / sqrt(prod(operand.shape[1:]))  # or an activation would saturate

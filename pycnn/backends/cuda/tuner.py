@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from pycnn.backends.cuda import cache, compiler
+from pycnn.backends.cuda.binding import LaunchError
 from pycnn.backends.cuda.launch import Plan
 from pycnn.backends.cuda.trial import Trial
 from pycnn.problems import ConvPass, Problem
@@ -89,7 +90,7 @@ class Tuner:
         plain = self._plain(problem)
         self._device.compile([*shortlist, plain])
         try:
-            seconds = self._time(Trial(self._device, problem, plain), shortlist)
+            seconds = _timings(Trial(self._device, problem, plain), shortlist)
         except MemoryError:
             return shortlist[0]  # a trial needs copies of the operands; the work itself may fit
         if not seconds:
@@ -97,16 +98,19 @@ class Tuner:
         cache.store("tuning", self._key(problem, shortlist), seconds)
         return min(shortlist, key=lambda plan: seconds.get(plan.name, float("inf")))
 
-    def _time(self, trial: Trial, shortlist: list[Plan]) -> dict[str, float]:
-        seconds = {}
-        for plan in shortlist:
-            if difference := trial.difference(plan):
-                warnings.warn(
-                    f"The plan {plan.name} is dropped for {trial.problem}: beside the direct "
-                    f"kernel, {difference}. Please report this.",
-                    RuntimeWarning,
-                    stacklevel=2,
-                )
-            else:
-                seconds[plan.name] = trial.seconds(plan)
-        return seconds
+
+def _timings(trial: Trial, shortlist: list[Plan]) -> dict[str, float]:
+    seconds = {}
+    for plan in shortlist:
+        try:
+            objection = trial.difference(plan)
+        except (compiler.CompileError, LaunchError) as error:
+            objection = str(error)
+        if objection:
+            message = (
+                f"The plan {plan.name} is dropped for {trial.problem}, which is worth reporting"
+            )
+            warnings.warn(f"{message}: {objection}", RuntimeWarning, stacklevel=2)
+        else:
+            seconds[plan.name] = trial.seconds(plan)
+    return seconds

@@ -13,8 +13,8 @@ BATCH = 4  # the loads that a thread has in flight at once
 _CACHE_LINE = 128
 # Enough to fill the memory pipeline. More would only lengthen the last block's sum of partials.
 _BLOCKS_PER_SM = 4
-# What reductions across warps take beside the held packs: four arrays of a double for each thread.
-_STATIC_SHARED = 32 * KIB
+# The most that reductions across warps take, beside the held packs.
+_STATIC_SHARED = 8 * KIB
 
 
 def power_of_two(at_least: int) -> int:

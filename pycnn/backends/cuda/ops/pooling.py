@@ -1,12 +1,13 @@
-"""Plans for pooling, Scatter and Take: kernels/cuda/pool.cu."""
+"""Plans for pooling, Scatter and Take: kernels/cuda/pool.cu and small_pool.cu."""
 
 from dataclasses import replace
+from math import prod
 
 from pycnn.backends.cuda.arch import Arch
 from pycnn.backends.cuda.launch import Launch, Plan
 from pycnn.backends.cuda.ops.base import flat, in_turn, index_type, pack_width, plan, pointers
 from pycnn.backends.cuda.ops.rows import reduction
-from pycnn.backends.plan import Pointer
+from pycnn.backends.plan import Pointer, ceil_div, pointer_to
 from pycnn.dtypes import int32, int64
 from pycnn.problems import (
     AvgPool,
@@ -30,8 +31,13 @@ _KERNELS = {
 }
 
 
+Pool = MaxPool | MaxPoolGrad | AvgPool | AvgPoolGrad
+# Beyond this many packs, a window or a cell no longer fits in a thread's registers.
+_MOST_PACKS = 9
+
+
 @plan.register
-def _pool(problem: MaxPool | MaxPoolGrad | AvgPool | AvgPoolGrad, arch: Arch) -> Plan:
+def _pool(problem: Pool, arch: Arch) -> Plan:
     n, c, window = problem.shape
     if isinstance(problem, AvgPool) and all(
         axis.out == 1 and axis.taps == axis.size and not axis.pad for axis in window
@@ -40,13 +46,34 @@ def _pool(problem: MaxPool | MaxPoolGrad | AvgPool | AvgPoolGrad, arch: Arch) ->
         divisor = problem.divisor if isinstance(problem.divisor, int) else window.taps
         total = Reduce(n, window.taps, c, problem.dtype, "sum")
         return reduction(total, problem.dtype, divisor, arch)
+    cell = prod(axis.stride for axis in window)
+    dilated = any(axis.dilation > 1 for axis in window)
+    small = window.taps <= _MOST_PACKS and 0 < cell <= _MOST_PACKS and not dilated
+    return in_turn(_small_window(problem, arch) if small else _any_window(problem, arch))
+
+
+def _any_window(problem: Pool, arch: Arch) -> Launch:
+    _, c, window = problem.shape
     width, size = pack_width(problem.dtype, c), problem.outputs[0].size
     constants = (problem.dtype, width, window, index_type(problem, arch))
     args = (size, c, *(Pointer(operand.name) for operand in problem.operands))
     kernel = _KERNELS[type(problem)]
     if isinstance(problem, AvgPool | AvgPoolGrad):
-        return in_turn(flat(kernel, constants, (*args, problem.divisor_code), size // width))
-    return in_turn(flat(kernel, (*constants, problem.shape.mask.dtype), args, size // width))
+        return flat(kernel, constants, (*args, problem.divisor_code), size // width)
+    return flat(kernel, (*constants, problem.shape.mask.dtype), args, size // width)
+
+
+def _small_window(problem: Pool, arch: Arch) -> Launch:
+    n, c, window = problem.shape
+    kernel, size = "small_pool:small_pool", problem.outputs[0].size
+    if isinstance(problem, MaxPoolGrad | AvgPoolGrad):
+        kernel += "_backward"
+        size = n * c * prod(ceil_div(axis.size + axis.pad, axis.stride) for axis in window)
+    width, mask = pack_width(problem.dtype, c), pointer_to(problem, "mask")
+    index = arch.index_type(size, *(operand.size for operand in problem.operands))
+    divisor = problem.divisor_code if isinstance(problem, AvgPool | AvgPoolGrad) else 0
+    args = (size, c, *pointers(problem.inputs[0].name, problem.outputs[0].name), mask, divisor)
+    return flat(kernel, (problem.dtype, width, window, index, bool(mask)), args, size // width)
 
 
 @plan.register

@@ -1,0 +1,139 @@
+"""The functions of a stand-in for libcuda.so.1, as cuda.h describes them at version 12000."""
+
+import ctypes
+from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_uint, c_uint64, c_void_p
+
+import numpy as np
+from stand_in_cupy import CUDARuntimeError
+
+from pycnn import sim
+from pycnn.backends.cuda.signature import read_signature
+from pycnn.dtypes import bfloat16, float16, float32
+
+INVALID_VALUE, LAUNCH_FAILED = 1, 719
+ERROR_NAMES = {
+    INVALID_VALUE: b"CUDA_ERROR_INVALID_VALUE",
+    LAUNCH_FAILED: b"CUDA_ERROR_LAUNCH_FAILED",
+}
+MAX_DYNAMIC_SHARED_SIZE_BYTES, PROGRAMMATIC_STREAM_SERIALIZATION = 8, 6
+FIRST_CONTEXT = 0x1000
+
+
+class Attribute(ctypes.Structure):
+    _fields_ = (("id", c_int), ("padding", c_int), ("value", c_int * 16))
+
+
+class Config(ctypes.Structure):
+    _fields_ = (
+        *(("grid", c_uint * 3), ("block", c_uint * 3), ("shared", c_uint), ("stream", c_void_p)),
+        *(("attributes", POINTER(Attribute)), ("count", c_uint)),
+    )
+
+
+def exported(*types):
+    def mark(method):
+        method.types = types
+        return method
+
+    return mark
+
+
+class Driver:
+    def __init__(self, machine, library):
+        self.machine, self.initialised = machine, False
+        self.modules, self.functions, self.callbacks = [], [], []
+        self.find = CFUNCTYPE(c_void_p, c_char_p, c_int)(self._find)
+        slot = c_void_p.in_dll(ctypes.CDLL(library), "find_callback")
+        slot.value = ctypes.cast(self.find, c_void_p).value
+
+    def _find(self, name, version):
+        method = getattr(self, name.decode(), None)
+        if method is None or version != 12000:
+            return None
+
+        def call(*args):
+            try:
+                method(*args)
+            except CUDARuntimeError:
+                return INVALID_VALUE
+            except Exception as error:  # it cannot pass through C
+                print(f"{name}: {error!r}")
+                return LAUNCH_FAILED
+            return 0
+
+        self.callbacks.append(CFUNCTYPE(c_int, *method.types)(call))
+        return ctypes.cast(self.callbacks[-1], c_void_p).value
+
+    @exported(c_uint)
+    def cuInit(self, flags):
+        self.initialised = flags == 0
+
+    @exported(POINTER(c_int))
+    def cuDriverGetVersion(self, version):
+        version[0] = self.machine.driver_version
+
+    @exported(c_int, POINTER(c_char_p))
+    def cuGetErrorName(self, error, name):
+        name[0] = ERROR_NAMES[error]
+
+    @exported(POINTER(c_int), c_int)
+    def cuDeviceGet(self, device, ordinal):
+        assert self.initialised
+        device[0] = ordinal
+
+    @exported(POINTER(c_void_p), c_int)
+    def cuDevicePrimaryCtxRetain(self, context, device):
+        context[0] = FIRST_CONTEXT + device
+
+    @exported(POINTER(c_void_p))
+    def cuCtxGetCurrent(self, context):
+        context[0] = None if self.machine.context is None else FIRST_CONTEXT + self.machine.context
+
+    @exported(c_void_p)
+    def cuCtxSetCurrent(self, context):
+        self.machine.context = context and context - FIRST_CONTEXT
+
+    @exported(POINTER(c_void_p), c_void_p)
+    def cuModuleLoadData(self, module, image):
+        assert self.machine.context is not None
+        # An ELF header comes first, and says where the file ends.
+        header = ctypes.string_at(image, 64)
+        same = (cubin for cubin in self.machine.cubins if cubin.startswith(header))
+        self.modules.append(next(c for c in same if ctypes.string_at(image, len(c)) == c))
+        module[0] = len(self.modules)
+
+    @exported(POINTER(c_void_p), c_void_p, c_char_p)
+    def cuModuleGetFunction(self, function, module, name):
+        self.functions.append(self.machine.load(self.modules[module - 1], name.decode()))
+        function[0] = len(self.functions)
+
+    @exported(c_void_p, c_int, c_int)
+    def cuFuncSetAttribute(self, function, attribute, value):
+        assert attribute == MAX_DYNAMIC_SHARED_SIZE_BYTES
+        self.machine.allow_shared(self.functions[function - 1], value)
+
+    @exported(POINTER(Config), c_void_p, POINTER(c_void_p), c_void_p)
+    def cuLaunchKernelEx(self, config, handle, pointers, extra):
+        assert self.machine.context is not None and extra is None
+        config, function = config[0], self.functions[handle - 1]
+        attributes = {each.id: each.value[0] for each in config.attributes[: config.count]}
+        overlap = bool(attributes.pop(PROGRAMMATIC_STREAM_SERIALIZATION, 0))
+        assert not attributes and (self.machine.arch.capability >= 90 or not overlap)
+        sizes = read_signature(function.compiled.ptx).sizes
+        parameters = [ctypes.string_at(pointers[i], size) for i, size in enumerate(sizes)]
+        shape = tuple(config.grid), tuple(config.block)
+        self.machine.launch(
+            "native", function, *shape, parameters, config.shared, config.stream or 0, overlap
+        )
+
+    @exported(
+        *(c_void_p, c_int, c_uint, c_void_p, POINTER(c_uint64), POINTER(c_uint64)),
+        *(POINTER(c_uint), POINTER(c_uint), c_int, c_int, c_int, c_int),
+    )
+    def cuTensorMapEncodeTiled(self, out, kind, rank, address, dims, strides, box, steps, *modes):
+        interleave, swizzle, _, fill = modes
+        assert out % 64 == 0 and interleave == fill == 0
+        dtype = {6: float16, 7: float32, 9: bfloat16}[kind]
+        layout = dims[:rank], strides[: rank - 1], box[:rank], steps[:rank]
+        encoded = sim.TensorMap(address, dtype, *layout, (0, 32, 64, 128)[swizzle]).encode()
+        ctypes.memmove(out, np.array(encoded).tobytes(), 128)

@@ -1,0 +1,129 @@
+"""The tuner, on the stand-in GPU, whose time is the number of instructions run."""
+
+from dataclasses import replace
+
+import pytest
+
+from pycnn.backends.cuda import cache, conv, open_device, ops, trial
+from pycnn.check import verify
+from pycnn.dtypes import float32, uint8
+from pycnn.problems import Conv, ConvShape, Epilogue, Map, Operand, View
+
+PROBLEM = Conv(ConvShape.checked((1, 2, 6, 6), (4, 2, 3, 3)), float32, epilogue=Epilogue(pool=True))
+
+
+def followed_by(plan, op, operand, constant, arch):
+    view = View(operand.dtype, operand.size, (1,))
+    (launch,) = ops.plan(Map(op, (operand.size,), (view, constant), view), arch).launches
+    spoil = launch.renamed({"x0": operand.name, "y": operand.name})
+    return replace(plan, launches=(*plan.launches, spoil))
+
+
+@pytest.fixture
+def offer(machine, monkeypatch, tmp_path):
+    """`offer(names)` opens a GPU that has those variations of the direct plan to choose from."""
+    plain = conv.plans(replace(PROBLEM, algorithm="direct"), machine.arch)[0]
+    variations = {
+        "fast": plain,
+        "slow": replace(plain, launches=plain.launches * 2),
+        "idle": replace(plain, launches=()),
+        "inexact": followed_by(plain, "mul", PROBLEM.operand("y"), 1.001, machine.arch),
+        "bad_mask": followed_by(plain, "mul", PROBLEM.operand("mask"), 0, machine.arch),
+        "unfit": replace(plain, launches=(replace(plain.launches[0], shared=2**20),)),
+        "roomy": replace(plain, scratch=(*plain.scratch, Operand("spare", (2**20,), uint8))),
+    }
+    path_of = cache.path_of  # kernels stay in the usual cache, so that they compile only once
+    monkeypatch.setattr(
+        cache,
+        "path_of",
+        lambda kind, key: tmp_path / key if kind == "tuning" else path_of(kind, key),
+    )
+    monkeypatch.setattr(trial, "PERIOD", 31)
+    monkeypatch.setattr(trial, "MOST_REPEATS", 2)
+
+    def open_with(*names):
+        offered = [replace(variations[name], name=name) for name in names]
+        monkeypatch.setattr(
+            conv, "plans", lambda problem, *_: offered if problem.algorithm == "auto" else [plain]
+        )
+        return open_device("cuda:0")
+
+    return open_with
+
+
+def test_the_fastest_wins_and_is_remembered(offer, machine):
+    gpu = offer("slow", "fast")
+    verify(gpu, PROBLEM)
+    assert gpu.tuner.choices == {repr(PROBLEM): "fast"}
+    timings = gpu.tuner.timings(PROBLEM)
+    assert timings["slow"] == pytest.approx(2 * timings["fast"])
+    machine.launches.clear()
+    assert offer("slow", "fast").plan(PROBLEM).name == "fast"
+    assert not machine.launches
+
+
+def test_a_damaged_record_is_tuned_again(offer, tmp_path):
+    offer("slow", "fast").plan(PROBLEM)
+    (record,) = tmp_path.iterdir()
+    record.write_bytes(record.read_bytes()[:-9])
+    gpu = offer("slow", "fast")
+    assert not gpu.tuner.timings(PROBLEM)
+    assert gpu.plan(PROBLEM).name == "fast" and gpu.tuner.timings(PROBLEM)
+
+
+def test_a_record_does_not_outlive_a_change_of_kernel(offer, edit_source):
+    offer("slow", "fast").plan(PROBLEM)
+    edit_source("common/window.h", "#pragma once", "#pragma once\n")
+    assert not offer("slow", "fast").tuner.timings(PROBLEM)
+
+
+@pytest.mark.parametrize(
+    ("name", "output"), [("idle", "y"), ("inexact", "y"), ("bad_mask", "mask")]
+)
+def test_a_wrong_plan_is_dropped_by_name(offer, name, output):
+    with pytest.warns(RuntimeWarning, match=f"{name} is dropped .* {output} is off"):
+        assert offer(name, "slow").plan(PROBLEM).name == "slow"
+
+
+def test_a_plan_that_cannot_be_launched_is_dropped(offer):
+    with pytest.warns(RuntimeWarning, match=r"unfit is dropped .* shared memory"):
+        assert offer("unfit", "slow").plan(PROBLEM).name == "slow"
+
+
+def test_if_all_are_wrong_the_direct_kernel_runs(offer):
+    with pytest.warns(RuntimeWarning):
+        verify(offer("idle", "inexact"), PROBLEM)
+
+
+def test_with_one_candidate_nothing_is_timed(offer, machine, monkeypatch):
+    monkeypatch.setenv("PYCNN_TUNE", "1")
+    assert offer("slow", "fast").plan(PROBLEM).name == "slow"
+    assert not machine.launches
+
+
+def test_without_memory_for_a_trial_the_cost_model_decides(offer, machine):
+    gpu = offer("slow", "roomy")
+    machine.memory_limit = 2**19
+    assert gpu.plan(PROBLEM).name == "slow"
+
+
+def test_a_choice_can_be_forced_and_restored(offer, machine):
+    gpu = offer("fast", "slow")
+    gpu.tuner.force(PROBLEM, "slow")
+    assert gpu.plan(PROBLEM).name == "slow"
+    later = offer("fast", "slow")
+    later.tuner.restore(gpu.tuner.choices)
+    assert later.plan(PROBLEM).name == "slow" and not machine.launches
+    gpu.tuner.force(PROBLEM, None)
+    assert gpu.plan(PROBLEM).name == "fast"
+    with pytest.raises(ValueError, match=r"no plan 'best'.*\['fast', 'slow'\]"):
+        gpu.tuner.force(PROBLEM, "best")
+
+
+def test_the_workspace_cap_removes_plans(offer, monkeypatch):
+    gpu = offer("roomy", "slow")
+    gpu.cap_workspace(2**19)
+    assert [plan.name for plan in gpu.plans(PROBLEM)] == ["slow"]
+    monkeypatch.setenv("PYCNN_WORKSPACE_MIB", "0")
+    with pytest.raises(ValueError, match="Raise it with PYCNN_WORKSPACE_MIB"):
+        offer("roomy").plans(PROBLEM)
