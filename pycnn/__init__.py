@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from pycnn.autograd import Function, gradcheck
 from pycnn.backends import get_device as device
+from pycnn.compile import compile
 from pycnn.core import Tensor
 from pycnn.core.context import enable_grad, is_grad_enabled, no_grad
 from pycnn.core.creation import (

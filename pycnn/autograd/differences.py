@@ -10,7 +10,7 @@ from pycnn.core.context import enable_grad, no_grad
 from pycnn.core.creation import tensor
 from pycnn.dtypes import Array, float64
 
-# Each input element is moved in turn, and the outputs are compared along this many directions.
+# Changes of the outputs are compared along this many random directions.
 _DIRECTIONS = 2
 
 
@@ -50,10 +50,12 @@ def gradcheck(
     atol: float = 1e-7,
     rtol: float = 1e-5,
     raise_exception: bool = True,
+    fast_mode: bool = False,
 ) -> bool:
     """Checks the gradient of `func(*inputs)` for every element of each input that requires one.
 
     Those inputs must be float64. The bounds are tighter than PyTorch's, to catch a 0.1% error.
+    `fast_mode` moves each input along a few random directions, rather than element by element.
     """
     args = _listed(inputs)
     varied = {at: x for at, x in enumerate(args) if isinstance(x, Tensor) and x.requires_grad}
@@ -67,18 +69,21 @@ def gradcheck(
     rng = np.random.default_rng(0)
     directions = [rng.standard_normal((_DIRECTIONS, *y.shape)) for y in outputs]
     analytic = _by_tape(outputs, list(varied.values()), directions)
-    for (at, x), got in zip(varied.items(), analytic, strict=True):
-        expected = _by_differences(func, args, x, directions, eps)
+    for (at, x), table in zip(varied.items(), analytic, strict=True):
+        moves = rng.standard_normal((_DIRECTIONS, x.numel())) if fast_mode else None
+        got = table if moves is None else np.inner(table, moves)
+        expected = _by_differences(func, args, x, moves, directions, eps)
         wrong = ~(np.abs(got - expected) <= atol + rtol * np.abs(expected)) | np.isinf(expected)
-        if wrong.any() and raise_exception:
-            first = tuple(np.argwhere(wrong)[0].tolist())
-            raise GradcheckError(
-                f"gradcheck: the gradient of input {at} is wrong at {wrong.any(0).sum()} of "
-                f"{x.numel()} elements. At {first[1:]}, backward gives {got[first]:.9g} and "
-                f"finite differences give {expected[first]:.9g}."
-            )
         if wrong.any():
-            return False
+            if not raise_exception:
+                return False
+            row, move = np.argwhere(wrong)[0]
+            element = tuple(map(int, np.unravel_index(0 if fast_mode else move, x.shape)))
+            raise GradcheckError(
+                f"gradcheck: the gradient of input {at} is wrong. "
+                f"{'Along a random direction' if fast_mode else f'At element {element}'}, backward "
+                f"gives {got[row, move]:.9g} and finite differences give {expected[row, move]:.9g}."
+            )
     return True
 
 
@@ -90,35 +95,38 @@ def _real_outputs(func: Callable[..., Any], args: list[Any]) -> list[Tensor]:
 
 
 def _by_tape(outputs: list[Tensor], inputs: list[Tensor], directions: list[Array]) -> list[Array]:
-    rows = [np.zeros((_DIRECTIONS, *x.shape)) for x in inputs]
+    rows = [np.zeros((_DIRECTIONS, x.numel())) for x in inputs]
     tracked = [(y, dy) for y, dy in zip(outputs, directions, strict=True) if y.requires_grad]
     for row in range(_DIRECTIONS):
         seeds = [tensor(np.asarray(dy[row]), device=y.device) for y, dy in tracked]
         found = grad([y for y, _ in tracked], inputs, seeds, True, allow_unused=True)
         for table, gradient in zip(rows, found, strict=True):
-            table[row] = 0 if gradient is None else gradient.numpy()
+            table[row] = 0 if gradient is None else gradient.numpy().ravel()
     return rows
 
 
 @no_grad()
 def _by_differences(
-    func: Callable[..., Any], args: list[Any], x: Tensor, directions: list[Array], eps: float
+    func: Callable[..., Any],
+    args: list[Any],
+    x: Tensor,
+    moves: Array | None,
+    directions: list[Array],
+    eps: float,
 ) -> Array:
     """Changes x where it lies, so that `func` may also reach it as a module's parameter."""
     original = x.numpy()
 
-    def outputs_at(index: tuple[int, ...], step: float) -> list[Array]:
-        moved = original.copy()
-        moved[index] += step
-        x.storage.write(layout.to_stored(moved))
+    def outputs_at(move: Array) -> list[Array]:
+        x.storage.write(layout.to_stored(np.asarray(original + move.reshape(x.shape))))
         return [y.numpy().astype(float64) for y in _real_outputs(func, args)]
 
-    table = np.zeros((_DIRECTIONS, *x.shape))
+    table = np.zeros((_DIRECTIONS, x.numel() if moves is None else len(moves)))
     try:
-        for index in np.ndindex(x.shape):
-            ends = zip(directions, outputs_at(index, eps), outputs_at(index, -eps), strict=True)
-            change = sum(np.tensordot(dy, high - low, high.ndim) for dy, high, low in ends)
-            table[:, *index] = change / (2 * eps)
+        for at in range(table.shape[1]):
+            move = eps * (np.eye(1, x.numel(), at) if moves is None else moves[at])
+            ends = zip(directions, outputs_at(move), outputs_at(-move), strict=True)
+            table[:, at] = sum(np.tensordot(dy, high - low, high.ndim) for dy, high, low in ends)
     finally:
         x.storage.write(layout.to_stored(original))
-    return table
+    return table / (2 * eps)

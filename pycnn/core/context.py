@@ -40,6 +40,9 @@ class Recorder(Protocol):
     def watch(self, *things: object) -> None:
         """Lets replays go on only while these tensors, modules or containers stay as they are."""
 
+    def alias(self, original: Tensor, alias: Tensor) -> None:
+        """Notes a tensor that the function made on the storage of another."""
+
     def require(self, condition: Callable[[], bool]) -> None:
         """Lets replays go on only while the condition holds."""
 

@@ -19,13 +19,11 @@ from pycnn.problems import Map, Shape, View
 def reshape(x: Tensor, wanted: Shape) -> Tensor:
     before = x.shape
     shape, copies = _reshaping(before, wanted, x.dtype)
-    storage = x.storage
+    result = x.alias(shape)
     for copy in copies:
-        (storage,) = run(copy, x.device, storage)
-        storage.is_excerpt = True
-    return record(
-        "reshape", Tensor(storage, shape, x.dtype), (x,), lambda dy: [reshape(dy, before)]
-    )
+        result = result.like(run(copy, x.device, result.storage)[0])
+        result.storage.is_excerpt = True
+    return record("reshape", result, (x,), lambda dy: [reshape(dy, before)])
 
 
 @lru_cache(CACHED)

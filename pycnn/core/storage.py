@@ -29,6 +29,10 @@ class Storage:
         self.shadow: Shadow | None = None
         self.is_excerpt = False  # a copy where PyTorch would give a view
 
+    def pinned(self) -> Memory:
+        """The memory, for those who keep its address: from now on it stays where it is."""
+        return self.memory
+
     def read(self, shape: Shape, dtype: DType) -> Array:
         refuse_recording("reading a tensor's value on the host")
         return self.device.read(self.memory, shape, dtype)

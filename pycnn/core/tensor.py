@@ -63,6 +63,13 @@ class Tensor:
         """Another storage, seen with this shape and dtype."""
         return Tensor(storage, self.shape, self.dtype)
 
+    def alias(self, shape: Shape) -> Tensor:
+        """This storage, seen with another shape and without any history."""
+        alias = Tensor(self.storage, shape, self.dtype)
+        if context.recorder is not None:
+            context.recorder.alias(self, alias)
+        return alias
+
     # What it is
 
     @property
@@ -90,7 +97,7 @@ class Tensor:
     def memory(self) -> Memory:
         """The bytes on the device, for a kernel of one's own. Four dimensions lie as NHWC."""
         refuse_recording("direct access to a tensor's memory")
-        return self.storage.memory
+        return self.storage.pinned()
 
     # Gradients
 
@@ -106,8 +113,7 @@ class Tensor:
             raise TypeError(f"Only floating-point tensors have gradients, not {self.dtype} ones.")
         if self.grad_fn is not None and not wanted:
             raise RuntimeError("Only a leaf can stop requiring a gradient. Use detach().")
-        if wanted != self.requires_grad:
-            self._requires_grad = bool(wanted)
+        self._requires_grad = bool(wanted)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         self.requires_grad = requires_grad
@@ -139,9 +145,7 @@ class Tensor:
         tape.backward(self, gradient, retain_graph)
 
     def detach(self) -> Tensor:
-        if context.recorder is not None:
-            context.recorder.watch(self)
-        return Tensor(self.storage, self.shape, self.dtype)
+        return self.alias(self.shape)
 
     @property
     def data(self) -> Tensor:

@@ -68,6 +68,10 @@ class FusedOptimizer(Optimizer):
                     batches.setdefault((param.device, param.dtype), []).append((param, grad))
             for (device, dtype), pairs in batches.items():
                 self._update(index, device, dtype, pairs, guard)
+        if (recorder := context.recorder) is not None:
+            state = self.state
+            recorder.watch(state, *state.values())
+            recorder.require(lambda: self.state is state)
         return loss
 
     def _update(
@@ -101,7 +105,6 @@ class FusedOptimizer(Optimizer):
         if (recorder := context.recorder) is not None:
             recorder.before.append(partial(self._send, index, device))
             recorder.require(lambda: self._rule(self.param_groups[index]) == rule)
-            recorder.watch(*params, self.state, *(self.state[param] for param in params))
 
     def _state_of(self, param: Tensor, rule: Rule) -> list[Storage]:
         state, names = self.state[param], _MOMENTS[rule]

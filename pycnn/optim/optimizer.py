@@ -47,9 +47,12 @@ class Optimizer:
 
     def _watch_groups(self) -> None:
         if context.recorder is not None:
-            groups = self.param_groups
-            context.recorder.watch(groups, *(group["params"] for group in groups))
-            context.recorder.require(lambda: self.param_groups is groups)
+            members = self._members()
+            context.recorder.watch(*self._parameters())
+            context.recorder.require(lambda: self._members() == members)
+
+    def _members(self) -> list[list[int]]:
+        return [list(map(id, group["params"])) for group in self.param_groups]
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._watch_groups()

@@ -23,16 +23,19 @@ def pair(name: str, value: Any) -> Pair:
     return int(values[0]), int(values[-1])
 
 
+def require_tensor(op: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(
+            f"{op}: expected a tensor, not {type(value).__name__}. Make one with pycnn.tensor."
+        )
+
+
 def over_images(op: Op) -> Op:
     """Lets an op on a batch (N, C, H, W) take a single image (C, H, W) too."""
 
     @wraps(op)
     def checked(input: Tensor, *args: Any, **options: Any) -> Any:
-        if not isinstance(input, Tensor):
-            raise TypeError(
-                f"{op.__name__}: expected a tensor, not {type(input).__name__}. "
-                "Make one with pycnn.tensor."
-            )
+        require_tensor(op.__name__, input)
         if len(input.shape) == 4:
             return op(input, *args, **options)
         if len(input.shape) != 3:

@@ -8,7 +8,7 @@ from pycnn.core import Tensor
 from pycnn.core.creation import full
 from pycnn.core.products import convolve, convolve_transposed, dense_shape
 from pycnn.core.storage import CACHED
-from pycnn.nn.functional.arguments import Size, over_images, pair
+from pycnn.nn.functional.arguments import Size, over_images, pair, require_tensor
 from pycnn.problems import ConvShape, Shape, Window
 from pycnn.problems.window import Padding, Pair
 
@@ -86,6 +86,7 @@ def _transposed_shape(
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """input (..., C) times the transpose of weight (K, C), plus bias."""
+    require_tensor("linear", input)
     x, w = input.shape, weight.shape
     if len(w) != 2 or not x or x[-1] != w[1] or 0 in w:
         raise ValueError(

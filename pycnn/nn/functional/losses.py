@@ -8,6 +8,7 @@ from pycnn.core.elementwise import apply, cast, compute, where
 from pycnn.core.storage import CACHED, run_checked
 from pycnn.core.tape import is_unit, record
 from pycnn.dtypes import accumulator, int64
+from pycnn.nn.functional.arguments import require_tensor
 from pycnn.problems import CrossEntropy
 from pycnn.problems.base import require_float
 
@@ -24,6 +25,7 @@ def cross_entropy(
     label_smoothing: float = 0.0,
 ) -> Tensor:
     """Of logits (N, C, ...) against labels (N, ...), or against probabilities (N, C, ...)."""
+    require_tensor("cross_entropy", target)
     if target.shape != input.shape or not target.is_floating_point():
         options = reduction, ignore_index, label_smoothing
         return _of_labels("cross_entropy", input, target, weight, options, logits=True)
@@ -62,6 +64,7 @@ def _of_labels(
     options: tuple[str, int, float],
     logits: bool,
 ) -> Tensor:
+    require_tensor(op, labels)
     places = x.shape[:1] + x.shape[2:] if x.ndim > 1 else ()
     if labels.shape != places or not x.shape:
         raise ValueError(
@@ -105,6 +108,7 @@ def _widened(op: str, x: Tensor) -> Tensor:
 
 
 def _paired(op: str, input: Tensor, target: Tensor) -> Tensor:
+    require_tensor(op, target)
     if input.shape != target.shape:
         raise ValueError(
             f"{op}: the input is {input.shape} but the target is {target.shape}. Broadcasting "

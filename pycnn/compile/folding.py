@@ -1,0 +1,58 @@
+"""Batch norm with fixed statistics, folded into the weights of the convolution before it."""
+
+from dataclasses import replace
+
+from pycnn.compile.graph import Buffer, Graph, Step
+from pycnn.core import Tensor
+from pycnn.core.creation import empty, empty_like
+from pycnn.core.elementwise import compute
+from pycnn.problems import BatchNorm, Conv, Epilogue
+
+
+class _Folded:
+    """The folded weights and bias, worked out again only when one of their sources changes."""
+
+    def __init__(self, sources: dict[str, Tensor], eps: float) -> None:
+        self.sources, self.eps = sources, eps
+        self.storages = [source.storage for source in sources.values()]
+        self.versions: list[int] = []
+        mean = sources["mean"]
+        self.w = empty_like(sources["w"])
+        self.bias = empty(mean.shape, dtype=mean.dtype, device=mean.device)
+
+    def refresh(self) -> None:
+        versions = [storage.version for storage in self.storages]
+        if versions != self.versions:
+            given = self.sources
+            scale = given["gamma"] / (given["var"] + self.eps).sqrt()
+            compute("mul", given["w"], scale, out=self.w)
+            centred = given.get("bias", 0.0) - given["mean"]
+            compute("muladd", centred, scale, given["beta"], out=self.bias)
+            self.versions = versions
+
+
+def fold_batch_norm(graph: Graph, norm: Step) -> None:
+    problem = norm.problem
+    if not isinstance(problem, BatchNorm) or problem.residual or problem.momentum is not None:
+        return
+    conv = graph.sole_maker(norm["x"], norm)
+    if conv is None or not isinstance(conv.problem, Conv) or conv.problem.shape.y != problem.shape:
+        return
+    if conv.problem.epilogue._replace(bias=False) != Epilogue() or not graph.can_delay(conv, norm):
+        return
+    sources = {}
+    for operand, buffer in (*conv.operands(), *norm.operands()):
+        if operand.access == "read" and operand.name != "x":
+            if buffer.outside is None or buffer.writers:
+                return
+            rows = problem.channels, operand.size // problem.channels
+            sources[operand.name] = Tensor(buffer.outside, rows, operand.dtype)
+
+    folded = _Folded(sources, problem.eps)
+    graph.preparations.append(folded.refresh)
+    buffers = norm.buffers | {"x": conv["x"]}
+    for name, made in (("w", folded.w), ("bias", folded.bias)):
+        buffers[name] = Buffer(made.storage.memory.nbytes, made.storage)
+    epilogue = Epilogue(bias=True, pool=problem.pool, activation=problem.activation)
+    graph.remove(conv)
+    graph.replace(norm, replace(conv.problem, epilogue=epilogue), buffers)

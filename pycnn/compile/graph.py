@@ -1,0 +1,105 @@
+"""A recorded function: problems in order, and the buffers that pass between them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from pycnn.core.storage import Storage
+from pycnn.problems import Operand, Problem
+
+
+class Buffer:
+    """An `outside` storage that the function uses where it lies, or else a temporary."""
+
+    __slots__ = ("nbytes", "outside", "readers", "writers")
+
+    def __init__(self, nbytes: int, outside: Storage | None = None) -> None:
+        self.nbytes = nbytes
+        self.outside = outside
+        self.readers: list[Step] = []
+        self.writers: list[Step] = []  # a step that updates the buffer is in both lists
+
+
+class Step:
+    __slots__ = ("at", "buffers", "problem")
+
+    def __init__(self, at: int, problem: Problem, buffers: Mapping[str, Buffer]) -> None:
+        self.at = at
+        self.problem: Any = problem
+        self.buffers = {operand.name: buffers[operand.name] for operand in problem.operands}
+
+    def __getitem__(self, name: str) -> Buffer:
+        return self.buffers[name]
+
+    def operands(self) -> Iterator[tuple[Operand, Buffer]]:
+        return zip(self.problem.operands, self.buffers.values(), strict=True)
+
+    def lists(self) -> Iterator[list[Step]]:
+        """The lists of readers and of writers in which this step belongs."""
+        for operand, buffer in self.operands():
+            if operand.access != "write":
+                yield buffer.readers
+            if operand.access != "read":
+                yield buffer.writers
+
+
+class Graph:
+    """Each step keeps its place. A rule puts new steps in the places of those it removes."""
+
+    def __init__(self) -> None:
+        self._places: list[Step | None] = []
+        self.inputs: set[Buffer] = set()  # temporaries that are filled before a replay
+        self.results: set[Buffer] = set()  # and those that are read after it
+        self.preparations: list[Callable[[], None]] = []  # run ahead of each replay
+
+    def __iter__(self) -> Iterator[Step]:
+        return (step for step in self._places if step is not None)
+
+    def append(self, problem: Problem, buffers: Mapping[str, Buffer]) -> None:
+        self._places.append(None)
+        self._put(Step(len(self._places) - 1, problem, buffers))
+
+    def _put(self, step: Step) -> None:
+        self._places[step.at] = step
+        for steps in step.lists():
+            steps.append(step)
+
+    def remove(self, step: Step) -> None:
+        self._places[step.at] = None
+        for steps in step.lists():
+            steps.remove(step)
+
+    def replace(self, step: Step, problem: Problem, buffers: Mapping[str, Buffer]) -> None:
+        self.remove(step)
+        self._put(Step(step.at, problem, buffers))
+
+    def maker(self, buffer: Buffer) -> Step | None:
+        """The step that gives a temporary its one and only value."""
+        if buffer.outside is not None or buffer in self.inputs or len(buffer.writers) != 1:
+            return None
+        return None if buffer.writers[0] in buffer.readers else buffer.writers[0]
+
+    def sole_maker(self, buffer: Buffer, *readers: Step) -> Step | None:
+        """The maker of a value that nothing but these steps will see."""
+        hidden = buffer not in self.results and set(buffer.readers) <= set(readers)
+        return self.maker(buffer) if hidden else None
+
+    def can_delay(self, step: Step, until: Step) -> bool:
+        """Whether the steps before `until` neither change a step's operands nor await it."""
+        for operand, buffer in step.operands():
+            rivals = buffer.writers + ([] if operand.access == "read" else buffer.readers)
+            if any(step.at < rival.at < until.at for rival in rivals):
+                return False
+        # Only a Map may write what it reads, so the merged step must not.
+        return not any(until in buffer.writers for buffer in step.buffers.values())
+
+    def drop_dead_steps(self) -> None:
+        for step in reversed(list(self)):
+            changed = [buffer for operand, buffer in step.operands() if operand.access != "read"]
+            if not any(self._matters(buffer, step) for buffer in changed):
+                self.remove(step)
+
+    def _matters(self, buffer: Buffer, after: Step) -> bool:
+        kept = buffer.outside is not None or buffer in self.results
+        return kept or any(reader.at > after.at for reader in buffer.readers)

@@ -1,0 +1,93 @@
+"""The printable plan of a compiled function."""
+
+from dataclasses import dataclass, fields
+from statistics import median
+from typing import Any, NamedTuple
+
+from pycnn.backends import Call, Plan
+from pycnn.compile.program import Program
+from pycnn.core.storage import copying
+from pycnn.dtypes import uint8
+from pycnn.problems import Conv, Gate, Problem
+
+_ROUNDS = 9
+
+
+class Row(NamedTuple):
+    problem: Problem
+    plan: Plan[Any]
+    seconds: float | None  # None on the simulator, whose times mean nothing
+
+
+@dataclass(frozen=True)
+class Report:
+    device: str
+    rows: list[Row]
+    arena_bytes: int
+
+    @property
+    def launches(self) -> int:
+        return sum(len(row.plan.launches) for row in self.rows)
+
+    def __str__(self) -> str:
+        times = [row.seconds for row in self.rows if row.seconds is not None]
+        lines = [
+            f"{len(self.rows)} problems in {self.launches} launches on {self.device}, "
+            f"{self.arena_bytes / 2**20:.1f} MiB of temporaries"
+            + (f", {sum(times) * 1e6:.0f} us" if times else "")
+        ]
+        for problem, plan, seconds in self.rows:
+            time = "" if seconds is None else f"{seconds * 1e6:9.1f} us"
+            lines.append(f"{time}  {title(problem):<46} {_sizes(problem):<40} {plan.name}")
+        return "\n".join(lines)
+
+
+def title(problem: Problem) -> str:
+    """Its kind, its op if it has one, and the options that are switched on."""
+    options = {field.name: getattr(problem, field.name) for field in fields(problem)}
+    if isinstance(problem, Conv):
+        options |= problem.epilogue._asdict()
+    words = []
+    for name, value in options.items():
+        if name in ("op", "rule", "activation") and value:
+            words.append(value)
+        elif isinstance(value, Gate):
+            words.append(f"{value.activation} gate")
+        elif (value is True and name != "logits") or (name in ("dropout", "shadowed") and value):
+            words.append(name)
+    return f"{type(problem).__name__} {'+'.join(words)}".strip()
+
+
+def _sizes(problem: Problem) -> str:
+    ends = problem.operands[0], (problem.outputs or problem.operands)[0]
+    if not problem.outputs:
+        updated = sum(each.size for each in problem.operands if each.access == "update")
+        return f"{updated} values in place"
+    source, result = ("x".join(map(str, operand.shape)) or "1" for operand in ends)
+    return f"{source} -> {result} {ends[1].dtype}"
+
+
+def report(program: Program) -> Report:
+    device, calls = program.device, program.calls
+    seconds = [None] * len(calls) if device.type == "sim" else _timed(program)
+    rows = [
+        Row(call.problem, device.plan(call.problem), time)
+        for call, time in zip(calls, seconds, strict=True)
+    ]
+    return Report(device.name, rows, program.arena_bytes)
+
+
+def _timed(program: Program) -> list[Any]:
+    """Each problem's median time in its place in the step, run on copies of all that changes."""
+    device, spare = program.device, {}
+    program.arena.reclaim()
+    for storage in program.changed:
+        memory = storage.memory
+        spare[id(memory)] = twin = device.allocate(memory.nbytes)
+        device.run(copying(memory.nbytes, uint8, uint8), memory, twin)
+    replays = [
+        device.sequence([Call(problem, tuple(spare.get(id(each), each) for each in buffers))])
+        for problem, buffers in program.calls
+    ]
+    rounds = [[device.seconds(replay) for replay in replays] for _ in range(_ROUNDS)]
+    return [median(times) for times in zip(*rounds, strict=True)]

@@ -1,0 +1,51 @@
+"""What the tests of tensors, layers and compilation share."""
+
+import numpy as np
+
+import pycnn
+
+
+def host(value):
+    """A pycnn or PyTorch tensor, or anything else that NumPy takes, in float64."""
+    return np.asarray(value.detach().numpy() if hasattr(value, "detach") else value, np.float64)
+
+
+def assert_close(got, expected, tolerance=1e-5):
+    """The largest error, over the largest finite value, is within the tolerance."""
+    got, expected = host(got), host(expected)
+    assert got.shape == expected.shape
+    largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance * largest)
+
+
+def assert_same_state(got, expected, tolerance=1e-5):
+    got, expected = got.state_dict(), expected.state_dict()
+    assert list(got) == list(expected)
+    for name in expected:
+        assert_close(got[name], expected[name], tolerance)
+
+
+def leaf(values, device, dtype=np.float32):
+    return pycnn.tensor(np.asarray(values, dtype), device=device, requires_grad=True)
+
+
+def small_net(nn):
+    """Built from pycnn.nn or torch.nn, for images of 3x8x8 in four classes."""
+    return nn.Sequential(
+        nn.Conv2d(3, 8, 3, padding=1),
+        nn.ReLU(),
+        nn.MaxPool2d(2),
+        nn.Conv2d(8, 8, 3, padding=1, bias=False),
+        nn.BatchNorm2d(8),
+        nn.ReLU(),
+        nn.Flatten(),
+        nn.Linear(128, 4),
+    )
+
+
+def small_batches(count, size=6):
+    rng = np.random.default_rng(1)
+    return [
+        (rng.standard_normal((size, 3, 8, 8), np.float32), rng.integers(0, 4, size))
+        for _ in range(count)
+    ]

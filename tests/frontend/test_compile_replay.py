@@ -1,0 +1,340 @@
+"""A replay never changes the answer."""
+
+import copy
+import random
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from frontend_helpers import assert_close, assert_same_state, leaf, small_batches, small_net
+
+import pycnn
+import pycnn.nn.functional as F
+from pycnn import nn, optim
+from pycnn.core.context import NotRecordable
+
+
+def descent(w, optimiser):
+    @pycnn.compile
+    def step():
+        optimiser.zero_grad()
+        w.sum().backward()
+        optimiser.step()
+
+    return step
+
+
+def test_a_new_rate_is_used(device):
+    w = leaf([0], device)
+    optimiser = optim.SGD([w])
+    step = descent(w, optimiser)
+    for rate, expected in ((0.1, -0.1), (0.1, -0.2), (0, -0.2), (0.01, -0.21)):
+        optimiser.param_groups[0]["lr"] = rate
+        step()
+        assert_close(w, [expected])
+    assert step.recordings == 1
+
+
+def test_adam_counts_its_steps(device):
+    w = leaf([0], device)
+    step = descent(w, optim.Adam([w], lr=0.1))
+    for expected in (-0.1, -0.2, -0.3):
+        step()
+        assert_close(w, [expected])
+    assert step.recordings == 1
+
+
+def test_each_replay_draws_a_new_mask(device):
+    x = leaf(np.ones(1000), device)
+
+    def drop():
+        x.grad = None
+        y = F.dropout(x)
+        y.sum().backward()
+        return y
+
+    def three(function):
+        pycnn.manual_seed(1)
+        return [(function(), x.grad) for _ in range(3)]
+
+    replayed, eager = three(pycnn.compile(drop)), three(drop)
+    assert not pycnn.equal(replayed[1][0], replayed[2][0])
+    for (y, dx), (expected, _) in zip(replayed, eager, strict=True):
+        assert set(y.tolist()) == {0, 2}
+        assert y.tolist() == dx.tolist() == expected.tolist()
+
+
+def test_a_short_last_batch(device):
+    total = pycnn.zeros((), device=device)
+
+    @pycnn.compile
+    def add_loss(x, y):
+        total.add_(F.cross_entropy(x, y) * len(y))
+
+    logits = pycnn.tensor([[0.0, 0.0]] * 8 + [[-10.0, 0.0]] * 2, device=device)
+    for x in logits.split(4):
+        add_loss(x, pycnn.zeros(len(x), dtype=pycnn.int64, device=device))
+    assert_close(total / 10, 2.55453)
+    assert add_loss.recordings == 2
+
+
+class Trainer:
+    def __init__(self, device):
+        pycnn.manual_seed(0)
+        self.model = small_net(nn).append(nn.Dropout(0.25)).to(device)
+        self.optimiser = optim.SGD(self.model.parameters(), lr=0.05, momentum=0.9)
+        self.scheduler = optim.lr_scheduler.ExponentialLR(self.optimiser, 0.8)
+        self.options = SimpleNamespace(smoothing=0.0, clears=True, precision="float32")
+
+    def step(self, x, y):
+        if self.options.clears:
+            self.optimiser.zero_grad()
+        with pycnn.precision(self.options.precision):
+            loss = F.cross_entropy(self.model(x), y, label_smoothing=self.options.smoothing)
+        loss.backward()
+        self.optimiser.step()
+        self.scheduler.step()
+        return loss
+
+
+def new_head(t):
+    t.model[7] = nn.Linear(128, 4, device=t.model[0].weight.device)
+    t.optimiser.add_param_group({"params": t.model[7].parameters()})
+
+
+def load_optimiser(t):
+    state = copy.deepcopy(t.optimiser.state_dict())
+    state["state"][0]["momentum_buffer"].fill_(1)
+    t.optimiser.load_state_dict(state)
+
+
+CHANGES = {  # what happens between steps, and whether the first recording must serve throughout
+    "nothing": (lambda t: None, True),
+    "loaded_weights": (lambda t: t.model.load_state_dict(small_net(nn).state_dict()), True),
+    "rate": (lambda t: t.optimiser.param_groups[0].update(lr=0.01, weight_decay=0.5), True),
+    "seed": (lambda t: pycnn.manual_seed(5), True),
+    "eval": (lambda t: t.model.eval(), False),
+    "frozen": (lambda t: t.model[0].requires_grad_(False), False),
+    "dropout_rate": (lambda t: setattr(t.model[8], "p", 0.5), False),
+    "replaced_data": (lambda t: setattr(t.model[0].bias, "data", t.model[0].bias * 9), False),
+    "replaced_layer": (new_head, False),
+    "hook": (lambda t: t.model[1].register_forward_hook(lambda m, x, y: y * 2), False),
+    "no_momentum": (lambda t: t.optimiser.param_groups[0].update(momentum=0), False),
+    "cleared_state": (lambda t: t.optimiser.state.clear(), False),
+    "loaded_optimiser": (load_optimiser, False),
+    "python_value": (lambda t: setattr(t.options, "smoothing", 0.3), False),
+    "accumulation": (lambda t: setattr(t.options, "clears", False), False),
+}
+
+
+def train(device, change, compiled, precision="float32"):
+    trainer = Trainer(device)
+    trainer.options.precision = precision
+    step, losses = pycnn.compile(trainer.step) if compiled else trainer.step, []
+    for at, batch in enumerate(small_batches(5)):
+        if at == 2:
+            change(trainer)
+        losses.append(step(*(pycnn.tensor(each, device=device) for each in batch)))
+    return trainer.model, pycnn.stack(losses), step
+
+
+@pytest.mark.parametrize("case", CHANGES)
+def test_a_change_between_steps(device, case):
+    if device.type == "sim" and case not in ("loaded_weights", "frozen", "accumulation"):
+        pytest.skip("the guards are the same on every device")
+    change, reused = CHANGES[case]
+    model, losses, step = train(device, change, compiled=True)
+    expected, expected_losses, _ = train(device, change, compiled=False)
+    assert_close(losses, expected_losses)
+    assert_same_state(model, expected, 1e-4)
+    assert_close(model[3].weight.grad, expected[3].weight.grad, 1e-4)
+    assert step.recordings == (1 if reused else 2)
+
+
+def test_narrow_weights_follow_loaded_ones():
+    change, _ = CHANGES["loaded_weights"]
+    _, losses, step = train("sim", change, True, "bfloat16")
+    assert_close(losses, train("sim", change, False, "bfloat16")[1], 2e-2)
+    assert step.recordings == 1
+
+
+def test_modes_choose_among_recordings():
+    layer, x = nn.Linear(128, 4, device="sim"), pycnn.ones(6, 128, device="sim")
+    compiled = pycnn.compile(layer)
+    for _ in range(2):
+        assert compiled(x).requires_grad
+        with pycnn.no_grad():
+            assert not compiled(x).requires_grad
+        with pycnn.precision("bfloat16"):
+            assert compiled(x).dtype == pycnn.bfloat16
+    assert compiled.recordings == 3
+
+
+def test_folded_weights_follow_training(device):
+    trainer = Trainer(device)
+    step, infer = pycnn.compile(trainer.step), pycnn.compile(pycnn.no_grad()(trainer.model))
+    for batch in small_batches(3):
+        x, y = (pycnn.tensor(each, device=device) for each in batch)
+        trainer.model.train()
+        step(x, y)
+        trainer.model.eval()
+        assert_close(infer(x), trainer.model(x))
+    assert step.recordings == infer.recordings == 1
+    assert "BatchNorm" not in str(infer.plan())
+
+
+def test_gradients_pass_between_compiled_functions():
+    w = leaf([0, 0], "cpu")
+    optimiser = optim.SGD([w], lr=1)
+    accumulate = pycnn.compile(lambda x: (w * x).sum().backward())
+    apply = pycnn.compile(lambda: (optimiser.step(), optimiser.zero_grad()))
+    for _ in range(3):
+        for values in ([1.0, 2.0], [10.0, 20.0], [100.0, 200.0]):
+            accumulate(pycnn.tensor(values))
+        apply()
+    assert w.tolist() == [-333, -666] and w.grad is None
+    assert (accumulate.recordings, apply.recordings) == (2, 1)
+
+
+def test_gradient_of_an_argument_and_of_a_local_leaf():
+    data = pycnn.tensor([1.0, 2.0])
+
+    @pycnn.compile
+    def slopes(w):
+        x = data.detach().requires_grad_()
+        (x * x * w).sum().backward()
+        return x.grad
+
+    w = leaf([3, 3], "cpu")
+    for _ in range(3):
+        w.grad = None
+        assert slopes(w).tolist() == [6, 12] and w.grad.tolist() == [1, 4]
+    assert slopes.recordings == 1
+
+
+def test_arguments_change_in_place_and_results_keep_their_structure():
+    @pycnn.compile
+    def work(pair, *, scale):
+        pair[0].mul_(scale)
+        return {"sum": pair[0] + pair[1], "rest": [pair[1].max(0), "text"]}
+
+    a, b = pycnn.ones(2), pycnn.tensor([1.0, 5.0])
+    results = [work((a, b), scale=scale) for scale in (2, 3, 2)]
+    assert a.tolist() == [12, 12] and work.recordings == 2
+    assert [result["sum"].tolist() for result in results] == [[3, 7], [7, 11], [13, 17]]
+    assert results[2]["rest"][0].indices.item() == 1 and results[2]["rest"][1] == "text"
+    with pytest.raises(NotRecordable, match="in two ways"):
+        work((a, a), scale=2)
+
+
+def test_a_replay_makes_an_earlier_graph_stale():
+    w = leaf([1], "cpu")
+    step = descent(w, optim.SGD([w]))
+    step()
+    y = w * w
+    step()
+    with pytest.raises(RuntimeError, match="changed in place"):
+        y.backward()
+
+
+GAIN = 1
+
+
+def test_globals_and_closures_are_guarded(monkeypatch):
+    offset, x = 0, pycnn.ones(1)
+    helper = lambda x: x * GAIN  # noqa: E731
+    compiled = pycnn.compile(lambda x: helper(x) + offset)
+    assert compiled(x).item() == 1
+    offset = 10
+    assert compiled(x).item() == 11
+    monkeypatch.setitem(globals(), "GAIN", 3)
+    assert compiled(x).item() == compiled(x).item() == 13
+    assert compiled.recordings == 3
+
+
+def test_a_mode_set_inside_is_set_at_every_call():
+    layer = nn.Dropout(1)
+    compiled = pycnn.compile(lambda x: layer.train()(x))
+    for _ in range(3):
+        layer.eval()
+        assert compiled(pycnn.ones(1)).item() == 0 and layer.training
+
+
+def test_python_side_effects_are_repeated_with_a_warning():
+    kept, noisy = [], pycnn.compile(lambda x: x * random.random())
+    compiled = pycnn.compile(lambda x: kept.append(x * 2))
+    with pytest.warns(UserWarning, match="8 times in a row"):
+        for value in range(8):
+            compiled(pycnn.tensor(value))
+    assert [each.item() for each in kept] == list(range(0, 16, 2))
+    assert noisy(pycnn.ones(1)).item() != noisy(pycnn.ones(1)).item()
+
+
+def test_a_compiled_method_belongs_to_its_instance():
+    class Scaled(nn.Module):
+        def __init__(self, gain):
+            super().__init__()
+            self.gain = gain
+
+        @pycnn.compile
+        def forward(self, x):
+            return x * self.gain
+
+    a, x = Scaled(2), pycnn.ones(1)
+    outer = pycnn.compile(lambda x: a(x) + 1)
+    assert [a(x).item(), Scaled(3)(x).item(), a(x).item(), outer(x).item()] == [2, 3, 2, 3]
+    assert a.forward.recordings == 1
+
+
+UNRECORDABLE = {
+    "reading a tensor's value": lambda x: x.sum().item(),
+    "value on the host": lambda x: x if x.sum() > 0 else -x,
+    "copy of a NumPy array": lambda x: x + pycnn.tensor(np.ones(2)),
+    "random numbers made on the host": lambda x: x + pycnn.randn(2),
+    "direct access": lambda x: x.memory,
+    "one device": lambda x: pycnn.ones(1, device="sim"),
+}
+
+
+@pytest.mark.parametrize("message", UNRECORDABLE)
+def test_what_cannot_be_recorded_changes_nothing(message):
+    w = leaf([1, 1], "cpu")
+    step = descent(w, optim.SGD([w]))
+    with pytest.raises(NotRecordable, match=message):
+        pycnn.compile(lambda x: (step(), UNRECORDABLE[message](x)))(pycnn.ones(2))
+    assert w.tolist() == [1, 1] and w.grad is None
+
+
+def test_a_rate_cannot_change_within_a_replay():
+    w = leaf([1], "cpu")
+    optimiser = optim.SGD([w])
+    step, scheduler = descent(w, optimiser), optim.lr_scheduler.StepLR(optimiser, 5)
+    with pytest.raises(NotRecordable, match="learning rate"):
+        pycnn.compile(lambda: (scheduler.step(), step()))()
+
+
+def test_backward_cannot_cross_the_boundary():
+    with pytest.raises(NotRecordable, match="Compile the whole step"):
+        pycnn.compile(nn.Linear(2, 1))(pycnn.ones(1, 2)).backward()
+    with pytest.raises(NotRecordable, match="Compile the whole step"):
+        pycnn.compile(lambda x: x.sum().backward())(leaf([1], "cpu") * 2)
+
+
+def test_a_bad_label_is_raised_by_a_replay(device):
+    loss, x = pycnn.compile(F.cross_entropy), pycnn.zeros(1, 3, device=device)
+    loss(x, pycnn.tensor([0], device=device))
+    with pytest.raises(IndexError, match="index 3"):
+        loss(x, pycnn.tensor([3], device=device)).item()
+
+
+def test_timing_the_plan_changes_nothing():
+    trainer = Trainer("cpu")
+    step = pycnn.compile(trainer.step)
+    step(*map(pycnn.tensor, small_batches(1)[0]))
+    before, state = copy.deepcopy(trainer.model), pycnn.get_rng_state()
+    plan = step.plan()
+    assert all(row.seconds is not None for row in plan.rows)
+    assert "Conv bias+pool+relu" in str(plan)
+    assert_same_state(trainer.model, before, 0)
+    assert pycnn.equal(trainer.model[0].weight.grad, before[0].weight.grad)
+    assert pycnn.equal(pycnn.get_rng_state(), state)
