@@ -55,7 +55,7 @@ class Compiled:
         return None
 
     def _record(self, key: Any, args: Any, options: Any) -> Program:
-        recording = Recording()
+        recording = Recording(hurried=self._misses > 1)
         recording.record(self.__wrapped__, args, options)
         device = recording.device or get_device("cpu")
         program = Program(recording, self._arenas.setdefault(device, Arena(device)))

@@ -85,11 +85,11 @@ class Graph:
         hidden = buffer not in self.results and set(buffer.readers) <= set(readers)
         return self.maker(buffer) if hidden else None
 
-    def can_delay(self, step: Step, until: Step) -> bool:
+    def can_delay(self, step: Step, until: Step, skipping: Step | None = None) -> bool:
         """Whether the steps before `until` neither change a step's operands nor await it."""
         for operand, buffer in step.operands():
             rivals = buffer.writers + ([] if operand.access == "read" else buffer.readers)
-            if any(step.at < rival.at < until.at for rival in rivals):
+            if any(step.at < rival.at < until.at for rival in rivals if rival is not skipping):
                 return False
         # Only a Map may write what it reads, so the merged step must not.
         return not any(until in buffer.writers for buffer in step.buffers.values())

@@ -3,11 +3,12 @@
 import inspect
 import random
 import sys
+from argparse import Namespace
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import chain
 from operator import attrgetter, is_
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from pycnn.nn.module import Module
 _TENSOR_STATE = attrgetter("storage", "_requires_grad")
 _CONTENTS = attrgetter("cell_contents")
 # Code that either tells the recorder itself what it depends on, or knows nothing of tensors.
-_OWN_LAYERS = tuple(f"pycnn.{name}" for name in ("core", "nn", "optim", "compile", "backends"))
+_OWN_LAYERS = {"autograd", "backends", "compile", "core", "nn", "optim", "problems"}
 _LIBRARIES = {"numpy", *sys.stdlib_module_names}
 _HOST_GENERATORS = random.Random, np.random.Generator, np.random.RandomState
 
@@ -102,8 +103,8 @@ class Guard:
                 self.explore(call, thing, *args, **options)
 
     def _explore_code(self, function: FunctionType, args: Any, options: dict[str, Any]) -> None:
-        code, home = function.__code__, function.__globals__.get("__name__", "")
-        if home.startswith(_OWN_LAYERS) or home.partition(".")[0] in _LIBRARIES:
+        code = function.__code__
+        if not _is_users(function.__globals__.get("__name__", "")):
             return
         positional = code.co_varnames[: code.co_argcount]
         defaults = zip(reversed(positional), reversed(function.__defaults__ or ()), strict=False)
@@ -116,9 +117,19 @@ class Guard:
             else:
                 value = self._open(cells[root]) if root in cells else given.get(root)
             for name in attributes:
-                self.explore(value)
+                if isinstance(value, Module) or not callable(value):
+                    self.explore(value)
                 value = self._attribute(value, name)
             self.explore(value)
+            self._watch_attributes(value)
+
+    def _watch_attributes(self, thing: Any) -> None:
+        """An object that the code passes on as a whole may have any of its attributes read."""
+        if isinstance(thing, SimpleNamespace | Namespace) or _is_users(type(thing).__module__):
+            self.watch(space := getattr(thing, "__dict__", {}))
+            for value in list(space.values()):
+                if isinstance(value, Tensor | Module):
+                    self.explore(value)
 
     def _look_up(self, space: dict[str, Any], name: str) -> Any:
         if self._is_new(space, name):
@@ -156,6 +167,11 @@ class Guard:
         value = getattr(owner, name, None)  # a slot, a tuple's field or a class's attribute
         self.conditions.append(lambda: _equal(getattr(owner, name, None), value))
         return value
+
+
+def _is_users(module: str) -> bool:
+    package, layer, *_ = (*module.split("."), "")
+    return package not in _LIBRARIES and not (package == "pycnn" and layer in _OWN_LAYERS)
 
 
 def _equal(a: Any, b: Any) -> bool:

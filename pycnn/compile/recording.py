@@ -59,7 +59,7 @@ class Result:
 class Recording:
     """The `Recorder` of pycnn.core.context, and after `record`, all that it found."""
 
-    def __init__(self) -> None:
+    def __init__(self, hurried: bool) -> None:
         self.graph, self.guard = Graph(), Guard(self._is_local)
         self.device: Device | None = None
         self.before: list[Callable[[], object]] = []
@@ -77,6 +77,7 @@ class Recording:
         self._given: list[Tensor] = []
         self._seen_grads: dict[Tensor, Tensor | None] = {}
         self._aliases: set[Tensor] = set()
+        self._hurried = hurried  # one of a series, so a full garbage collection costs too much
 
     def record(self, function: Callable[..., Any], args: Any, options: Any) -> None:
         # A container among the arguments is part of the signature; what else they hold is not.
@@ -95,7 +96,7 @@ class Recording:
         del args, options, self._given, self._seen_grads, self._aliases
         self.guard.seal()
         if self._stand_ins:
-            gc.collect()
+            gc.collect(1 if self._hurried else 2)  # a dead cycle must not pass for an escape
         self.escaped = {buffer: storage for storage, buffer in self._stand_ins.items()}
         self.graph.results.update(self.escaped)
 

@@ -20,6 +20,7 @@ from pycnn.problems import (
     MaxPoolGrad,
     Moments,
     PoolShape,
+    Problem,
     Shape,
     View,
 )
@@ -100,18 +101,16 @@ def gate_before_unflattening(graph: Graph, slope: Step) -> None:
     if not isinstance(flat, View) or (flat.dtype, flat.size) != (image.dtype, image.size):
         return
     inverse = Map.strided("copy", back.problem.shape, [image], flat)
-    forth = _earlier_reader(graph, slope["x1"], back, lambda step: step.problem == inverse)
+    forth = _earlier_twin(graph, slope["x1"], back, inverse)
     if forth and _is(graph.maker(back["x0"]), ConvDgrad | Dropout):
         gated = Buffer(slope["y"].nbytes)
         graph.replace(back, slope.problem, {"x0": back["x0"], "x1": forth["y"], "y": gated})
         graph.replace(slope, back.problem, {"x0": gated, "y": slope["y"]})
 
 
-def _earlier_reader(
-    graph: Graph, buffer: Buffer, before: Step, fits: Callable[[Step], bool]
-) -> Step | None:
-    """A step that has already made a lasting `y` out of the buffer."""
-    fitting = (step for step in buffer.readers if step.at < before.at and fits(step))
+def _earlier_twin(graph: Graph, buffer: Buffer, before: Step, problem: Problem) -> Step | None:
+    """The forward pass of a gradient: an earlier step that made a lasting `y` of the buffer."""
+    fitting = (step for step in buffer.readers if step.at < before.at and step.problem == problem)
     return next((step for step in fitting if graph.maker(step["y"])), None)
 
 
@@ -122,15 +121,14 @@ def gate_input_gradient(graph: Graph, slope: Step) -> None:
     source, gate, x = graph.sole_maker(slope["x0"], slope), Gate(activation), slope["x1"]
     drop = source if activation == "relu" and _is(source, Dropout) else None
     if drop:
-        same_mask = lambda step: step.problem == drop.problem and step["key"] is drop["key"]  # noqa: E731
-        forward = _earlier_reader(graph, x, drop, same_mask)
-        if forward is None or not graph.maker(x):
+        forward = _earlier_twin(graph, x, drop, drop.problem)
+        if forward is None or forward["key"] is not drop["key"] or not graph.maker(x):
             return
         source, x = graph.sole_maker(drop["x"], drop), forward["y"]
         gate = Gate(activation, drop.problem.scale)
     if source is None or not _is(source, ConvDgrad) or source.problem.gate:
         return
-    if graph.can_delay(source, slope):
+    if graph.can_delay(source, slope, skipping=drop):
         for step in filter(None, (source, drop)):
             graph.remove(step)
         buffers = source.buffers | {"x": x, "dx": slope["y"]}

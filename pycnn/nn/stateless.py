@@ -132,6 +132,10 @@ class _Pool(Stateless):
     stride: Size | None = None
     padding: Size = 0
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.stride = self.kernel_size if self.stride is None else self.stride
+
     @property
     def _window(self) -> tuple[Size, Size | None, Size]:
         return self.kernel_size, self.stride, self.padding

@@ -24,7 +24,7 @@ class Residual(nn.Module):
     def forward(self, x):
         y = self.body(x)
         y += x
-        return F.relu(y, inplace=True)
+        return F.relu(y, inplace=True).clone()  # as the next layer may work in place
 
 
 class Branches(nn.Module):
@@ -239,7 +239,7 @@ def test_memory_is_flat_over_many_steps():
     tracemalloc.start()
     sizes = []
     for _ in range(2):
-        for _ in range(200):
+        for _ in range(300):
             step(*batch)
         sizes.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()

@@ -252,6 +252,33 @@ def test_globals_and_closures_are_guarded(monkeypatch):
     assert compiled.recordings == 3
 
 
+def test_an_object_handed_to_a_helper_is_guarded():
+    def scaled(x, options):
+        return x * options.gain
+
+    options, x = SimpleNamespace(gain=2), pycnn.ones(1)
+    compiled = pycnn.compile(lambda x: scaled(x, options))
+    assert compiled(x).item() == compiled(x).item() == 2
+    options.gain = 3
+    assert compiled(x).item() == 3 and compiled.recordings == 2
+
+
+def test_a_counter_that_the_function_does_not_read_is_ignored():
+    class Loop:
+        def __init__(self):
+            self.count, self.gain, self.compiled = 0, 2, pycnn.compile(self.step)
+
+        def step(self, x):
+            return x * self.gain
+
+        def __call__(self):
+            self.count += 1
+            return self.compiled(pycnn.ones(1)).item()
+
+    loop = Loop()
+    assert [loop(), loop(), loop()] == [2, 2, 2] and loop.compiled.recordings == 1
+
+
 def test_a_mode_set_inside_is_set_at_every_call():
     layer = nn.Dropout(1)
     compiled = pycnn.compile(lambda x: layer.train()(x))

@@ -28,6 +28,14 @@ def window(x, auto_pad=b"NOTSET", pads=(0,) * 4, strides=(1, 1)):
     return {"stride": strides, "padding": pads[:2]}
 
 
+def pads_fit(kernel_shape, pads=(0,), **_):
+    return 2 * max(pads) <= min(kernel_shape)
+
+
+def global_pool(pool):
+    return lambda x: require(x.ndim == 4) or pool(x, 1)
+
+
 def conv(x, w, b=None, *, kernel_shape=None, dilations=1, group=1, **rest):
     if rest.get("auto_pad") == b"SAME_UPPER":
         return F.conv2d(x, w, b, rest["strides"], "same", dilations, group)
@@ -41,19 +49,20 @@ def conv_transpose(x, w, *, kernel_shape=None, dilations=1, group=1, output_padd
 
 
 def max_pool(x, *, kernel_shape, dilations=1, ceil_mode=0, storage_order=0, **rest):
-    require(not storage_order and x.is_floating_point())
+    require(not storage_order and x.is_floating_point() and pads_fit(kernel_shape, **rest))
     options = {"dilation": dilations, "ceil_mode": bool(ceil_mode), "return_indices": True}
     return F.max_pool2d(x, kernel_shape, **options, **window(x, **rest))
 
 
 def average_pool(x, *, kernel_shape, dilations=(1, 1), ceil_mode=0, count_include_pad=0, **rest):
-    require(set(dilations) == {1})
+    require(set(dilations) == {1} and pads_fit(kernel_shape, **rest))
     options = {"ceil_mode": bool(ceil_mode), "count_include_pad": bool(count_include_pad)}
     return F.avg_pool2d(x, kernel_shape, **options, **window(x, **rest))
 
 
 def max_unpool(x, indices, output_shape=None, *, kernel_shape, strides):
-    require(output_shape is None)  # ONNX pads the result, where PyTorch widens the plane
+    # For an output_shape, ONNX pads the result where PyTorch widens the plane.
+    require(output_shape is None and x.ndim == 4)
     return F.max_unpool2d(x, indices, kernel_shape, strides)
 
 
@@ -63,6 +72,7 @@ def batch_norm(x, scale, bias, mean, var, *, epsilon=1e-5, training_mode=0):
 
 
 def gemm(a, b, c=0.0, *, alpha=1.0, beta=1.0, transA=0, transB=0):
+    require(a.ndim == 2)
     a = a.T if transA else a
     return alpha * (F.linear(a, b) if transB else a @ b) + beta * c
 
@@ -93,8 +103,8 @@ OPS = {
     "Flatten": flatten,
     "Gelu": lambda x, approximate=b"none": F.gelu(x, approximate.decode()),
     "Gemm": gemm,
-    "GlobalAveragePool": lambda x: F.adaptive_avg_pool2d(x, 1),
-    "GlobalMaxPool": lambda x: F.adaptive_max_pool2d(x, 1),
+    "GlobalAveragePool": global_pool(F.adaptive_avg_pool2d),
+    "GlobalMaxPool": global_pool(F.adaptive_max_pool2d),
     "LeakyRelu": lambda x, alpha=0.01: F.leaky_relu(x, alpha),
     "LogSoftmax": lambda x, axis=-1: F.log_softmax(x, axis),
     "LRN": lrn,
@@ -108,7 +118,10 @@ OPS = {
     "SoftmaxCrossEntropyLoss": loss(F.cross_entropy),
     "Tanh": F.tanh,
 }
-MODULES = {"BatchNormalization": "batchnorm", "SoftmaxCrossEntropyLoss": "softmaxcrossentropy"}
+MODULES = {
+    "BatchNormalization": "batch_normalization",
+    "SoftmaxCrossEntropyLoss": "softmax_cross_entropy_loss",
+}
 
 
 @functools.cache
@@ -134,6 +147,6 @@ def test_onnx_node_cases(op, device):
             continue
         results = results if isinstance(results, tuple) else [results]
         for got, expected in zip(results, outputs, strict=False):
-            assert_close(got, expected, 1e-4)
+            assert_close(got, expected, case.rtol)  # some are given to four digits only
         passed += 1
     assert passed

@@ -26,9 +26,7 @@ def in_place(m, F, a, b):
 
 def unpooled(m, F, x):
     values, indices = F.max_pool2d(x, 2, return_indices=True)
-    return F.max_unpool2d(values, indices, 2), F.max_unpool2d(
-        values, indices, 2, output_size=(7, 5)
-    )
+    return F.max_unpool2d(values, indices, 2, output_size=(7, 5))
 
 
 def batch_normed(m, F, x, w, b, training):
@@ -78,9 +76,24 @@ CASES = {  # a function of (the library, its functional module, *inputs), then t
     "matmul_images": (lambda m, F, a, b: a @ b, IMAGES, (5, 3)),
     "matmul_batched": (lambda m, F, a, b: a @ b, IMAGES, (6, 5, 3)),
     "matmul_empty": (lambda m, F, a, b: a @ b, (3, 0), (0, 2)),
-    "linear": (lambda m, F, x, w, b: (F.linear(x, w, b), F.linear(x[0, 0, 0], w)), IMAGES, (3, 5), (3,)),
-    "only_bias": (lambda m, F, x, w, b: F.conv2d(x.detach(), w.detach(), b), IMAGES, (3, 6, 2, 2), (3,)),
-    "conv2d": (lambda m, F, *t: F.conv2d(*t, (2, 1), (1, 2), (1, 2), 2), IMAGES, (4, 3, 3, 2), (4,)),
+    "linear": (
+        lambda m, F, x, w, b: (F.linear(x, w, b), F.linear(x[0, 0, 0], w)),
+        IMAGES,
+        (3, 5),
+        (3,),
+    ),
+    "only_bias": (
+        lambda m, F, x, w, b: F.conv2d(x.detach(), w.detach(), b),
+        IMAGES,
+        (3, 6, 2, 2),
+        (3,),
+    ),
+    "conv2d": (
+        lambda m, F, *t: F.conv2d(*t, (2, 1), (1, 2), (1, 2), 2),
+        IMAGES,
+        (4, 3, 3, 2),
+        (4,),
+    ),
     "conv2d_one_image": (lambda m, F, *t: F.conv2d(*t, padding="valid"), CUBE, (4, 3, 3, 3)),
     "conv_transpose2d": (
         lambda m, F, *t: F.conv_transpose2d(*t, (2, 1), (1, 0), (1, 1), 2, (1, 2)),
@@ -103,7 +116,12 @@ CASES = {  # a function of (the library, its functional module, *inputs), then t
         IMAGES,
     ),
     "activations": (
-        lambda m, F, x: (F.relu6(x * 4), F.leaky_relu(x, 0.2), F.gelu(x), F.gelu(x, approximate="tanh")),
+        lambda m, F, x: (
+            F.relu6(x * 4),
+            F.leaky_relu(x, 0.2),
+            F.gelu(x),
+            F.gelu(x, approximate="tanh"),
+        ),
         IMAGES,
     ),
     "softmax": (lambda m, F, x: (F.softmax(x, 1), F.softmax(x, 2), F.log_softmax(x, -1)), IMAGES),
@@ -114,7 +132,12 @@ CASES = {  # a function of (the library, its functional module, *inputs), then t
     "cross_entropy": (
         lambda m, F, x: [
             F.cross_entropy(
-                x, labels(m, 4), m.linspace(1, 2, 6), ignore_index=1, reduction=r, label_smoothing=0.2
+                x,
+                labels(m, 4),
+                m.linspace(1, 2, 6),
+                ignore_index=1,
+                reduction=r,
+                label_smoothing=0.2,
             )
             for r in ("mean", "sum", "none")
         ],
@@ -129,12 +152,18 @@ CASES = {  # a function of (the library, its functional module, *inputs), then t
         IMAGES,
     ),
     "cross_entropy_soft": (
-        lambda m, F, x, p: F.cross_entropy(x, p.softmax(1), m.linspace(1, 2, 6), label_smoothing=0.1),
+        lambda m, F, x, p: F.cross_entropy(
+            x, p.softmax(1), m.linspace(1, 2, 6), label_smoothing=0.1
+        ),
         IMAGES,
         IMAGES,
     ),
     "nll_loss": (lambda m, F, x: F.nll_loss(x, labels(m, 4), m.linspace(1, 2, 6)), ROWS),
-    "regression": (lambda m, F, a, b: (F.mse_loss(a, b), F.l1_loss(a, b, reduction="sum")), ROWS, ROWS),
+    "regression": (
+        lambda m, F, a, b: (F.mse_loss(a, b), F.l1_loss(a, b, reduction="sum")),
+        ROWS,
+        ROWS,
+    ),
     "binary": (
         lambda m, F, x, t: F.binary_cross_entropy_with_logits(
             x, t.sigmoid(), m.linspace(1, 2, 6), pos_weight=m.linspace(3, 0, 6)
@@ -142,7 +171,7 @@ CASES = {  # a function of (the library, its functional module, *inputs), then t
         ROWS,
         ROWS,
     ),
-}  # fmt: skip
+}
 
 
 def outputs_and_gradients(library, function, arrays):
