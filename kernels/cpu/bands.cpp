@@ -1,9 +1,13 @@
 #include "bands.h"
 
 #include "../common/pooling.h"
+#include "panels.h"
 
 namespace VARIANT {
 namespace {
+
+// Far enough ahead of a stream, in elements, for memory to answer in time.
+constexpr Index kLookahead = 1024;
 
 // The inputs that `outputs` adjacent outputs span.
 Index extent(const Axis& axis, Index outputs) { return (outputs - 1) * axis.stride + axis.span(); }
@@ -14,36 +18,47 @@ bool needs_padding(const Axis& axis) {
 
 }  // namespace
 
-PYCNN_FLATTEN void Images::copy_row(Index image, Index row, Index begin, Index end,
-                                    Real* to) const {
+PYCNN_FLATTEN void Images::copy_row(Index image, Index row, Index begin, Index end, Real* to,
+                                    Index pixel_stride) const {
   const Index c = channels;
   if (!mask) {
-    std::copy_n(data + ((image * height + row) * width + begin) * c, (end - begin) * c, to);
+    const Real* from = data + ((image * height + row) * width + begin) * c;
+    if (pixel_stride == c)
+      std::copy_n(from, (end - begin) * c, to);
+    else
+      copy_matrix(from, {c, 1}, to, {pixel_stride, 1}, end - begin, c);
     return;
   }
   const Index pooled_end = row / 2 < height / 2 ? std::clamp(width / 2 * 2, begin, end) : begin;
   const Index first = (image * (height / 2) + row / 2) * (width / 2) * c;
   const Real* const values = data + first;
   const uint8_t* const taps = mask + first;
-  for_lanes(c, [&](Lanes lanes, Index j) {
-    for (Index w = begin; w < pooled_end; ++w) {
-      const Index at = w / 2 * c + j;
-      lanes.store(to + (w - begin) * c + j,
-                  routed(lanes.load(values + at), lanes.load(taps + at), row % 2 * 2 + w % 2));
-    }
-  });
-  std::fill(to + (pooled_end - begin) * c, to + (end - begin) * c, Real(0));
+  const int left_tap = row % 2 * 2;
+  for (Index w = begin / 2 * 2; w < pooled_end; w += 2) {
+    for_lanes(c, [&](Lanes lanes, Index j) {
+      const Index at = (w >> 1) * c + j;
+      const Vec value = lanes.load(values + at), tap = lanes.load(taps + at);
+      prefetch(values + at + kLookahead);
+      Real* const left = to + (w - begin) * pixel_stride + j;
+      if (w >= begin) lanes.store(left, routed(value, tap, left_tap));
+      if (w + 1 < pooled_end) lanes.store(left + pixel_stride, routed(value, tap, left_tap + 1));
+    });
+  }
+  std::fill(to + (pooled_end - begin) * pixel_stride, to + (end - begin) * pixel_stride, Real(0));
 }
 
 Bands::Bands(Scratch& scratch, const Images& source, const Window& window, const Division& division,
-             bool overread)
+             Access access, Index run)
     : source_(source),
       window_(window),
       division_(division),
       bands_per_image_(ceil_div(window.rows.out, division.rows)) {
+  const bool overread = access != Access::elements && run % kLanes;
   const bool copied =
       overread || source.mask || needs_padding(window.rows) || needs_padding(window.cols);
-  row_stride_ = (copied ? extent(window.cols, window.cols.out) : source.width) * source.channels;
+  pixel_stride_ =
+      round_up(source.channels, copied && access == Access::channel_vectors ? kLanes : 1);
+  row_stride_ = (copied ? extent(window.cols, window.cols.out) : source.width) * pixel_stride_;
   image_stride_ = (copied ? extent(window.rows, division.rows) : source.height) * row_stride_;
   if (!copied) return;
   const Index size = division.images * image_stride_ + kLanes;
@@ -66,7 +81,7 @@ void Bands::load(const Band& band) {
       Real* const to = copy_ + image * image_stride_ + row * row_stride_;
       if (rows.inside(top + row)) {
         source_.copy_row(band.first_image + image, top + row, begin, end,
-                         to + (begin - left) * source_.channels);
+                         to + (begin - left) * pixel_stride_, pixel_stride_);
       } else if (bands_per_image_ > 1) {
         std::fill_n(to, row_stride_, Real(0));
       }
@@ -96,12 +111,14 @@ const Index* Bands::corners(Scratch& scratch) const {
   return table;
 }
 
-const Index* Bands::window_elements(Scratch& scratch, Index channels) const {
-  Index* const table = scratch.take<Index>(window_.taps() * channels);
+const Index* Bands::window_elements(Scratch& scratch, const Taps& rows, const Taps& cols,
+                                    Index channels) const {
+  Index* const table = scratch.take<Index>(rows.count * cols.count * channels);
   Index* next = table;
-  for (Index r = 0; r < window_.rows.taps; ++r) {
-    for (Index s = 0; s < window_.cols.taps; ++s) {
-      for (Index c = 0; c < channels; ++c) *next++ = tap(r, s) + c;
+  for (Index r = 0; r < rows.count; ++r) {
+    for (Index s = 0; s < cols.count; ++s) {
+      const Index first = tap(rows.first + r * rows.step, cols.first + s * cols.step);
+      for (Index c = 0; c < channels; ++c) *next++ = first + c;
     }
   }
   return table;

@@ -15,8 +15,8 @@ struct Images {
   const uint8_t* mask;
   Index count, height, width, channels;
 
-  // Writes pixels `begin` to `end` of one row, densely.
-  void copy_row(Index image, Index row, Index begin, Index end, Real* to) const;
+  // Writes pixels `begin` to `end` of one row, `pixel_stride` apart.
+  void copy_row(Index image, Index row, Index begin, Index end, Real* to, Index pixel_stride) const;
 };
 
 // How a launch is cut up: into bands of output rows, and its filters among `teams` of threads.
@@ -30,11 +30,20 @@ struct Band {
   Index first_image, images, first_row, rows;
 };
 
+// Some of a window's taps along one axis: first, first + step, ...
+struct Taps {
+  Index count, first = 0, step = 1;
+};
+
+// How a kernel reads a band: by single elements; in vectors that may run past the end of a row; or
+// in vectors of channels, so that pixels are best padded to whole vectors.
+enum class Access { elements, row_vectors, channel_vectors };
+
 class Bands {
  public:
-  // With `overread`, whole vectors may be loaded from anywhere in a band.
+  // A kernel's vectors start at multiples of `run`, within a pixel or a window.
   Bands(Scratch& scratch, const Images& source, const Window& window, const Division& division,
-        bool overread);
+        Access access = Access::elements, Index run = 0);
 
   // Makes data() hold that band.
   void load(const Band& band);
@@ -62,19 +71,20 @@ class Bands {
   // Where the window of an output starts; the image and row count from the band's first.
   Index corner(Index image, Index row, Index column) const {
     return image * image_stride_ + row * window_.rows.stride * row_stride_ +
-           column * window_.cols.stride * source_.channels;
+           column * window_.cols.stride * pixel_stride_;
   }
 
   // Where a tap lies from its window's corner.
   Index tap(Index r, Index s) const {
-    return r * window_.rows.dilation * row_stride_ + s * window_.cols.dilation * source_.channels;
+    return r * window_.rows.dilation * row_stride_ + s * window_.cols.dilation * pixel_stride_;
   }
 
   // The corner of every output of a full band, row by row. A shorter band uses the first few.
   const Index* corners(Scratch& scratch) const;
 
-  // Where each of the first `channels` of each tap lies from its window's corner.
-  const Index* window_elements(Scratch& scratch, Index channels) const;
+  // Where the first `channels` of each of those taps lie from their window's corner.
+  const Index* window_elements(Scratch& scratch, const Taps& rows, const Taps& cols,
+                               Index channels) const;
 
   Index outputs(const Band& band) const { return band.images * band.rows * window_.cols.out; }
 
@@ -82,7 +92,7 @@ class Bands {
   Images source_;
   Window window_;
   Division division_;
-  Index bands_per_image_, row_stride_, image_stride_;
+  Index bands_per_image_, pixel_stride_, row_stride_, image_stride_;
   Real* copy_ = nullptr;  // null if the source can be read where it lies
   const Real* data_ = nullptr;
 };

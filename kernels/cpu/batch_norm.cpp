@@ -9,6 +9,12 @@ namespace {
 
 constexpr Index kRunPixels = 64;
 
+// A sweep skips through memory, which hides it from the processor's own prefetching.
+PYCNN_INLINE Vec load_ahead(Lanes lanes, const Real* at, Index channels) {
+  prefetch(at + kRunPixels * channels);
+  return lanes.load(at);
+}
+
 // Calls visit(first, count) for this thread's runs.
 template <class Visit>
 PYCNN_INLINE void for_each_run(Share share, Index pixels, Index run, Visit visit) {
@@ -24,7 +30,8 @@ PYCNN_FLATTEN void partial_moments(Share share, const Real* x, Index pixels, Ind
   for_each_run(share, pixels, kRunPixels, [&](Index first, Index count) {
     for_lanes(channels, [&](Lanes lanes, Index c) {
       mine.add(lanes, c, [&](auto take) {
-        for (Index i = first; i < first + count; ++i) take(lanes.load(x + i * channels + c));
+        for (Index i = first; i < first + count; ++i)
+          take(load_ahead(lanes, x + i * channels + c, channels));
       });
     });
   });
@@ -88,9 +95,12 @@ PYCNN_FLATTEN void normalise(Share share, const Images x, const Statistics stati
           const Vec mean = lanes.load(statistics.mean + c), factor = lanes.load(scale + c),
                     shift = lanes.load(beta + c);
           for (Index i = 0; i < count * per_pixel; ++i) {
-            const Vec value = batch_norm(lanes.load(x.data + sources[i] + c), mean, factor, shift);
-            store(tile + i * kLanes,
-                  residual ? value + lanes.load(residual + sources[i] + c) : value);
+            prefetch(epilogue.y + (first + count + i) * channels + c);
+            const Vec value = batch_norm(load_ahead(lanes, x.data + sources[i] + c, channels), mean,
+                                         factor, shift);
+            store(
+                tile + i * kLanes,
+                residual ? value + load_ahead(lanes, residual + sources[i] + c, channels) : value);
           }
           epilogue.finish({tile, kLanes, places, count, 0, c, lanes.count});
         });
@@ -106,7 +116,7 @@ PYCNN_INLINE void for_each_gradient_run(Share share, const Images& dy, Visit vis
   for_each_run(share, dy.count * dy.height, lines, [&](Index first, Index count) {
     for (Index i = 0; spread && i < count; ++i)
       dy.copy_row((first + i) / dy.height, (first + i) % dy.height, 0, dy.width,
-                  spread + i * line_size);
+                  spread + i * line_size, dy.channels);
     visit(first * dy.width, count * dy.width, spread ? spread : dy.data + first * line_size);
   });
 }
@@ -123,8 +133,8 @@ PYCNN_FLATTEN void batch_norm_sums(Share share, const Images dy, const Real* x,
       const Vec mean = lanes.load(statistics.mean + c);
       Vec products(0), sum(0);
       for (Index i = 0; i < count; ++i) {
-        const Vec value = lanes.load(gradient + i * channels + c);
-        products += value * (lanes.load(x + (first + i) * channels + c) - mean);
+        const Vec value = load_ahead(lanes, gradient + i * channels + c, channels);
+        products += value * (load_ahead(lanes, x + (first + i) * channels + c, channels) - mean);
         sum += value;
       }
       for (int lane = 0; lane < lanes.count; ++lane) {
@@ -166,7 +176,9 @@ PYCNN_FLATTEN void batch_norm_backward(Share share, const Images dy, const Real*
       const auto slope = slopes[c / kLanes];
       for (Index i = 0; i < count; ++i) {
         const Index at = (first + i) * channels + c;
-        lanes.store(dx + at, slope.dx(lanes.load(gradient + i * channels + c), lanes.load(x + at)));
+        prefetch(dx + at + kRunPixels * channels);
+        lanes.store(dx + at, slope.dx(load_ahead(lanes, gradient + i * channels + c, channels),
+                                      load_ahead(lanes, x + at, channels)));
       }
     });
   });

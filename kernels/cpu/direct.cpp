@@ -10,58 +10,91 @@ namespace {
 // The results of this many pixels fit in the first-level cache, beside their inputs.
 constexpr Index kTileRows = 120;
 
-// y = epilogue(x convolved with packed weights). Each phase of an input gradient is one of these.
-//   Rows      A band's pixels; under a pool, the four of one window come together.
-//   Requires  Under a pool, an even number of output columns, and of rows in every band.
-void direct(Share share, Images x, Window window, Division division, const Real* weights,
-            Panels panels, Epilogue epilogue, Layout layout) {
-  Scratch scratch;
-  Bands bands(scratch, x, window, division, panels.depthwise && x.channels % kLanes);
-  const Index* steps = bands.window_elements(scratch, panels.channels);
-  const Index depth = window.taps() * panels.channels;
-  Real* tile = scratch.take<Real>(kTileRows * panels.width);
-  epilogue.begin(share);
+// A convolution with some of the window's taps, whose height x width outputs start at element
+// `origin` of y. The forward pass is one phase; a strided input gradient interleaves several.
+struct Phase {
+  const Real* weights;
+  Taps rows, cols;
+  Index height, width, origin;
+};
 
-  const Index per_pixel = epilogue.rows_per_pixel(), side = epilogue.mask ? 2 : 1;
-  Index* corners = scratch.take<Index>(division.images * division.rows * window.cols.out);
-  Index* places = scratch.take<Index>(division.images * division.rows * window.cols.out);
-  for (Index image = 0, pixel = 0; image < division.images; ++image) {
-    for (Index p = 0; p < division.rows / side; ++p) {
-      for (Index q = 0; q < window.cols.out / side; ++q, ++pixel) {
-        places[pixel] = layout.place(image, p, q);
-        for (Index tap = 0; tap < per_pixel; ++tap)
-          corners[pixel * per_pixel + tap] =
-              bands.corner(image, p * side + tap / 2, q * side + tap % 2);
+// A phase's rows: the pixels of a full band, with the four of a pool's window together.
+struct Pixels {
+  const Index* steps;
+  Index *corners, *places;
+
+  Pixels(Scratch& scratch, const Bands& bands, const Phase& phase, const Division& division,
+         Index channels, const Layout& layout, Index side)
+      : steps(bands.window_elements(scratch, phase.rows, phase.cols, channels)),
+        corners(scratch.take<Index>(division.images * division.rows * phase.width)),
+        places(scratch.take<Index>(division.images * division.rows * phase.width)) {
+    Index *corner = corners, *place = places;
+    for (Index image = 0; image < division.images; ++image) {
+      for (Index p = 0; p < std::min(division.rows, phase.height) / side; ++p) {
+        for (Index q = 0; q < phase.width / side; ++q) {
+          *place++ = phase.origin + layout.place(image, p, q);
+          for (Index tap = 0; tap < side * side; ++tap)
+            *corner++ = bands.corner(image, p * side + tap / 2, q * side + tap % 2);
+        }
       }
     }
   }
+};
 
+Bands input_bands(Scratch& scratch, const Images& x, const Window& window, const Division& division,
+                  const Panels& panels) {
+  return {
+      scratch,   x, window, division, panels.depthwise ? Access::channel_vectors : Access::elements,
+      x.channels};
+}
+
+// y = epilogue(x convolved with each phase's packed weights).
+//   Requires  under a pool, an even number of output columns, and of rows in every band.
+void direct(Share share, Images x, Window window, Division division, std::span<const Phase> phases,
+            Panels panels, Epilogue epilogue, Layout layout) {
+  const Index per_pixel = epilogue.rows_per_pixel(), side = epilogue.mask ? 2 : 1;
+  Scratch scratch;
+  Bands bands = input_bands(scratch, x, window, division, panels);
+  Real* tile = scratch.take<Real>(kTileRows * panels.width);
+  Pixels* pixels = scratch.take<Pixels>(phases.size());
+  for (size_t i = 0; i < phases.size(); ++i)
+    pixels[i] = {scratch, bands, phases[i], division, panels.channels, layout, side};
+  epilogue.begin(share);
   Lookahead ahead;
+
+  const auto convolve = [&](const Band& band, const Phase& phase, const Pixels& pixel,
+                            Index number) {
+    const Panel panel = panels[number];
+    const Index depth = phase.rows.count * phase.cols.count * panels.channels;
+    const Index count =
+        band.images * std::min(band.rows, phase.height - band.first_row) * phase.width;
+    const Index origin = layout.place(band.first_image, band.first_row / side, 0);
+    for (Index first = 0; first < count; first += kTileRows) {
+      const Index rows = std::min(kTileRows, count - first);
+      multiply({.a = bands.data() + panels.first_input(panel),
+                .rows = pixel.corners + first,
+                .steps = pixel.steps,
+                .b = phase.weights + number * depth * panels.width,
+                .b_stride = panels.width,
+                .c = tile,
+                .c_stride = panels.width,
+                .row_count = rows,
+                .depth = depth,
+                .columns = round_up(panel.columns, kLanes),
+                .depthwise = bool(panels.depthwise)},
+               ahead);
+      epilogue.finish({tile, panels.width, pixel.places + first / per_pixel, rows / per_pixel,
+                       origin, panel.channel, panel.columns});
+    }
+  };
+
   bands.for_each(share.row(division.teams), [&](const Band& band, const Band& next) {
     bands.request(ahead, Lookahead::kInput, next);
     if (division.teams == 1)
       epilogue.request(ahead, layout.place(next.first_image, next.first_row / side, 0),
                        next.rows / side * layout.row, next.images, layout.image);
-    const Index origin = layout.place(band.first_image, band.first_row / side, 0);
     for (const Index number : share.column(division.teams).of(panels.count())) {
-      const Panel panel = panels[number];
-      for (Index first = 0; first < bands.outputs(band); first += kTileRows) {
-        const Index rows = std::min(kTileRows, bands.outputs(band) - first);
-        multiply({.a = bands.data() + panels.first_input(panel),
-                  .rows = corners + first,
-                  .steps = steps,
-                  .b = weights + number * depth * panels.width,
-                  .b_stride = panels.width,
-                  .c = tile,
-                  .c_stride = panels.width,
-                  .row_count = rows,
-                  .depth = depth,
-                  .columns = panel.columns,
-                  .depthwise = bool(panels.depthwise)},
-                 ahead);
-        epilogue.finish({tile, panels.width, places + first / per_pixel, rows / per_pixel, origin,
-                         panel.channel, panel.columns});
-      }
+      for (size_t i = 0; i < phases.size(); ++i) convolve(band, phases[i], pixels[i], number);
     }
   });
 }
@@ -71,10 +104,11 @@ void direct(Share share, Images x, Window window, Division division, const Real*
 void direct_wgrad(Share share, Images x, Window window, Division division, Images dy, Panels panels,
                   Real* partials) {
   Scratch scratch;
-  const bool ragged = panels.filters % kLanes;
-  Bands bands(scratch, x, window, division, panels.depthwise && ragged);
-  Bands gradients(scratch, dy, tiling(dy, window.rows.out, window.cols.out, 1), division, ragged);
-  const Index* elements = bands.window_elements(scratch, panels.channels);
+  Bands bands = input_bands(scratch, x, window, division, panels);
+  Bands gradients(scratch, dy, tiling(dy, window.rows.out, window.cols.out, 1), division,
+                  Access::channel_vectors, panels.filters);
+  const Index* elements =
+      bands.window_elements(scratch, {window.rows.taps}, {window.cols.taps}, panels.channels);
   const Index* corners = bands.corners(scratch);
   const Index rows = window.taps() * panels.channels;
   const Share split = share.row(division.teams);
@@ -91,12 +125,12 @@ void direct_wgrad(Share share, Images x, Window window, Division division, Image
                 .rows = elements,
                 .steps = corners,
                 .b = gradients.data() + panel.channel,
-                .b_stride = dy.channels,
+                .b_stride = gradients.corner(0, 0, 1),
                 .c = partials + (split.thread * panels.count() + number) * rows * panels.width,
                 .c_stride = panels.width,
                 .row_count = rows,
                 .depth = bands.outputs(band),
-                .columns = panel.columns,
+                .columns = round_up(panel.columns, kLanes),
                 .accumulate = begun,
                 .depthwise = bool(panels.depthwise)},
                ahead);

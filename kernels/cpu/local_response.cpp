@@ -44,6 +44,12 @@ PYCNN_INLINE void in_stages(Share share, Index pixels, Index channels, Stages...
   }
 }
 
+// For the stage that takes powers, which has time to spare for memory.
+template <class... Arrays>
+PYCNN_INLINE void prefetch_next_run(Index at, Index channels, const Arrays*... arrays) {
+  (prefetch(arrays + at + kRunPixels * channels), ...);
+}
+
 PYCNN_INLINE auto squaring(const Real* x, const Neighbourhood& squares) {
   return [=](Lanes lanes, Index i, Index c, Index at) {
     lanes.store(squares.at(i, c), lanes.load(x + at) * lanes.load(x + at));
@@ -57,6 +63,7 @@ PYCNN_FLATTEN void local_response(Share share, const Real* x, Real* y, Index pix
   in_stages(share, pixels, channels, squaring(x, squares),
             [&](Lanes lanes, Index i, Index c, Index at) {
               const Vec base = rule.base(squares.sum_from(i, c - rule.before()));
+              prefetch_next_run(at, channels, x, y);
               lanes.store(y + at, lanes.load(x + at) * rule.damping(base));
             });
 }
@@ -68,6 +75,7 @@ PYCNN_FLATTEN void local_response_grad(Share share, const Real* dy, const Real* 
   const auto own_part = [&](Lanes lanes, Index i, Index c, Index at) {
     const Vec base = rule.base(squares.sum_from(i, c - rule.before())),
               damping = rule.damping(base);
+    prefetch_next_run(at, channels, x, dy, dx);
     lanes.store(dx + at, lanes.load(dy + at) * damping);
     lanes.store(feedback.at(i, c),
                 rule.feedback(lanes.load(dy + at), lanes.load(x + at) * damping, base));

@@ -9,24 +9,16 @@ namespace VARIANT {
 class Lookahead {
  public:
   // Most urgent first. A new request replaces what is left of the last one of its kind.
-  enum Kind { kWeights, kInput, kGradient, kOutput, kGate, kKinds };
+  enum Kind { kWeights, kPlane, kInput, kGradient, kOutput, kGate, kKinds };
 
   // Asks for `runs` runs of `length` elements that start `stride` apart.
   void request(Kind kind, const Real* first, Index length, Index runs = 1, Index stride = 0) {
     requests_[kind] = {first, 0, length, length > 0 ? runs : 0, stride};
+    next_ = std::min<int>(next_, kind);
   }
 
-  void fetch(Index lines) {
-    constexpr Index kLine = 64 / sizeof(Real);
-    for (Request& r : requests_) {
-      for (; r.runs > 0; r.done = 0, r.run += r.stride, --r.runs) {
-        for (; r.done < r.length; r.done += kLine) {
-          if (lines-- == 0) return;
-          __builtin_prefetch(r.run + r.done, 0, 2);
-        }
-      }
-    }
-  }
+  bool pending() const { return next_ < kKinds; }
+  void fetch(Index lines);
 
  private:
   struct Request {
@@ -35,6 +27,7 @@ class Lookahead {
   };
 
   Request requests_[kKinds] = {};
+  int next_ = kKinds;
 };
 
 }  // namespace VARIANT

@@ -16,12 +16,12 @@ constexpr int most_rows(int vectors) { return std::min(kMostRows, kSumRegisters 
 constexpr Index kDepthSlice = 512;
 
 // Memory delivers a line in about the time of this many multiply-adds, and queues only so many.
-constexpr Index kProductsPerLine = 16, kMostLinesAtOnce = 64;
+constexpr Index kProductsPerLine = 24, kMostLinesAtOnce = 64;
 
 // The whole product for kRows rows from `first` on. The loops unroll, so the sums stay in
 // registers.
 template <bool kDepthwise, int kVectors, int kRows>
-void multiply_tile(const Product& p, Index first) {
+PYCNN_INLINE void multiply_tile(const Product& p, Index first) {
   const Real* a[kRows];
   UNROLLED for (int i = 0; i < kRows; ++i) a[i] = p.a + p.rows[first + i];
   Vec sums[kRows * kVectors];
@@ -49,36 +49,52 @@ void multiply_tile(const Product& p, Index first) {
   UNROLLED for (int n = 0; n < kRows * kVectors; ++n) lanes(n).store(place(n), sums[n]);
 }
 
-using Tile = void (*)(const Product&, Index);
+template <bool kDepthwise, int kVectors, int kRows>
+void multiply_tiles(const Product& p, Index first, Index count, Lookahead& ahead) {
+  const Index lines = std::min(kMostLinesAtOnce, kRows * kVectors * p.depth / kProductsPerLine);
+  for (; count > 0; --count, first += kRows) {
+    if (ahead.pending()) ahead.fetch(lines);
+    multiply_tile<kDepthwise, kVectors, kRows>(p, first);
+  }
+}
+
+using Tiles = void (*)(const Product&, Index, Index, Lookahead&);
 
 // By vectors - 1, then rows - 1.
 template <bool kDepthwise>
 constexpr auto kTiles = []<int... n>(std::integer_sequence<int, n...>) {
-  return std::array<Tile, sizeof...(n)>{
-      multiply_tile<kDepthwise, n / kMostRows + 1,
-                    std::min(n % kMostRows + 1, most_rows(n / kMostRows + 1))>...};
+  return std::array<Tiles, sizeof...(n)>{
+      multiply_tiles<kDepthwise, n / kMostRows + 1,
+                     std::min(n % kMostRows + 1, most_rows(n / kMostRows + 1))>...};
 }(std::make_integer_sequence<int, kPanelVectors * kMostRows>{});
 
 }  // namespace
 
+void Lookahead::fetch(Index lines) {
+  for (; pending(); ++next_) {
+    Request& r = requests_[next_];
+    for (; r.runs > 0; r.done = 0, r.run += r.stride, --r.runs) {
+      const Index end = std::min(r.length, r.done + lines * kLineElements);
+      for (; r.done < end; r.done += kLineElements, --lines) prefetch(r.run + r.done);
+      if (r.done < r.length) return;
+    }
+  }
+}
+
 void multiply(const Product& product, Lookahead& ahead) {
-  const int vectors = ceil_div(product.columns, kLanes);
-  const Tile* tiles =
+  const unsigned vectors = ceil_div(product.columns, kLanes), rows = product.row_count;
+  const Tiles* tiles =
       &(product.depthwise ? kTiles<true> : kTiles<false>)[(vectors - 1) * kMostRows];
   // Tiles of nearly equal height, as one of a row or two would wait on its own sums.
-  const Index tile_count = ceil_div(product.row_count, most_rows(vectors));
-  const Index height = product.row_count / tile_count, taller = product.row_count % tile_count;
+  const unsigned count = (rows - 1) / most_rows(vectors) + 1, height = rows / count,
+                 taller = rows % count;
 
   Product slice = product;
   Index done = 0;
   do {
     slice.depth = std::min(kDepthSlice, product.depth - done);
-    for (Index tile = 0, first = 0; tile < tile_count; ++tile) {
-      const Index rows = height + (tile < taller);
-      ahead.fetch(std::min(kMostLinesAtOnce, rows * vectors * slice.depth / kProductsPerLine));
-      tiles[rows - 1](slice, first);
-      first += rows;
-    }
+    if (taller) tiles[height](slice, 0, taller, ahead);
+    tiles[height - 1](slice, taller * (height + 1), count - taller, ahead);
     slice.steps += slice.depth;
     slice.b += slice.depth * slice.b_stride;
     slice.accumulate = true;

@@ -40,13 +40,23 @@ PYCNN_INLINE void specialised(const Window& window, Visit visit) {
 }
 
 // Calls visit(lanes, image, row, column, channel, element) over this thread's rows of NHWC images.
+// A forward pass also names its input, to have the next row's windows fetched.
 template <class Visit>
 PYCNN_INLINE void for_each_pixel(Share share, const PoolShape& shape, int rows, int columns,
-                                 Visit visit) {
+                                 Visit visit, const Real* x = nullptr) {
+  const Axis& down = shape.window.rows;
+  const Index x_row = shape.window.cols.size * shape.channels;
+  const Index lines_per_pixel = ceil_div(down.stride * x_row, columns * kLineElements);
+  Lookahead ahead;
   for (const Index line : share.of(shape.images * rows)) {
     const Index image = line / rows;
     const int row = line % rows;
+    if (x)
+      ahead.request(Lookahead::kInput,
+                    x + (image * down.size + down.start(row) + down.span()) * x_row,
+                    down.stride * x_row);
     for (int column = 0; column < columns; ++column) {
+      if (x) ahead.fetch(lines_per_pixel);
       const Index pixel = (line * columns + column) * shape.channels;
       for_lanes(shape.channels,
                 [&](Lanes lanes, Index c) { visit(lanes, image, row, column, c, pixel + c); });
@@ -58,13 +68,15 @@ template <class Mask>
 PYCNN_FLATTEN void max_pool(Share share, const Real* x, Real* y, Mask* mask,
                             const PoolShape shape) {
   specialised(shape.window, [&](const Window window) {
-    for_each_pixel(share, shape, window.rows.out, window.cols.out,
-                   [&](Lanes lanes, Index n, int p, int q, Index c, Index at) {
-                     const auto best = max_pool_at(lanes, window, shape.channels,
-                                                   x + n * shape.x_size() + c, p, q);
-                     lanes.store(y + at, best.value);
-                     lanes.store(mask + at, best.tap);
-                   });
+    for_each_pixel(
+        share, shape, window.rows.out, window.cols.out,
+        [&](Lanes lanes, Index n, int p, int q, Index c, Index at) {
+          const auto best =
+              max_pool_at(lanes, window, shape.channels, x + n * shape.x_size() + c, p, q);
+          lanes.store(y + at, best.value);
+          lanes.store(mask + at, best.tap);
+        },
+        x);
   });
 }
 
@@ -84,8 +96,8 @@ PYCNN_FLATTEN void max_pool_grad(Share share, const Real* dy, const Mask* mask, 
 // The gradient of the halving pool, where each pixel has just one window to look at.
 void unpool(Share share, Images dy, Real* dx) {
   for (const Index line : share.of(dy.count * dy.height))
-    dy.copy_row(line / dy.height, line % dy.height, 0, dy.width,
-                dx + line * dy.width * dy.channels);
+    dy.copy_row(line / dy.height, line % dy.height, 0, dy.width, dx + line * dy.width * dy.channels,
+                dy.channels);
 }
 
 template <class Mask>
@@ -101,11 +113,13 @@ void pool_indices(Share share, const Mask* mask, Index* indices, const PoolShape
 PYCNN_FLATTEN void avg_pool(Share share, const Real* x, Real* y, const PoolShape shape,
                             int divisor) {
   specialised(shape.window, [&](const Window window) {
-    for_each_pixel(share, shape, window.rows.out, window.cols.out,
-                   [&](Lanes lanes, Index n, int p, int q, Index c, Index at) {
-                     lanes.store(y + at, avg_pool_at(lanes, window, shape.channels, divisor,
-                                                     x + n * shape.x_size() + c, p, q));
-                   });
+    for_each_pixel(
+        share, shape, window.rows.out, window.cols.out,
+        [&](Lanes lanes, Index n, int p, int q, Index c, Index at) {
+          lanes.store(y + at, avg_pool_at(lanes, window, shape.channels, divisor,
+                                          x + n * shape.x_size() + c, p, q));
+        },
+        x);
   });
 }
 

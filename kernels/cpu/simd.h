@@ -71,6 +71,11 @@ PYCNN_INLINE Vec load(const Real* from) {
 }
 PYCNN_INLINE void store(Real* to, Vec value) { *reinterpret_cast<Unaligned*>(to) = value.lanes; }
 
+constexpr Index kLineElements = 64 / sizeof(Real);
+
+// Into the second-level cache. Any address will do: a bad one is ignored.
+PYCNN_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
 // The vector whose lane i is lane pick(i) of a and b laid end to end.
 template <auto pick>
 PYCNN_INLINE Vec shuffle(Vec a, Vec b) {

@@ -31,7 +31,13 @@ template <int kSlots>
 PYCNN_FLATTEN void add_terms(std::span<const SparseRow> rows, const Real* dense,
                              const Slot* slots) {
   const Real* from[kSlots];
-  unroll<kSlots>([&](auto j) { from[j] = dense + slots[j].from; });
+  Index to[kSlots];
+  Bits used[kSlots];
+  unroll<kSlots>([&](auto j) {
+    from[j] = dense + slots[j].from;
+    to[j] = slots[j].to;
+    used[j] = lane_numbers() < Vec(slots[j].count);
+  });
   for (const SparseRow row : rows) {
     Vec sums[kSlots];
     unroll<kSlots>([&](auto j) { sums[j] = Vec(0); });
@@ -39,15 +45,15 @@ PYCNN_FLATTEN void add_terms(std::span<const SparseRow> rows, const Real* dense,
       unroll<kSlots>([&](auto j) { sums[j] += Vec(term.value) * load(from[j] + term.offset); });
     }
     unroll<kSlots>([&](auto j) {
-      const Lanes lanes(slots[j].count);
-      lanes.store(row.sums + slots[j].to, lanes.load(row.sums + slots[j].to) + sums[j]);
+      // Whole vectors, because the next row's loads would have to wait for a masked store.
+      store(row.sums + to[j], load(row.sums + to[j]) + select(used[j], sums[j], Vec(0)));
     });
   }
 }
 
 void sparse_multiply(std::span<const SparseRow> rows, const Real* dense,
                      std::span<const Slot> slots) {
-  constexpr int kMostSlots = 5;  // each takes a general register
+  constexpr int kMostSlots = 10;  // each takes a general register
   const Index passes = ceil_div(slots.size(), kMostSlots);
   for (Share pass{0, passes}; pass.thread < passes; ++pass.thread) {
     const Index first = pass.begin(slots.size());
@@ -73,7 +79,7 @@ std::span<Slot> filter_slots(Scratch& scratch, const Window& window, Index chann
 void sparse_wgrad(Share share, Images x, Window window, Division division, Images dy,
                   Real* partials) {
   Scratch scratch;
-  Bands bands(scratch, x, window, division, window.cols.taps * x.channels % kLanes);
+  Bands bands(scratch, x, window, division, Access::row_vectors, window.cols.taps * x.channels);
   const auto slots = filter_slots(scratch, window, x.channels, bands.tap(1, 0));
   const Index filters = dy.channels, filter_size = slots.size() * kLanes;
   const Share split = share.row(division.teams), team = share.column(division.teams);
@@ -121,7 +127,7 @@ void sparse_dgrad(Share share, Images dy, Window window, Index channels, const R
   const Index row_stride = padded(across) * channels, image_size = padded(down) * row_stride;
   const Index filters = dy.channels, windows = down.out / 2 * (across.out / 2);
   Scratch scratch;
-  Real* dx = scratch.take<Real>(image_size);
+  Real* dx = scratch.take<Real>(image_size + kLanes);
   const auto slots = filter_slots(scratch, window, channels, down.dilation * row_stride);
   for (Slot& slot : slots) std::swap(slot.from, slot.to);
   const int filter_size = slots.size() * kLanes;
@@ -130,7 +136,7 @@ void sparse_dgrad(Share share, Images dy, Window window, Index channels, const R
   SparseRow rows[4 * kRunWindows];
 
   for (const Index image : share.of(dy.count)) {
-    std::fill_n(dx, image_size, Real(0));
+    std::fill_n(dx, image_size + kLanes, Real(0));
     for (Index first = 0; first < windows; first += kRunWindows) {
       SparseRow* row = rows;
       for (Index i = first; i < std::min(windows, first + kRunWindows); ++i) {

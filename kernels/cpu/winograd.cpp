@@ -13,11 +13,6 @@ namespace {
 constexpr int kProducts = kPoints * kPoints;
 constexpr int side_of(int taps) { return kPoints + 1 - taps; }
 
-// Whether the transformed weights would be gone from the second-level cache by their next use.
-bool outgrows_cache(const Panels& panels) {
-  return kProducts * panels.count() * panels.channels * panels.width * sizeof(Real) > 400 << 10;
-}
-
 // 36 matrices with a row for each of a few cells.
 struct Planes {
   Index row_stride, plane_stride;
@@ -31,6 +26,17 @@ struct Planes {
 
   Real* plane(Index product) const { return data + product * plane_stride; }
 };
+
+// Asks for the operands of the product after this one, unless they stay in cache between uses.
+void request_next(Lookahead& ahead, const Panels& panels, const Real* weights, const Planes& inputs,
+                  Index product) {
+  constexpr Index kCached = (512 << 10) / sizeof(Real) / kProducts;
+  const Index matrix = panels.channels * panels.width;
+  if (panels.count() * matrix + inputs.plane_stride <= kCached) return;
+  ahead.request(Lookahead::kWeights, weights + matrix, matrix);
+  if (matrix + inputs.plane_stride > kCached * 2)
+    ahead.request(Lookahead::kPlane, inputs.plane((product + 1) % kProducts), inputs.plane_stride);
+}
 
 // Transforms the n x n squares at these corners of a band, for `columns` channels from `channel`
 // on.
@@ -151,7 +157,7 @@ void winograd(Share share, Images x, Window patches, Division division, Index ce
               const Real* weights, Panels panels, Epilogue epilogue, Layout layout, Index height,
               Index width) {
   Scratch scratch;
-  Bands bands(scratch, x, patches, division, panels.channels % kLanes);
+  Bands bands(scratch, x, patches, division, Access::channel_vectors, panels.channels);
   const Index* corners = bands.corners(scratch);
   const Planes inputs(scratch, cells, panels.channels), products(scratch, cells, panels.width);
   const Index* rows = multiples(scratch, cells, inputs.row_stride);
@@ -173,8 +179,7 @@ void winograd(Share share, Images x, Window patches, Division division, Index ce
                    const Panel panel = panels[number];
                    for (Index product = 0; product < kProducts; ++product) {
                      const Real* b = weights + (number * kProducts + product) * matrix;
-                     if (outgrows_cache(panels))
-                       ahead.request(Lookahead::kWeights, b + matrix, matrix);
+                     request_next(ahead, panels, b, inputs, product);
                      multiply({.a = inputs.plane(product),
                                .rows = rows,
                                .steps = steps,
@@ -198,9 +203,9 @@ void winograd_wgrad(Share share, Images x, Window patches, Division division, In
                     Images dy, Panels panels, Real* partials) {
   constexpr int kSide = side_of(kTaps);
   Scratch scratch;
-  Bands bands(scratch, x, patches, division, panels.channels % kLanes);
+  Bands bands(scratch, x, patches, division, Access::channel_vectors, panels.channels);
   Bands gradients(scratch, dy, tiling(dy, patches.rows.out, patches.cols.out, kSide), division,
-                  panels.filters % kLanes);
+                  Access::channel_vectors, panels.filters);
   const Index *corners = bands.corners(scratch), *gradient_corners = gradients.corners(scratch);
   const Planes inputs(scratch, cells, panels.channels), slopes(scratch, cells, panels.width);
   const Index* rows = multiples(scratch, panels.channels, 1);
@@ -223,8 +228,7 @@ void winograd_wgrad(Share share, Images x, Window patches, Division division, In
                      Real* c =
                          partials +
                          ((split.thread * panels.count() + number) * kProducts + product) * matrix;
-                     if (outgrows_cache(panels))
-                       ahead.request(Lookahead::kWeights, c + matrix, matrix);
+                     request_next(ahead, panels, c, inputs, product);
                      multiply({.a = inputs.plane(product),
                                .rows = rows,
                                .steps = steps,

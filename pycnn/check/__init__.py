@@ -51,10 +51,9 @@ def variants(device: Device, problem: Problem) -> dict[str, Problem]:
 def check_case(device: Device, name: str, problem: Problem) -> Iterator[Outcome]:
     """Runs one case under every algorithm, each by the planner's first choice."""
     for algorithm, variant in variants(device, problem).items():
+        error = None
         try:
             verify(device, variant, device.plans(variant)[0])
         except (Mismatch, RuntimeError) as failure:
             error = str(failure)
-        else:
-            error = None
         yield Outcome(f"{name} {algorithm}".strip(), error)

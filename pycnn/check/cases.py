@@ -99,8 +99,9 @@ def _pooling(dtype: DType) -> Named:
         yield name, MaxPoolGrad(shape, dtype)
         if dtype == float32:
             yield name, PoolIndices(shape)
-    averages: Any = [("halving", 1), ("adaptive", "padded")]
-    for name, divisor in [*averages, ("overlap_ceil", "padded"), ("overlap_ceil", "pixels")]:
+    averages: list[tuple[str, Any]] = [("halving", 1), ("adaptive", "padded")]
+    averages += [("overlap_ceil", "padded"), ("overlap_ceil", "pixels")]
+    for name, divisor in averages:
         shape = PoolShape.checked("pool", 2, 20, _WINDOWS[name])
         yield f"{name}_{divisor}", AvgPool(shape, dtype, divisor)
         yield f"{name}_{divisor}", AvgPoolGrad(shape, dtype, divisor)

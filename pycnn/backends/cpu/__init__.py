@@ -2,7 +2,9 @@
 
 import os
 import platform
+import re
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -30,7 +32,8 @@ class CpuDevice(Device):
             )
         self.target = Target(chosen, threads or _native.default_threads())
 
-    allocate = staticmethod(_native.allocate)
+    def allocate(self, nbytes: int) -> Any:
+        return _native.allocate(nbytes)
 
     def write(self, memory: Any, array: Array) -> None:
         np.copyto(memory.view(array.dtype).reshape(array.shape), array)
@@ -53,11 +56,21 @@ class CpuDevice(Device):
                 for call, buffers in zip(calls, memory, strict=True)
             ]
         )
-        return lambda _kept_alive=memory: program.run()
+
+        def replay(_kept_alive: object = memory) -> None:
+            program.run()
+
+        return replay
 
     def describe(self) -> dict[str, Any]:
         return {
-            "name": platform.machine(),
+            "name": _processor_name(),
             "instruction_set": self.target.instruction_set,
             "threads": self.target.threads,
         }
+
+
+def _processor_name() -> str:
+    listing = Path("/proc/cpuinfo")
+    found = listing.exists() and re.search(r"model name\s*: (.*)", listing.read_text())
+    return found[1] if found else platform.machine()

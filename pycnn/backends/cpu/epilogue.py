@@ -22,11 +22,6 @@ class EpilogueArgs(NamedTuple):
     scale: float = 1.0
     moments: Pointer | None = None
 
-    def shifted(self, elements: int) -> "EpilogueArgs":
-        """The same stages for the part of y that starts further on; not for a pool or dropout."""
-        gate = self.gate and self.gate._replace(offset=elements)
-        return self._replace(y=self.y._replace(offset=elements), gate=gate)
-
 
 def activation_code(name: str | None) -> int:
     return (None, *MONOTONE_ACTIVATIONS).index(name)

@@ -1,15 +1,17 @@
 """Plans for direct convolution."""
 
+from itertools import accumulate
+from math import prod
+
 from pycnn.backends.cpu.conv.division import Panels, divide
 from pycnn.backends.cpu.conv.sweep import (
     PACKED,
     Filters,
-    Sweep,
     gradient_images,
     input_images,
-    sweeps,
+    sweep_of,
 )
-from pycnn.backends.cpu.target import Launch, Plan, Target
+from pycnn.backends.cpu.target import Plan, Span, Target
 from pycnn.problems import Conv, ConvDgrad, ConvWgrad, Operand, Window
 
 # A band's input stays in the second-level cache, beside a panel of weights.
@@ -19,10 +21,9 @@ _MOST_PIXELS, _FEWEST_PIXELS = 1024, 120
 _GRADIENT_BYTES = 32 << 10
 
 
-def vector_work(target: Target, images: int, window: Window, panels: Panels) -> float:
+def vector_work(target: Target, pixels: int, taps: int, panels: Panels) -> float:
     """Vector multiply-adds, and a few more for each result."""
-    per_pixel = (window.taps * panels.channels + 8) * panels.number * panels.width / target.lanes
-    return images * window.rows.out * window.cols.out * per_pixel
+    return pixels * (taps * panels.channels + 8) * panels.number * panels.width / target.lanes
 
 
 def _band_pixels(target: Target, window: Window, channels: int) -> int:
@@ -31,25 +32,38 @@ def _band_pixels(target: Target, window: Window, channels: int) -> int:
 
 
 def plan(problem: Conv | ConvDgrad, target: Target) -> Plan:
-    phases = list(sweeps(problem))
-    launches = tuple(launch for sweep in phases for launch in _launches(sweep, target))
-    size = max(sweep.filters.packed_size(target) for sweep in phases)
-    return Plan("direct", launches, (Operand(PACKED.name, (size,), target.real),))
-
-
-def _launches(sweep: Sweep, target: Target) -> tuple[Launch, Launch]:
-    source, window, filters, epilogue, layout = sweep
-    panels = filters.panels(target)
+    source, window, phases, epilogue, layout = sweep_of(problem)
+    panels = phases[0].filters.panels(target)
+    *starts, size = accumulate((phase.filters.packed_size(target) for phase in phases), initial=0)
+    weights = [PACKED._replace(offset=start) for start in starts]
+    work = vector_work(target, source.number * prod(window.out), problem.shape.window.taps, panels)
+    pixels = max(_FEWEST_PIXELS, _band_pixels(target, window, source.channels) // len(phases))
     division, grid = divide(
-        target.threads_for(vector_work(target, source.number, window, panels)),
+        target.threads_for(work),
         source.number,
         window,
         panels.number,
-        _band_pixels(target, window, source.channels),
+        pixels,
         multiple=2 if epilogue.mask else 1,
     )
-    args = (source, window, division, PACKED, panels, epilogue, layout)
-    return filters.pack(target), target.launch("direct", *args, threads=grid.threads)
+    packed = list(zip(weights, phases, strict=True))
+    args = (
+        source,
+        window,
+        division,
+        Span((at, *phase[1:]) for at, phase in packed),
+        panels,
+        epilogue,
+        layout,
+    )
+    return Plan(
+        "direct",
+        (
+            *(phase.filters.pack(target, at) for at, phase in packed if min(phase.filters.taps)),
+            target.launch("direct", *args, threads=grid.threads),
+        ),
+        (Operand(PACKED.name, (size,), target.real),),
+    )
 
 
 def plan_wgrad(problem: ConvWgrad, target: Target) -> Plan:
@@ -59,7 +73,7 @@ def plan_wgrad(problem: ConvWgrad, target: Target) -> Plan:
         _band_pixels(target, shape.window, shape.c),
         _GRADIENT_BYTES // (panels.width * target.real.itemsize),
     )
-    threads = target.threads_for(vector_work(target, shape.n, shape.window, panels))
+    threads = target.threads_for(vector_work(target, prod(shape.y[:3]), shape.window.taps, panels))
     division, grid = divide(threads, shape.n, shape.window, panels.number, pixels, panel_pixels=24)
     args = (input_images(shape), shape.window, division, gradient_images(problem), panels, PACKED)
     return Plan(

@@ -87,7 +87,7 @@ def plan(problem: Conv | ConvDgrad | ConvWgrad, target: Target) -> Plan:
             continue
         rearrange("im2col", Pointer("x"), _WINDOWS, chunk)
         if isinstance(problem, Conv):
-            epilogue = epilogue_of(problem).shifted(outputs.start.offset)
+            epilogue = epilogue_of(problem)._replace(y=outputs.start)
             gemm(windows, w.transposed, outputs, (pixels, shape.group_k, depth), epilogue)
         else:
             epilogue = EpilogueArgs(Pointer("dw"), 0)

@@ -1,6 +1,6 @@
 """The forward pass and the input gradient, both described as sweeps of filters over images."""
 
-from collections.abc import Iterator
+from itertools import product
 from math import gcd
 from typing import NamedTuple
 
@@ -63,9 +63,9 @@ class Filters(NamedTuple):
     def packed_size(self, target: Target) -> int:
         return self.taps[0] * self.taps[1] * self.panels(target).tap_size
 
-    def pack(self, target: Target) -> Launch:
+    def pack(self, target: Target, packed: Pointer = PACKED) -> Launch:
         threads = target.threads_for(self.packed_size(target))
-        return target.launch("pack", self.start, PACKED, self.packing(target), threads=threads)
+        return target.launch("pack", self.start, packed, self.packing(target), threads=threads)
 
     def unpack(self, target: Target, partials: int) -> Launch:
         threads = target.threads_for(partials * self.packed_size(target))
@@ -74,14 +74,33 @@ class Filters(NamedTuple):
         )
 
 
+class Taps(NamedTuple):
+    """The struct of kernels/cpu/bands.h."""
+
+    number: int
+    first: int = 0
+    step: int = 1
+
+
+class Phase(NamedTuple):
+    """Outputs that use the same taps of a sweep's window; see kernels/cpu/direct.cpp."""
+
+    filters: Filters
+    rows: Taps
+    cols: Taps
+    height: int
+    width: int
+    origin: int = 0
+
+
 class Sweep(NamedTuple):
     """epilogue(source convolved with filters). Under a pool, the window omits unread outputs."""
 
     source: Images
     window: Window
-    filters: Filters
+    phases: list[Phase]
     epilogue: EpilogueArgs
-    layout: tuple[int, int, int]  # the distances between the result's images, rows and columns
+    layout: tuple[int, int, int]  # the distances between a phase's images, rows and columns
 
 
 def input_images(shape: ConvShape) -> Images:
@@ -120,50 +139,66 @@ def epilogue_of(problem: Conv | ConvDgrad) -> EpilogueArgs:
     )
 
 
-def sweeps(problem: Conv | ConvDgrad) -> Iterator[Sweep]:
+def sweep_of(problem: Conv | ConvDgrad) -> Sweep:
     shape, epilogue = problem.shape, epilogue_of(problem)
     w = Filters.stored("w", shape)
     if isinstance(problem, Conv):
         _, p, q, k = problem.operand("y").shape
         window = pooled_part(shape.window) if problem.epilogue.pool else shape.window
-        yield Sweep(input_images(shape), window, w, epilogue, (p * q * k, q * k, k))
-        return
+        whole = Phase(w, Taps(window.rows.taps), Taps(window.cols.taps), *window.out)
+        return Sweep(input_images(shape), window, [whole], epilogue, (p * q * k, q * k, k))
 
-    # Input pixels that are a stride apart meet the same taps, so each such phase is a stride-1
-    # convolution of dy with some of the taps, reversed. No work is done on zeros.
     (rows, cols), (_, height, width, c) = shape.window, shape.x
     group, filter_, row, column, channel = w.strides
+    (vertical, downs), (horizontal, acrosses) = _reversed(rows), _reversed(cols)
+    phases = []
+    for down, across in product(downs, acrosses):
+        filters = Filters(
+            Pointer("w", down.first_weight * row + across.first_weight * column),
+            shape.groups,
+            shape.group_c,
+            (down.taps.number, across.taps.number),
+            shape.group_k,
+            (group, channel, down.weight_step * row, across.weight_step * column, filter_),
+        )
+        origin = (down.first_input * width + across.first_input) * c
+        phases.append(Phase(filters, down.taps, across.taps, down.inputs, across.inputs, origin))
     layout = (height * width * c, rows.stride * width * c, cols.stride * c)
-    for down in _phases(rows):
-        for across in _phases(cols):
-            filters = Filters(
-                Pointer("w", down.first_tap * row + across.first_tap * column),
-                shape.groups,
-                shape.group_c,
-                (down.axis.taps, across.axis.taps),
-                shape.group_k,
-                (group, channel, down.tap_step * row, across.tap_step * column, filter_),
-            )
-            shifted = epilogue.shifted((down.first_input * width + across.first_input) * c)
-            yield Sweep(
-                gradient_images(problem), Window(down.axis, across.axis), filters, shifted, layout
-            )
+    return Sweep(gradient_images(problem), Window(vertical, horizontal), phases, epilogue, layout)
 
 
-class _Phase(NamedTuple):
+class _Residue(NamedTuple):
+    """The inputs that are a whole number of strides from `first_input`, and what reaches them."""
+
     first_input: int
-    axis: Axis  # from dy to the inputs of this phase
-    first_tap: int
-    tap_step: int
+    inputs: int
+    taps: Taps
+    first_weight: int
+    weight_step: int
 
 
-def _phases(axis: Axis) -> Iterator[_Phase]:
+def _reversed(axis: Axis) -> tuple[Axis, list[_Residue]]:
+    """The window over dy that gives dx along one axis, and its residues.
+
+    Inputs a stride apart meet the same weights, so each residue is a stride-1 convolution of dy
+    with some of the weights, reversed. No work is done on zeros.
+    """
     common = gcd(axis.stride, axis.dilation)
-    for first in range(min(axis.stride, axis.size)):
-        reach = {tap: first + axis.pad - tap * axis.dilation for tap in range(axis.taps)}
-        taps = [tap for tap, distance in reach.items() if distance % axis.stride == 0]
-        last = max(taps, default=0)
-        pad = -reach[last] // axis.stride if taps else 0
+    # For each residue, how far ahead in dy each of its weights finds its gradient.
+    reaches = [
+        {
+            weight: distance // axis.stride
+            for weight in range(axis.taps)
+            if (distance := first + axis.pad - weight * axis.dilation) % axis.stride == 0
+        }
+        for first in range(min(axis.stride, axis.size))
+    ]
+    offsets = [offset for reach in reaches for offset in reach.values()] or [0]
+    residues = []
+    for first, reach in enumerate(reaches):
+        last = max(reach, default=0)
+        taps = Taps(len(reach), reach.get(last, 0) - min(offsets), axis.dilation // common)
         inputs = ceil_div(axis.size - first, axis.stride)
-        phase = Axis(axis.out, inputs, len(taps), 1, pad, axis.dilation // common)
-        yield _Phase(first, phase, last, -(axis.stride // common))
+        residues.append(_Residue(first, inputs, taps, last, -(axis.stride // common)))
+    span = max(offsets) - min(offsets) + 1
+    return Axis(axis.out, residues[0].inputs, span, pad=-min(offsets)), residues

@@ -1,8 +1,10 @@
 """Plans for Winograd convolution."""
 
+from math import prod
+
 from pycnn.backends.cpu.conv.direct import vector_work
 from pycnn.backends.cpu.conv.division import Division, Grid, Panels, divide
-from pycnn.backends.cpu.conv.sweep import PACKED, Filters, gradient_images, input_images, sweeps
+from pycnn.backends.cpu.conv.sweep import PACKED, Filters, gradient_images, input_images, sweep_of
 from pycnn.backends.cpu.target import Plan, Target
 from pycnn.backends.plan import Pointer, ceil_div
 from pycnn.problems import Conv, ConvDgrad, ConvShape, ConvWgrad, Operand, Window
@@ -10,11 +12,9 @@ from pycnn.problems import Conv, ConvDgrad, ConvShape, ConvWgrad, Operand, Windo
 POINTS = 6
 _PRODUCTS = POINTS * POINTS
 _TRANSFORMED = Pointer("transformed")
-# A run of cells, transformed, should stay in the second-level cache. But each run also streams
-# all the transformed weights, which takes as long as this many cells do.
-_RUN_BYTES = 512 << 10
-_WEIGHT_CELLS = 10
-_FEWEST_CELLS, _MOST_CELLS = 40, 96
+# Each run of cells streams all the transformed weights, which takes as long as _WEIGHT_CELLS more
+# cells would; a longer run's own transforms would leave the second-level cache.
+_RUN_CELLS, _WEIGHT_CELLS = 64, 10
 
 
 def obstacle(shape: ConvShape) -> str | None:
@@ -35,24 +35,19 @@ def patches_of(window: Window) -> Window:
     )
 
 
-def _divide(
-    target: Target, images: int, patches: Window, panels: Panels, fewest: int
-) -> tuple[Division, Grid, int]:
-    cell_bytes = _PRODUCTS * (panels.channels + panels.width) * target.real.itemsize
-    cells = max(fewest, min(_MOST_CELLS, _RUN_BYTES // cell_bytes))
-    threads = target.threads_for(vector_work(target, images, patches, panels))
-    division, grid = divide(
-        threads, images, patches, panels.number, cells, panel_pixels=_WEIGHT_CELLS, staging=0.3
+def _divide(target: Target, images: int, patches: Window, panels: Panels) -> tuple[Division, Grid]:
+    threads = target.threads_for(vector_work(target, images * prod(patches.out), _PRODUCTS, panels))
+    return divide(
+        threads, images, patches, panels.number, _RUN_CELLS, panel_pixels=_WEIGHT_CELLS, staging=0.3
     )
-    return division, grid, cells
 
 
 def plan(problem: Conv | ConvDgrad, target: Target) -> Plan:
-    ((source, window, filters, epilogue, layout),) = sweeps(problem)
+    source, window, ((filters, *_),), epilogue, layout = sweep_of(problem)
     panels, patches, taps = filters.panels(target), patches_of(window), window.rows.taps
-    division, grid, cells = _divide(target, source.number, patches, panels, _FEWEST_CELLS)
+    division, grid = _divide(target, source.number, patches, panels)
     out = [size // 2 if epilogue.mask else size for size in window.out]
-    args = (source, patches, division, cells, _TRANSFORMED, panels, epilogue, layout, *out)
+    args = (source, patches, division, _RUN_CELLS, _TRANSFORMED, panels, epilogue, layout, *out)
     size = _PRODUCTS * panels.tap_size
     return Plan(
         "winograd",
@@ -77,13 +72,12 @@ def plan(problem: Conv | ConvDgrad, target: Target) -> Plan:
 def plan_wgrad(problem: ConvWgrad, target: Target) -> Plan:
     shape, filters = problem.shape, Filters.stored("dw", problem.shape)
     panels, patches, taps = filters.panels(target), patches_of(shape.window), filters.taps[0]
-    # Its runs both read and write the transformed gradient, so they are longer.
-    division, grid, cells = _divide(target, shape.n, patches, panels, 64)
+    division, grid = _divide(target, shape.n, patches, panels)
     args = (
         input_images(shape),
         patches,
         division,
-        cells,
+        _RUN_CELLS,
         gradient_images(problem),
         panels,
         _TRANSFORMED,
