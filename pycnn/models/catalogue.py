@@ -61,7 +61,7 @@ def as_pair(size: int | Pair) -> Pair:
 _DEEP_MNIST = Recipe(
     "adam", 1e-4, "constant", 0.0, batch_size=50, epochs=None, steps=20_000, standardise=False
 )
-_SHAPES = Recipe(batch_size=32, epochs=4, standardise=False, flip=True)
+_SHAPES = Recipe(batch_size=32, epochs=2, standardise=False, flip=True)
 _CIFAR = Recipe(weight_decay=0.05, batch_size=128, epochs=20, flip=True, shift=2)
 _SPEEDRUN = replace(_CIFAR, batch_size=1024, epochs=10, label_smoothing=0.2)
 _PHOTOS = Recipe(lr=1e-3, batch_size=32, epochs=30, flip=True, jitter=0.3, crop=0.875)

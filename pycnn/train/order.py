@@ -15,21 +15,16 @@ class Order:
     examples: int
     recipe: Recipe
     seed: int
-    ranks: int = 1
-
-    def __post_init__(self) -> None:
-        if (size := min(self.examples, self.recipe.batch_size)) < self.ranks:
-            raise ValueError(f"A batch of {size} cannot be shared by {self.ranks} ranks.")
+    smallest: int = 1  # a last batch of fewer examples joins the one before
 
     @cached_property
     def _cuts(self) -> range:
-        """Batch norm needs two examples a rank, so a last batch of fewer joins the one before."""
         size = self.recipe.batch_size
-        return range(size, self.examples - min(size, 2 * self.ranks) + 1, size)
+        return range(size, self.examples - min(size, self.smallest) + 1, size)
 
     @property
     def largest_batch(self) -> int:
-        return min(self.examples, self.recipe.batch_size + 2 * self.ranks - 1)
+        return min(self.examples, self.recipe.batch_size + self.smallest - 1)
 
     @property
     def steps_per_epoch(self) -> int:

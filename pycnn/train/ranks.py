@@ -6,7 +6,6 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cache
 from typing import Any, TypeVar
 
@@ -114,6 +113,7 @@ class MpiRanks(Ranks):
             note(f"Error on rank {self.rank} of {self.size}: {error or type(error).__name__}")
             sys.stderr.flush()
             self._world.Abort(1)
+            os._exit(1)  # MPICH's abort may return before the launcher has ended this process
 
 
 def nccl_sum(ranks: Ranks, gpu: Any) -> Callable[[Any], None]:
@@ -140,7 +140,7 @@ def nccl_sum(ranks: Ranks, gpu: Any) -> Callable[[Any], None]:
 def _share_cores(cpu: Any, ranks: int) -> None:
     if "OMP_NUM_THREADS" not in os.environ:
         threads = max(1, min(cpu.target.threads, (os.cpu_count() or 1) // ranks))
-        cpu.target = replace(cpu.target, threads=threads)
+        cpu.target = cpu.target._replace(threads=threads)
         cpu.forget_plans()
 
 

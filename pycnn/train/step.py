@@ -42,7 +42,7 @@ class Step:
         self._whole = compile(lambda indices: self._update(*self._differentiate(indices)))
         self._before_exchange, self._after_exchange = compile(self._pack), compile(self._unpack)
 
-    def __call__(self, indices: Tensor, rate: float) -> None:
+    def take(self, indices: Tensor, rate: float) -> None:
         self._optimiser.param_groups[0]["lr"] = rate
         if self._ranks.size == 1:
             self._whole(indices)
@@ -86,6 +86,7 @@ class Step:
     def _update(self, loss: Tensor, right: Tensor) -> None:
         self._scaler.step(self._optimiser)
         self._scaler.update()
+        self._optimiser.zero_grad()  # so that a replay need not hand the gradients back
         self._tally.loss.add_(loss)
         self._tally.right.add_(right)
         self._tally.finite_steps.add_(self._tally.loss < inf)
@@ -95,6 +96,7 @@ class Step:
         figures = [each.float() for each in self._differentiate(indices)]
         self._with_gradients[:] = (each for each in self._parameters if each.grad is not None)
         parts: list[Any] = [*(each.grad for each in self._with_gradients), *figures]
+        self._optimiser.zero_grad()
         return cat([Tensor(each.storage, (each.numel(),), each.dtype) for each in parts])
 
     def _unpack(self, message: Tensor) -> None:

@@ -61,7 +61,7 @@ class Trainer:
             train, self._test = self._features(train), self._features(self._test)
             preprocessing = Preprocessing.plain(train.images, (1, 1), train.images.channels)
             net, augment = nn.Sequential(nn.Flatten(), self._learning), Augment()
-        self._order = Order(len(train), settings.recipe, settings.seed, ranks.size)
+        self._order = _order(net, len(train), settings, ranks)
         largest = self._order.largest_batch
         self._feed = Feed(train, preprocessing, self._device, largest, memory_limit)
         self._step = Step(net, self._feed, augment, settings, ranks)
@@ -93,7 +93,7 @@ class Trainer:
         self._started = saved_at = time.perf_counter()
         with self._monitor.bar("Training", total, progress.step):
             for indices in self._feed.load(order.batches(progress.step)):
-                self._step(indices, recipe.rate(progress.step, total))
+                self._step.take(indices, recipe.rate(progress.step, total))
                 progress.step += 1
                 progress.tallied_images += len(indices)
                 self._monitor.advance()
@@ -199,3 +199,11 @@ class Trainer:
         with self._monitor.bar("Computing features", len(split) // self._ranks.size):
             outputs = self._outputs(self._model[:-1], split, self._settings.preprocessing)
             return Features(outputs(self._monitor.advance)[0]).in_place_of(split)
+
+
+def _order(net: nn.Module, examples: int, settings: Settings, ranks: Ranks) -> Order:
+    if (size := min(examples, settings.recipe.batch_size)) < ranks.size:
+        raise ValueError(f"A batch of {size} cannot be shared by {ranks.size} ranks.")
+    # Batch norm has no statistics for a single value.
+    normalises = any(isinstance(each, nn.BatchNorm1d | nn.BatchNorm2d) for each in net.modules())
+    return Order(examples, settings.recipe, settings.seed, ranks.size * (1 + normalises))

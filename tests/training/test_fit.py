@@ -17,6 +17,8 @@ from pycnn.train import Run, cross_validate, fit, summarise_folds, trainer
 from pycnn.train.order import Order
 from pycnn.train.step import Step
 
+pytestmark = pytest.mark.filterwarnings("error:pycnn.compile has recorded")
+
 DATA = (*bars(50), *bars(30, seed=1))
 # Dropout, batch norm, every augmentation and a short last batch: all the state that a run has.
 RICH = {"model": "mnist-bn", "data": DATA, "batch_size": 16, "steps": 11}
@@ -97,14 +99,14 @@ def test_the_host_reads_only_now_and_then(monkeypatch):
 
 def at_step(monkeypatch, number, action):
     """Calls `action` just before that step, counted from 1."""
-    call, calls = Step.__call__, iter(range(1, 10**9))
+    call, calls = Step.take, iter(range(1, 10**9))
 
     def interrupted(self, *args):
         if next(calls) == number:
             action()
         call(self, *args)
 
-    monkeypatch.setattr(Step, "__call__", interrupted)
+    monkeypatch.setattr(Step, "take", interrupted)
 
 
 def interrupt():
@@ -227,10 +229,15 @@ def test_the_cuda_kernels_train_as_the_cpu_does(precision, tolerance):
     ("examples", "sizes"), [(9, [4, 5]), (10, [4, 4, 2]), (8, [4, 4]), (3, [3])]
 )
 def test_an_epoch_has_each_example_once_and_no_batch_of_one(examples, sizes):
-    batches = list(Order(examples, Recipe(batch_size=4, epochs=2), seed=0).batches(0))
+    batches = list(Order(examples, Recipe(batch_size=4, epochs=2), seed=0, smallest=2).batches(0))
     assert list(map(len, batches)) == sizes * 2
     for epoch in np.concatenate(batches).reshape(2, examples):
         assert sorted(epoch) == list(range(examples))
+
+
+def test_batch_norm_never_gets_a_last_batch_of_one():
+    model = nn.Sequential(nn.Flatten(), nn.BatchNorm1d(144), nn.Linear(144, 3))
+    assert fit(model, DATA, batch_size=7, epochs=1).results["steps"] == 7
 
 
 def test_data_without_a_test_part_has_one_held_out(capsys):

@@ -2,9 +2,9 @@ import sys
 from unittest.mock import MagicMock
 
 import pytest
+from sample_data import bars
 
-from pycnn.models import Recipe
-from pycnn.train.order import Order
+from pycnn import fit
 from pycnn.train.ranks import Ranks, nccl_sum
 
 
@@ -23,8 +23,7 @@ def test_nccl_sums_in_place_on_the_default_stream(monkeypatch):
         nccl_sum(Ranks(), MagicMock())
 
 
-def test_no_rank_is_left_without_examples():
-    batches = Order(21, Recipe(batch_size=8, epochs=1), seed=0, ranks=3).batches(0)
-    assert list(map(len, batches)) == [8, 13]
+def test_no_rank_is_left_without_examples(monkeypatch):
+    monkeypatch.setattr(Ranks, "size", 3)
     with pytest.raises(ValueError, match="batch of 2 cannot be shared by 3 ranks"):
-        Order(21, Recipe(batch_size=2), seed=0, ranks=3)
+        fit("lenet5", bars(), batch_size=2)
