@@ -21,11 +21,11 @@ if TYPE_CHECKING:
     from pycnn.sim.machine import Machine
 
 AGENTS = 95
-PREVIOUS, SERIAL, CLOCK = 0, 1, 2  # columns of Releases.log
+PREVIOUS, SERIAL, GRID_WIDE, CLOCK = range(4)  # columns of Releases.log
 
 
 class Releases:
-    """What each block has published to the whole grid, by a fence and then an atomic operation."""
+    """What each block has published, to itself or the whole grid, by a fence and then an atomic operation."""
 
     def __init__(self, blocks: int, width: int) -> None:
         self.latest = np.zeros(blocks, np.int32)  # the head of each block's list; 0 ends a list
@@ -33,11 +33,12 @@ class Releases:
         self.length = 1
         self.serial = 0  # numbers the atomic operations of single threads
 
-    def add(self, block: int, serial: int, clock: np.ndarray) -> None:
+    def add(self, block: int, serial: int, is_grid_wide: bool, clock: np.ndarray) -> None:
         if self.length == len(self.log):
             self.log = np.concatenate([self.log, np.empty_like(self.log)])
         entry = self.log[self.length]
         entry[PREVIOUS], entry[SERIAL], entry[CLOCK:] = self.latest[block], serial, clock
+        entry[GRID_WIDE] = is_grid_wide
         self.latest[block] = self.length
         self.length += 1
 
@@ -49,20 +50,17 @@ class Clocks:
         self.row_of = np.zeros(machine.size, np.int32)
         self.used = 1
         self.agents: dict[object, int] = {}
-        self.has_fenced = False
+        # For fences that are grid-wide and those that are not: by block and thread, the time up
+        # to which they have made accesses ready to publish.
+        self.fenced: dict[bool, np.ndarray] = {}
 
     @property
     def now(self) -> int:
         return len(self.machine.launch.history)
 
     @cached_property
-    def fenced(self) -> np.ndarray:
-        """By block and thread, the time up to which a fence has made its accesses visible."""
-        return np.zeros((self.machine.blocks, self.machine.width), np.int32)
-
-    @cached_property
     def proxy_fenced(self) -> np.ndarray:
-        """The same for fences between ordinary accesses and those of TMA and wgmma."""
+        """By block and thread, the time up to which accesses are fenced from TMA and wgmma."""
         return np.zeros((self.machine.blocks, self.machine.width), np.int32)
 
     def agent(self, key: object, lane: int) -> int:
@@ -93,9 +91,10 @@ class Clocks:
         first = self._allocate(len(set(self.row_of[lanes].tolist())))
         _raise_rows(self.rows, self.row_of, lanes, clock, first)
 
-    def fence(self, lanes: Lanes) -> None:
-        self.has_fenced = True
-        np.maximum(self.fenced, self._by_block(lanes.index), out=self.fenced)
+    def fence(self, lanes: Lanes, scope: str | None) -> None:
+        is_grid_wide = scope not in ("cta", "cluster")
+        earlier = self.fenced.get(is_grid_wide, 0)
+        self.fenced[is_grid_wide] = np.maximum(earlier, self._by_block(lanes.index))
 
     def proxy_fence(self, lanes: Lanes) -> None:
         np.maximum(self.proxy_fenced, self._by_block(lanes.index), out=self.proxy_fenced)
@@ -108,11 +107,13 @@ class Clocks:
         machine, releases = self.machine, self.machine.launch.releases
         serials = releases.serial + 1 + np.arange(len(lanes))
         releases.serial += len(lanes)
-        if publishes and self.has_fenced:
-            published = np.minimum(self._by_block(lanes), self.fenced)
+        for is_grid_wide, fenced in self.fenced.items() if publishes else ():
+            published = np.minimum(self._by_block(lanes), fenced)
             blocks, firsts = np.unique(machine.block[lanes], return_index=True)
             for block, first in zip(blocks, firsts, strict=True):
-                releases.add(machine.grid_blocks[block], serials[first], published[block])
+                releases.add(
+                    machine.grid_blocks[block], serials[first], is_grid_wide, published[block]
+                )
         if observes and releases.length > 1:
             first = self._allocate(len(lanes))
             fresh = np.arange(first, first + len(lanes))

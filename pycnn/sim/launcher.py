@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import closing
 
 import numpy as np
 
@@ -14,8 +15,9 @@ from pycnn.sim.races import MAX_BLOCKS
 from pycnn.sim.scheduler import Scheduler
 
 GRID_LIMITS, BLOCK_LIMITS, MAX_THREADS = (2**31 - 1, 65535, 65535), (1024, 1024, 64), 1024
+MAX_SHARED = 227 * 1024  # the most that any GPU gives a block
 # A wider batch spreads the interpreter's cost further, until its state falls out of cache.
-BATCH_LANES, BATCH_SHARED_BYTES = 8192, 1 << 20
+BATCH_LANES, BATCH_SHARED_BYTES = 4096, 1 << 20
 
 
 def launch(
@@ -46,7 +48,8 @@ def launch(
     batch = max(min(BATCH_LANES // state.width, BATCH_SHARED_BYTES // shared), 1)
     with np.errstate(all="ignore"):  # idle lanes compute on whatever their registers hold
         for first in range(0, state.block_count, batch):
-            Scheduler(Machine(state, first, min(batch, state.block_count - first))).run()
+            with closing(Machine(state, first, min(batch, state.block_count - first))) as machine:
+                Scheduler(machine).run()
     return Counts.of(state)
 
 
@@ -71,8 +74,8 @@ def _check_shape(
     required = directives.get("reqntid")
     if required and block != (*required, 1, 1)[:3]:
         raise ValueError(f"launch: {name} requires blocks of {required} threads, got {block}.")
-    if shared_bytes < 0:
-        raise ValueError(f"launch: shared_bytes must not be negative, got {shared_bytes}.")
+    if not 0 <= shared_bytes <= MAX_SHARED:
+        raise ValueError(f"launch: shared_bytes must be 0 to {MAX_SHARED}, got {shared_bytes}.")
     if math.prod(grid) > MAX_BLOCKS:
         raise ValueError(f"launch: the simulator runs at most {MAX_BLOCKS} blocks, got {grid}.")
     if math.prod(directives.get("reqnctapercluster", [1])) > 1:

@@ -77,12 +77,19 @@ class Machine:
         self.units: dict[object, Any] = {}
         self.registers: list[Any] = self._initial_registers()
 
+    def close(self) -> None:
+        """Free the batch's memory now: its parts refer back to it, so it would wait for the GC."""
+        vars(self).clear()
+
     @cached_property
     def lane_in_warp(self) -> np.ndarray:
         return self.thread & (WARP - 1)
 
     def unit(self, kind: Callable[[Machine], Unit]) -> Unit:
-        """The state kept for one family of instructions, made on first use."""
+        """The state kept for one family of instructions, made on first use.
+
+        A unit has a method `on_exit(lanes)`, which may object to lanes that leave the kernel.
+        """
         if kind not in self.units:
             self.units[kind] = kind(self)
         return self.units[kind]

@@ -169,6 +169,10 @@ class Memory:
     def _stamp(self, access: Access, agent: int) -> int:
         history = self.machine.launch.history
         history.append(access)
+        if len(history) >= races.IN_FLIGHT:
+            raise LaneFault(
+                0, "the launch has more memory instructions than the simulator can count"
+            )
         return len(history) << races.TIME_SHIFT | access.is_atomic * races.ATOMIC | agent
 
     def _locate_by_window(

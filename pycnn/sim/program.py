@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property, lru_cache, reduce
 from operator import or_
 from typing import TYPE_CHECKING
@@ -18,16 +21,30 @@ from pycnn.sim.warpgroups import watch_registers
 if TYPE_CHECKING:
     from pycnn.sim.machine import Machine
 
-_parse = lru_cache(maxsize=128)(parse)
+CACHED = 128  # a decoded instruction takes about 2 KB
+_parse = lru_cache(CACHED)(parse)
 
 
-@lru_cache(maxsize=256)
+@lru_cache(CACHED)
 def load(ptx: str, name: str) -> Program:
-    module = _parse(ptx)
-    kernels = {key: function for key, function in module.functions.items() if function.is_kernel}
-    if name not in kernels:
-        raise ValueError(f"launch: the PTX has no kernel {name!r}; it has {sorted(kernels)}.")
-    return Program(Linked(module, kernels[name]))
+    with _collector_paused():
+        module = _parse(ptx)
+        kernels = {key: each for key, each in module.functions.items() if each.is_kernel}
+        if name not in kernels:
+            raise ValueError(f"launch: the PTX has no kernel {name!r}; it has {sorted(kernels)}.")
+        return Program(Linked(module, kernels[name]))
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Decoding makes many objects and no garbage, and collections would double its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Program:

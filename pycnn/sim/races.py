@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numba import njit
 
-from pycnn.sim.clocks import CLOCK, PREVIOUS, SERIAL
+from pycnn.sim.clocks import CLOCK, GRID_WIDE, PREVIOUS, SERIAL
 
 if TYPE_CHECKING:
     from pycnn.sim.machine import Machine
@@ -109,12 +109,18 @@ def _is_known(earlier: int, me: int, rows: np.ndarray, row: int) -> bool:
 
 
 @njit(cache=True)
-def _was_published(earlier: int, observed: int, latest: np.ndarray, log: np.ndarray) -> bool:
+def _was_published(
+    earlier: int, me: int, observed: int, latest: np.ndarray, log: np.ndarray
+) -> bool:
     """Whether an access was released by an atomic operation no later than number `observed`."""
     column = CLOCK + (earlier & COLUMN_MASK)
-    entry = latest[(earlier & IDENTITY_MASK) >> COLUMN_BITS]
+    block = (earlier & IDENTITY_MASK) >> COLUMN_BITS
+    entry = latest[block]
     while entry and column < log.shape[1]:
-        if log[entry, SERIAL] <= observed and log[entry, column] >= earlier >> TIME_SHIFT:
+        reaches_me = log[entry, SERIAL] <= observed and (
+            log[entry, GRID_WIDE] != 0 or block == me >> COLUMN_BITS
+        )
+        if reaches_me and log[entry, column] >= earlier >> TIME_SHIFT:
             return True
         entry = log[entry, PREVIOUS]
     return False
@@ -150,7 +156,7 @@ def _read(
                 rival = cells[cell, kind]
                 if rival == 0 or rival & stamp & ATOMIC or _is_known(rival, me, rows, row):
                     continue
-                if not _was_published(rival, rows[row, -1], latest, log):
+                if not _was_published(rival, me, rows[row, -1], latest, log):
                     return i, rival
             last, other = cells[cell, READ], cells[cell, OTHER_READ]
             distance = (last ^ mine) & IDENTITY_MASK
@@ -187,7 +193,7 @@ def _write(
                     continue
                 if kind == WRITE and not changed[i]:  # either order leaves the same bytes
                     continue
-                if not _was_published(rival, rows[row, -1], latest, log):
+                if not _was_published(rival, me, rows[row, -1], latest, log):
                     return i, rival
             if stamp & ATOMIC:
                 cells[cell, ATOMIC_WRITE] = _signed(stamp, me)

@@ -28,33 +28,31 @@ def multiply_fragments(
     registers: np.ndarray, operand: str, a: np.ndarray, b: np.ndarray, c: np.ndarray
 ) -> np.ndarray:
     """A B + C in each warp. `registers` has the rows of all three; a, b and c are their layouts."""
-    operands = len(a) + len(b)
-    sums = registers[operands:].view(F32)
-    _accumulate(operand_values(registers[:operands], operand), a, b, c, sums)
+    values, sums = operand_values(registers[: -len(c)], operand), registers[-len(c) :].view(F32)
+    _add(_matrices(values[: len(a)], a, 16) @ _matrices(values[len(a) :], b, b.size // 8), c, sums)
     return sums
 
 
 @njit(cache=True)
-def _accumulate(
-    values: np.ndarray, a: np.ndarray, b: np.ndarray, c: np.ndarray, sums: np.ndarray
-) -> None:
-    depth, span = b.size // 8, WARP * a.shape[2]
-    left, right = np.empty(a.size, np.float32), np.empty(b.size, np.float32)
-    product = np.empty(16 * 8, np.float32)
-    a_places, b_places = a.reshape(len(a), span), b.reshape(len(b), span)
-    for warp in range(sums.shape[1] // WARP):
-        for i in range(span):
-            column = np.uint64(warp * span + i)
-            for register in range(len(a)):
-                left[np.uint64(a_places[register, i])] = values[register, column]
-            for register in range(len(b)):
-                right[np.uint64(b_places[register, i])] = values[len(a) + register, column]
-        product[:] = 0
-        for k in range(depth):
-            for row in range(16):
-                factor = left[np.uint64(row * depth + k)]
-                for n in range(8):
-                    product[row * 8 + n] += factor * right[np.uint64(k * 8 + n)]
-        for register in range(len(c)):
+def _matrices(values: np.ndarray, layout: np.ndarray, rows: int) -> np.ndarray:
+    """Assemble each warp's matrix from its fragments."""
+    places = layout.reshape(len(layout), -1)
+    span = places.shape[1]
+    matrices = np.empty((values.shape[1] // span, layout.size), np.float32)
+    for warp in range(len(matrices)):
+        for register in range(len(places)):
+            for i in range(span):
+                value = values[register, np.uint64(warp * span + i)]
+                matrices[warp, np.uint64(places[register, i])] = value
+    return matrices.reshape(len(matrices), rows, -1)
+
+
+@njit(cache=True)
+def _add(matrices: np.ndarray, layout: np.ndarray, sums: np.ndarray) -> None:
+    """Add each warp's matrix to its fragments."""
+    flat = matrices.reshape(len(matrices), -1)
+    for warp in range(len(flat)):
+        for register in range(len(layout)):
             for lane in range(WARP):
-                sums[register, warp * WARP + lane] += product[np.uint64(c[register, lane, 0])]
+                place = np.uint64(layout[register, lane, 0])
+                sums[register, np.uint64(warp * WARP + lane)] += flat[warp, place]

@@ -1,6 +1,7 @@
 """What NVRTC emits for C++ arithmetic gives the results that C++ defines."""
 
 import math
+from fractions import Fraction
 
 import ml_dtypes
 import numpy as np
@@ -151,6 +152,65 @@ def test_mathematical_functions(ctype, dtype):
         with np.errstate(all="ignore"):
             expected = FUNCTIONS[text](a.astype(float), b.astype(float))
         np.testing.assert_allclose(got, expected, rtol=6 * np.finfo(dtype).eps, err_msg=text)
+
+
+@pytest.mark.parametrize(("ctype", "dtype"), [("float", np.float32), ("double", np.float64)])
+def test_rounding_modes(ctype, dtype):
+    """Each result is the neighbour of the exact value on the side that its mode names."""
+    letter, fma = ("f", "fmaf") if ctype == "float" else ("d", "fma")
+    exact = {
+        f"__{letter}add_MODE(a, b)": lambda a, b: a + b,
+        f"__{letter}mul_MODE(a, b)": lambda a, b: a * b,
+        f"__{letter}div_MODE(a, b)": lambda a, b: a / b,
+        f"__{fma}_MODE(a, a, b)": lambda a, b: a * a + b,
+        f"__ll2{ctype}_MODE((long long)(a * 0x1p40) * 4099 + 1)": lambda a, b: (
+            int(a * 2**40) * 4099 + 1
+        ),
+    }
+    cases = {
+        text.replace("MODE", m): (m, f)
+        for text, f in exact.items()
+        for m in ("rn", "rz", "rd", "ru")
+    }
+    a, b = np.random.default_rng(0).uniform(-9, 9, (2, N)).astype(dtype)
+    for text, results in evaluate(ctype, cases, a, b).items():
+        mode, function = cases[text]
+        for x, y, got in zip(a.tolist(), b.tolist(), results, strict=True):
+            value = function(Fraction(x), Fraction(y))
+            around = [Fraction(float(np.nextafter(got, to))) for to in (-2 * got, got, 2 * got)]
+            down, up = max(v for v in around if v <= value), min(v for v in around if v >= value)
+            allowed = {"rd": down, "ru": up, "rz": min(down, up, key=abs)}
+            error = abs(allowed[mode] - value) if mode in allowed else min(value - down, up - value)
+            assert abs(around[1] - value) == error, text
+
+
+def test_conversions_at_the_edges():
+    tf32 = """__device__ float tf32(float a) {
+      unsigned bits; asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(a));
+      return __uint_as_float(bits); }"""
+    tie, big = 1 + 2.0**-11, float(np.float32(3e38))
+    inputs = [2.5, -3.5, tie, big, -np.inf, np.nan]
+    cases = {
+        "__float2int_rn(a)": [2, -4, 1, 2**31 - 1, -(2**31), 0],
+        "__float2int_rd(a)": [2, -4, 1, 2**31 - 1, -(2**31), 0],
+        "__float2int_rz(a)": [2, -3, 1, 2**31 - 1, -(2**31), 0],
+        "__float2uint_ru(a)": [3, 0, 2, 2**32 - 1, 0, 0],
+        "__float2ll_rz(a)": [2, -3, 1, 2.0**63, -(2**63), -(2**63)],
+        "__half2float(__float2half_rn(a))": [2.5, -3.5, 1, np.inf, -np.inf, np.nan],
+        "__half2float(__float2half_rz(a))": [2.5, -3.5, 1, 65504, -np.inf, np.nan],
+        "tf32(a * (a != 3e38f))": [2.5, -3.5, 1 + 2**-10, 0, -np.inf, np.nan],
+        "1 / fmaxf(a * 0, -0.f)": [np.inf, -np.inf, np.inf, np.inf, -np.inf, -np.inf],
+    }
+    a = np.resize(np.float32(inputs), N)
+    results = evaluate("float", cases, a, a, "double", np.float64, prelude=f"{HALVES}\n{tf32}")
+    for text, got in results.items():
+        np.testing.assert_array_equal(got[: len(inputs)], cases[text], err_msg=text)
+
+
+def test_flushing_subnormals():
+    a, b = np.full(N, 1e-40, np.float32), np.ones(N, np.float32)
+    assert evaluate("float", ["a * b"], a, b)["a * b"][0] == a[0]
+    assert evaluate("float", ["a * b"], a, b, options=("-ftz=true",))["a * b"][0] == 0
 
 
 def test_fast_intrinsics():

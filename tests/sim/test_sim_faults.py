@@ -58,6 +58,8 @@ FAULTS = {
         "if (t % 2) y[i] = __shfl_xor_sync(~0u, t, 1); __syncthreads();", "deadlock"),
     "outside_own_mask": ("y[i] = __shfl_sync(0xffff, t, 0);", "member mask"),
     "flag_never_set": ("while (*(volatile int*)y == 0) {}", "deadlock"),
+    "flag_not_volatile": ('if (x[i]) asm volatile("{again: bra again;}");', "deadlock"),
+    "assertion": ("assert(x[i] < 100);", "assertion failed"),
     "trap": ("if (i == 70) __trap();", "trapped"),
 }  # fmt: skip
 
@@ -211,6 +213,7 @@ def test_unknown_ptx_is_refused(old, new, message):
         ({"grid": 0}, ValueError, "grid"),
         ({"grid": (1, 65536)}, ValueError, "grid"),
         ({"block": (64, 32)}, ValueError, "1024 threads"),
+        ({"shared_bytes": 1 << 20}, ValueError, "shared_bytes"),
         ({"args": [None]}, ValueError, "takes 2 arguments"),
         ({"args": [None, 3]}, TypeError, "argument 1"),
         ({"args": [None, np.int64(3)]}, ValueError, "8 bytes, but must have 4"),

@@ -1,5 +1,7 @@
 """Correct kernels pass every check and give the right answer."""
 
+import weakref
+
 import numpy as np
 import pytest
 from sim_support import kernel, run
@@ -118,12 +120,15 @@ def test_threads_may_store_the_same_value():
     assert flag[0] == 7
 
 
-def test_a_thread_may_spin_until_another_block_signals():
+@pytest.mark.parametrize(
+    ("fence", "grid", "block"), [("__threadfence", 2, 32), ("__threadfence_block", 1, 64)]
+)
+def test_a_thread_may_spin_until_another_signals(fence, grid, block):
     data, flag = np.zeros(2, np.int32), np.zeros(1, np.int32)
-    body = """if (t) return;
-      if (blockIdx.x == 0) { while (!*flag) {} __threadfence(); data[1] = data[0]; }
-      else { data[0] = 5; __threadfence(); *flag = 1; }"""
-    run("int* data, volatile int* flag", body, data, flag, grid=2)
+    body = f"""if (t % 32) return;
+      if (i == 0) {{ while (!*flag) {{}} {fence}(); data[1] = data[0]; }}
+      else {{ data[0] = 5; {fence}(); *flag = 1; }}"""
+    run("int* data, volatile int* flag", body, data, flag, grid=grid, block=block)
     assert data.tolist() == [5, 5]
 
 
@@ -164,6 +169,14 @@ def test_an_allocation_keeps_its_contents_between_launches():
     assert (memory.read()[512:] == 0xFF).all()
     assert (memory.address % 256, memory[20:40].address % 256) == (0, 20)
     assert sim.Allocation.spanning(memory.address + 260, 4).read().view(np.int32) == 2
+
+
+def test_a_launch_keeps_no_memory_alive():
+    memory = sim.Allocation(256)
+    storage = weakref.ref(memory.storage)
+    counts = run("int* y", "y[t] = t;", memory)
+    del memory
+    assert storage() is None and counts.instructions
 
 
 def test_views_of_one_array_alias():

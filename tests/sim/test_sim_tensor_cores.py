@@ -26,6 +26,11 @@ def test_triton_matmul_is_exact(arch, kind, transposed, opcodes):
     assert all(counts.opcode(opcode).instructions for opcode in opcodes)
 
 
+@pytest.mark.parametrize("width", [16, 512])
+def test_tritons_reductions_pass_the_checks(width):
+    triton_kernels.check_softmax(width)
+
+
 def test_two_turing_steps_make_one_of_ampere():
     """Triton emits no m16n8k8 for float16, so split its m16n8k16 along k."""
     whole = r"m16n8k16(\S+) (\{[^}]*\}), \{(.+?,.+?),(.+?)\}, \{(.+?),(.+?)\}, (\{[^}]*\});"

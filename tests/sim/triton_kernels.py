@@ -230,3 +230,24 @@ def check_chained_matmul():
     launch_triton(compiled, 1, [a, b, c])
     np.testing.assert_array_equal(c, a.astype(float) @ b.astype(float) @ b.astype(float))
     return compiled.asm["ptx"]
+
+
+@triton.jit
+def softmax(x, y, total, length, WIDTH: tl.constexpr):
+    columns = tl.arange(0, WIDTH)
+    places, inside = tl.program_id(0) * length + columns, columns < length
+    row = tl.load(x + places, inside, -float("inf")).to(tl.float32)
+    powers = tl.exp(row - tl.max(row))
+    tl.store(y + places, powers / tl.sum(powers), inside)
+    tl.atomic_add(total, tl.argmax(row, 0))
+
+
+def check_softmax(width):
+    signature = {"x": "*bf16", "y": "*fp32", "total": "*i32", "length": "i32"}
+    compiled = compile_triton(softmax, signature, {"WIDTH": width}, 80)
+    x = np.random.default_rng(0).standard_normal((3, width - 5)).astype(DTYPES["bf16"])
+    y, total = np.zeros(x.shape, np.float32), np.zeros(1, np.int32)
+    launch_triton(compiled, 3, [x, y, total, np.int32(width - 5)], strict=True)
+    powers = np.exp(x.astype(float))
+    np.testing.assert_allclose(y, powers / powers.sum(axis=1, keepdims=True), rtol=2e-6)
+    assert total[0] == powers.argmax(axis=1).sum()

@@ -28,7 +28,7 @@ _OPERATIONS: dict[str, Function] = {
 def atomic(decoder: Decoder) -> Run:
     space, step = decode_space(decoder), decoder.step
     releases = decoder.option("relaxed", "acquire", "release", "acq_rel") in ("release", "acq_rel")
-    decoder.option(*SCOPES)
+    scope = decoder.option(*SCOPES)
     decoder.option("noftz")
     name, dtype = decoder.choice(*_OPERATIONS), decoder.type(_TYPES)
     target = decoder.target(dtype) if decoder.mnemonic == "atom" else None
@@ -41,7 +41,7 @@ def atomic(decoder: Decoder) -> Run:
     def run(machine: Machine) -> None:
         active, memory = machine.active, machine.memory
         if releases:
-            machine.clocks.fence(active)
+            machine.clocks.fence(active, scope)
         addresses = addresses_of(machine, active, address)
         operands = active.take(machine.read_all(sources, dtype))
         found = np.empty((1, active.count), dtype)

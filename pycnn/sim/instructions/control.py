@@ -10,8 +10,17 @@ from pycnn.sim.types import U32
 @instruction("bra")
 def branch(decoder: Decoder) -> Run:
     decoder.option("uni")
-    decoder.step.jumps = [decoder.label(decoder.operand())]
-    return do_nothing
+    step, place = decoder.step, decoder.label(decoder.operand())
+    step.jumps = [place]
+    if [each for each, _ in decoder.linked.body[place : place + 1]] != [step.instruction]:
+        return do_nothing
+
+    def branch_to_itself(machine: Machine) -> None:
+        """What is left of a loop that waits on memory that is not volatile."""
+        if stuck := machine.passing_guard(step, machine.active):
+            raise LaneFault(stuck.index[0], "deadlock: the loop is empty and never ends")
+
+    return branch_to_itself
 
 
 @instruction("brx")

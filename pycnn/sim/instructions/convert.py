@@ -53,7 +53,8 @@ def _stages(decoder: Decoder, result: np.dtype, source: np.dtype) -> list[Functi
     if result.kind in "iu":
         if source.kind not in "iu":
             whole = rounding.TO_INTEGER[decoder.choice(*rounding.TO_INTEGER)]
-            return [*stages, _cast(F64), whole, partial(_float_to_integer, dtype=result)]
+            nan = 1 << 8 * result.itemsize - 1 if 8 in (source.itemsize, result.itemsize) else 0
+            return [*stages, _cast(F64), whole, partial(_float_to_integer, dtype=result, nan=nan)]
         return [partial(_clamp, dtype=result) if saturates else _cast(result)]
 
     if source.kind in "iu":
@@ -78,12 +79,12 @@ def _clamp(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return values.clip(max(wanted.min, possible.min), min(wanted.max, possible.max)).astype(dtype)
 
 
-def _float_to_integer(whole: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Saturates. NaN gives zero, or the top bit alone in 64 bits."""
+def _float_to_integer(whole: np.ndarray, dtype: np.dtype, nan: int) -> np.ndarray:
+    """Saturates, and gives the bits `nan` for a NaN."""
     limits = np.iinfo(dtype)
     result = np.maximum(whole, limits.min).astype(dtype)
     result[whole >= float(limits.max)] = limits.max
-    result.view(UNSIGNED[dtype.itemsize])[np.isnan(whole)] = 1 << 63 if dtype.itemsize == 8 else 0
+    result.view(UNSIGNED[dtype.itemsize])[np.isnan(whole)] = nan
     return result
 
 

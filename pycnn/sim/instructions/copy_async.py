@@ -61,8 +61,8 @@ class Copies:
     def _land(self, access: Access, lanes: np.ndarray, offsets: np.ndarray) -> None:
         machine = self.machine
         machine.launch.history.append(access)
-        assert machine.memory.shared.shadow
         shadow = machine.memory.shared.shadow
+        assert shadow
         shadow.land(offsets, machine.identity[lanes], access.size, machine.clocks.now)
 
 

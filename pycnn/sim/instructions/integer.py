@@ -26,7 +26,7 @@ def _high_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def _quotient(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Rounds towards zero. Division by zero gives all ones, as on the hardware."""
+    """Rounds towards zero. PTX leaves division by zero unspecified; here it gives all ones."""
     return np.where(b == 0, ~b, (a - np.fmod(a, b)) // b)
 
 

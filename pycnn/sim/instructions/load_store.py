@@ -44,8 +44,7 @@ class _Form:
         self.decoder = decoder
         self.space = decode_space(decoder, "local", "const", "param", "param::entry", "param::func")
         self.order = decoder.option("weak", "volatile", "relaxed", "acquire", "release") or "weak"
-        if self.order not in ("weak", "volatile"):
-            decoder.choice(*SCOPES)
+        self.scope = None if self.order in ("weak", "volatile") else decoder.choice(*SCOPES)
         for hints in (_CACHING, (*_EVICTION, "L1::no_allocate"), PREFETCH_SIZES):
             decoder.option(*hints)
         skip_cache_policy(decoder)
@@ -122,7 +121,7 @@ def store(decoder: Decoder) -> Run:
     def run(machine: Machine) -> None:
         active = machine.active
         if form.order == "release":
-            machine.clocks.fence(active)
+            machine.clocks.fence(active, form.scope)
         values = np.array([machine.read(slot, dtype) for slot, dtype in held_as], word)
         addresses = addresses_of(machine, active, address)
         machine.memory.store(access, active.index, addresses, active.take(values))

@@ -4,6 +4,8 @@ Products are summed in float32 and TF32 operands are truncated. The hardware's o
 of the sum are not documented, so only results that are exact in any order match bit for bit.
 """
 
+from functools import lru_cache
+
 import numpy as np
 
 from pycnn.sim import layouts
@@ -69,11 +71,8 @@ class _MatrixRows:
         self.count = int(decoder.choice("x1", "x2", "x4")[1:])
         self.space = "shared" if decoder.option("shared", "shared::cta") else None
         decoder.step.has_effects = True
-        # For each half of each register of each lane: its 32-bit word and row, and its half there.
-        element = layouts.matrix_fragment(bool(decoder.option("trans"))).reshape(1, 1, -1)
-        self._matrix = np.arange(self.count).reshape(-1, 1, 1)
-        self._element = element
-        self._indices: dict[int, np.ndarray] = {}
+        fragment = layouts.matrix_fragment(bool(decoder.option("trans")))
+        self._fragment = tuple(fragment.ravel().tolist())
 
     def addressing(self, machine: Machine) -> Lanes:
         if self.count == 4:
@@ -81,14 +80,17 @@ class _MatrixRows:
         return machine.active.where(machine.lane_in_warp < 8 * self.count)
 
     def index(self, warps: int) -> np.ndarray:
-        """For each half register, in order, its place among the halves of the words in memory."""
-        if warps not in self._indices:
-            row, column = divmod(self._element, 8)
-            warp = np.arange(warps).reshape(1, -1, 1)
-            addresser = (warp * self.count + self._matrix) * 8 + row
-            word = column // 2 * (warps * self.count * 8) + addresser
-            self._indices = {warps: (2 * word + column % 2).reshape(self.count, -1)}
-        return self._indices[warps]
+        return _places_of_halves(self._fragment, self.count, warps)
+
+
+@lru_cache(64)
+def _places_of_halves(fragment: tuple[int, ...], matrices: int, warps: int) -> np.ndarray:
+    """For each half of each register, its place among the rows' halves as Memory arranges them."""
+    matrix, warp, _ = np.ogrid[:matrices, :warps, :1]
+    row, column = np.divmod(fragment, 8)
+    addresser = (warp * matrices + matrix) * 8 + row
+    word = column // 2 * (warps * matrices * 8) + addresser
+    return (2 * word + column % 2).reshape(matrices, -1)
 
 
 @instruction("ldmatrix")

@@ -100,6 +100,5 @@ def fence(decoder: Decoder) -> Run:
         decoder.require("release", "cluster")
         return lambda machine: machine.unit(Mbarriers).fence_creation()
     decoder.option("sc", "acq_rel")
-    if decoder.choice(*SCOPES, "gl") in ("cta", "cluster"):
-        return do_nothing
-    return lambda machine: machine.clocks.fence(machine.active)
+    scope = decoder.choice(*SCOPES, "gl")
+    return lambda machine: machine.clocks.fence(machine.active, scope)
