@@ -1,5 +1,5 @@
-// Elementwise ops on strided views. An op sees only runs of contiguous Reals: whatever is strided,
-// broadcast or of another type passes through a small buffer.
+// Elementwise ops on strided views. An op sees only blocks with contiguous rows of Reals: whatever
+// is strided, broadcast along a row or of another type passes through a small buffer.
 #include "maths.h"
 #include "stored.h"
 
@@ -8,7 +8,7 @@
 namespace VARIANT {
 namespace {
 
-constexpr Index kRun = 1024;
+constexpr Index kBlock = 1024;
 constexpr int kMostViews = 4;
 
 struct View {
@@ -23,26 +23,38 @@ struct Dimension {
   Index size, strides[kMostViews];
 };
 
-// Returns a run of the view as Reals: in place if it can, else in `buffer`.
-const Real* read_run(const View& view, Index offset, Index stride, Index count, Real* buffer) {
-  const Real* run = buffer;
-  as_stored(view.type, view.data, [&]<class Stored>(Stored* data) {
-    if (std::is_same_v<Stored, Real> && stride == 1)
-      run = reinterpret_cast<const Real*>(data) + offset;
-    else if (stride == 0)
-      std::fill_n(buffer, count, Real(data[offset]));
-    else if (stride == 1)
-      std::transform(data + offset, data + offset + count, buffer,
-                     [](Stored x) { return Real(x); });
-    else
-      for (Index i = 0; i < count; ++i) buffer[i] = Real(data[offset + i * stride]);
+// Where a block lies in a view.
+struct Block {
+  Index offset, rows, row_stride, columns, column_stride;
+
+  // Calls visit(element of the view, element of a dense buffer).
+  template <class Visit>
+  PYCNN_INLINE void for_each(Visit visit) const {
+    const auto sweep = [&](auto step) {
+      for (Index i = 0; i < rows; ++i) {
+        for (Index j = 0; j < columns; ++j)
+          visit(offset + i * row_stride + j * step, i * columns + j);
+      }
+    };
+    // With a constant step, the compiler vectorises the loop.
+    column_stride <= 1 ? dispatch<2>(column_stride, sweep) : sweep(column_stride);
+  }
+};
+
+struct Rows {
+  Real* first;
+  Index stride;
+};
+
+void read_block(const View& view, const Block block, Real* buffer) {
+  as_stored(view.type, view.data, [&](auto* data) {
+    block.for_each([&](Index from, Index to) { buffer[to] = Real(data[from]); });
   });
-  return run;
 }
 
-void write_run(const View& view, Index offset, Index stride, Index count, const Real* run) {
+void write_block(const View& view, const Block block, const Real* buffer) {
   as_stored(view.type, view.data, [&]<class Stored>(Stored* data) {
-    for (Index i = 0; i < count; ++i) data[offset + i * stride] = Stored(run[i]);
+    block.for_each([&](Index to, Index from) { data[to] = Stored(buffer[from]); });
   });
 }
 
@@ -53,41 +65,47 @@ bool holds_reals(const View& view) {
   return same;
 }
 
-using RunOp = void (*)(Real* y, const Real* const* args, Index count);
+// The result comes first among the operands.
+using BlockOp = void (*)(const Rows* operands, Index rows, Index columns);
 
-void map_runs(Share share, RunOp apply, std::span<const View> views,
-              std::span<const Dimension> shape) {
-  const Dimension inner = shape.back();
-  const auto outer = shape.first(shape.size() - 1);
-  const Index runs_per_row = ceil_div(inner.size, kRun);
-  Index runs = runs_per_row;
-  for (const Dimension& dimension : outer) runs *= dimension.size;
-
-  alignas(64) Real buffers[kMostViews][kRun];
-  const Real* args[kMostViews];
-  for (size_t v = 1; v < views.size(); ++v) {
+// `shape` has at least two dimensions.
+void map_blocks(Share share, BlockOp apply, std::span<const View> views,
+                std::span<const Dimension> shape) {
+  const Dimension down = shape.end()[-2], along = shape.back();
+  alignas(64) Real buffers[kMostViews][kBlock];
+  bool staged[kMostViews] = {};
+  Index limit = 8 * kBlock;  // a block that needs no buffer can be larger
+  for (size_t v = 0; v < views.size(); ++v) {
+    staged[v] = !views[v].data || along.strides[v] != 1 || !holds_reals(views[v]);
+    if (staged[v]) limit = kBlock;
     const Real constant =
         std::is_integral_v<Real> ? Real(views[v].whole_constant) : Real(views[v].constant);
-    if (!views[v].data) std::fill_n(buffers[v], std::min(kRun, inner.size), constant);
-    args[v] = buffers[v];
+    if (!views[v].data) std::fill_n(buffers[v], std::min(kBlock, along.size), constant);
   }
-  const bool in_place = inner.strides[0] == 1 && holds_reals(views[0]);
+  const Index columns = std::min(limit, along.size), rows = limit / columns;
+  const Index blocks_along = ceil_div(along.size, columns), blocks_down = ceil_div(down.size, rows);
+  const auto outer = shape.first(shape.size() - 2);
+  Index count = blocks_down * blocks_along;
+  for (const Dimension& dimension : outer) count *= dimension.size;
 
-  for (const Index run : share.of(runs)) {
-    const Index first = run % runs_per_row * kRun, count = std::min(kRun, inner.size - first);
-    Index offsets[kMostViews], row = run / runs_per_row;
-    for (int v = 0; v < kMostViews; ++v) offsets[v] = first * inner.strides[v];
-    for (auto dimension = outer.rbegin(); dimension != outer.rend(); ++dimension) {
-      for (int v = 0; v < kMostViews; ++v)
-        offsets[v] += row % dimension->size * dimension->strides[v];
-      row /= dimension->size;
+  for (const Index number : share.of(count)) {
+    const Index j = number % blocks_along * columns, i = number / blocks_along % blocks_down * rows;
+    Block blocks[kMostViews];
+    Rows operands[kMostViews];
+    for (size_t v = 0; v < views.size(); ++v) {
+      Block& block =
+          blocks[v] = {i * down.strides[v] + j * along.strides[v], std::min(rows, down.size - i),
+                       down.strides[v], std::min(columns, along.size - j), along.strides[v]};
+      Index rest = number / blocks_along / blocks_down;
+      for (auto dimension = outer.rbegin(); dimension != outer.rend(); rest /= dimension++->size)
+        block.offset += rest % dimension->size * dimension->strides[v];
+      operands[v] = staged[v]
+                        ? Rows{buffers[v], views[v].data ? block.columns : 0}
+                        : Rows{static_cast<Real*>(views[v].data) + block.offset, block.row_stride};
+      if (v > 0 && staged[v] && views[v].data) read_block(views[v], block, buffers[v]);
     }
-    for (size_t v = 1; v < views.size(); ++v) {
-      if (views[v].data)
-        args[v] = read_run(views[v], offsets[v], inner.strides[v], count, buffers[v]);
-    }
-    apply(in_place ? static_cast<Real*>(views[0].data) + offsets[0] : buffers[0], args + 1, count);
-    if (!in_place) write_run(views[0], offsets[0], inner.strides[0], count, buffers[0]);
+    apply(operands, blocks[0].rows, blocks[0].columns);
+    if (staged[0]) write_block(views[0], blocks[0], buffers[0]);
   }
 }
 
@@ -97,17 +115,21 @@ constexpr int arity(Vec (*)(Vecs...)) {
 }
 
 template <auto op>
-PYCNN_FLATTEN void apply_to_run(Real* y, const Real* const* args, Index count) {
+PYCNN_FLATTEN void apply_to_block(const Rows* operands, Index rows, Index columns) {
   [&]<int... v>(std::integer_sequence<int, v...>) {
-    const Real* const from[] = {args[v]...};
-    for_lanes(count,
-              [&](Lanes lanes, Index i) { lanes.store(y + i, op(lanes.load(from[v] + i)...)); });
+    const Rows y = operands[0], x[] = {operands[v + 1]...};
+    for (Index i = 0; i < rows; ++i) {
+      for_lanes(columns, [&](Lanes lanes, Index j) {
+        lanes.store(y.first + i * y.stride + j,
+                    op(lanes.load(x[v].first + i * x[v].stride + j)...));
+      });
+    }
   }(std::make_integer_sequence<int, arity(op)>{});
 }
 
 template <auto op>
 void map(Share share, std::span<const View> views, std::span<const Dimension> shape) {
-  map_runs(share, apply_to_run<op>, views, shape);
+  map_blocks(share, apply_to_block<op>, views, shape);
 }
 
 #define OP(name) KERNEL_AS("map_" #name, map<op::name<Vec>>)

@@ -44,11 +44,14 @@ constexpr int kMantissaBits = 23, kExponentBias = 127;
 // 2^n e^r, with |r| at most ln(2) / 2.
 PYCNN_INLINE Vec exp(Vec x) {
   if constexpr (!kSingle) return lanewise([](Real lane) { return std::exp(lane); }, x);
-  x = select(x < Vec(-105), Vec(-105), select(x > Vec(89), Vec(89), x));
+  x = larger(Vec(-105), smaller(Vec(89), x));
   const Vec rounder(1.5 * (1 << kMantissaBits));  // adding it leaves a whole number in the low bits
   const Vec shifted = x * Vec(1.4426950408889634) + rounder, n = shifted - rounder;
   const Vec r = x - n * Vec(kLn2High) - n * Vec(kLn2Low);
   const Vec series = polynomial(r, 1, 1, 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040);
+#ifdef __AVX512F__
+  return Native(_mm512_scalef_ps(series.lanes, n.lanes));
+#endif
   // Scaling in two halves reaches the denormals and infinity.
   const Bits whole = Bits(shifted.lanes) - Bits(rounder.lanes), half = whole >> 1;
   const auto two_to = [](Bits power) {
@@ -94,18 +97,6 @@ PYCNN_INLINE Vec erf(Vec x) {
   const Vec tail =
       t * polynomial(t, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429);
   return sign * (Vec(1) - tail * exp(-x * x));
-}
-
-// The sum of term(i) over [begin, end), in halves, so that its error does not grow with its length.
-template <class Term>
-Vec pairwise_sum(Index begin, Index end, const Term& term) {
-  if (end - begin > 128) {
-    const Index middle = begin + (end - begin) / 2;
-    return pairwise_sum(begin, middle, term) + pairwise_sum(middle, end, term);
-  }
-  Vec even(0), odd(0);
-  for (; begin + 1 < end; begin += 2) even += term(begin), odd += term(begin + 1);
-  return (begin < end ? even + term(begin) : even) + odd;
 }
 
 }  // namespace VARIANT

@@ -22,16 +22,16 @@ PYCNN_FLATTEN void update(Share share, const Settings* settings, const float* gu
   if (vetoed(guard)) return;
   for (const Parameter p : parameters) {
     const Stepper<rule, Real> stepper(*settings, *p.steps);
-    for (const Index vector : share.of(ceil_div(p.size, kLanes))) {
-      const Index i = vector * kLanes;
-      const Lanes lanes(p.size - i);
+    const Index vectors = ceil_div(p.size, kLanes), first = share.begin(vectors) * kLanes;
+    for_lanes(std::min(share.end(vectors) * kLanes, p.size) - first, [&](Lanes lanes, Index done) {
+      const Index i = first + done;
       Vec m = stepper.kKeepsM ? lanes.load(p.m + i) : Vec(0),
           v = stepper.kKeepsV ? lanes.load(p.v + i) : Vec(0);
       lanes.store(p.values + i,
                   stepper.step(lanes.load(p.values + i), lanes.load(p.grad + i), m, v));
       if (stepper.kKeepsM) lanes.store(p.m + i, m);
       if (stepper.kKeepsV) lanes.store(p.v + i, v);
-    }
+    });
   }
 }
 

@@ -123,14 +123,34 @@ PYCNN_FLATTEN void avg_pool(Share share, const Real* x, Real* y, const PoolShape
   });
 }
 
+// Spreads each gradient over its window, which takes far fewer divisions than gathering does.
+// Windows may overlap, so threads take whole images.
 PYCNN_FLATTEN void avg_pool_grad(Share share, const Real* dy, Real* dx, const PoolShape shape,
                                  int divisor) {
+  const Index channels = shape.channels;
   specialised(shape.window, [&](const Window window) {
-    for_each_pixel(share, shape, window.rows.size, window.cols.size,
-                   [&](Lanes lanes, Index n, int h, int w, Index c, Index at) {
-                     lanes.store(dx + at, avg_pool_grad_at(lanes, window, shape.channels, divisor,
-                                                           dy + n * shape.y_size() + c, h, w));
-                   });
+    for (const Index n : share.of(shape.images)) {
+      const Real* from = dy + n * shape.y_size();
+      Real* const image = dx + n * shape.x_size();
+      Index cleared = 0;  // rows are zeroed just ahead of the windows, while that is cheap
+      for (int p = 0; p < window.rows.out; ++p) {
+        const int end = p + 1 < window.rows.out
+                            ? std::min(window.rows.size, window.rows.start(p) + window.rows.span())
+                            : window.rows.size;
+        std::fill(image + cleared, image + end * window.cols.size * channels, Real(0));
+        cleared = end * window.cols.size * channels;
+        for (int q = 0; q < window.cols.out; ++q, from += channels) {
+          const Vec count(pool_divisor(window, divisor, p, q));
+          for_lanes(channels, [&](Lanes lanes, Index c) {
+            const Vec part = lanes.load(from + c) / count;
+            for_each_tap(window, p, q, [&](int, Index pixel) {
+              Real* const to = image + pixel * channels + c;
+              lanes.store(to, lanes.load(to) + part);
+            });
+          });
+        }
+      }
+    }
   });
 }
 

@@ -9,7 +9,7 @@ template <bool kSquares>
 PYCNN_FLATTEN void reduce_sum(Share share, const Real* x, Real* y, Extent extent, Index pieces,
                               Index divisor) {
   for_each_line(share, extent, pieces, [&](auto line, Index result) {
-    const Vec sum = line.sum([&](Lanes lanes, Index i) {
+    const Vec sum = line.sum([=](Lanes lanes, Index i) {
       const Vec value = lanes.load(x + i);
       return kSquares ? value * value : value;
     });

@@ -65,6 +65,10 @@ PYCNN_INLINE Bits operator==(Vec a, Vec b) { return a.lanes == b.lanes; }
 PYCNN_INLINE Bits operator!=(Vec a, Vec b) { return a.lanes != b.lanes; }
 PYCNN_INLINE Vec select(Bits condition, Vec a, Vec b) { return condition ? a.lanes : b.lanes; }
 
+// One instruction each; they give b if either is NaN.
+PYCNN_INLINE Vec larger(Vec a, Vec b) { return a.lanes > b.lanes ? a.lanes : b.lanes; }
+PYCNN_INLINE Vec smaller(Vec a, Vec b) { return a.lanes < b.lanes ? a.lanes : b.lanes; }
+
 using Unaligned = Real __attribute__((vector_size(kVectorBytes), aligned(sizeof(Real))));
 PYCNN_INLINE Vec load(const Real* from) {
   return Native(*reinterpret_cast<const Unaligned*>(from));
@@ -172,7 +176,10 @@ struct Lanes {
 // Calls visit(lanes, i) for i = 0, kLanes, ... below count.
 template <class Visit>
 PYCNN_INLINE void for_lanes(Index count, Visit visit) {
-  for (Index i = 0; i < count; i += kLanes) visit(Lanes(count - i), i);
+  Index i = 0;
+  for (; i + kLanes <= count; i += kLanes)
+    visit(Lanes(kLanes), i);  // needs no masks, which are slow
+  if (i < count) visit(Lanes(count - i), i);
 }
 
 // Calls visit(i) with each compile-time i below count, so that arrays it indexes stay in registers.

@@ -9,8 +9,8 @@ namespace {
 
 template <class Line>
 PYCNN_INLINE void softmax_line(Line line, const Real* x, Real* y, bool logarithm) {
-  const Vec peak = line.max(x);
-  const Vec total = line.sum([&](Lanes lanes, Index i) {
+  const Vec peak = line.peak(x);  // a NaN reaches the total anyway
+  const Vec total = line.sum([=](Lanes lanes, Index i) {
     const Vec power = exp(lanes.load(x + i) - peak);
     if (!logarithm) lanes.store(y + i, power);
     return power;
@@ -29,7 +29,7 @@ PYCNN_FLATTEN void softmax(Share share, const Real* x, Real* y, Extent extent, b
 PYCNN_FLATTEN void softmax_backward(Share share, const Real* dy, const Real* y, Real* dx,
                                     Extent extent, bool logarithm) {
   for_each_line(share, extent, 1, [&](auto line, Index) {
-    const Vec sum = line.sum([&](Lanes lanes, Index i) {
+    const Vec sum = line.sum([=](Lanes lanes, Index i) {
       return softmax_grad_term(logarithm, lanes.load(dy + i), lanes.load(y + i));
     });
     line.for_each([&](Lanes lanes, Index i) {
@@ -74,11 +74,11 @@ PYCNN_FLATTEN void cross_entropy(Share share, const Real* x, Targets targets, Re
     if (targets.counts(row)) {
       if (logits) softmax_line(line, x, slope, true);
       const Real* log_probability = logits ? slope : x;
-      const auto target = [&](Lanes lanes, Index i) {
+      const auto target = [=](Lanes lanes, Index i) {
         return targets.shares(row, lanes, i - line.start);
       };
       const Vec total = line.sum(target);
-      loss = line.sum([&](Lanes lanes, Index i) {
+      loss = line.sum([=](Lanes lanes, Index i) {
         const Vec share = target(lanes, i), log_p = lanes.load(log_probability + i);
         lanes.store(slope + i, cross_entropy_slope(logits, share, total, log_p) / divisor);
         return cross_entropy_term(share, log_p);

@@ -25,7 +25,8 @@ def plan_map(problem: Map, target: Target) -> Plan:
     unused = (0,) * len(problem.shape)
     strides = [arg.strides if isinstance(arg, View) else unused for _, arg in named]
     strides += [unused] * (_MOST_VIEWS - len(strides))
-    shape = Span(zip(problem.shape, *strides, strict=True))
+    single_row = [(1, *[0] * _MOST_VIEWS)] * (2 - len(problem.shape))
+    shape = Span((*single_row, *zip(problem.shape, *strides, strict=True)))
     return target.single(f"map_{problem.op}", views, shape, work=prod(problem.shape))
 
 
