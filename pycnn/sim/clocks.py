@@ -25,7 +25,7 @@ PREVIOUS, SERIAL, GRID_WIDE, CLOCK = range(4)  # columns of Releases.log
 
 
 class Releases:
-    """What each block has published, to itself or the whole grid, by a fence and then an atomic operation."""
+    """What each block has published, to itself or the grid, by a fence and then an atomic."""
 
     def __init__(self, blocks: int, width: int) -> None:
         self.latest = np.zeros(blocks, np.int32)  # the head of each block's list; 0 ends a list

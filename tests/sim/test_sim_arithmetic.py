@@ -37,6 +37,14 @@ def random_integers(dtype, seed):
     return np.where(values == 0, 3, values).astype(dtype)
 
 
+def check_integers(ctype, dtype, cases):
+    modulus = 2 ** np.iinfo(dtype).bits
+    a, b = random_integers(dtype, 0), random_integers(dtype, 1)
+    for text, got in evaluate(ctype, cases, a, b).items():
+        expected = [value % modulus for value in map(cases[text], a.tolist(), b.tolist())]
+        assert [value % modulus for value in got.tolist()] == expected, text
+
+
 @pytest.mark.parametrize(
     ("ctype", "dtype", "high"),
     [
@@ -69,12 +77,7 @@ def test_integer_operators(ctype, dtype, high):
         "(a < b) + 2 * (a >= 9 && b != 3)": lambda a, b: (a < b) + 2 * (a >= 9 and b != 3),
         "(signed char)a": lambda a, b: (a + 128) % 256 - 128,
     }
-    a, b = random_integers(dtype, 0), random_integers(dtype, 1)
-    for text, got in evaluate(ctype, cases, a, b).items():
-        expected = [
-            cases[text](x, y) % 2**bits for x, y in zip(a.tolist(), b.tolist(), strict=True)
-        ]
-        assert [value % 2**bits for value in got.tolist()] == expected, text
+    check_integers(ctype, dtype, cases)
 
 
 def test_bit_intrinsics():
@@ -102,10 +105,27 @@ def test_bit_intrinsics():
         "__umul24(a, b)": lambda a, b: (a & 0xFFFFFF) * (b & 0xFFFFFF),
         "(int)(a << 4) >> 20": lambda a, b: ((a >> 16 & 0xFFF) ^ 0x800) - 0x800,
     }
-    a, b = random_integers(np.uint32, 0), random_integers(np.uint32, 1)
-    for text, got in evaluate("unsigned", cases, a, b).items():
-        expected = [cases[text](x, y) % 2**32 for x, y in zip(a.tolist(), b.tolist(), strict=True)]
-        assert got.tolist() == expected, text
+    check_integers("unsigned", np.uint32, cases)
+
+
+def test_instructions_that_only_inline_ptx_reaches():
+    cases = {
+        "lop3.b32 %0, %1, %2, 0xff00, 0xca;": lambda a, b: a & b | ~a & 0xFF00,
+        "bfi.b32 %0, %1, %2, 4, 8;": lambda a, b: b & ~0xFF0 | (a & 0xFF) << 4,
+        "bfe.s32 %0, %1, 4, 8;": lambda a, b: ((a >> 4 & 0xFF) ^ 0x80) - 0x80,
+        "bfind.u32 %0, %1;": lambda a, b: a.bit_length() - 1,
+        "prmt.b32 %0, %1, 0, 0x4480;": lambda a, b: a & 0xFF | (a >> 7 & 1) * 0xFF00,
+        "shr.u32 %0, %1, %2;": lambda a, b: a >> min(b, 32),
+        "shr.s32 %0, %1, %2;": lambda a, b: ((a ^ 2**31) - 2**31) >> min(b, 32),
+        "cvt.sat.u8.u32 %0, %1;": lambda a, b: min(a, 255),
+        "{.reg .b32 x; add.cc.u32 x, %1, -99; addc.u32 %0, 0, 0;}": lambda a, b: a >= 99,
+        "{.reg .b32 x; sub.cc.u32 x, %1, %2; subc.u32 %0, 7, 0;}": lambda a, b: 7 - (a < b),
+        "set.lt.u32.u32 %0, %1, %2;": lambda a, b: -(a < b),
+        "{.reg .pred p, q; setp.gt.u32 p, %2, 99; setp.lt.and.u32 p|q, %1, %2, !p;"
+        "selp.u32 %0, 1, 0, q;}": lambda a, b: a >= b and b <= 99,
+    }
+    call = '[=] {{ unsigned d; asm("{}" : "=r"(d) : "r"(a), "r"(b)); return d; }}()'
+    check_integers("unsigned", np.uint32, {call.format(text): f for text, f in cases.items()})
 
 
 FUNCTIONS = {

@@ -34,6 +34,10 @@ def test_pipeline_is_exact(steps):
     check_pipeline(steps=steps)
 
 
+def test_polling_works_like_waiting():
+    check_pipeline(replaced(PIPELINE, "try_wait", "test_wait"))
+
+
 def test_wgmma_needs_sm_90a():
     with pytest.raises(sim.Fault, match="needs sm_90a"):
         check_pipeline(arch="90")
@@ -194,3 +198,12 @@ def test_tensor_map_limits(change, rule):
     assert at_the_limits.encode().nbytes == 128
     with pytest.raises(ValueError, match=f"\\): .*{rule}"):
         replace(at_the_limits, **change)
+
+
+def test_a_tensor_map_larger_than_its_memory_faults():
+    memory = upload(np.zeros((63, 64), np.float16))
+    tensor = sim.TensorMap(memory.address, np.float16, [64, 64], [128], [64, 64], swizzle=128)
+    with pytest.raises(sim.Fault, match="out-of-bounds read"):
+        sim.launch(
+            compile_cuda(PIPELINE, "90a"), "k", 1, 256, [*[tensor.encode()] * 3, np.int32(1)]
+        )

@@ -102,6 +102,15 @@ def test_warp_and_block_collectives():
         np.testing.assert_array_equal(got, expected, err_msg=text)
 
 
+def test_one_warp_hands_data_to_another_through_a_named_barrier():
+    body = """__shared__ int s[32];
+      if (t >= 32) { s[t - 32] = i; asm volatile("bar.arrive 3, 64;" ::: "memory"); }
+      else { asm volatile("bar.sync 3, 64;" ::: "memory"); out[blockIdx.x * 32 + t] = s[t]; }"""
+    out = np.zeros(64, np.int32)
+    run("int* out", body, out, grid=2)
+    assert out.tolist() == [*range(32, 64), *range(96, 128)]
+
+
 def test_atomics():
     x, totals, bins = integers(192), np.zeros(5, np.int32), np.zeros(8, np.int32)
     body = """__shared__ int s[8]; if (t < 8) s[t] = 0; __syncthreads();
