@@ -21,8 +21,17 @@ from pycnn.problems import ConvPass, CrossEntropy, Map, MaxPool, Moments, Reduce
 EACH_KERNEL = each_kernel(2)
 
 
-def launches_of(problems, arch):
-    return [launch for problem in problems for launch in ops.plan(problem, arch).launches]
+def bindings(problem, arch, cubin):
+    """Plans, compiles and validates, without running."""
+    plan = ops.plan(problem, ARCHS[arch])
+    buffers = (*problem.operands, *plan.scratch, TICKET_COUNTERS)
+    return [
+        Binding(
+            launch, compiler.compile_kernel(launch.unit, arch, cubin=cubin), buffers, ARCHS[arch]
+        )
+        for launch in plan.launches
+        if all(launch.grid)
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -52,26 +61,24 @@ def test_an_empty_batch(wide_indices, case):
 
 @pytest.mark.parametrize("case", EACH_KERNEL)
 def test_over_2_to_the_31_elements_fit_the_grid_and_the_parameters(case):
-    problem, arch = each_kernel(2**26)[case], ARCHS["sm_80"]
-    plan = ops.plan(problem, arch)
-    for launch in plan.launches:
-        compiled = compiler.compile_kernel(launch.unit, arch.name, cubin=False)
-        Binding(launch, compiled, (*problem.operands, *plan.scratch, TICKET_COUNTERS), arch)
+    problem = each_kernel(2**26)[case]
+    for binding in bindings(problem, "sm_80", cubin=False):
         if max(operand.size for operand in problem.operands) >= 2**31:
-            assert "int" not in map(str, launch.constants)
+            assert "int" not in map(str, binding.launch.constants)
 
 
 def test_the_cases_reach_every_kernel():
     sources = "".join(path.read_text() for path in (KERNELS / "cuda").glob("*.cu"))
     written = set(re.findall(r"__global__\s+__launch_bounds__\(\S+\)\s+void\s+(\w+)", sources))
     assert len(written) == sources.count("__global__")
-    assert {each.kernel for each in launches_of(EACH_KERNEL.values(), ARCHS["sm_80"])} == written
+    plans = (ops.plan(problem, ARCHS["sm_80"]) for problem in EACH_KERNEL.values())
+    assert {launch.kernel for plan in plans for launch in plan.launches} == written
 
 
 def assemble(problems, arch):
-    for launch in launches_of(problems, ARCHS[arch]):
-        compiled = compiler.compile_kernel(launch.unit, arch, cubin=True)
-        assert compiled.cubin and "warning" not in compiled.log, compiled.log
+    for problem in problems:
+        for binding in bindings(problem, arch, cubin=True):
+            assert binding.compiled.cubin and "warning" not in binding.compiled.log
 
 
 @pytest.mark.parametrize("arch", ARCHS)

@@ -9,7 +9,6 @@ import tempfile
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
-from os import cpu_count
 from typing import Any, NamedTuple
 
 from cuda.bindings import nvrtc
@@ -150,7 +149,7 @@ def compile_kernel(kernel: Kernel, target: str, *, cubin: bool) -> Compiled:
 
 def compile_all(kernels: Iterable[Kernel], target: str, cubin: bool) -> None:
     """Fills the cache on every core; NVRTC releases the GIL. Errors wait for the kernel's use."""
-    with ThreadPoolExecutor(cpu_count()) as pool:
+    with ThreadPoolExecutor() as pool:
         for kernel in dict.fromkeys(kernels):
             pool.submit(compile_kernel, kernel, target, cubin=cubin)
 
