@@ -25,6 +25,7 @@ from pycnn.core.creation import (
     zeros,
     zeros_like,
 )
+from pycnn.core.dlpack import from_dlpack
 from pycnn.core.elementwise import where
 from pycnn.core.host import allclose, equal, synchronize
 from pycnn.core.precision import precision
@@ -46,6 +47,7 @@ from pycnn.saving import load, load_metadata, save
 
 if TYPE_CHECKING:
     from pycnn import cuda, data, models, nn, optim, sim
+    from pycnn.interop.onnx_export import export_onnx
     from pycnn.train import evaluate, fit, predict
 
 long, half, float, double = int64, float16, float32, float64
@@ -64,7 +66,12 @@ transpose, squeeze, unsqueeze = Tensor.transpose, Tensor.squeeze, Tensor.unsquee
 split, chunk = Tensor.split, Tensor.chunk
 
 _LAZY_MODULES = ("cuda", "data", "models", "nn", "optim", "sim")
-_LAZY_FUNCTIONS = {"evaluate": "train", "fit": "train", "predict": "train"}
+_LAZY_FUNCTIONS = {
+    "export_onnx": "interop.onnx_export",
+    "evaluate": "train",
+    "fit": "train",
+    "predict": "train",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -22,7 +22,7 @@ class _Folded:
 
     def refresh(self) -> None:
         versions = [storage.version for storage in self.storages]
-        if versions != self.versions:
+        if versions != self.versions or any(storage.is_shared for storage in self.storages):
             given = self.sources
             scale = given["gamma"] / (given["var"] + self.eps).sqrt()
             compute("mul", given["w"], scale, out=self.w)

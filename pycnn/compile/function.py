@@ -48,7 +48,7 @@ class Compiled:
 
     def _find(self, key: Any) -> Program | None:
         for at, (known, program) in enumerate(self._programs):
-            if known == key and program.fits():
+            if known == key and program.guard.holds():
                 self._programs.insert(0, self._programs.pop(at))
                 self._misses = 0
                 return program
@@ -60,7 +60,7 @@ class Compiled:
         device = recording.device or get_device("cpu")
         program = Program(recording, self._arenas.setdefault(device, Arena(device)))
         # A function that changed Python's own state must run again next time, to do so again.
-        if program.fits() and not recording.escaped:
+        if program.guard.holds() and not recording.escaped:
             self._programs.insert(0, (key, program))
             del self._programs[_MOST_PROGRAMS:]
         self.recordings += 1

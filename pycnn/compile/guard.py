@@ -7,7 +7,7 @@ from argparse import Namespace
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import chain
-from operator import attrgetter, is_
+from operator import attrgetter, call, is_
 from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -41,6 +41,7 @@ class Guard:
         self._values: tuple[list[Any], ...] = [], [], []
 
     def holds(self) -> bool:
+        """Whether the function would do now just what it did when it was recorded."""
         if list(map(_TENSOR_STATE, self._tensors)) != self._tensor_states:
             return False
         now = (
@@ -53,7 +54,7 @@ class Guard:
                 return False
             if not all(map(is_, current, known)) and not all(map(_equal, current, known)):
                 return False
-        return all(condition() for condition in self.conditions)
+        return all(map(call, self.conditions))
 
     def seal(self) -> None:
         """Ends the watching, and lets go of what was only passed on the way."""
@@ -99,8 +100,8 @@ class Guard:
             self.explore(inspect.getattr_static(thing, "__wrapped__", None), *args, **options)
             if isinstance(thing, FunctionType):
                 self._explore_code(thing, args, options)
-            elif isinstance(call := type(thing).__call__, FunctionType):
-                self.explore(call, thing, *args, **options)
+            elif isinstance(method := type(thing).__call__, FunctionType):
+                self.explore(method, thing, *args, **options)
 
     def _explore_code(self, function: FunctionType, args: Any, options: dict[str, Any]) -> None:
         code = function.__code__

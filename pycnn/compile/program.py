@@ -19,6 +19,7 @@ from pycnn.problems.base import FAULT
 class Program:
     def __init__(self, recording: Recording, arena: Arena) -> None:
         self.recording, self.arena, self.device = recording, arena, arena.device
+        self.guard = recording.guard
         graph = recording.graph
         fuse(graph)
         offsets, self.arena_bytes = place(graph)
@@ -39,15 +40,6 @@ class Program:
 
     def _memory_of(self, buffer: Buffer) -> Memory:
         return self._memory[buffer] if buffer.outside is None else buffer.outside.memory
-
-    def fits(self) -> bool:
-        """Whether the function would do now just what it did when it was recorded."""
-        recording = self.recording
-        return (
-            all(leaf._grad is None for leaf in recording.bare)
-            and all(leaf._grad is not None for leaf in recording.found_grads)
-            and recording.guard.holds()
-        )
 
     def __call__(self, arguments: list[Tensor]) -> Any:
         recording = self.recording

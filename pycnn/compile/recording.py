@@ -68,7 +68,6 @@ class Recording:
         self.outside: dict[Storage, Buffer] = {}
         self.inputs: list[Buffer] = []  # the arguments, then the gradients of `found_grads`
         self.found_grads: list[Tensor] = []  # leaves whose earlier gradient is used
-        self.bare: list[Tensor] = []  # leaves that were seen to have none
         self.changed_inputs: dict[int, Result] = {}
         self.grads: dict[Tensor, Any] = {}  # the new `grad` of leaves: a Result, a tensor or None
         self.returned: Any = None
@@ -146,6 +145,9 @@ class Recording:
             buffers[operand.name] = buffer
         self.graph.append(problem, buffers)
 
+    def note(self, name: str, result: Tensor, inputs: Sequence[Any], details: Any) -> None:
+        """A replay needs only the problems."""
+
     def has_written(self, storage: Storage) -> bool:
         buffer = self.outside.get(storage)
         return storage in self._stand_ins or bool(buffer and buffer.writers)
@@ -169,8 +171,10 @@ class Recording:
             return self.grads[leaf]
         if leaf not in self._seen_grads:
             self.guard.watch(leaf)
-            (self.bare if leaf._grad is None else self.found_grads).append(leaf)
+            bare = leaf._grad is None
+            self.require(lambda: (leaf._grad is None) == bare)
             self._seen_grads[leaf] = None if leaf._grad is None else self._input(leaf._grad)
+            self.found_grads += [] if bare else [leaf]
         return self._seen_grads[leaf]
 
     def set_grad(self, leaf: Tensor, grad: Tensor | None) -> None:

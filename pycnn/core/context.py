@@ -34,6 +34,9 @@ class Recorder(Protocol):
     def add(self, problem: Problem, device: Device, storages: Sequence[Storage]) -> None:
         """Notes a problem, with a storage for each of its operands."""
 
+    def note(self, name: str, result: Tensor, inputs: Sequence[Any], details: Any) -> None:
+        """Notes the op, as users know it, that the latest problems carried out."""
+
     def has_written(self, storage: Storage) -> bool:
         """Whether the storage's value depends on the work noted so far."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from math import prod
 from typing import Any, TypeAlias, TypedDict, Unpack
 
@@ -25,6 +26,7 @@ class Options(TypedDict, total=False):
     requires_grad: bool
 
 
+@lru_cache(64)
 def as_dtype(dtype: Any) -> DType:
     native = np.dtype(dtype).newbyteorder("=")
     if native not in dtypes.ALL:
@@ -63,7 +65,7 @@ def _upload(array: Array, device: Device) -> Tensor:
 
 def checked_shape(sizes: tuple[Any, ...]) -> Shape:
     shape = layout.as_shape(sizes)
-    if any(size < 0 for size in shape):
+    if min(shape, default=0) < 0:
         raise ValueError(f"A shape cannot have a negative size, as {shape} does.")
     return shape
 

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from pycnn.core import layout
+from pycnn.core.context import context
 from pycnn.core.storage import CACHED, run
-from pycnn.core.tape import record, tracks
+from pycnn.core.tape import Node, tracks
 from pycnn.core.tensor import Tensor
 from pycnn.dtypes import FLOATS, HALVES, INTEGERS, DType, bool_, float32, int64
 from pycnn.problems import Map, Shape
@@ -26,8 +27,14 @@ _COMPARISONS = ("eq", "ne", "lt", "le")
 
 def compute(op: str, *args: Value, dtype: DType | None = None, out: Tensor | None = None) -> Tensor:
     """The op without any history. It is stored as `dtype`, or in `out`, if either is given."""
-    storages = [arg.storage for arg in args if isinstance(arg, Tensor)]
-    forms = [(arg.shape, arg.dtype) if isinstance(arg, Tensor) else _number(arg) for arg in args]
+    storages = []
+    forms: list[_Form] = []
+    for arg in args:
+        if isinstance(arg, Tensor):
+            storages.append(arg.storage)
+            forms.append((arg.shape, arg.dtype))
+        else:
+            forms.append(arg if type(arg) in (int, float) else _number(arg))
     if out is not None:
         run(_planned(op, out.shape, out.dtype, *forms)[0], out.device, *storages, out.storage)
         return out
@@ -142,35 +149,40 @@ _PARTIALS: dict[str, tuple[Callable[..., Tensor] | None, ...]] = {
 }
 
 
+def _places(partial: Callable[..., Tensor]) -> list[int]:
+    """Where the values that a partial needs lie in (*arguments, result)."""
+    names = partial.__code__.co_varnames[1 : partial.__code__.co_argcount]
+    return [-1 if name == "y" else "abc".index(name) for name in names]
+
+
+_NEEDS = {partial: _places(partial) for row in _PARTIALS.values() for partial in row if partial}
+
+
 def apply(op: str, *args: Value, dtype: DType | None = None) -> Tensor:
     result = compute(op, *args, dtype=dtype)
-    inputs = [arg if isinstance(arg, Tensor) else None for arg in args]
-    if not tracks(*inputs) or result.dtype not in FLOATS:
+    if context.recorder is not None:
+        context.recorder.note(op, result, args, result.dtype)
+    if not tracks(*args) or result.dtype not in FLOATS:
         return result
+    values, sources, pulls, saved = (*args, result), [], [], []
+    for arg, partial in zip(args, _PARTIALS[op], strict=True):
+        if partial and isinstance(arg, Tensor) and arg._requires_grad:
+            needed = []
+            for place in _NEEDS[partial]:
+                if isinstance(value := values[place], Tensor):
+                    saved.append(value.storage)
+                    value = Tensor(value.storage, value.shape, value.dtype)
+                needed.append(value)
+            sources.append(arg.grad_fn or arg)
+            pulls.append((partial, needed, arg.shape, arg.dtype))
 
-    values = dict(zip("abc", args, strict=False), y=result)
-    pulls: list[Any] = []
-    saved = []
-    for tensor, partial in zip(inputs, _PARTIALS[op], strict=True):
-        if tensor is None or partial is None or not tensor._requires_grad:
-            pulls.append(None)
-            continue
-        code = partial.__code__
-        needed = [values[name] for name in code.co_varnames[1 : code.co_argcount]]
-        needed = [value.detach() if isinstance(value, Tensor) else value for value in needed]
-        saved += [value.storage for value in needed if isinstance(value, Tensor)]
-        pulls.append((partial, needed, tensor.shape, tensor.dtype))
+    def backward(dy: Tensor) -> Iterator[Tensor]:
+        for partial, needed, shape, dtype in pulls:
+            dx = partial(dy, *needed)
+            yield cast(dx if dx.shape == shape else dx.sum_to_size(shape), dtype)
 
-    def backward(dy: Tensor) -> list[Tensor | None]:
-        return [pull and _pulled(dy, *pull) for pull in pulls]
-
-    return record(op, result, inputs, backward, saved)
-
-
-def _pulled(
-    dy: Tensor, partial: Callable[..., Tensor], needed: list[Value], shape: Shape, dtype: DType
-) -> Tensor:
-    return cast(partial(dy, *needed).sum_to_size(shape), dtype)
+    result.grad_fn, result._requires_grad = Node(op, sources, backward, saved), True
+    return result
 
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
@@ -179,7 +191,7 @@ def cast(x: Tensor, dtype: DType) -> Tensor:
 
 def apply_in_place(op: str, x: Tensor, *args: Value) -> Tensor:
     """x = op(*args), where x may be among the arguments."""
-    if not tracks(x, *[arg for arg in args if isinstance(arg, Tensor)]):
+    if not tracks(x, *args):
         return compute(op, *args, out=x)
     return supersede(x, lambda: apply(op, *args, dtype=x.dtype))
 

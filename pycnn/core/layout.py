@@ -1,12 +1,14 @@
 """Where a tensor's elements lie: densely in row-major order, but channels-last if it is 4-D."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
 from operator import index as as_integer
 from typing import Any
 
 import numpy as np
 
+from pycnn.core.storage import CACHED
 from pycnn.dtypes import Array, DType
 from pycnn.problems import Shape, View
 
@@ -48,6 +50,7 @@ def view_of(shape: Shape, dtype: DType, dims: Sequence[int] | None = None) -> Vi
     return View(dtype, prod(shape), tuple(strides))
 
 
+@lru_cache(CACHED)
 def broadcast_view(shape: Shape, dtype: DType, target: Shape) -> View:
     view = view_of(shape, dtype)
     own = (0 if size == 1 else stride for size, stride in zip(shape, view.strides, strict=True))
@@ -75,7 +78,7 @@ def checked_dim(op: str, dim: int, rank: int) -> int:
 
 def as_shape(sizes: tuple[Any, ...]) -> Shape:
     """From the arguments of a call such as f(2, 3) or f((2, 3))."""
-    if len(sizes) == 1 and isinstance(sizes[0], tuple | list):
+    if len(sizes) == 1 and isinstance(sizes[0], (tuple, list)):
         return tuple(map(as_integer, sizes[0]))
     return tuple(map(as_integer, sizes))
 
@@ -89,7 +92,25 @@ def around(shape: Shape, dim: int) -> tuple[int, int, int]:
 
 def region(shape: Shape, dtype: DType, index: Any) -> tuple[Shape, View]:
     """The elements that an index of integers, slices, None and ... selects."""
-    items = list(index) if isinstance(index, tuple) else [index]
+    return _region(shape, dtype, *map(_hashable, index if isinstance(index, tuple) else [index]))
+
+
+def _hashable(item: Any) -> Any:
+    if isinstance(item, slice):
+        return item.start, item.stop, item.step
+    if item is None or item is ... or type(item) is int or isinstance(item, np.integer):
+        return item
+    raise TypeError(
+        f"An index is made of integers, slices, None and one ..., not {type(item).__name__}. "
+        "To select by a mask, use pycnn.where."
+    )
+
+
+@lru_cache(CACHED)
+def _region(shape: Shape, dtype: DType, *index: Any) -> tuple[Shape, View]:
+    items = [slice(*item) if isinstance(item, tuple) else item for item in index]
+    if sum(item is ... for item in items) > 1:
+        raise IndexError("An index can hold only one ... (ellipsis).")
     spare = len(shape) - sum(item is not None and item is not ... for item in items)
     if spare < 0:
         raise IndexError(f"There are too many indices for a tensor of shape {shape}.")
@@ -114,12 +135,7 @@ def region(shape: Shape, dtype: DType, index: Any) -> tuple[Shape, View]:
     return tuple(size for size, _ in kept), whole._replace(strides=strides, offset=offset)
 
 
-def _position(item: Any, size: int) -> int:
-    if isinstance(item, bool) or not isinstance(item, int | np.integer):
-        raise TypeError(
-            f"An index is made of integers, slices, None and one ..., not {type(item).__name__}. "
-            "To select by a mask, use pycnn.where."
-        )
+def _position(item: int, size: int) -> int:
     if not -size <= item < size:
         raise IndexError(f"The index {item} is out of range for a dimension of size {size}.")
     return int(item) % size

@@ -54,7 +54,7 @@ class Shadow:
         self.version = -1
 
     def refresh(self, master: Storage) -> None:
-        if self.version != master.version:
+        if self.version != master.version or master.is_shared:
             run(self.cast, master.device, master, self.storage)
             self.version = master.version
 

@@ -75,7 +75,7 @@ def convolve(
             dx = Tensor(run(passes.dgrad, device, dy.storage, weights)[0], x_shape, dtype)
         return dx, dw, Tensor(db[0], (shape.k,), real) if wants_bias else None
 
-    return record(op, Tensor(y, out, dtype), (x, w, bias), backward, (images, w.storage))
+    return record(op, Tensor(y, out, dtype), (x, w, bias), backward, (images, w.storage), shape)
 
 
 def convolve_transposed(
@@ -99,7 +99,7 @@ def convolve_transposed(
             dx = Tensor(run(passes.forward, device, dy.storage, weights)[0], x_shape, dtype)
         return dx, dw
 
-    return record(op, Tensor(y, out, dtype), (x, w), backward, (images, w.storage))
+    return record(op, Tensor(y, out, dtype), (x, w), backward, (images, w.storage), shape)
 
 
 def matmul(input: Tensor, other: Tensor) -> Tensor:
@@ -120,9 +120,9 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
     if b.ndim > 2:
         return _batched(a, b)
     (inner, columns), rows = b.shape, prod(a.shape[:-1])
-    shape = dense_shape(rows, columns, inner)
-    product = convolve_transposed("matmul", shape, a.reshape(rows, inner), b, (rows, columns))
-    return product.reshape(*a.shape[:-1], columns)
+    if a.ndim > 2:
+        return matmul(a.reshape(rows, inner), b).reshape(*a.shape[:-1], columns)
+    return convolve_transposed("matmul", dense_shape(rows, columns, inner), a, b, (rows, columns))
 
 
 def _batched(a: Tensor, b: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from pycnn.core.precision import is_mixed
 from pycnn.core.storage import CACHED, run
 from pycnn.core.tape import record
 from pycnn.core.tensor import Tensor
-from pycnn.dtypes import HALVES, INTEGERS, DType, int64
+from pycnn.dtypes import FLOATS, HALVES, INTEGERS, DType, int64
 from pycnn.problems import Reduce, Shape, Softmax, SoftmaxGrad
 from pycnn.problems.rows import ReduceOp
 
@@ -27,6 +27,11 @@ class Extremes(NamedTuple):
 
 
 def _axes(op: str, dim: Dims, rank: int) -> tuple[int, ...]:
+    return _checked_axes(op, tuple(dim) if isinstance(dim, list) else dim, rank)
+
+
+@lru_cache(CACHED)
+def _checked_axes(op: str, dim: Dims, rank: int) -> tuple[int, ...]:
     dims = dim if isinstance(dim, Sequence) else () if dim is None else (dim,)
     axes = {layout.checked_dim(op, each, rank) for each in dims}
     if len(axes) != len(dims):
@@ -58,7 +63,7 @@ def _passes(
 
 def reduce(op: ReduceOp, x: Tensor, dim: Dims = None) -> Tensor:
     """The reduction without any history, with its dimensions kept, in the accumulator's type."""
-    if x.dtype in INTEGERS:
+    if x.dtype not in FLOATS:
         x = cast(x, int64)
     passes, shape = _passes(op, x.shape, _axes(op, dim, x.ndim), x.dtype)
     storage = x.storage
@@ -67,11 +72,15 @@ def reduce(op: ReduceOp, x: Tensor, dim: Dims = None) -> Tensor:
     return Tensor(storage, shape, passes[-1].outputs[0].dtype)
 
 
+@lru_cache(CACHED)
+def _without(shape: Shape, axes: tuple[int, ...]) -> Shape:
+    return tuple(size for at, size in enumerate(shape) if at not in axes)
+
+
 def _finish(kept: Tensor, dim: Dims, keepdim: bool) -> Tensor:
     if keepdim:
         return kept
-    axes = _axes("reduce", dim, kept.ndim)
-    result = shaping.reshape(kept, tuple(n for at, n in enumerate(kept.shape) if at not in axes))
+    result = shaping.reshape(kept, _without(kept.shape, _axes("reduce", dim, len(kept.shape))))
     result.storage.is_excerpt = False
     return result
 
@@ -85,8 +94,8 @@ def total(op: ReduceOp, x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
         dx = creation.empty(shape, dtype=dtype, device=dy.device)
         return [compute("div", dy, max(count, 1), out=dx)]
 
-    record(op, kept, (x,), backward)
-    if dtype in HALVES and not is_mixed():
+    record(op, kept, (x,), backward, details=_axes(op, dim, len(shape)))
+    if kept.dtype is not dtype and dtype in HALVES and not is_mixed():
         kept = cast(kept, dtype)
     return _finish(kept, dim, keepdim)
 
@@ -170,4 +179,4 @@ def softmax(x: Tensor, dim: int, log: bool) -> Tensor:
     def backward(dy: Tensor) -> list[Tensor]:
         return [dy.like(run(gradient, dy.device, dy.storage, y)[0])]
 
-    return record("softmax", x.like(y), (x,), backward, (y,))
+    return record("softmax", x.like(y), (x,), backward, (y,), (dim, log))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from math import prod
 from typing import Any
 
@@ -61,9 +61,13 @@ def flatten(x: Tensor, start_dim: int, end_dim: int) -> Tensor:
     return reshape(x, (*shape[:first], prod(shape[first : last + 1]), *shape[last + 1 :]))
 
 
+@lru_cache(CACHED)
+def _gathering(shape: Shape, view: View) -> Map:
+    return _extraction(shape, view, layout.view_of(shape, view.dtype))
+
+
 def _take(x: Tensor, shape: Shape, view: View) -> Tensor:
-    copy = _extraction(shape, view, layout.view_of(shape, x.dtype))
-    return Tensor(run(copy, x.device, x.storage)[0], shape, x.dtype)
+    return Tensor(run(_gathering(shape, view), x.device, x.storage)[0], shape, x.dtype)
 
 
 def _put(value: Tensor | float, shape: Shape, view: View, target: Storage) -> None:
@@ -74,7 +78,7 @@ def _put(value: Tensor | float, shape: Shape, view: View, target: Storage) -> No
         run(_extraction(shape, float(value), view), target.device, target)
 
 
-def _extract(name: str, x: Tensor, shape: Shape, view: View) -> Tensor:
+def _extract(name: str, x: Tensor, shape: Shape, view: View, details: Any = None) -> Tensor:
     """Copies out a view that holds no element twice."""
     whole = x.shape
 
@@ -88,16 +92,21 @@ def _extract(name: str, x: Tensor, shape: Shape, view: View) -> Tensor:
 
     result = _take(x, shape, view)
     result.storage.is_excerpt = True
-    return record(name, result, (x,), backward)
+    return record(name, result, (x,), backward, details=details)
 
 
-def permute(x: Tensor, dims: Sequence[int]) -> Tensor:
-    order = [layout.checked_dim("permute", dim, x.ndim) for dim in dims]
-    if sorted(order) != list(range(x.ndim)):
-        raise ValueError(f"permute: {tuple(dims)} must name each dimension of {x.shape} once.")
-    view = layout.view_of(x.shape, x.dtype)
-    view = view._replace(strides=tuple(view.strides[dim] for dim in order))
-    return _extract("permute", x, tuple(x.shape[dim] for dim in order), view)
+def permute(x: Tensor, dims: tuple[int, ...]) -> Tensor:
+    return _extract("permute", x, *_permuted(x.shape, x.dtype, dims), dims)
+
+
+@lru_cache(CACHED)
+def _permuted(shape: Shape, dtype: DType, dims: tuple[int, ...]) -> tuple[Shape, View]:
+    order = [layout.checked_dim("permute", dim, len(shape)) for dim in dims]
+    if sorted(order) != list(range(len(shape))):
+        raise ValueError(f"permute: {dims} must name each dimension of {shape} once.")
+    view = layout.view_of(shape, dtype)
+    strides = tuple(view.strides[dim] for dim in order)
+    return tuple(shape[dim] for dim in order), view._replace(strides=strides)
 
 
 def expand(x: Tensor, sizes: Shape) -> Tensor:
@@ -145,27 +154,35 @@ def along(dim: int, start: int, end: int) -> tuple[slice, ...]:
 
 
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    if not tensors or not tensors[0].ndim:
-        raise ValueError("cat: needs at least one tensor, of at least one dimension.")
-    first, shapes = tensors[0], [tensor.shape for tensor in tensors]
-    axis = layout.checked_dim("cat", dim, first.ndim)
-    if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) > 1:
-        raise ValueError(f"cat: the shapes {shapes} may differ only in dimension {dim}.")
-    ends = list(accumulate((shape[axis] for shape in shapes), initial=0))
-    shape = (*first.shape[:axis], ends[-1], *first.shape[axis + 1 :])
-    dtype = elementwise.promoted(tuple((tensor.shape, tensor.dtype) for tensor in tensors))
-
-    result = creation.empty(shape, dtype=dtype, device=first.device)
+    shape, dtype, regions = _joined(tuple([(x.shape, x.dtype) for x in tensors]), dim)
+    device = tensors[0].device
+    result = Tensor(allocate(device, prod(shape) * dtype.itemsize), shape, dtype)
     pieces = []
-    for tensor, start, end in zip(tensors, ends, ends[1:], strict=False):
-        region = layout.region(shape, dtype, along(axis, start, end))
+    for tensor, region in zip(tensors, regions, strict=True):
         _put(tensor, *region, result.storage)
-        pieces.append((region, tensor.dtype) if tensor.requires_grad else None)
+        pieces.append((region, tensor.dtype) if tensor._requires_grad else None)
 
     def backward(dy: Tensor) -> list[Tensor | None]:
         return [piece and _take(dy, *piece[0]).to(piece[1]) for piece in pieces]
 
-    return record("cat", result, tensors, backward)
+    return record("cat", result, tensors, backward, details=dim)
+
+
+@lru_cache(CACHED)
+def _joined(
+    forms: tuple[tuple[Shape, DType], ...], dim: int
+) -> tuple[Shape, DType, list[tuple[Shape, View]]]:
+    """The result's shape and type, and the region of it that each tensor fills."""
+    shapes = [shape for shape, _ in forms]
+    if not shapes or not shapes[0]:
+        raise ValueError("cat: needs at least one tensor, of at least one dimension.")
+    axis = layout.checked_dim("cat", dim, len(shapes[0]))
+    if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) > 1:
+        raise ValueError(f"cat: the shapes {shapes} may differ only in dimension {dim}.")
+    ends = list(accumulate((shape[axis] for shape in shapes), initial=0))
+    shape = (*shapes[0][:axis], ends[-1], *shapes[0][axis + 1 :])
+    dtype = elementwise.promoted(forms)
+    return shape, dtype, [layout.region(shape, dtype, along(axis, *s)) for s in pairwise(ends)]
 
 
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,10 +18,11 @@ if TYPE_CHECKING:
 
 # Problems are cached by the arguments that they were built from; this many of each kind.
 CACHED = 2048
+_MEMORY = attrgetter("memory")
 
 
 class Storage:
-    __slots__ = ("__weakref__", "device", "is_excerpt", "memory", "shadow", "version")
+    __slots__ = ("__weakref__", "device", "is_excerpt", "is_shared", "memory", "shadow", "version")
 
     def __init__(self, device: Device, memory: Memory) -> None:
         self.device = device
@@ -28,6 +30,7 @@ class Storage:
         self.version = 0  # counts the writes since the first
         self.shadow: Shadow | None = None
         self.is_excerpt = False  # a copy where PyTorch would give a view
+        self.is_shared = False  # other code can write it without the version changing
 
     def pinned(self) -> Memory:
         """The memory, for those who keep its address: from now on it stays where it is."""
@@ -59,10 +62,12 @@ def run(problem: Problem, device: Device, *given: Storage) -> list[Storage]:
                 f"devices, {device} and {storage.device}. Move them to one with .to(device)."
             )
     if (recorder := context.recorder) is None:
-        made = [Storage(device, device.allocate(nbytes)) for nbytes in sizes]
-        device.run(problem, *[storage.memory for storage in (*given, *made)])
+        made = []  # every eager op comes this way, and a comprehension would cost a call
+        for nbytes in sizes:
+            made.append(Storage(device, device.allocate(nbytes)))
+        device.run(problem, *map(_MEMORY, given), *map(_MEMORY, made))
     else:
-        made = [recorder.allocate(device, nbytes) for nbytes in sizes]
+        made = list(map(partial(recorder.allocate, device), sizes))
         recorder.add(problem, device, (*given, *made))
     for position in changed:
         given[position].version += 1

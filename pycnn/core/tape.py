@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Sequence
 from heapq import heappop, heappush
 from itertools import count
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from pycnn.core.context import context, no_grad
@@ -18,24 +19,25 @@ Backward = Callable[[Any], Iterable[Any]]
 
 # Counts down, so that a heap gives the newest node first: one whose users have all been visited.
 _ranks = count(0, -1)
+_VERSION = attrgetter("version")
 
 
 class Node:
     """An op that was applied. It holds storages rather than its result, which would be a cycle."""
 
-    __slots__ = ("backward", "name", "rank", "saved", "sources")
+    __slots__ = ("backward", "name", "rank", "saved", "sources", "versions")
 
     def __init__(
         self,
         name: str,
         sources: Sequence[Node | Tensor | None],
         backward: Backward,
-        saved: Iterable[Storage] = (),
+        saved: Sequence[Storage] = (),
     ) -> None:
         self.name = name
         self.sources = sources  # where each input's gradient goes: to a node, a leaf or nowhere
         self.backward: Backward | None = backward
-        self.saved = [(storage, storage.version) for storage in saved]
+        self.saved, self.versions = saved, list(map(_VERSION, saved))
         self.rank = next(_ranks)
 
     def __repr__(self) -> str:
@@ -48,14 +50,13 @@ class Node:
                 f"{self.name}: backward has already been through this graph and freed it. "
                 "Pass retain_graph=True to the first backward, or run the forward pass again."
             )
-        for storage, version in self.saved:
-            if storage.version != version:
-                raise RuntimeError(
-                    f"{self.name}: a tensor that its gradient needs was changed in place after "
-                    "the forward pass. Change a clone(), or call backward first."
-                )
+        if list(map(_VERSION, self.saved)) != self.versions:
+            raise RuntimeError(
+                f"{self.name}: a tensor that its gradient needs was changed in place after "
+                "the forward pass. Change a clone(), or call backward first."
+            )
         if not retain:
-            self.backward, self.sources, self.saved = None, (), []
+            self.backward, self.sources, self.saved = None, (), ()
         return zip(sources, backward(gradient), strict=True)
 
 
@@ -65,13 +66,13 @@ def source_of(tensor: Tensor | None) -> Node | Tensor | None:
     return tensor.grad_fn or tensor
 
 
-def tracks(*inputs: Tensor | None) -> bool:
+def tracks(*inputs: object) -> bool:
     """Whether an op on these inputs must record its gradient."""
     if context.recorder is not None:
         context.recorder.watch(*inputs)
     if context.grad_enabled:
-        for tensor in inputs:
-            if tensor is not None and tensor._requires_grad:
+        for value in inputs:
+            if getattr(value, "_requires_grad", False):
                 return True
     return False
 
@@ -81,11 +82,17 @@ def record(
     result: Tensor,
     inputs: Sequence[Tensor | None],
     backward: Backward,
-    saved: Iterable[Storage] = (),
+    saved: Sequence[Storage] = (),
+    details: Any = None,
 ) -> Tensor:
-    """Gives a result its history, if any is wanted. `saved` is what `backward` will read."""
+    """Gives a result its history, if any is wanted.
+
+    `saved` is what `backward` will read, and `details` what an exporter must know of the op.
+    """
+    if context.recorder is not None:
+        context.recorder.note(name, result, inputs, details)
     if tracks(*inputs):
-        result.grad_fn = Node(name, [source_of(tensor) for tensor in inputs], backward, saved)
+        result.grad_fn = Node(name, list(map(source_of, inputs)), backward, saved)
         result._requires_grad = True
     return result
 

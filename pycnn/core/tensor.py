@@ -97,7 +97,18 @@ class Tensor:
     def memory(self) -> Memory:
         """The bytes on the device, for a kernel of one's own. Four dimensions lie as NHWC."""
         refuse_recording("direct access to a tensor's memory")
+        self.storage.is_shared = True
         return self.storage.pinned()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return dlpack.export(self, **options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.device_of(self)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return dlpack.cuda_array_interface(self)
 
     # Gradients
 
@@ -207,7 +218,7 @@ class Tensor:
         for target in targets:
             if isinstance(target, Tensor):
                 device, dtype = target.device, target.dtype
-            elif isinstance(target, np.dtype | type):
+            elif isinstance(target, (np.dtype, type)):
                 dtype = target
             else:
                 device = target
@@ -363,7 +374,7 @@ class Tensor:
 
     def transpose(self, dim0: int, dim1: int) -> Tensor:
         a, b = (layout.checked_dim("transpose", dim, self.ndim) for dim in (dim0, dim1))
-        return shaping.permute(self, [{a: b, b: a}.get(dim, dim) for dim in range(self.ndim)])
+        return shaping.permute(self, tuple({a: b, b: a}.get(d, d) for d in range(self.ndim)))
 
     def t(self) -> Tensor:
         if self.ndim > 2:
@@ -382,6 +393,8 @@ class Tensor:
         return shaping.split(self, -(-self.size(dim) // chunks), dim)
 
     def __getitem__(self, index: Any) -> Tensor:
+        if isinstance(index, (Tensor, list, np.ndarray)):
+            return gathering.rows_of(self, index)
         return shaping.select(self, index)
 
     def __setitem__(self, index: Any, value: Any) -> None:
@@ -465,4 +478,4 @@ class Parameter(Tensor):
 
 
 # The ops make tensors, so they can be imported only now.
-from pycnn.core import creation, elementwise, products, reductions, shaping  # noqa: E402
+from pycnn.core import creation, dlpack, elementwise, gathering, products, reductions, shaping  # noqa: E402

@@ -72,6 +72,7 @@ GRADIENT_CHECKS: dict[str, tuple[Callable[..., Any], *tuple[tuple[int, ...], ...
     "sum-mean": (lambda x: (x.sum((0, 1)), x.mean(), x.std(1), x.norm()), _IMAGES),
     "max-min": (lambda x: (x.max(), x.max(1).values, x.amin(0)), _ROWS),
     "rearranging": (lambda x: (x.flatten(1), x.permute(3, 0, 2, 1), x[1, :, ::2]), _IMAGES),
+    "rows": (lambda x: x[[2, 0, 2]], _ROWS),
     "joining": (lambda a, b: (cat([a, b], 1), stack([a, b]), F.pad(a, (2, -1))), _ROWS, _ROWS),
     "assignment": (_assigned, _ROWS, _CHANNELS),
     "matmul": (Tensor.matmul, _ROWS, (3, 5)),

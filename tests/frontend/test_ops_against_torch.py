@@ -67,6 +67,11 @@ CASES = {  # a function of (the library, its functional module, *inputs), then t
         lambda m, F, x: (x[1], x[:, 1:5:2], x[..., -1], x[-1, 2, 3, 4], x[:, :, 9:], x[:, None, 2]),
         IMAGES,
     ),
+    "rows": (
+        lambda m, F, x: (x[[1, 0, -1]], x[labels(m, 2, 3, classes=2)], x[m.tensor(1)]),
+        IMAGES,
+    ),
+    "rows_of_integers": (lambda m, F, x: ((x * 9).long()[np.array([3, 1])], (x > 0)[[2]]), ROWS),
     "expand": (lambda m, F, x: x.expand(2, -1, 3, 4), (5, 1, 4)),
     "cat": (lambda m, F, a, b: m.cat([a, b, a], 1), IMAGES, (2, 3, 7, 5)),
     "stack": (lambda m, F, a, b: (m.stack([a, b]), m.stack([a, b], -1)), CUBE, CUBE),

@@ -44,6 +44,7 @@ MISTAKES = {
     "empty dimension": lambda: ones(0).max(),
     "may differ only": lambda: pycnn.cat([ones(2, 3), ones(2, 4)]),
     "index 2 is out of range": lambda: ones(2)[2],
+    "label or index -3": lambda: ones(2)[[0, -3]],
     "step of a slice": lambda: ones(2)[::-1],
     "select by a mask": lambda: ones(2)[ones(2) > 0],
     "is a copy": lambda: ones(2, 3)[0].zero_(),

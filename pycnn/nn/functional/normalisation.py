@@ -6,6 +6,7 @@ from math import prod
 from typing import Any
 
 from pycnn.core import Tensor, layout
+from pycnn.core.elementwise import cast
 from pycnn.core.storage import CACHED, constant, run
 from pycnn.core.tape import record, tracks
 from pycnn.dtypes import DType, accumulator
@@ -86,10 +87,11 @@ def _batch_norm(
     gradient: BatchNormGrad,
 ) -> Tensor:
     device, real, channels, values = x.device, accumulator(x.dtype), x.shape[1], x.storage
-    weight, bias = (None if each is None else each.to(real) for each in (weight, bias))
+    weight = None if weight is None else cast(weight, real)
+    bias = None if bias is None else cast(bias, real)
     gamma = constant(1, channels, real, device) if weight is None else weight.storage
     beta = constant(0, channels, real, device) if bias is None else bias.storage
-    wide = [each.detach().to(real) for each in running]
+    wide = [cast(each.detach(), real) for each in running]
     kept = [each.storage for each in wide]
     if not gradient.frozen:
         statistics = run(moments, device, values)
@@ -106,7 +108,8 @@ def _batch_norm(
         dx, *rest = run(gradient, device, dy.storage, values, *statistics, gamma)
         return [dy.like(dx), *(Tensor(each, (channels,), real) for each in rest)]
 
-    return record("batch_norm", x.like(y), (x, weight, bias), backward, (values, gamma))
+    saved, details = (values, gamma), (gradient, running)
+    return record("batch_norm", x.like(y), (x, weight, bias), backward, saved, details)
 
 
 @lru_cache(CACHED)
@@ -127,6 +130,6 @@ def local_response_norm(
             return [dy.like(run(gradient, dy.device, dy.storage, values)[0])]
 
         result = x.like(run(forward, x.device, values)[0])
-        return record("local_response_norm", result, (x,), backward, (values,))
+        return record("local_response_norm", result, (x,), backward, (values,), forward)
 
     return _over_channels("local_response_norm", input, normalise)

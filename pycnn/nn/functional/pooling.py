@@ -64,7 +64,7 @@ def _maximum(x: Tensor, shape: PoolShape, return_indices: bool) -> Any:
     def backward(dy: Tensor) -> list[Tensor]:
         return [Tensor(run(gradient, dy.device, dy.storage, mask)[0], before, dy.dtype)]
 
-    result = record("max_pool2d", Tensor(y, after, x.dtype), (x,), backward)
+    result = record("max_pool2d", Tensor(y, after, x.dtype), (x,), backward, (), forward)
     if not return_indices:
         return result
     return result, Tensor(run(PoolIndices(shape), x.device, mask)[0], after, int64)
@@ -78,7 +78,7 @@ def _average(x: Tensor, shape: PoolShape, divisor: int | str) -> Tensor:
     def backward(dy: Tensor) -> list[Tensor]:
         return [Tensor(run(gradient, dy.device, dy.storage)[0], before, dy.dtype)]
 
-    return record("avg_pool2d", Tensor(y, after, x.dtype), (x,), backward)
+    return record("avg_pool2d", Tensor(y, after, x.dtype), (x,), backward, (), forward)
 
 
 @over_images

@@ -1,0 +1,1 @@
+"""Working with other frameworks: PyTorch's custom ops, and export to ONNX."""
