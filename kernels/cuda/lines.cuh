@@ -3,6 +3,7 @@
 //           (inner == 1) are adjacent threads; otherwise adjacent threads take adjacent lines.
 //           Either way a warp reads runs of memory.
 // Splits    gridDim.y blocks may share the same lines; `gather` joins what they found.
+// Order     Every reduction combines in a fixed order, so its bits repeat.
 #pragma once
 
 #include "flat.cuh"
@@ -41,6 +42,13 @@ PYCNN_INLINE void in_batches(Index first, Index stride, Index end, Load load, Us
     }
   }
 }
+
+struct Sum {
+  template <class V>
+  PYCNN_INLINE V operator()(V a, V b) const {
+    return a + b;
+  }
+};
 
 // Shared memory for exchanges between warps; all reductions of one size use the same.
 template <int kWords, int kThreads>

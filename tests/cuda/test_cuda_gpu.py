@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from pycnn import sim
+import pycnn
+from pycnn import nn, optim, sim
 from pycnn.backends import Call, DeviceUnavailable
 from pycnn.backends.cuda import launchers, open_device
 from pycnn.backends.cuda.arch import ARCHS
@@ -92,6 +93,33 @@ def test_a_sequence_is_one_graph_that_keeps_its_memory(gpu, machine, rng):
         expected = 2 * (x.mean((0, 1, 2)) + shift)
         np.testing.assert_allclose(gpu.read(mean, (8,), float32), expected, rtol=1e-5)
     assert (machine.graph_launches, len(machine.launches)) == (2, 2)
+
+
+def losses_of_a_compiled_step(device):
+    pycnn.manual_seed(0)
+    model = nn.Sequential(
+        nn.Conv2d(1, 8, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Dropout(), nn.Linear(32, 3)
+    ).to(device)
+    optimiser = optim.Adam(model.parameters(), lr=1e-2)
+
+    @pycnn.compile
+    def step(x, y):
+        optimiser.zero_grad()
+        loss = nn.functional.cross_entropy(model(x), y)
+        loss.backward()
+        optimiser.step()
+        return loss
+
+    images = np.random.default_rng(0).standard_normal((3, 1, 6, 6), np.float32)
+    batch = [pycnn.tensor(array, device=device) for array in (images, np.arange(3))]
+    return [step(*batch).item() for _ in range(3)]
+
+
+def test_a_compiled_training_step_agrees_with_the_cpu(gpu, machine):
+    gpu.tuner.candidates = 1
+    expected = losses_of_a_compiled_step("cpu")
+    assert losses_of_a_compiled_step(gpu) == pytest.approx(expected, rel=1e-4)
+    assert machine.graph_launches == 3
 
 
 def test_dropping_a_sequence_frees_its_memory(gpu):
