@@ -16,7 +16,7 @@ class CMakeBuild(build_ext):
     def build_extension(self, extension: Extension) -> None:
         output = Path(self.get_ext_fullpath(extension.name)).parent.resolve()
         settings = {
-            "CMAKE_BUILD_TYPE": "Release",
+            "CMAKE_BUILD_TYPE": os.environ.get("CMAKE_BUILD_TYPE", "Release"),
             "CMAKE_LIBRARY_OUTPUT_DIRECTORY": output,
             "Python_EXECUTABLE": sys.executable,
             "pybind11_DIR": pybind11.get_cmake_dir(),
@@ -34,7 +34,8 @@ kernels = [f"pycnn.kernels.{name}" for name in find_namespace_packages("kernels"
 setup(
     packages=[*find_packages(include=["pycnn*"]), *kernels],
     package_dir={"pycnn": "pycnn", "pycnn.kernels": "kernels"},
-    package_data={"pycnn": ["py.typed", "*.pyi"]} | {name: ["*.cu", "*.cuh", "*.h"] for name in kernels},
+    package_data={"pycnn": ["py.typed", "*.pyi"]}
+    | {name: ["*.cu", "*.cuh", "*.h"] for name in kernels},
     ext_modules=[Extension("pycnn._native", sources=[])],
     cmdclass={"build_ext": CMakeBuild},
 )

@@ -15,6 +15,14 @@
 
 #include "../cpu/kernel.h"
 
+// AddressSanitizer has to be told which parts of a pooled block are in use.
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(address, size)
+#define ASAN_UNPOISON_MEMORY_REGION(address, size)
+#endif
+
 namespace {
 
 constexpr std::size_t kCacheLine = 64, kHugePage = 2 << 20;
@@ -90,16 +98,18 @@ thread_local ThreadScratch thread_scratch;
 Block::Block(std::size_t size) : size_(size_class(size)) {
   const std::lock_guard held(pool.lock);
   data_ = pool.take(size_);
+  limit(size);
 }
 
 Block::~Block() {
   const std::lock_guard held(pool.lock);
+  limit(0);
   pool.give(data_, size_);
 }
 
-void Block::release_idle() {
-  const std::lock_guard held(pool.lock);
-  pool.release_idle();
+void Block::limit([[maybe_unused]] std::size_t size) const {
+  ASAN_POISON_MEMORY_REGION(data_, size_);
+  ASAN_UNPOISON_MEMORY_REGION(data_, size);
 }
 
 Scratch::Scratch() : first_block_(thread_scratch.lent) {}
@@ -114,5 +124,6 @@ void* Scratch::take_bytes(std::size_t size) {
     slot.size = size;
   }
   ++lent;
+  slot.block->limit(size);
   return slot.block->data();
 }

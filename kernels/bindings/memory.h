@@ -13,8 +13,8 @@ class Block {
 
   std::byte* data() const { return data_; }
 
-  // Returns the pool's idle memory to the system.
-  static void release_idle();
+  // Declares that only the first `size` bytes will be used.
+  void limit(std::size_t size) const;
 
  private:
   std::size_t size_;

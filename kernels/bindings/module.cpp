@@ -70,7 +70,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("instruction_sets", instruction_sets);
   module.def("default_threads", default_threads);
   module.def("allocate", allocate);
-  module.def("release_idle_memory", Block::release_idle);
+
   py::class_<Program>(module, "Program")
       .def(py::init<std::vector<std::size_t>, std::size_t>())
       .def("add", &Program::add)

@@ -155,6 +155,7 @@ def _maps(dtype: DType) -> Named:
     yield "fill_slice", Map.strided("copy", (3, 9, 20), (7.0,), dense._replace(offset=45))
     yield "compare", Map.dense("lt", 100, dtype, bool_)
     yield "empty", Map.dense("add", 0, dtype)
+    yield "empty_slice", Map.strided("copy", (3, 0, 20), (7.0,), dense)
 
 
 def _sampling(dtype: DType) -> Named:

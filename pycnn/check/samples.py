@@ -10,6 +10,7 @@ from pycnn.problems import (
     Map,
     MaxPool,
     MaxPoolGrad,
+    Moments,
     Operand,
     PoolIndices,
     Problem,
@@ -63,7 +64,9 @@ def _sample(problem: Problem, operand: Operand, rng: np.random.Generator) -> Arr
     if name in _POSITIVE or (isinstance(problem, Map) and problem.op in ("log", "sqrt", "pow")):
         return rng.uniform(0.1, 2, shape)
     values = rng.standard_normal(shape, np.float64 if operand.dtype.itemsize == 8 else np.float32)
-    if isinstance(problem, Reduce):
+    if isinstance(problem, CrossEntropy) and not problem.logits:
+        return -np.abs(values)  # log-probabilities
+    if isinstance(problem, Reduce | Moments):
         return values + 1  # a sum that cancels would have no relative accuracy
     if isinstance(problem, Conv) and name == "w" and problem.epilogue.activation:
         return values * 3 / np.sqrt(values[0].size)  # or the activation would saturate everywhere

@@ -89,6 +89,8 @@ class GatherBatch(Problem):
 
     def __post_init__(self) -> None:
         require_float("batch", self.dtype)
+        if self.count < 1:
+            raise ValueError("A batch cannot be taken from a data set with no images.")
         if self.source not in (uint8, float32):
             raise TypeError(f"Stored images are uint8 or float32, not {self.source}.")
         flip, shift, (low, high), _ = self.augment

@@ -13,6 +13,8 @@ _MOST_VIEWS = 4
 
 @planner(Map)
 def plan_map(problem: Map, target: Target) -> Plan:
+    if 0 in problem.shape:
+        return Plan("nothing", ())
     if transposition := _transposition(problem, target):
         return transposition
     named = [("y", problem.result), *((f"x{i}", arg) for i, arg in enumerate(problem.args))]

@@ -1,0 +1,134 @@
+"""Seeded searches over shapes, options and strides. Convolutions have their own, per back end."""
+
+from math import prod
+
+import pytest
+from hypothesis import HealthCheck, assume, given, settings
+from hypothesis import strategies as st
+
+from pycnn import problems as p
+from pycnn.check import verify
+from pycnn.dtypes import bfloat16, float32, float64
+from pycnn.problems.elementwise import ARITY
+
+dtypes = st.sampled_from([float32, float32, float64, bfloat16])
+flags = st.booleans()
+# Around the vector widths and the kernels' block sizes.
+widths = st.one_of(st.integers(1, 20), st.sampled_from([31, 32, 37, 64, 65, 130]))
+lengths = st.one_of(widths, st.sampled_from([1023, 1025, 4100, 20_000]))
+
+
+def pairs(low, high):
+    return st.tuples(st.integers(low, high), st.integers(low, high))
+
+
+@st.composite
+def views(draw, shape, dtype, may_broadcast):
+    """The dimensions in any order, with gaps between them."""
+    strides, step = [0] * len(shape), draw(st.integers(1, 2))
+    for dim in draw(st.permutations(range(len(shape)))):
+        if not (may_broadcast and draw(st.integers(0, 3)) == 0):
+            strides[dim] = step
+            step *= max(1, shape[dim]) + draw(st.sampled_from([0, 0, 3]))
+    offset = draw(st.sampled_from([0, 0, 5]))
+    return p.View(dtype, step + offset, tuple(strides), offset)
+
+
+@st.composite
+def maps(draw):
+    shape = tuple(draw(st.lists(st.one_of(widths, st.just(0)), max_size=4)))
+    assume(prod(max(1, size) for size in shape) < 50_000)
+    op, dtype = draw(st.sampled_from(["copy", "copy", "relu", "sub", "muladd"])), draw(dtypes)
+    argument = st.one_of(views(shape, dtype, True), views(shape, float32, True), st.just(1.5))
+    args = [draw(argument) for _ in range(ARITY[op])]
+    return p.Map.strided(op, shape, args, draw(views(shape, dtype, False)))
+
+
+@st.composite
+def pools(draw):
+    kind = draw(st.sampled_from([p.MaxPool, p.MaxPoolGrad, p.AvgPool, p.AvgPoolGrad]))
+    average, image = kind in (p.AvgPool, p.AvgPoolGrad), draw(pairs(1, 12))
+    kernel, stride = (
+        draw(st.sampled_from([(2, 2), (3, 3)]) | pairs(1, 4)),
+        draw(st.just((2, 2)) | pairs(1, 4)),
+    )
+    options = draw(pairs(0, 1)), (1, 1) if average else draw(pairs(1, 2)), draw(flags)
+    try:
+        window = p.Window.checked("pool", image, kernel, stride, *options)
+        if draw(st.integers(0, 4)) == 4:
+            window = p.Window.adaptive("pool", image, draw(pairs(1, 8)))
+        shape = p.PoolShape.checked("pool", draw(st.integers(0, 3)), draw(widths), window)
+    except ValueError:
+        assume(False)
+    divisor = [draw(st.sampled_from(["padded", "pixels", 3]))] if average else []
+    return kind(shape, draw(dtypes), *divisor)
+
+
+@st.composite
+def rows(draw):
+    extent = draw(st.integers(0, 9)), draw(lengths), draw(st.just(1) | widths)
+    assume(prod(extent) < 200_000)
+    if draw(flags):
+        op = draw(st.sampled_from(["sum", "mean", "sum_squares", "max", "argmax"]))
+        return p.Reduce(*extent, draw(dtypes), op)
+    kind = draw(st.sampled_from([p.Softmax, p.SoftmaxGrad]))
+    return kind(*extent, draw(dtypes), draw(flags))
+
+
+def losses():
+    return st.builds(
+        p.CrossEntropy,
+        st.integers(0, 70),
+        widths,
+        dtypes,
+        st.sampled_from(["mean", "sum", "none"]),
+        st.just(-100),
+        st.sampled_from([0.0, 0.2]),
+        flags,
+        flags,
+    ).filter(lambda loss: loss.classes > 1)
+
+
+def normalisations():
+    shapes = st.tuples(st.integers(1, 3), st.integers(2, 11), st.integers(2, 40), widths)
+    eps, activations = st.just(1e-5), st.sampled_from([None, "relu"])
+    responses = [
+        st.builds(kind, shapes, dtypes, st.integers(1, 40), st.just(0.5))
+        for kind in (p.LocalResponse, p.LocalResponseGrad)
+    ]
+    return st.one_of(
+        st.builds(p.Moments, shapes, dtypes),
+        st.builds(
+            p.BatchNorm,
+            shapes,
+            dtypes,
+            eps,
+            st.sampled_from([None, 0.1]),
+            flags,
+            flags,
+            activations,
+        ),
+        st.builds(p.BatchNormGrad, shapes, dtypes, eps, flags, flags),
+        *responses,
+    )
+
+
+FAMILIES = {"maps": maps, "pools": pools, "rows": rows, "losses": losses, "norms": normalisations}
+
+
+@pytest.mark.parametrize("scale", [1, pytest.param(12, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_random_problems_match_the_reference(device, family, scale):
+    examples = scale * (120 if device.type == "cpu" else 8)  # each new CUDA kernel is compiled
+
+    @settings(
+        max_examples=examples,
+        derandomize=True,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(FAMILIES[family]())
+    def check(problem):
+        verify(device, problem)
+
+    check()
