@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable
 from copy import deepcopy
 from functools import update_wrapper
+from types import MethodType
 from typing import Any
 
 from pycnn.backends import Device, get_device
@@ -92,7 +93,15 @@ class Compiled:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        return getattr(self.__wrapped__, name)
+        found = getattr(self.__wrapped__, name)
+        if not isinstance(found, MethodType):
+            return found
+
+        def forwarded(*args: Any, **options: Any) -> Any:
+            result = found(*args, **options)
+            return self if result is self.__wrapped__ else result  # as from eval() or to()
+
+        return forwarded
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Compiled:
         return Compiled(deepcopy(self.__wrapped__, memo))

@@ -52,8 +52,8 @@ def tensor(
 
 
 def from_numpy(array: Array) -> Tensor:
-    """A copy of the array on the CPU."""
-    return tensor(array, device="cpu")
+    """A copy of the array on the default device, where new layers are too."""
+    return tensor(array)
 
 
 def _upload(array: Array, device: Device) -> Tensor:
@@ -129,6 +129,10 @@ def computed(
         dtype = float32 if array.dtype == float64 else array.dtype
     array = array.astype(as_dtype(dtype), copy=False)
     return _upload(array, get_device(device)).requires_grad_(requires_grad)
+
+
+def assign(x: Tensor, values: Any) -> Tensor:
+    return x.copy_(computed(np.asarray(values), x.dtype, x.device))
 
 
 def arange(

@@ -16,17 +16,18 @@ from pycnn.core.tensor import Tensor
 from pycnn.dtypes import bfloat16
 
 _DEVICE_CODES = {"cpu": 1, "cuda": 2}
+_LEGACY_STREAM = 1  # the array interface forbids its other name, 0
 
 
 @contextmanager
 def _library(device: Any) -> Iterator[Any]:
-    """The device's array library. CuPy orders other streams against the one current here: ours."""
+    """The device's array library. CuPy orders other streams against its current one."""
     if device.type == "cpu":
         yield np
         return
     import cupy
 
-    with cupy.cuda.Device(device.ordinal), cupy.cuda.Stream.null:
+    with device.stream():
         yield cupy
 
 
@@ -66,13 +67,16 @@ def cuda_array_interface(tensor: Tensor) -> dict[str, Any]:
     if tensor.device.type != "cuda":
         raise AttributeError(f"A tensor on {tensor.device} has no __cuda_array_interface__.")
     memory: Any = tensor.memory
+    gpu: Any = tensor.device
+    with gpu.stream() as stream:
+        handle = stream.ptr or _LEGACY_STREAM
     return {
         "version": 3,
         "shape": tensor.shape,
         "typestr": tensor.dtype.str,
         "strides": _byte_strides(tensor),
         "data": (memory.address if tensor.numel() else 0, False),
-        "stream": 1,  # the legacy default stream
+        "stream": handle,
     }
 
 

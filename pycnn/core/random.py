@@ -8,7 +8,7 @@ import numpy as np
 
 from pycnn.backends import Device, get_device
 from pycnn.core.context import refuse_recording
-from pycnn.core.creation import Options, checked_shape, computed, options_of, tensor
+from pycnn.core.creation import Options, assign, checked_shape, computed, options_of, tensor
 from pycnn.core.storage import Storage, run
 from pycnn.core.tensor import Tensor
 from pycnn.dtypes import int64
@@ -43,19 +43,19 @@ def manual_seed(seed: int) -> None:
 
 
 def get_rng_state(device: str | Device | None = None) -> Tensor:
-    """The seed, and the numbers of draws so far on the host and on that device."""
-    seed, draws = _generators.on(get_device(device)).read((2,), int64)
-    return tensor([seed, _generators.host_draws, draws], int64, "cpu")
+    """The seed and the number of draws so far, of the host's generator and of that device's."""
+    on_device = _generators.on(get_device(device)).read((2,), int64)
+    return tensor([_generators.seed, _generators.host_draws, *on_device], int64, "cpu")
 
 
 def set_rng_state(new_state: Tensor, device: str | Device | None = None) -> None:
-    if new_state.shape != (3,) or new_state.dtype != int64:
+    if new_state.shape != (4,) or new_state.dtype != int64:
         raise ValueError(
-            f"set_rng_state: expected the three int64 values from get_rng_state, "
+            f"set_rng_state: expected the four int64 values from get_rng_state, "
             f"not {new_state.shape} {new_state.dtype}."
         )
-    _generators.seed, _generators.host_draws, draws = new_state.tolist()
-    _generators.on(get_device(device)).write(np.array([_generators.seed, draws], int64))
+    _generators.seed, _generators.host_draws, *on_device = new_state.tolist()
+    _generators.on(get_device(device)).write(np.array(on_device, int64))
 
 
 def draw_key(device: Device) -> Tensor:
@@ -68,6 +68,14 @@ def host_generator() -> np.random.Generator:
     refuse_recording("random numbers made on the host")
     _generators.host_draws += 1
     return np.random.default_rng([_generators.seed, _generators.host_draws])
+
+
+def fill_uniform(x: Tensor, low: float, high: float) -> Tensor:
+    return assign(x, host_generator().random(x.shape, np.float32) * (high - low) + low)
+
+
+def fill_normal(x: Tensor, mean: float, std: float) -> Tensor:
+    return assign(x, host_generator().standard_normal(x.shape, np.float32) * std + mean)
 
 
 def rand(*size: Any, **options: Unpack[Options]) -> Tensor:

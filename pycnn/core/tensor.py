@@ -194,6 +194,11 @@ class Tensor:
     def __int__(self) -> int:
         return int(self.item())
 
+    def __index__(self) -> int:
+        if self.is_floating_point():
+            raise TypeError(f"A {self.dtype} tensor cannot be an index. Use .long().")
+        return int(self)
+
     def __float__(self) -> float:
         return float(self.item())
 
@@ -345,6 +350,12 @@ class Tensor:
             return self._change("where", False, self, value)
         return self._change("copy", value)
 
+    def uniform_(self, a: float = 0.0, b: float = 1.0) -> Tensor:
+        return random.fill_uniform(self, a, b)
+
+    def normal_(self, mean: float = 0.0, std: float = 1.0) -> Tensor:
+        return random.fill_normal(self, mean, std)
+
     def zero_(self) -> Tensor:
         return self.fill_(0)
 
@@ -435,13 +446,15 @@ class Tensor:
     def amin(self, dim: reductions.Dims = None, keepdim: bool = False) -> Tensor:
         return (-reductions.mirrored(self).amax(dim, keepdim)).to(self.dtype)
 
-    def max(self, dim: int | None = None, keepdim: bool = False) -> Any:
-        """The largest element; or, along a dimension, (values, indices)."""
+    def max(self, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
+        """The largest element; along a dimension, (values, indices); with a tensor, `maximum`."""
+        if isinstance(dim, Tensor):
+            return self.maximum(dim)
         return self.amax() if dim is None else reductions.maximum_along(self, dim, keepdim)
 
-    def min(self, dim: int | None = None, keepdim: bool = False) -> Any:
-        if dim is None:
-            return self.amin()
+    def min(self, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
+        if dim is None or isinstance(dim, Tensor):
+            return self.amin() if dim is None else self.minimum(dim)
         values, indices = reductions.mirrored(self).max(dim, keepdim)
         return reductions.Extremes((-values).to(self.dtype), indices)
 
@@ -460,6 +473,7 @@ class Tensor:
     # These come last, as they hide the built-in types from the rest of the class.
     bool, int, long = map(_conversion, (dtypes.bool_, dtypes.int32, dtypes.int64))
     half, bfloat16, float, double = map(_conversion, dtypes.FLOATS)
+    type = to
 
 
 def _form(tensor: Tensor) -> tuple[Shape, DType, Any]:
@@ -478,4 +492,13 @@ class Parameter(Tensor):
 
 
 # The ops make tensors, so they can be imported only now.
-from pycnn.core import creation, dlpack, elementwise, gathering, products, reductions, shaping  # noqa: E402
+from pycnn.core import (  # noqa: E402
+    creation,
+    dlpack,
+    elementwise,
+    gathering,
+    products,
+    random,
+    reductions,
+    shaping,
+)

@@ -6,9 +6,8 @@ import numpy as np
 
 from pycnn.core import Tensor
 from pycnn.core.context import no_grad
-from pycnn.core.creation import computed
+from pycnn.core.creation import assign
 from pycnn.core.random import host_generator
-from pycnn.dtypes import Array
 
 _GAINS = {
     "linear": 1.0,
@@ -30,9 +29,7 @@ def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
     return _GAINS[nonlinearity]
 
 
-@no_grad()
-def _assign(tensor: Tensor, values: Array) -> Tensor:
-    return tensor.copy_(computed(np.asarray(values), tensor.dtype, tensor.device))
+_assign = no_grad()(assign)
 
 
 @no_grad()
@@ -64,12 +61,14 @@ def dirac_(tensor: Tensor, groups: int = 1) -> Tensor:
     return _assign(tensor, values)
 
 
+@no_grad()
 def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0) -> Tensor:
-    return _assign(tensor, host_generator().random(tensor.shape, np.float32) * (b - a) + a)
+    return tensor.uniform_(a, b)
 
 
+@no_grad()
 def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0) -> Tensor:
-    return _assign(tensor, host_generator().standard_normal(tensor.shape, np.float32) * std + mean)
+    return tensor.normal_(mean, std)
 
 
 def trunc_normal_(

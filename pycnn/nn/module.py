@@ -77,6 +77,11 @@ class Module:
     def _members(self, kind: type) -> list[tuple[str, Any]]:
         return [(name, value) for name, value in vars(self).items() if isinstance(value, kind)]
 
+    def _submodules(self) -> list[tuple[str, Module]]:
+        """A compiled module stands for the module itself."""
+        members = ((name, getattr(x, "__wrapped__", x)) for name, x in vars(self).items())
+        return [member for member in members if isinstance(member[1], Module)]
+
     def _own_parameters(self) -> list[tuple[str, Parameter]]:
         return self._members(Parameter)
 
@@ -86,7 +91,7 @@ class Module:
     def _walk(self, prefix: str) -> Iterator[tuple[str, Module]]:
         """Every path to a module, so a shared one comes more than once."""
         yield prefix, self
-        for name, child in self._members(Module):
+        for name, child in self._submodules():
             yield from child._walk(_joined(prefix, name))
 
     def _gather(self, own: Callable[[Module], Any], prefix: str, recurse: bool) -> Iterator[Any]:
@@ -96,7 +101,7 @@ class Module:
         )
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
-        return _once(self._members(Module))
+        return _once(self._submodules())
 
     def named_modules(self, *, prefix: str = "") -> Iterator[tuple[str, Module]]:
         return _once(self._walk(prefix))
@@ -208,7 +213,7 @@ class Module:
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in self._shown)
 
     def __repr__(self) -> str:
-        lines = [f"({name}): {child!r}\n" for name, child in self._members(Module)]
+        lines = [f"({name}): {child!r}\n" for name, child in self._submodules()]
         children = "\n" + indent("".join(lines), "  ") if lines else ""
         return f"{type(self).__name__}({self.extra_repr()}{children})"
 

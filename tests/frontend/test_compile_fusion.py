@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-from frontend_helpers import assert_close, leaf
+from frontend_helpers import assert_close, leaf, small_net
 
 import pycnn
 import pycnn.nn.functional as F
@@ -246,11 +246,25 @@ def test_memory_is_flat_over_many_steps():
     assert sizes[1] - sizes[0] < 1000
 
 
-def test_deep_mnist_is_at_most_twenty_launches():
+def test_deep_mnist_is_at_most_twenty_launches(monkeypatch):
+    """Counted from the plans; the next test shows that a replay launches just those."""
     device = pycnn.device("sim")
-    step, batch = stepped(models.create("deep-mnist"), (50, 1, 28, 28), device, "bfloat16")
+    monkeypatch.setattr(device, "sequence", lambda calls: lambda: None)
+    monkeypatch.setattr(device, "run", lambda problem, *buffers: None)
+    step, _ = stepped(models.create("deep-mnist"), (50, 1, 28, 28), device, "bfloat16")
+    assert "Update adam+shadowed" in titles(step)
+    assert step.plan().launches <= 20
+
+
+@pytest.mark.parametrize(
+    "name", ["small", pytest.param("deep-mnist", marks=pytest.mark.exhaustive)]
+)
+def test_a_replay_only_launches_its_plan(name):
+    device, small = pycnn.device("sim"), name == "small"
+    model = small_net(nn).append(nn.Dropout(0.25)) if small else models.create(name)
+    step, batch = stepped(model, (6, 3, 8, 8) if small else (50, 1, 28, 28), device, "bfloat16")
     with device.counting() as counts:
         step(*batch)
-    copies = 3  # the images and the labels in, and the loss out
-    assert counts.launches - copies == step.plan().launches <= 20
+    copies = 3  # the images and the labels in, and the loss out to its own memory
+    assert counts.launches == step.plan().launches + copies
     assert (counts.allocations, counts.host_copies, counts.synchronisations) == (1, 0, 0)

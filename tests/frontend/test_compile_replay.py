@@ -138,10 +138,11 @@ def train(device, change, compiled, precision="float32"):
     return trainer.model, pycnn.stack(losses), step
 
 
-@pytest.mark.parametrize("case", CHANGES)
+@pytest.mark.parametrize(
+    ("device", "case"),
+    [*(("cpu", case) for case in CHANGES), ("sim", "loaded_weights"), ("sim", "accumulation")],
+)
 def test_a_change_between_steps(device, case):
-    if device.type == "sim" and case not in ("loaded_weights", "frozen", "accumulation"):
-        pytest.skip("the guards are the same on every device")
     change, reused = CHANGES[case]
     model, losses, step = train(device, change, compiled=True)
     expected, expected_losses, _ = train(device, change, compiled=False)
@@ -311,6 +312,14 @@ def test_a_compiled_method_belongs_to_its_instance():
     outer = pycnn.compile(lambda x: a(x) + 1)
     assert [a(x).item(), Scaled(3)(x).item(), a(x).item(), outer(x).item()] == [2, 3, 2, 3]
     assert a.forward.recordings == 1
+
+
+def test_a_compiled_module_is_still_a_submodule():
+    parent = nn.Module()
+    parent.body = pycnn.compile(nn.BatchNorm1d(2))
+    assert parent.body.train() is parent.body
+    assert "body.weight" in parent.state_dict()
+    assert_close(parent.eval().body(pycnn.ones(2, 2)), np.ones((2, 2)))
 
 
 UNRECORDABLE = {

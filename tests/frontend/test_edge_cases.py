@@ -39,11 +39,15 @@ class Lanes:
         assert_close(got, expected, tolerance)
 
 
-@pytest.fixture(params=[1, 7, 17, 37])
-def lanes(request, device):
-    if device.type == "sim" and request.param != 17:
-        pytest.skip("each width costs the simulator a compilation")
-    return Lanes(device, request.param)
+# Each width costs the simulator a compilation, so it takes only one.
+NATIVE = ["cpu", "cuda"] if pycnn.cuda.is_available() else ["cpu"]
+WIDTHS = [f"{name}-{width}" for name in NATIVE for width in (1, 7, 17, 37)] + ["sim-17"]
+
+
+@pytest.fixture(params=WIDTHS)
+def lanes(request):
+    name, width = request.param.split("-")
+    return Lanes(get_device(name), int(width))
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,5 @@
 import gc
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -72,7 +73,8 @@ def test_what_cannot_be_shared_says_why():
 
 
 def test_cuda_array_interface_describes_channels_last():
-    storage = Storage(SimpleNamespace(type="cuda"), SimpleNamespace(address=4096))
+    gpu = SimpleNamespace(type="cuda", stream=lambda: nullcontext(SimpleNamespace(ptr=0)))
+    storage = Storage(gpu, SimpleNamespace(address=4096))
     assert pycnn.Tensor(storage, (2, 3, 4, 5), pycnn.float32).__cuda_array_interface__ == {
         "version": 3,
         "shape": (2, 3, 4, 5),

@@ -47,6 +47,7 @@ CASES = {  # a function of (the library, its functional module, *inputs), then t
         (6,),
     ),
     "tests": (lambda m, F, a: (a.log().isnan(), a.log().isfinite().all(1), (a > 1).any()), ROWS),
+    "pairs": (lambda m, F, a, b: (m.max(a, b), m.min(a, b), (a > b).type(m.float)), ROWS, ROWS),
     "where": (lambda m, F, a, b: (m.where(a > 0, a, b), m.where(a > 0, 1.0, b)), ROWS, (6,)),
     "in_place": (in_place, ROWS, (6,)),
     "sums": (
@@ -226,6 +227,7 @@ def test_integers_are_exact():
     x = pycnn.tensor([3, 2**40 + 1])
     assert (x + 1).tolist() == [4, 2**40 + 2]
     assert (x[0] ** 30).item() == 3**30
+    assert "abcd"[x[0]] == "d"
     assert x.sum().item() == 2**40 + 4
     assert (x == 2**40).tolist() == [False, False]
 
