@@ -7,9 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from pycnn.terminal import console, note, printable
-
-__all__ = ["DeviceOption", "JsonOption", "console", "emit", "note", "printable"]
+from pycnn.terminal import console, note
 
 if TYPE_CHECKING:
     from rich.console import RenderableType

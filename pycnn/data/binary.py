@@ -141,8 +141,9 @@ def _read_cifar(name: Path, files: Iterable[tuple[Path, bytes]]) -> Dataset:
     if not splits:
         raise ValueError(f"{name} holds none of CIFAR-10's binary batches. Unpack other archives.")
     dataset = Dataset.of(str(name), splits[0], splits[1] if splits[1:] else None)
-    classes = [line.strip() for line in meta.decode("utf-8-sig").splitlines() if line.strip()]
-    return dataset.named(classes) if classes else dataset
+    with naming_damage(Path(name, CIFAR_NAMES), ValueError):
+        classes = [line.strip() for line in meta.decode("utf-8-sig").splitlines() if line.strip()]
+        return dataset.named(classes) if classes else dataset
 
 
 def _cifar_split(batches: dict[Path, bytes]) -> Split:

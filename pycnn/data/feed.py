@@ -19,7 +19,7 @@ from pycnn.dtypes import Array, DType, float32, int64
 from pycnn.problems import Augment, GatherBatch
 
 MEMORY_LIMIT = 2**31  # bytes of images that are held on the device; more than this stream
-_CHUNK_BYTES = 2**26
+CHUNK_BYTES = 2**26
 
 
 class Feed:
@@ -37,7 +37,7 @@ class Feed:
         shape, dtype = (preprocessing.channels, *preprocessing.stored), split.images.dtype
         image_bytes = prod(shape) * dtype.itemsize
         self.streams = len(split) * image_bytes > memory_limit
-        self._chunk = max(1, min(_CHUNK_BYTES, memory_limit) // (largest_batch * image_bytes))
+        self._chunk = max(1, min(CHUNK_BYTES, memory_limit) // (largest_batch * image_bytes))
         slots = self._chunk * largest_batch if self.streams else len(split)
         self._images = empty(slots, *shape, dtype=dtype, device=device)
         self._labels = empty(slots, dtype=int64, device=device)

@@ -11,6 +11,7 @@ from pycnn.data import binary, download, folders
 from pycnn.data.dataset import Dataset, Split
 from pycnn.data.images import ArrayImages, FileImages
 from pycnn.data.shapes import shapes
+from pycnn.data.table import read_csv
 from pycnn.problems import Shape
 
 # A name, a path, (images, labels) or (images, labels, test images, test labels).
@@ -38,20 +39,22 @@ def load(
 
     `row_shape` is an image's shape, where it is stored as one row and is not square and grey.
     """
-    if name_or_path == "shapes":
-        return shapes()
-    if isinstance(name_or_path, str) and name_or_path in download.SOURCES:
-        dataset = replace(load(download.fetch(name_or_path, say)), name=name_or_path)
-        classes = download.SOURCES[name_or_path].classes
-        return dataset.named(classes) if classes else dataset
+    name, path = str(name_or_path), Path(name_or_path)
+    # A folder of that name comes first, unless it is only a run that was named after its data.
+    if name in ("shapes", *download.SOURCES) and (
+        not path.exists() or (path / "run.json").exists()
+    ):
+        return shapes() if name == "shapes" else _read_public(name, say)
     path = _existing(name_or_path, f", and is none of shapes, {', '.join(download.SOURCES)}")
     dataset = _read_folder(path, row_shape) if path.is_dir() else _read_file(path, row_shape)
     return replace(dataset, name=str(path.absolute()))
 
 
-def as_dataset(data: Source, row_shape: Shape | None, say: Callable[[str], None]) -> Dataset:
+def as_dataset(data: Source | None, row_shape: Shape | None, say: Callable[[str], None]) -> Dataset:
     """Labelled data, from any form in which `fit` and `evaluate` take it."""
-    if isinstance(data, tuple):
+    if data is None:
+        data = shapes()
+    elif isinstance(data, tuple):
         data = Dataset.from_arrays(*data, row_shape=row_shape)
     elif not isinstance(data, Dataset):
         data = load(data, row_shape=row_shape, say=say)
@@ -72,6 +75,12 @@ def read_inputs(
         else:
             files = [file for path in group for file in _image_files(path)]
             yield [str(file) for file in files], Split.of(FileImages(files))
+
+
+def _read_public(name: str, say: Callable[[str], None]) -> Dataset:
+    dataset = replace(_read_folder(download.fetch(name, say), None), name=name)
+    classes = download.SOURCES[name].classes
+    return dataset.named(classes) if classes else dataset
 
 
 def _image_files(path: Path) -> list[Path]:
@@ -107,8 +116,6 @@ def _read_file(path: Path, row_shape: Shape | None) -> Dataset:
         case "idx":
             split = binary.read_idx_split(path, row_shape)
         case "csv":
-            from pycnn.data.table import read_csv  # pyarrow is slow to import
-
             split = read_csv(path, row_shape)
         case _:
             raise ValueError(f"{path} is not named as an IDX, CSV, npz or CIFAR-10 file is.")
@@ -116,6 +123,7 @@ def _read_file(path: Path, row_shape: Shape | None) -> Dataset:
 
 
 def _read_folder(folder: Path, row_shape: Shape | None) -> Dataset:
+    folder = _unwrapped(folder)
     entries = folders.visible(folder)
     subfolders = [entry for entry in entries if entry.is_dir()]
     files = [entry for entry in entries if not entry.is_dir() and _is_data(entry)]
@@ -128,12 +136,24 @@ def _read_folder(folder: Path, row_shape: Shape | None) -> Dataset:
             return _read_file(files[0], row_shape)
         splits = [_read_file(part, row_shape).train for part in _parts(folder, files, notes)]
     elif _are_parts(pictured):
-        splits = [folders.read_images(part, notes) for part in _parts(folder, pictured, notes)]
-    elif len(subfolders) == 1 and not _has_images([*entries, *folders.visible(subfolders[0])]):
-        return _read_folder(subfolders[0], row_shape)  # as left by unpacking an archive
+        parts = _parts(folder, pictured, notes)
+        splits = [folders.read_images(_unwrapped(part), notes) for part in parts]
     else:
         splits = [folders.read_images(folder, notes)]
     return Dataset.of(str(folder), splits[0], splits[1] if splits[1:] else None, notes)
+
+
+def _unwrapped(folder: Path) -> Path:
+    """Unpacking an archive often leaves the data in a folder of its own within the folder."""
+    used = [each for each in folders.visible(folder) if _has_data(each)]
+    if len(used) == 1 and used[0].is_dir() and not _has_images(folders.visible(used[0])):
+        return _unwrapped(used[0])
+    return folder
+
+
+def _has_data(path: Path) -> bool:
+    files = folders.files_below(path, (path.parent.resolve(),)) if path.is_dir() else [path]
+    return any(folders.is_image(each) or _is_data(each) for each in files)
 
 
 def _has_images(paths: Iterable[Path]) -> bool:

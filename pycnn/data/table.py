@@ -6,15 +6,15 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice, pairwise
+from itertools import chain, islice, pairwise
 from math import isfinite, prod
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.csv
+from numpy.lib.recfunctions import structured_to_unstructured
 
-from pycnn.data.binary import is_packed, naming_damage, open_unpacked, spool
+from pycnn.data.binary import naming_damage, open_unpacked, spool
 from pycnn.data.dataset import Split
 from pycnn.data.images import BLOCK_BYTES, ArrayImages, is_image_length
 from pycnn.dtypes import Array, float32
@@ -23,6 +23,8 @@ from pycnn.problems import Shape
 _SEPARATORS = ",;\t|"
 _LABEL_NAMES = {"label", "labels", "class", "target", "y", "digit", "category"}
 _ID_NAMES = {"", "id", "index", "imageid", "image_id", "unnamed: 0", "filename", "file"}
+_TOTALS = {"total", "totals", "sum", "grand total"}
+_LONGEST_LABEL = 256
 _SAMPLE_LINES = 200
 
 
@@ -37,18 +39,17 @@ class _Layout:
 
 
 def read_csv(path: Path, row_shape: Shape | None) -> Split:
+    labels: list[str] = []
     with naming_damage(path, csv.Error):
         try:
             layout = _find_layout(path, row_shape)
-            labels: list[str] = []
-            try:
-                values = spool(_pixel_blocks(path, layout, labels))
-            except pa.ArrowInvalid as error:
-                raise ValueError(f"{path}{_first_fault(path, layout) or f': {error}'}") from None
+            values = spool(_pixel_blocks(path, layout, labels))
         except UnicodeDecodeError as error:
             raise ValueError(f"{path} is not UTF-8 text; save it as CSV UTF-8. {error}") from error
+    if labels and labels[-1].lower() in _TOTALS and labels.count(labels[-1]) == 1:
+        raise ValueError(f"{path}: the last row, {labels[-1]!r}, is not an image. Delete it.")
     images = ArrayImages(values.view(float32).reshape(-1, len(layout.pixels)), path, row_shape)
-    return Split.of(images, None if layout.label is None else labels, path)
+    return Split.of(images, labels or None, path)
 
 
 def _open_text(path: Path) -> io.TextIOWrapper:
@@ -56,15 +57,17 @@ def _open_text(path: Path) -> io.TextIOWrapper:
 
 
 def _rows(lines: Iterator[str], separator: str) -> Iterator[tuple[int, list[str]]]:
-    """Each row that is not blank, with its line number."""
-    reader = csv.reader(lines, delimiter=separator)
-    stripped = ([cell.strip() for cell in row] for row in reader)
-    return ((reader.line_num, row) for row in stripped if any(row))
+    """Each row that is not blank, with the line on which it starts."""
+    reader, line = csv.reader(lines, delimiter=separator), 1
+    for row in reader:
+        if any(cells := [cell.strip() for cell in row]):
+            yield line, cells
+        line = reader.line_num + 1
 
 
 def _number(cell: str, decimal: str = ",") -> float | None:
     try:
-        return float(cell.replace(decimal, "."))
+        return float(cell.replace(decimal, ".").encode())  # as bytes, so only ASCII digits count
     except ValueError:
         return None
 
@@ -190,46 +193,43 @@ def _likeness(column: Array, beside: Array) -> float:
 
 def _pixel_blocks(path: Path, layout: _Layout, labels: list[str]) -> Iterator[Array]:
     """Parses the file a block at a time, adding to `labels` as it goes."""
-    names = [str(column) for column in range(layout.width)]
-    types = {names[column]: pa.float32() for column in layout.pixels}
+    types = ["U1"] * layout.width
+    for column in layout.pixels:
+        types[column] = "f4"
     if layout.label is not None:
-        types[names[layout.label]] = pa.string()
-    blank = f'{layout.separator} \t"'
-    with pa.input_stream(path, "gzip" if is_packed(path) else None) as file:
-        for batch in pyarrow.csv.open_csv(
-            file,
-            pyarrow.csv.ReadOptions(
-                column_names=names, skip_rows=layout.skipped, block_size=BLOCK_BYTES
-            ),
-            pyarrow.csv.ParseOptions(
-                delimiter=layout.separator,
-                invalid_row_handler=lambda row: "error" if row.text.strip(blank) else "skip",
-            ),
-            pyarrow.csv.ConvertOptions(
-                column_types=types,
-                include_columns=list(types),
-                decimal_point=layout.decimal,
-                null_values=["", " "],
-            ),
-        ):
-            pixels = batch.select(range(len(layout.pixels))).to_tensor(null_to_nan=True).to_numpy()
-            cells = [] if layout.label is None else batch.column(len(types) - 1).to_pylist()
-            named = np.array([bool(cell.strip()) for cell in cells] or np.zeros(len(pixels)), bool)
-            kept = named | ~np.isnan(pixels).all(axis=1)
-            if not np.isfinite(pixels[kept]).all() or (cells and not named[kept].all()):
-                raise pa.ArrowInvalid("a value is missing or too large")
-            labels += (_label(cell, layout) for cell in cells if cell.strip())
-            yield pixels[kept].reshape(-1).view(np.uint8)
+        types[layout.label] = f"U{_LONGEST_LABEL}"
+    row = np.dtype([(str(column), kind) for column, kind in enumerate(types)])
+    options: dict[str, Any] = {"comments": None, "quotechar": '"', "ndmin": 1}
+    options |= {"delimiter": layout.separator, "max_rows": BLOCK_BYTES // row.itemsize + 1}
+    with _open_text(path) as file:
+        lines = _filled_lines(file, layout)
+        for first in lines:
+            try:
+                table = np.loadtxt(chain([first], lines), row, **options)
+                pixels = structured_to_unstructured(table[list(map(str, layout.pixels))])
+                cells = [] if layout.label is None else table[str(layout.label)].tolist()
+                if not np.isfinite(pixels).all() or not all(map(str.strip, cells)):
+                    raise ValueError("a value is missing or too large")
+            except ValueError as error:
+                raise ValueError(f"{path}{_first_fault(path, layout) or f': {error}'}") from None
+            labels += (_label(cell) for cell in cells)
+            yield np.ascontiguousarray(pixels)
 
 
-def _label(cell: str, layout: _Layout) -> str:
-    """A label as text. A spreadsheet or NumPy may have written 7 as 7,0 or 7.0e+00."""
-    number = _number(cell, layout.decimal) if re.search(r"\d[.,]\d", cell) else None
+def _filled_lines(file: Iterator[str], layout: _Layout) -> Iterator[str]:
+    blank = f'{layout.separator} \t"\n'
+    lines = (line for line in islice(file, layout.skipped, None) if line.strip(blank))
+    return lines if layout.decimal == "." else (line.replace(",", ".") for line in lines)
+
+
+def _label(cell: str) -> str:
+    """A label as text. A spreadsheet or NumPy may have written 7 as 7.0 or 7.0e+00."""
+    number = _number(cell, ".") if re.search(r"\d\.\d", cell) else None
     return str(int(number)) if number is not None and number.is_integer() else cell.strip()
 
 
 def _first_fault(path: Path, layout: _Layout) -> str | None:
-    """Where and why parsing failed. The fast parser does not count lines, so this reads again."""
+    """Where and why parsing failed. NumPy counts rows and not lines, so this reads again."""
     with _open_text(path) as file:
         for line, row in _rows(file, layout.separator):
             if line <= layout.skipped:

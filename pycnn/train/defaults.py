@@ -1,6 +1,7 @@
 """Chooses, from the data and the weights, whatever the user has left open."""
 
 from dataclasses import replace
+from math import ceil
 from typing import Any
 
 from pycnn import nn
@@ -18,6 +19,7 @@ from pycnn.train.folder import RunFolder
 from pycnn.train.settings import Settings, changed_recipe
 
 MOST_CLASSES = 10_000
+_FEWEST_STEPS = 200  # on little data, a recipe's epochs would end before the model had learnt
 _HELD_OUT = Fold(0, 10)
 _SMALL = 128  # the largest side at which a small model is built for the data's own size
 
@@ -58,6 +60,9 @@ def _for_named_model(
     chosen = architecture(name)
     base = chosen.recipe if weights is None else chosen.fine_tuning(given.get("freeze", False))
     recipe = changed_recipe(base, given)
+    if recipe.epochs and "epochs" not in given and (weights is None or given.get("freeze")):
+        steps_per_epoch = ceil(len(dataset.train) / recipe.batch_size)
+        recipe = replace(recipe, epochs=max(recipe.epochs, ceil(_FEWEST_STEPS / steps_per_epoch)))
 
     size, channels, known = _default_size(chosen, images), images.channels, {}
     if parent:

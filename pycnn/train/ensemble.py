@@ -119,10 +119,8 @@ def _log_probabilities(
     logits = []
     with monitor.bar("Classifying", len(runs) * len(split)):
         for run in runs:
-            # Each image is used once, so streaming is quicker than loading them all first.
-            outputs = Outputs(
-                run.model.eval(), split, run.preprocessing, run.device, 2**26, ten_crop
-            )
+            model = run.model.eval()
+            outputs = Outputs(model, split, run.preprocessing, run.device, ten_crop=ten_crop)
             logits.append(outputs.compute(monitor.advance))
     return mean_log_probabilities(np.concatenate(logits))
 

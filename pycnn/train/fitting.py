@@ -51,6 +51,8 @@ def fit(
         target = ranks.device(device_of(module) if module is not None and not device else device)
         folder = None if out is None else RunFolder(Path(out))
         saved, results = ranks.from_first(lambda: _earlier_run(folder, resume, checkpoint_every))
+        if resume and not saved:
+            monitor.say(f"There is no run to resume in {out}, so one starts there.")
         settings, parts, weights = _prepare(module, data, given, saved, monitor)
         if folder and results:
             monitor.say(f"The run in {folder.path} has already finished.")
@@ -99,7 +101,7 @@ def cross_validate(
         if out is None and options.get("resume"):
             raise ValueError(_RESUME_NEEDS_OUT)
         say = Monitor(options.get("progress", True) and ranks.rank == 0).say
-        dataset = as_dataset("shapes" if data is None else data, options.get("row_shape"), say)
+        dataset = as_dataset(data, options.get("row_shape"), say)
         if out is None and runs is not None:
             out = ranks.from_first(lambda: RunFolder.numbered(Path(runs)).path)
     dataset = replace(dataset, notes=())
@@ -159,8 +161,7 @@ def _prepare(
     if saved:
         saved.require_unchanged(given)
         given = {"weights": saved.weights, "row_shape": saved.preprocessing.row_shape}
-    if data is None:
-        data = saved.data if saved else "shapes"
+        data = saved.data if data is None else data
     dataset = as_dataset(data, given.get("row_shape"), monitor.say)
     if saved and saved.fingerprint != dataset.fingerprint():
         raise ValueError(f"{dataset.name} is not the data that this run began with, {saved.data}.")

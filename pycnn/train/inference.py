@@ -12,7 +12,7 @@ from pycnn.compile import compile
 from pycnn.core.context import no_grad
 from pycnn.core.tensor import Tensor
 from pycnn.data import Split
-from pycnn.data.feed import MEMORY_LIMIT, Feed
+from pycnn.data.feed import CHUNK_BYTES, Feed
 from pycnn.data.preprocessing import Preprocessing
 from pycnn.dtypes import Array
 from pycnn.problems import Augment
@@ -22,7 +22,10 @@ _LARGEST_BATCH = 256
 
 
 class Outputs:
-    """A model's outputs for a split, in float32. It can be asked again as the model learns."""
+    """A model's outputs for a split, in float32. It can be asked again as the model learns.
+
+    By default all but the smallest splits stream, which is quickest if they are used once.
+    """
 
     def __init__(
         self,
@@ -30,7 +33,7 @@ class Outputs:
         split: Split,
         preprocessing: Preprocessing,
         device: Device,
-        memory_limit: int = MEMORY_LIMIT,
+        memory_limit: int = CHUNK_BYTES,
         ten_crop: bool = False,
     ) -> None:
         height, width = preprocessing.size

@@ -118,21 +118,18 @@ class MpiRanks(Ranks):
 
 def nccl_sum(ranks: Ranks, gpu: Any) -> Callable[[Any], None]:
     """A function that sums float32 memory over the ranks' GPUs, in the stream of our kernels."""
-    from cupy import cuda
     from cupy.cuda import nccl
-
-    from pycnn.backends.cuda.device import DEFAULT_STREAM
 
     if not nccl.available:
         raise ImportError("Several GPUs need NCCL: pip install nvidia-nccl-cu13 (or -cu12).")
-    current, name = cuda.Device(gpu.ordinal), ranks.from_first(nccl.get_unique_id)
-    with current:
+    name = ranks.from_first(nccl.get_unique_id)
+    with gpu.stream():
         communicator = nccl.NcclCommunicator(ranks.size, name, ranks.rank)
 
     def add_up(memory: Any) -> None:
         in_place = memory.address, memory.address, memory.nbytes // 4
-        with current:
-            communicator.allReduce(*in_place, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, DEFAULT_STREAM)
+        with gpu.stream() as stream:
+            communicator.allReduce(*in_place, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, stream.ptr)
 
     return add_up
 

@@ -13,7 +13,7 @@ import numpy as np
 from pycnn import nn
 from pycnn.core.random import get_rng_state, set_rng_state
 from pycnn.data import Split
-from pycnn.data.feed import Feed
+from pycnn.data.feed import CHUNK_BYTES, Feed
 from pycnn.data.preprocessing import Preprocessing
 from pycnn.dtypes import Array
 from pycnn.problems import Augment
@@ -51,7 +51,7 @@ class Trainer:
         memory_limit: int,
     ) -> None:
         self._model, self._settings, self._ranks, self._monitor = model, settings, ranks, monitor
-        self._device, self._memory_limit = device_of(model), memory_limit
+        self._device = device_of(model)
         (train, self._test), net = parts, model.eval()
         preprocessing, augment = settings.preprocessing, settings.augment
         self._learning = model[-1] if settings.freeze else model
@@ -63,9 +63,11 @@ class Trainer:
             net, augment = nn.Sequential(nn.Flatten(), self._learning), Augment()
         self._order = _order(net, len(train), settings, ranks)
         largest = self._order.largest_batch
-        self._feed = Feed(train, preprocessing, self._device, largest, memory_limit)
+        with monitor.bar("Reading images", 2):
+            self._feed = Feed(train, preprocessing, self._device, largest, memory_limit)
+            monitor.advance()
+            self._test_outputs = self._outputs(net, self._test, preprocessing, memory_limit)
         self._step = Step(net, self._feed, augment, settings, ranks)
-        self._test_outputs = self._outputs(net, self._test, preprocessing)
         self._progress = Progress()
         self._checkpoint: Path | None = None
         self._started = 0.0
@@ -185,14 +187,14 @@ class Trainer:
         self._started = time.perf_counter()
 
     def _outputs(
-        self, net: Any, split: Split, preprocessing: Preprocessing
+        self, net: Any, split: Split, preprocessing: Preprocessing, memory_limit: int = CHUNK_BYTES
     ) -> Callable[..., Array]:
         """A function that computes the net's outputs, each rank its share of them."""
         count, ranks = len(split), self._ranks
         own = split.take(
             np.arange(max(count, ranks.size))[ranks.share(max(count, ranks.size))] % count
         )
-        outputs = Outputs(net, own, preprocessing, self._device, self._memory_limit)
+        outputs = Outputs(net, own, preprocessing, self._device, memory_limit)
         return lambda *args: np.concatenate(ranks.gather(outputs.compute(*args)), axis=1)[:, :count]
 
     def _features(self, split: Split) -> Split:

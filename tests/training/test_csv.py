@@ -80,8 +80,9 @@ def test_a_table_without_labels_loads_but_cannot_be_trained_on(first_row, tmp_pa
 
 
 def test_labels_may_be_words(tmp_path):
-    words = [("cat", "dog", "eel")[label] for label in LABELS]
-    assert names_of(read(tmp_path, csv_text(csv_rows(IMAGES, words)[1:]))) == words
+    words = [("two\nlines", "dog, small", "#é")[label] for label in LABELS]
+    rows = csv_rows(IMAGES, [f'"{word}"' for word in words])[1:]
+    assert names_of(read(tmp_path, csv_text(rows))) == words
 
 
 def test_the_label_is_found_beside_pixels_of_pure_noise(tmp_path, rng):
@@ -115,6 +116,7 @@ DAMAGED = {
     "no_label": (with_row(7, ["", *ROWS[6][1:]]), "line 7: the label is missing"),
     "ambiguous_label": (csv_text([["1"] * 37] * 4), "first or the last"),
     "not_an_image": (csv_text([row[:-3] for row in ROWS]), "33 pixel values .* --row-shape"),
+    "total_row": (CLEAN + "Total" + ",9" * 36, "the last row, 'Total', is not an image"),
     "utf16": (CLEAN.encode("utf-16"), "not UTF-8"),
 }
 

@@ -247,6 +247,12 @@ def test_data_without_a_test_part_has_one_held_out(capsys):
     assert "1 in 10 of the training images is held out" in said and "54 training and 6 test" in said
 
 
+def test_little_data_gets_enough_steps_unless_the_length_is_given():
+    run = fit("mnist-bn", DATA, batch_size=13)
+    assert (run.results["steps"], run.test_accuracy) == (200, 1)
+    assert fit("lenet5", DATA, epochs=2).results["steps"] == 2
+
+
 def test_cross_validation(tmp_path):
     runs = cross_validate("lenet5", DATA, 3, steps=2, runs=tmp_path)
     assert [run.results["test_images"] for run in runs] == [17, 17, 16]

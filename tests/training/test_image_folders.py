@@ -88,6 +88,20 @@ def test_stray_files_change_nothing_but_are_mentioned(tmp_path):
         assert "Skipped 1 " in dataset.notes[0] and "notes.txt" in dataset.notes[0]
 
 
+def test_folders_that_only_wrap_the_data_are_looked_through(tmp_path):
+    for part in ("seg_train", "seg_test"):
+        write_folders(tmp_path / "archive" / part / part, IMAGES, LABELS)
+    (tmp_path / "runs").mkdir()
+    dataset = load(tmp_path)
+    assert (dataset.classes, len(dataset.train), len(dataset.test)) == (("a", "b", "c"), 6, 6)
+
+
+def test_a_folder_comes_before_a_data_set_of_its_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_folders(tmp_path / "shapes", IMAGES, LABELS)
+    assert load("shapes").classes == ("a", "b", "c")
+
+
 def test_a_train_may_be_a_class(tmp_path):
     dataset = load(write_folders(tmp_path, IMAGES, LABELS, ["bus", "test tube", "train"]))
     assert (dataset.classes, dataset.test) == (("bus", "test tube", "train"), None)
