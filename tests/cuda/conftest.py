@@ -7,7 +7,7 @@ import pytest
 import stand_in_cupy
 import stand_in_driver
 
-from pycnn.backends.cuda import compiler, launchers
+from pycnn.backends.cuda import compiler, launchers, open_device
 from pycnn.backends.cuda.arch import ARCHS
 
 
@@ -62,3 +62,10 @@ def machine(monkeypatch, driver_library):
     launchers.primary_context.cache_clear()
     yield machine
     launchers.primary_context.cache_clear()
+
+
+@pytest.fixture(params=launchers.LAUNCHERS)
+def gpu(request, machine, monkeypatch):
+    """The second GPU, which a call that forgot to select it would miss."""
+    monkeypatch.setenv("PYCNN_LAUNCHER", request.param)
+    return open_device("cuda:1")

@@ -1,11 +1,14 @@
 """A stand-in for CuPy, over two imaginary GPUs that run on the simulator.
 
 It offers only what pycnn uses, with the behaviour of CuPy 14.2, and is stricter where the real one
-would fail silently. Freed memory is unmapped, so any later use is a fault.
+would fail silently. Freed memory is unmapped, so any later use is a fault. Work runs at once, but
+is refused unless its stream has been ordered after all earlier work on that GPU.
 """
 
 import ctypes
+import itertools
 import threading
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -37,6 +40,9 @@ class Machine:
         self.graph_launches = self.nanoseconds = 0
         self.captures = {}  # for each capturing stream, its work so far
         self.thread = threading.local()
+        self.streams = []  # the stream of each launch, copy and replay
+        self.issued = Counter()  # for each GPU, how many of those it has had
+        self.follows = Counter()  # for each GPU and stream, how many its next work comes after
 
     @property
     def context(self):
@@ -50,6 +56,12 @@ class Machine:
     def outside_capture(self, what):
         if self.captures:
             raise RuntimeError(f"{what} is not allowed during a capture")
+
+    def issue(self, stream):
+        gpu = self.context or 0
+        assert self.follows[gpu, stream] == self.issued[gpu], "it may overtake earlier work"
+        self.follows[gpu, stream] = self.issued[gpu] = self.issued[gpu] + 1
+        self.streams.append(stream)
 
     def load(self, cubin, name):
         self.outside_capture("loading a module")
@@ -77,6 +89,7 @@ class Machine:
             self.captures[stream].append(work)
         else:
             self.outside_capture("a launch on another stream")
+            self.issue(stream)
             work()
 
 
@@ -162,6 +175,8 @@ def _memory_classes(machine):
 
 
 def _stream_classes(machine):
+    handles = itertools.count(0x100)
+
     class Device:
         def __init__(self, ordinal):
             self.id = ordinal
@@ -181,14 +196,28 @@ def _stream_classes(machine):
 
         def launch(self, stream):
             machine.outside_capture("launching a graph")
-            assert stream.ptr == 0 and self.ordinal == (machine.context or 0)
+            assert self.ordinal == (machine.context or 0)
+            machine.issue(stream.ptr)
             machine.graph_launches += 1
             for work in self.nodes:
                 work()
 
+    def current_streams():
+        return vars(machine.thread).setdefault("streams", {})
+
     class Stream:
-        def __init__(self, non_blocking):
-            self.ptr = id(self) if non_blocking else 0
+        def __init__(self, non_blocking=False, ptr=None):
+            self.ptr = next(handles) if ptr is None else ptr
+            self.gpu = (machine.context or 0) if ptr is None else None
+
+        @property
+        def key(self):
+            assert self.gpu in (None, machine.context or 0)
+            return machine.context or 0, self.ptr
+
+        def use(self):
+            current_streams()[self.key[0]] = self
+            return self
 
         def begin_capture(self):
             if not self.ptr:
@@ -196,20 +225,39 @@ def _stream_classes(machine):
             machine.outside_capture("another capture")
             machine.captures[self.ptr] = []
 
+        def is_capturing(self):
+            return self.ptr in machine.captures
+
         def end_capture(self):
-            return Graph(machine.captures.pop(self.ptr))
+            if (nodes := machine.captures.pop(self.ptr, None)) is None:
+                raise CUDARuntimeError("cudaErrorStreamCaptureInvalidated")
+            return Graph(nodes)
+
+        def record(self):
+            event = Event()
+            event.record(self)
+            return event
+
+        def wait_event(self, event):
+            machine.follows[self.key] = max(machine.follows[self.key], event.follows)
 
         def synchronize(self):
-            machine.outside_capture("synchronising")
+            self.record().synchronize()
 
     class Event:
         done = False
 
+        def __init__(self, disable_timing=False):
+            self.gpu = machine.context or 0
+
         def record(self, stream):
-            machine.outside_capture("timing")
-            self.nanoseconds = machine.nanoseconds
+            machine.outside_capture("an event")
+            assert self.gpu == stream.key[0]
+            self.nanoseconds, self.follows = machine.nanoseconds, machine.follows[stream.key]
+            self.follows_all = self.follows == machine.issued[self.gpu]
 
         def synchronize(self):
+            assert self.follows_all, "the wait leaves earlier work running"
             self.done = True
 
     def get_elapsed_time(start, end):
@@ -217,11 +265,12 @@ def _stream_classes(machine):
             raise CUDARuntimeError("cudaErrorNotReady")
         return (end.nanoseconds - start.nanoseconds) / 1e6
 
-    Stream.null = Stream(non_blocking=False)
+    Stream.null, Stream.ptds = Stream(ptr=0), Stream(ptr=2)
     return {
         "Device": Device,
         "Stream": Stream,
         "Event": Event,
+        "get_current_stream": lambda gpu: current_streams().get(gpu, Stream.null),
         "get_elapsed_time": get_elapsed_time,
     }
 
@@ -229,6 +278,7 @@ def _stream_classes(machine):
 def _runtime(machine):
     def copy(target, source, nbytes, kind, stream):
         machine.outside_capture("a copy to or from the host")
+        machine.issue(stream)
         if kind == 1:
             host = np.frombuffer(ctypes.string_at(source, nbytes), np.uint8)
             sim.Allocation.spanning(target, nbytes).write(host)
@@ -253,6 +303,7 @@ def _runtime(machine):
     return SimpleNamespace(
         CUDARuntimeError=CUDARuntimeError,
         driverGetVersion=lambda: machine.driver_version,
+        getDevice=lambda: machine.context or 0,
         getDeviceCount=lambda: 2,
         getDeviceProperties=properties,
         memcpyAsync=copy,

@@ -10,7 +10,7 @@ import pytest
 import pycnn
 from pycnn import nn, optim, sim
 from pycnn.backends import Call, DeviceUnavailable
-from pycnn.backends.cuda import launchers, open_device
+from pycnn.backends.cuda import open_device
 from pycnn.backends.cuda.arch import ARCHS
 from pycnn.backends.cuda.launch import Launch, Plan
 from pycnn.backends.cuda.tensor_map import TensorMap
@@ -21,13 +21,6 @@ from pycnn.problems import CrossEntropy, Draw, Map, Moments, Scatter, Softmax, U
 
 ADD = Map.dense("add", 1037, float32)
 SPLIT = Moments((4, 24, 24, 8), float32)
-
-
-@pytest.fixture(params=launchers.LAUNCHERS)
-def gpu(request, machine, monkeypatch):
-    """The second GPU, which a call that forgot to select it would miss."""
-    monkeypatch.setenv("PYCNN_LAUNCHER", request.param)
-    return open_device("cuda:1")
 
 
 @pytest.mark.parametrize(
@@ -144,6 +137,21 @@ def test_a_failed_capture_is_ended(gpu, machine, monkeypatch):
         patch.setattr(machine, "launch", lambda *args: machine.outside_capture("this"))
         with pytest.raises(RuntimeError, match=r"during a capture|in launching a kernel: CUDA_ERR"):
             gpu.sequence(calls)
+    gpu.sequence(calls)()
+
+
+def test_ctrl_c_in_a_spoilt_capture_is_not_hidden(machine, monkeypatch):
+    gpu = open_device("cuda:0")
+    gpu.use_launcher("cupy")
+    calls = [Call(ADD, (gpu.upload(np.zeros(1037, float32)),) * 3)]
+
+    def interrupt(*args):
+        machine.captures = dict.fromkeys(machine.captures)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(machine, "launch", interrupt)
+        gpu.sequence(calls)
     gpu.sequence(calls)()
 
 

@@ -16,10 +16,10 @@ from pycnn.backends.cuda.settings import whole_number
 from pycnn.backends.cuda.tuner import Tuner
 from pycnn.problems import ConvPass, Problem
 
-DEFAULT_STREAM = 0
-
 # Starts a plan's launches, given the addresses of its buffers and a stream.
 Program = Callable[[Sequence[int], int], None]
+# Allocates the scratch buffers of each of some plans that run one after another.
+Scratch = Callable[[], Sequence[Sequence[Memory]]]
 
 
 class Launcher(Protocol):
@@ -61,8 +61,11 @@ class CudaDevice(Device):
         """Whether `auto` may choose the convolutions that use Hopper's own instructions."""
 
     @abstractmethod
-    def _scratch(self, plans: Sequence[Plan]) -> list[list[Memory]]:
-        """The scratch buffers of each of some plans that run one after another."""
+    def _start(self, program: Program, addresses: Sequence[int]) -> None:
+        """Runs a program after all work so far."""
+
+    @abstractmethod
+    def _scratch(self, plans: Sequence[Plan]) -> Scratch: ...
 
     @abstractmethod
     def _record(self, steps: Sequence[Step]) -> Callable[[], None]:
@@ -99,10 +102,11 @@ class CudaDevice(Device):
     def prepare(self, problem: Problem, plan: Plan) -> Callable[..., None]:
         program = self._load(problem, plan)
         sizes = [operand.nbytes for operand in problem.operands]
+        allocate = self._scratch([plan])
 
         def run(*buffers: Memory) -> None:
-            scratch = self._scratch([plan])[0] if plan.scratch else ()
-            program(self._addresses(problem, sizes, buffers, scratch), DEFAULT_STREAM)
+            scratch = allocate()[0] if plan.scratch else ()
+            self._start(program, self._addresses(problem, sizes, buffers, scratch))
 
         return run
 
@@ -116,7 +120,7 @@ class CudaDevice(Device):
     ) -> Callable[[], None]:
         """As `sequence`, but with the given plan for each problem."""
         programs = {problem: self._load(problem, plan) for problem, plan in plans.items()}
-        scratch = dict(zip(plans, self._scratch(list(plans.values())), strict=True))
+        scratch = dict(zip(plans, self._scratch(list(plans.values()))(), strict=True))
         steps = []
         for problem, buffers in calls:
             sizes = [operand.nbytes for operand in problem.operands]

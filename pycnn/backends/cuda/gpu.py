@@ -1,22 +1,19 @@
-"""A real GPU. CuPy owns its memory, streams, events and graphs.
+"""A real GPU. CuPy owns its memory, streams, events and graphs."""
 
-Everything runs on the default stream, which orders it with CuPy's and PyTorch's own work and makes
-it safe to reuse freed memory at once. Only graph capture, which that stream refuses, uses another.
-"""
-
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, Self
 
 import numpy as np
 
-from pycnn.backends import DeviceUnavailable, Memory
+from pycnn.backends import DeviceUnavailable
 from pycnn.backends.cuda import compiler
 from pycnn.backends.cuda.arch import MIB, Arch
-from pycnn.backends.cuda.device import DEFAULT_STREAM, CudaDevice, MemoryUse, Step
+from pycnn.backends.cuda.device import CudaDevice, MemoryUse, Program, Scratch, Step
 from pycnn.backends.cuda.launch import Plan
 from pycnn.backends.cuda.launchers import LAUNCHERS
 from pycnn.backends.cuda.settings import choice, whole_number
+from pycnn.backends.cuda.streams import StreamOrder
 from pycnn.dtypes import Array
 
 _OLDEST_CAPABILITY = 75
@@ -43,14 +40,12 @@ class Gpu(CudaDevice):
         self._cupy, self._properties = _find(ordinal)
         self._cuda = cuda = self._cupy.cuda
         self.ordinal, self._current = ordinal, cuda.Device(ordinal)
-        # A pool of our own: CuPy's could hand a block to another stream while we still use it.
+        # A pool of our own: CuPy's could hand a block that we still use to work outside our order.
         self._pool = cuda.MemoryPool()
         pooled = choice("PYCNN_POOL", ("on", "off")) == "on"
         self._malloc = self._pool.malloc if pooled else cuda.Memory
         self._peak = 0
-        self._capturing = threading.Lock()
-        with self._current:
-            self._capture_stream = cuda.Stream(non_blocking=True)
+        self._order = StreamOrder(cuda, ordinal)
         launcher = LAUNCHERS[choice("PYCNN_LAUNCHER", self.launchers)](ordinal)
         candidates = max(1, whole_number("PYCNN_TUNE", 4))
         super().__init__(f"cuda:{ordinal}", _arch(self._properties), launcher, candidates)
@@ -62,9 +57,20 @@ class Gpu(CudaDevice):
         self.launcher = LAUNCHERS[name](self.ordinal)
         self.forget_plans()
 
+    @contextmanager
+    def stream(self) -> Iterator[Any]:
+        """Selects the GPU and gives a CuPy stream. Work put there is in order with ours."""
+        with self._order.lock, self._current:
+            yield self._order.follow()
+
     def allocate(self, nbytes: int) -> GpuMemory:
-        with self._current:
-            block = self._malloc(nbytes)
+        with self._order.lock:
+            self._order.follow()  # the caller's own kernel may be the first to use the memory
+            if self._cuda.runtime.getDevice() == self.ordinal:  # selecting costs more than malloc
+                block = self._malloc(nbytes)
+            else:
+                with self._current:
+                    block = self._malloc(nbytes)
         return GpuMemory(block, block.ptr, nbytes)
 
     def write(self, memory: Any, array: Array) -> None:
@@ -84,19 +90,15 @@ class Gpu(CudaDevice):
         return host
 
     def synchronize(self) -> None:
-        with self._current:
-            self._cuda.Stream.null.synchronize()
+        self._mark().synchronize()
         super().synchronize()
 
     def seconds(self, work: Callable[[], object]) -> float:
-        cuda = self._cuda
-        with self._current:
-            start, end = cuda.Event(), cuda.Event()
-            start.record(cuda.Stream.null)
-            work()
-            end.record(cuda.Stream.null)
-            end.synchronize()
-            return cuda.get_elapsed_time(start, end) / 1000
+        start = self._mark()
+        work()
+        end = self._mark()
+        end.synchronize()
+        return self._cuda.get_elapsed_time(start, end) / 1000
 
     def memory_use(self) -> MemoryUse:
         """The peak is of what the pool has taken from the driver."""
@@ -118,36 +120,57 @@ class Gpu(CudaDevice):
             "cupy": self._cupy.__version__,
         } | super().describe()
 
-    def _copy(self, target: int, source: int, nbytes: int, kind: int, wait: bool) -> None:
-        with self._current:
-            if nbytes:
-                self._cuda.runtime.memcpyAsync(target, source, nbytes, kind, DEFAULT_STREAM)
-            if wait:
-                self._cuda.Stream.null.synchronize()
+    def _mark(self) -> Any:
+        """An event that follows all work so far."""
+        with self.stream() as stream:
+            return stream.record()
 
-    def _scratch(self, plans: Sequence[Plan]) -> list[list[Memory]]:
-        workspace = self.allocate(max((plan.workspace for plan in plans), default=0))
-        return [
-            [workspace[at : at + buffer.nbytes] for buffer, at in plan.scratch_offsets()]
-            for plan in plans
-        ]
+    def _copy(self, target: int, source: int, nbytes: int, kind: int, wait: bool) -> None:
+        with self.stream() as stream:
+            if nbytes:
+                self._cuda.runtime.memcpyAsync(target, source, nbytes, kind, stream.ptr)
+            if wait:
+                stream.synchronize()
+
+    def _start(self, program: Program, addresses: Sequence[int]) -> None:
+        with self._order.lock:
+            program(addresses, self._order.follow().ptr)
+
+    def _scratch(self, plans: Sequence[Plan]) -> Scratch:
+        nbytes = max((plan.workspace for plan in plans), default=0)
+        spans = [[(at, buffer.nbytes) for buffer, at in plan.scratch_offsets()] for plan in plans]
+
+        def allocate() -> list[list[GpuMemory]]:
+            whole = self.allocate(nbytes)
+            return [
+                [GpuMemory(whole, whole.address + at, size) for at, size in each] for each in spans
+            ]
+
+        return allocate
 
     def _record(self, steps: Sequence[Step]) -> Callable[[], None]:
-        """One CUDA graph. Compiling, loading and allocating are all done before the capture."""
-        stream = self._capture_stream
-        with self._capturing, self._current:
-            stream.begin_capture()
-            try:
-                for step in steps:
-                    step.program(step.addresses, stream.ptr)
-            finally:
-                graph = stream.end_capture()
+        graph = self._capture(steps)
 
         def replay(held: Sequence[Step] = steps) -> None:
-            with self._current:
-                graph.launch(self._cuda.Stream.null)
+            with self.stream() as stream:
+                graph.launch(stream)
 
         return replay
+
+    def _capture(self, steps: Sequence[Step]) -> Any:
+        """One CUDA graph. Compiling, loading and allocating are all done beforehand."""
+        with self._current:
+            stream = self._cuda.Stream(non_blocking=True)
+            try:
+                stream.begin_capture()
+                for step in steps:
+                    step.program(step.addresses, stream.ptr)
+                return stream.end_capture()
+            except BaseException:
+                # Ending a spoilt capture fails too, which must not hide the cause.
+                with suppress(self._cuda.runtime.CUDARuntimeError):
+                    stream.end_capture()
+                raise
 
 
 def _find(ordinal: int) -> tuple[Any, dict[str, Any]]:

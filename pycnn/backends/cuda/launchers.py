@@ -3,6 +3,7 @@
 import atexit
 import shutil
 import tempfile
+import threading
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
@@ -48,6 +49,7 @@ class CupyLauncher:
     """One Python call for each kernel. CuPy has no launch attributes, so kernels never overlap."""
 
     name = "cupy"
+    _loading = threading.Lock()  # or one thread could load a cubin that another is still writing
 
     def __init__(self, ordinal: int) -> None:
         import cupy
@@ -55,7 +57,7 @@ class CupyLauncher:
         self._cupy, self._ordinal, self._current = cupy, ordinal, cupy.cuda.Device(ordinal)
 
     def load(self, bindings: Sequence[Binding]) -> Program:
-        with self._current:
+        with self._loading, self._current:
             kernels = [self._kernel(each.compiled, each.launch.shared) for each in bindings]
 
         def program(addresses: Sequence[int], stream: int) -> None:

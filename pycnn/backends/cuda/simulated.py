@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from pycnn import sim
-from pycnn.backends import Memory
 from pycnn.backends.cuda.arch import Arch
 from pycnn.backends.cuda.binding import Binding
-from pycnn.backends.cuda.device import DEFAULT_STREAM, CudaDevice, MemoryUse, Program, Step
+from pycnn.backends.cuda.device import CudaDevice, MemoryUse, Program, Scratch, Step
 from pycnn.backends.cuda.launch import Launch, Plan
 from pycnn.backends.cuda.tensor_map import TensorMap
 from pycnn.dtypes import Array
@@ -134,13 +133,16 @@ class SimulatedGpu(CudaDevice):
         self._in_use += nbytes
         self._peak = max(self._peak, self._in_use)
 
-    def _scratch(self, plans: Sequence[Plan]) -> list[list[Memory]]:
+    def _start(self, program: Program, addresses: Sequence[int]) -> None:
+        program(addresses, 0)
+
+    def _scratch(self, plans: Sequence[Plan]) -> Scratch:
         """Each buffer stands alone, so that an overrun or a read before a write is caught."""
-        return [[self.allocate(buffer.nbytes) for buffer in plan.scratch] for plan in plans]
+        return lambda: [[self.allocate(each.nbytes) for each in plan.scratch] for plan in plans]
 
     def _record(self, steps: Sequence[Step]) -> Callable[[], None]:
         def replay() -> None:
             for step in steps:
-                step.program(step.addresses, DEFAULT_STREAM)
+                self._start(step.program, step.addresses)
 
         return replay
