@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+from stand_in_cupy import CUDARuntimeError
 
 from pycnn.backends.cuda import cache, conv, open_device, ops, trial
 from pycnn.check import verify
@@ -10,6 +11,7 @@ from pycnn.dtypes import float32, uint8
 from pycnn.problems import Conv, ConvShape, Epilogue, Map, Operand, View
 
 PROBLEM = Conv(ConvShape.checked((1, 2, 6, 6), (4, 2, 3, 3)), float32, epilogue=Epilogue(pool=True))
+HUNGRY = 100_000
 
 
 def followed_by(plan, op, operand, constant, arch):
@@ -30,6 +32,7 @@ def offer(machine, monkeypatch, tmp_path):
         "inexact": followed_by(plain, "mul", PROBLEM.operand("y"), 1.001, machine.arch),
         "bad_mask": followed_by(plain, "mul", PROBLEM.operand("mask"), 0, machine.arch),
         "unfit": replace(plain, launches=(replace(plain.launches[0], shared=2**20),)),
+        "hungry": replace(plain, launches=(replace(plain.launches[0], shared=HUNGRY),)),
         "roomy": replace(plain, scratch=(*plain.scratch, Operand("spare", (2**20,), uint8))),
     }
     path_of = cache.path_of  # kernels stay in the usual cache, so that they compile only once
@@ -71,6 +74,17 @@ def test_a_damaged_record_is_tuned_again(offer, tmp_path):
     assert gpu.plan(PROBLEM).name == "fast" and gpu.tuner.timings(PROBLEM)
 
 
+def test_a_choice_stands_whatever_becomes_of_the_disk(offer, machine, tmp_path):
+    gpu = offer("slow", "fast")
+    gpu.plan(PROBLEM)
+    (record,) = tmp_path.iterdir()
+    machine.launches.clear()
+    cache.store("tuning", record.name, {"slow": 1, "fast": 2})
+    assert gpu.plan(PROBLEM).name == "fast"
+    record.unlink()
+    assert gpu.plan(PROBLEM).name == "fast" and not machine.launches
+
+
 def test_a_record_does_not_outlive_a_change_of_kernel(offer, edit_source):
     offer("slow", "fast").plan(PROBLEM)
     edit_source("common/window.h", "#pragma once", "#pragma once\n")
@@ -88,6 +102,33 @@ def test_a_wrong_plan_is_dropped_by_name(offer, name, output):
 def test_a_plan_that_cannot_be_launched_is_dropped(offer):
     with pytest.warns(RuntimeWarning, match=r"unfit is dropped .* shared memory"):
         assert offer("unfit", "slow").plan(PROBLEM).name == "slow"
+
+
+def refuse(*args):
+    raise CUDARuntimeError("cudaErrorIllegalAddress")
+
+
+@pytest.fixture
+def refusing(offer, machine, monkeypatch):
+    """A GPU whose driver refuses the first plan."""
+    allow = machine.allow_shared
+    monkeypatch.setattr(
+        machine,
+        "allow_shared",
+        lambda f, nbytes: (refuse if nbytes == HUNGRY else allow)(f, nbytes),
+    )
+    return offer("hungry", "slow")
+
+
+def test_a_plan_that_the_driver_refuses_is_dropped(refusing):
+    with pytest.warns(RuntimeWarning, match="hungry is dropped"):
+        assert refusing.plan(PROBLEM).name == "slow"
+
+
+def test_a_plan_that_spoils_the_context_is_named(refusing, monkeypatch):
+    monkeypatch.setattr(refusing, "synchronize", refuse)
+    with pytest.raises(RuntimeError, match=r"IllegalAddress\n.* the plan hungry"):
+        refusing.plan(PROBLEM)
 
 
 def test_if_all_are_wrong_the_direct_kernel_runs(offer):

@@ -25,6 +25,8 @@ class Tuner:
         self.choices: dict[str, str] = {}  # every choice between plans that has been made so far
         self._device = device
         self._forced: dict[str, str] = {}
+        # By key. The disk may be read-only, and another process may store other timings there.
+        self._timings: dict[str, dict[str, float]] = {}
 
     def force(self, problem: Problem, name: str | None) -> None:
         """Makes the device use the plan of that name; None frees the choice again."""
@@ -59,8 +61,13 @@ class Tuner:
 
     def timings(self, problem: Problem) -> dict[str, float]:
         """The stored seconds of each candidate that was timed and found right."""
-        shortlist = self._device.plans(problem)[: self.candidates]
-        return cache.load("tuning", self._key(problem, shortlist)) or {}
+        return self._stored(problem, self._device.plans(problem)[: self.candidates])
+
+    def _stored(self, problem: Problem, shortlist: list[Plan]) -> dict[str, float]:
+        key = self._key(problem, shortlist)
+        if not self._timings.get(key):
+            self._timings[key] = cache.load("tuning", key) or {}
+        return self._timings[key]
 
     def _settled(self, problem: Problem, plans: list[Plan]) -> Plan | None:
         """The choice, if it needs no timing."""
@@ -69,8 +76,8 @@ class Tuner:
             return forced
         if min(len(plans), self.candidates) == 1 or not problem.flops:
             return plans[0]
-        stored = cache.load("tuning", self._key(problem, plans[: self.candidates]))
-        return by_name[min(stored, key=stored.get)] if stored else None
+        stored = self._stored(problem, plans[: self.candidates])
+        return by_name[min(stored, key=stored.__getitem__)] if stored else None
 
     def _key(self, problem: Problem, shortlist: list[Plan]) -> str:
         device = self._device
@@ -90,27 +97,37 @@ class Tuner:
         plain = self._plain(problem)
         self._device.compile([*shortlist, plain])
         try:
-            seconds = _timings(Trial(self._device, problem, plain), shortlist)
+            seconds = self._time(Trial(self._device, problem, plain), shortlist)
         except MemoryError:
             return shortlist[0]  # a trial needs copies of the operands; the work itself may fit
         if not seconds:
             return plain
-        cache.store("tuning", self._key(problem, shortlist), seconds)
+        key = self._key(problem, shortlist)
+        self._timings[key] = seconds
+        cache.store("tuning", key, seconds)
         return min(shortlist, key=lambda plan: seconds.get(plan.name, float("inf")))
 
+    def _time(self, trial: Trial, shortlist: list[Plan]) -> dict[str, float]:
+        seconds = {}
+        for plan in shortlist:
+            if objection := self._objection(trial, plan):
+                warnings.warn(
+                    f"The plan {plan.name} is dropped for {trial.problem}, which is worth "
+                    f"reporting: {objection}",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+            else:
+                seconds[plan.name] = trial.seconds(plan)
+        return seconds
 
-def _timings(trial: Trial, shortlist: list[Plan]) -> dict[str, float]:
-    seconds = {}
-    for plan in shortlist:
+    def _objection(self, trial: Trial, plan: Plan) -> str | None:
         try:
-            objection = trial.difference(plan)
-        except (compiler.CompileError, LaunchError) as error:
-            objection = str(error)
-        if objection:
-            message = (
-                f"The plan {plan.name} is dropped for {trial.problem}, which is worth reporting"
-            )
-            warnings.warn(f"{message}: {objection}", RuntimeWarning, stacklevel=2)
-        else:
-            seconds[plan.name] = trial.seconds(plan)
-    return seconds
+            return trial.difference(plan)
+        except (LaunchError, RuntimeError) as error:  # from the validator, NVRTC or the driver
+            try:
+                self._device.synchronize()
+            except RuntimeError as lasting:  # a kernel's fault spoils the context for good
+                lasting.add_note(f"This came of trying the plan {plan.name} for {trial.problem}.")
+                raise
+            return str(error)
