@@ -2,6 +2,8 @@
 
 import subprocess
 import sys
+import threading
+from unittest.mock import Mock
 
 import pytest
 
@@ -34,6 +36,34 @@ def test_a_second_process_reads_the_cache(compile_afresh):
     assert compile_afresh(cubin=True) == first and compile_afresh.runs == 1
     assert first.cubin.startswith(b"\x7fELF") and first.registers > 0
     assert "STG.E.64" in compiler.sass(first)
+
+
+def test_the_drivers_own_cache_is_bypassed(compile_afresh, monkeypatch):
+    compile_program = Mock(wraps=compiler.nvrtc.nvrtcCompileProgram)
+    monkeypatch.setattr(compiler.nvrtc, "nvrtcCompileProgram", compile_program)
+    compile_afresh()
+    assert (b"--no-cache" in compile_program.call_args.args[2]) == (compiler.version() >= (12, 9))
+
+
+def test_ctrl_c_drops_the_kernels_that_are_still_queued(monkeypatch):
+    released, started = threading.Event(), []
+
+    class OneThread(compiler.ThreadPoolExecutor):
+        def shutdown(self, **options):
+            super().shutdown(wait=False, **options)
+            released.set()
+            super().shutdown()
+
+    def compile_kernel(kernel, *args, **options):
+        started.append(kernel)
+        released.wait()
+
+    monkeypatch.setattr(compiler, "ThreadPoolExecutor", lambda: OneThread(1))
+    monkeypatch.setattr(compiler, "compile_kernel", compile_kernel)
+    monkeypatch.setattr(compiler, "wait", Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        compiler.compile_all(range(9), "sm_80", cubin=False)
+    assert len(started) <= 1
 
 
 def test_ptx_alone_skips_the_assembler_and_names_source_lines(compile_afresh):

@@ -7,7 +7,7 @@ import re
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from importlib import metadata
 from typing import Any, NamedTuple
 
@@ -114,6 +114,8 @@ def _output(program: Any, get_size: Callable[..., Any], get: Callable[..., Any])
 
 def run_nvrtc(kernel: Kernel, target: str, cubin: bool) -> dict[str, str]:
     unit, files, options = _recipe(kernel, target, cubin)
+    if version() >= (12, 9):
+        options.append("--no-cache")  # a hit in the driver's cache would leave the log empty
     texts, names = ([each.encode() for each in column] for column in (files.values(), files))
     program = _checked(
         nvrtc.nvrtcCreateProgram(unit.encode(), b"unit.cu", len(files), texts, names)
@@ -149,9 +151,11 @@ def compile_kernel(kernel: Kernel, target: str, *, cubin: bool) -> Compiled:
 
 def compile_all(kernels: Iterable[Kernel], target: str, cubin: bool) -> None:
     """Fills the cache on every core; NVRTC releases the GIL. Errors wait for the kernel's use."""
-    with ThreadPoolExecutor() as pool:
-        for kernel in dict.fromkeys(kernels):
-            pool.submit(compile_kernel, kernel, target, cubin=cubin)
+    pool = ThreadPoolExecutor()
+    try:
+        wait([pool.submit(compile_kernel, each, target, cubin=cubin) for each in set(kernels)])
+    finally:
+        pool.shutdown(cancel_futures=True)  # Ctrl-C need not wait for the whole queue
 
 
 def sass(compiled: Compiled) -> str:
