@@ -52,7 +52,7 @@ class Arena:
         self._torch_modes = torch_modes
         self._rounds = rounds
         self._workers: dict[tuple[str, Environment], Worker] = {}
-        self._busy: Worker | None = None
+        self._busy: Worker | None = None  # whose threads may still be spinning
 
     def __enter__(self) -> Self:
         return self
@@ -110,9 +110,10 @@ class Arena:
 
     def _seconds(self, case: Case, contender: Contender, calls: int) -> float:
         worker = self._worker(contender)
-        if self._busy and self._busy is not worker and not case.setup.on_gpu:
+        if self._busy and self._busy is not worker:
             self._busy.call(settle)
-        self._busy = worker
+        on_gpu = case.setup.on_gpu and contender.library in ("pycnn", "torch")
+        self._busy = None if on_gpu else worker
         return worker.call(contenders.seconds, contender, calls)
 
     def _worker(self, contender: Contender) -> Worker:

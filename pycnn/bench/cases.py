@@ -204,7 +204,7 @@ class Layer(Batched):
             values["dy"][_undecided(solved["unpooled"], slack)] = 0
             passed = {"mask": solved["mask"], "dy": np.where(solved["y"] > 0, values["dy"], 0)}
         gradients = solve(dgrad, values | passed) | solve(wgrad, values | passed)
-        kept = {name: gradients[name] for name in ("dx", "dw", "db") if name in gradients}
+        kept: Values = {name: gradients[name] for name in ("dx", "dw", "db") if name in gradients}
         return values, self._scaled({"y": solved["y"], **kept})
 
 

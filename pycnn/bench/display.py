@@ -96,6 +96,7 @@ def paragraphs(report: dict[str, Any]) -> Iterator[str]:
 
 def plot_roofline(report: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator
 
     roof = report["roofline"]
     rows = [row for row in report["results"] if row.get("tflops")]
@@ -121,5 +122,9 @@ def plot_roofline(report: dict[str, Any], path: Path) -> None:
         ylabel="TFLOP/s, counting the plain algorithm's arithmetic",
     )
     axes.grid(alpha=0.3)
-    axes.legend(loc="lower right")
+    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axis.set_major_formatter("{x:g}")
+    axes.minorticks_off()
     figure.savefig(path, dpi=130)

@@ -49,7 +49,8 @@ def _use(
         return library.gpu_bytes() if library.setup.on_gpu else _process_bytes(field)
 
     programs.training_step(library, programs.loaded(library, *idler), idler[1])().item()
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    if not library.setup.on_gpu:
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     idle = used("VmRSS")
     step = programs.training_step(library, programs.loaded(library, *job), job[1])
     for _ in range(_SETTLING_STEPS):

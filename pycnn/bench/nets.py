@@ -81,7 +81,7 @@ class Step(Case):
         n, *image = self.net.batch_shape
         n = self.batch_size or n
         rng = np.random.default_rng(0)
-        batch = {
+        batch: Values = {
             "x": rng.random((n, *image), np.float32),
             "labels": rng.integers(0, self.net.num_classes, n),
         }

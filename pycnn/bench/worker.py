@@ -62,8 +62,7 @@ class Worker:
 
 def settle() -> None:
     """Waits for this process's threads to sleep: OpenMP's and BLAS's spin after their work."""
-    deadline = time.monotonic() + _LONGEST_SPIN_SECONDS
-    while time.monotonic() < deadline:
+    for _ in range(round(_LONGEST_SPIN_SECONDS / _TICK_SECONDS)):
         before = time.process_time()
         time.sleep(_TICK_SECONDS)
         if time.process_time() - before < _TICK_SECONDS / 10:
@@ -77,6 +76,7 @@ def settle() -> None:
 def _serve(connection: Connection) -> None:
     while True:
         function, args = connection.recv()
+        reply: tuple[Any, str | None]
         try:
             reply = function(*args), None
         except Exception as error:

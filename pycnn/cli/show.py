@@ -20,8 +20,15 @@ def show(
     ] = None,
     out: Annotated[Path | None, Option(help="The PNG.", show_default="RUN/KIND.png")] = None,
     layer: Annotated[str | None, Option(help="For features, deconv and dream.")] = None,
-    size: Annotated[int, Option(min=64, max=4096, help="A dream's longer side.")] = 384,
-    steps: Annotated[int, Option(min=1, help="A dream's steps at each scale.")] = 15,
+    guided: Annotated[
+        bool | None, Option(help="For deconv.", show_default="if the net has under two max pools")
+    ] = None,
+    size: Annotated[
+        int | None, Option(min=64, max=4096, help="A dream's longer side.", show_default="448")
+    ] = None,
+    steps: Annotated[
+        int | None, Option(min=1, help="A dream's steps at each scale.", show_default="20")
+    ] = None,
     device: DeviceOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -29,5 +36,6 @@ def show(
     from pycnn.show.runs import draw
     from pycnn.train import Run
 
-    path = draw(kind, Run.load(run, device), image, out, layer, size, steps)
+    options = {"layer": layer, "guided": guided, "size": size, "steps": steps}
+    path = draw(kind, Run.load(run, device), image, out, **options)
     emit({"kind": kind, "out": path}, as_json, f"Wrote {printable(path)}")

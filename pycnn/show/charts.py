@@ -1,6 +1,7 @@
 """Training curves and the confusion matrix."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -32,6 +33,7 @@ def curves(history: History) -> Figure:
     low, high = loss.dataLim.intervaly
     if low > 0 and high > 10 * low:
         loss.set_yscale("log")
+        loss.yaxis.set_major_formatter("{x:g}")
     accuracy.yaxis.set_major_formatter(PercentFormatter(1))
     return figure
 
@@ -59,7 +61,7 @@ def confusion(matrix: Array, classes: Sequence[str]) -> Figure:
     axes.set(xlabel="predicted", ylabel="true", title=f"{correct:.2%} of {matrix.sum():,} right")
     if count <= _MOST_NAMED:
         names = list(map(_short, classes))
-        slant = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
+        slant: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
         axes.set_yticks(range(count), names, parse_math=False)
         axes.set_xticks(
             range(count), names, parse_math=False, **(slant if max(map(len, names)) > 2 else {})

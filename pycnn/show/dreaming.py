@@ -11,7 +11,8 @@ from pycnn.dtypes import Array, float32
 from pycnn.show.trunk import Trunk
 
 _OCTAVES, _OCTAVE_SCALE = 4, 1.4
-_STEP = 0.008  # of the range of a pixel, on average
+_STEP = 0.012  # the deviation of a step, as a share of a pixel's range
+_BANDS = 4
 _JITTER = 16  # pixels
 
 
@@ -21,7 +22,7 @@ def dream(
     mean: Sequence[float],
     std: Sequence[float],
     layer: str | None = None,
-    steps: int = 15,
+    steps: int = 20,
     seed: int = 0,
 ) -> Array:
     """Pixels (C, H, W) from 0 to 1, after `steps` of gradient ascent at each of four scales.
@@ -40,9 +41,8 @@ def dream(
         shift = rng.integers(-_JITTER, _JITTER + 1, 2)
         x = as_input(np.roll(image, shift, (1, 2)))
         output = trunk.taps(x, layer)[-1].output
-        output.backward(output.detach())
-        assert x.grad is not None
-        return np.roll(x.grad.numpy()[0], -shift, (1, 2))
+        (gradient,) = pycnn.autograd.grad(output, x, output.detach())
+        return np.roll(gradient.numpy()[0], -shift, (1, 2))
 
     pixels = pixels.astype(float32)
     if layer is None:
@@ -54,11 +54,24 @@ def dream(
         base = _resized(pixels, *size)
         image = base + _resized(detail, *size)
         for _ in range(steps):
-            gradient = slope(image)
-            image = np.clip(image + _STEP * gradient / (np.abs(gradient).mean() or 1), 0, 1)
+            image = np.clip(image + _STEP * _unit(_balanced(slope(image), _BANDS)), 0, 1)
         detail = image - base
     return image
 
 
+def _balanced(gradient: Array, bands: int) -> Array:
+    """With equal strength in each band of frequencies; as it comes, it is mostly fine noise."""
+    if bands == 1:
+        return _unit(gradient)
+    _, height, width = gradient.shape
+    coarse = _resized(gradient, (height + 1) // 2, (width + 1) // 2)
+    fine = gradient - _resized(coarse, height, width)
+    return _unit(fine) + _resized(_balanced(coarse, bands - 1), height, width)
+
+
+def _unit(values: Array) -> Array:
+    return values / (values.std() or 1)
+
+
 def _resized(planes: Array, height: int, width: int) -> Array:
-    return np.stack([Image.fromarray(plane).resize((width, height)) for plane in planes])
+    return np.stack([np.array(Image.fromarray(each).resize((width, height))) for each in planes])

@@ -27,17 +27,17 @@ class Section(NamedTuple):
     tiles: Sequence[Tile]
 
 
-def around_grey(values: Array) -> Array:
-    """Signed values with zero as mid-grey."""
-    return 0.5 + 0.5 * values / (np.abs(values).max() or 1)
+def around_grey(values: Array, percentile: float = 100) -> Array:
+    """Signed values with zero as mid-grey. Those beyond a percentile of magnitude saturate."""
+    return 0.5 + 0.5 * values / (np.percentile(np.abs(values), percentile) or 1)
 
 
 def stretched(values: Array) -> Array:
     return (values - values.min()) / (np.ptp(values) or 1)
 
 
-def grid(sections: Sequence[Section], columns: int, tile_inches: float | None = None) -> Figure:
-    side = tile_inches or min(_WIDTH_INCHES / columns, 1.5)
+def grid(sections: Sequence[Section], columns: int) -> Figure:
+    side = min(_WIDTH_INCHES / columns, 1.5)
     rows = [ceil_div(len(section.tiles), columns) for section in sections]
     heights = [_HEADING_INCHES + count * (side + _CAPTION_INCHES) for count in rows]
     width, height = max(columns * side, 5), sum(heights) + 0.1

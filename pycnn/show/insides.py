@@ -2,21 +2,22 @@
 
 from collections.abc import Iterator
 from math import ceil, sqrt
-from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
-import pycnn
 from pycnn import Tensor, nn
 from pycnn.dtypes import Array
+from pycnn.show.deconvnet import Deconvnet
 from pycnn.show.grids import Section, Tile, around_grey, grid, stretched
-from pycnn.show.trunk import ACTIVATIONS, Tap, Trunk
+from pycnn.show.trunk import Tap, Trunk
 
 _COLUMNS = 8
 _MOST_MAPS = 64
 # A projection is cropped to where it exceeds this share of its peak.
 _VISIBLE = 0.05
+# The percentile at which it saturates, or a few sharp peaks would leave the rest grey.
+_CONTRAST = 99.5
 
 
 def filters(model: nn.Module) -> Figure:
@@ -45,30 +46,23 @@ def features(model: nn.Module, x: Tensor, layer: str | None = None) -> Figure:
     return grid(sections, _COLUMNS)
 
 
-def deconv(model: nn.Module, x: Tensor, layer: str | None = None) -> Figure:
-    """Zeiler and Fergus's projections of the strongest activations, each beside its input patch."""
-    trunk, image = Trunk(model), stretched(_only_image(x))
-    chosen = trunk.chosen(x, layer)
-    sections = [_input_section(x)]
-    _make_deconvnet(trunk.model)
-    for tap in chosen:
+def deconv(
+    model: nn.Module, x: Tensor, layer: str | None = None, guided: bool | None = None
+) -> Figure:
+    """Projections of the strongest activations, each beside its patch of the input."""
+    image, net = stretched(_only_image(x)), Deconvnet(model, guided)
+    sections = [
+        _input_section(x, f"input, for {'guided' if net.guided else 'deconvnet'} projections")
+    ]
+    for tap in Trunk(model).chosen(x, layer):
         tiles = []
         for at in _strongest(tap, (4 if layer else 1) * _COLUMNS // 2):
-            projection = _project(trunk, x, tap.name, at)
+            projection = net.project(x, tap.name, at)
             crop = _visible(projection)
-            tiles += [
-                Tile(around_grey(projection[crop]), f"map {at[0]}"),
-                Tile(image[crop], "its patch"),
-            ]
+            tiles.append(Tile(around_grey(projection[crop], _CONTRAST), f"map {at[0]}"))
+            tiles.append(Tile(image[crop], "its patch"))
         sections.append(Section(tap.title, tiles))
     return grid(sections, _COLUMNS)
-
-
-def projection(model: nn.Module, x: Tensor, layer: str, at: tuple[int, int, int]) -> Array:
-    """One activation, at (map, row, column) of a layer, carried back to pixels (C, H, W)."""
-    trunk = Trunk(model)
-    _make_deconvnet(trunk.model)
-    return _project(trunk, x, layer, at)
 
 
 def _only_image(x: Tensor) -> Array:
@@ -77,62 +71,27 @@ def _only_image(x: Tensor) -> Array:
     return x.numpy()[0]
 
 
-def _input_section(x: Tensor) -> Section:
-    return Section("input", [Tile(stretched(_only_image(x)))])
+def _input_section(x: Tensor, heading: str = "input") -> Section:
+    return Section(heading, [Tile(stretched(_only_image(x)))])
 
 
 def _strongest(tap: Tap, count: int) -> Iterator[tuple[int, int, int]]:
-    """The peak of each of the maps that peak highest."""
+    """The peaks of the maps that peak highest, away from the false edge that padding makes."""
     maps = tap.output.numpy()[0]
-    for channel in np.argsort(-maps.max((1, 2)), kind="stable")[:count].tolist():
-        yield channel, *divmod(int(maps[channel].argmax()), maps.shape[2])
-
-
-def _project(trunk: Trunk, x: Tensor, layer: str, at: tuple[int, int, int]) -> Array:
-    x = x.detach().requires_grad_()
-    output = trunk.taps(x, layer)[-1].output
-    alone = np.zeros(output.shape, output.dtype)
-    alone[0, *at] = output.numpy()[0, *at]
-    output.backward(pycnn.tensor(alone, device=x.device))
-    assert x.grad is not None
-    return x.grad.numpy()[0]
+    top, left = ((side + 3) // 10 for side in maps.shape[1:])
+    inner = maps[:, top : maps.shape[1] - top, left : maps.shape[2] - left]
+    for channel in np.argsort(-inner.max((1, 2)), kind="stable")[:count].tolist():
+        row, column = divmod(int(inner[channel].argmax()), inner.shape[2])
+        yield channel, top + row, left + column
 
 
 def _visible(projection: Array) -> tuple[slice, ...]:
+    """A square around all that can be seen of a projection."""
     strength = np.abs(projection).max(0)
     places = np.nonzero(strength >= _VISIBLE * strength.max())
-    return slice(None), *(slice(each.min(), each.max() + 1) for each in places)
-
-
-class _Reversed(pycnn.Function):
-    """A layer whose way back only rectifies, if it is an activation, or else does nothing."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, layer: nn.Module) -> Tensor:
-        ctx.rectifies = isinstance(layer, ACTIVATIONS)
-        return layer(x)
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
-        return dy.relu() if ctx.rectifies else dy, None
-
-
-class _Reversing(nn.Module):
-    def __init__(self, layer: nn.Module) -> None:
-        super().__init__()
-        self.layer = layer
-
-    def forward(self, x: Tensor) -> Tensor:
-        return _Reversed.apply(x, self.layer)
-
-
-def _make_deconvnet(model: nn.Module) -> None:
-    """Autograd already unpools by the argmax masks and transposes the filters, as a deconvnet does.
-
-    A deconvnet differs in rectifying what comes back, and in skipping contrast normalisation.
-    """
-    for name, layer in list(model.named_children()):
-        if isinstance(layer, (*ACTIVATIONS, nn.LocalResponseNorm)):
-            setattr(model, name, _Reversing(layer))
-        else:
-            _make_deconvnet(layer)
+    side = max(np.ptp(each) for each in places) + 1
+    starts = (
+        max(0, min((each.min() + each.max() + 1 - side) // 2, size - side))
+        for each, size in zip(places, strength.shape, strict=True)
+    )
+    return slice(None), *(slice(start, start + side) for start in starts)

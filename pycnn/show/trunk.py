@@ -20,9 +20,8 @@ class Tap(NamedTuple):
     @property
     def title(self) -> str:
         _, channels, height, width = self.output.shape
-        return (
-            f"layer {self.name} ({type(self.layer).__name__}): {channels} maps of {height}x{width}"
-        )
+        name = f"layer {self.name}" if self.name.isdigit() else self.name
+        return f"{name} ({type(self.layer).__name__}): {channels} maps of {height}x{width}"
 
 
 class Trunk:

@@ -71,9 +71,9 @@ class Library(programs.Library):
         self._trained: tuple[Any, Any] | None = None
         if setup.on_gpu:
             _prepare_gpu(setup.device)
-            arithmetic = "tf32" if setup.precision == "tf32" else "ieee"
-            torch.backends.cudnn.conv.fp32_precision = arithmetic
-            torch.backends.cuda.matmul.fp32_precision = arithmetic
+            # The newer fp32_precision settings make these flags raise, should anything read them.
+            tf32 = setup.precision == "tf32"
+            torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = tf32
 
     def miniature(self, array: Array) -> Any:
         """An operand on the device, with a stored (N, H, W, C) seen as (N, C, H, W)."""
@@ -108,7 +108,8 @@ class Library(programs.Library):
     def precision(self) -> AbstractContextManager[Any]:
         if self.setup.dtype not in HALVES:
             return nullcontext()
-        return torch.autocast("cuda", getattr(torch, self.setup.precision), cache_enabled=False)
+        kind, dtype = torch.device(self.setup.device).type, getattr(torch, self.setup.precision)
+        return torch.autocast(kind, dtype, cache_enabled=False)  # a graph cannot use that cache
 
     def forward(self, function: Callable[..., Any]) -> Callable[..., Any]:
         if not self.mode.startswith("compile"):

@@ -7,12 +7,12 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pycnn.bench.cases import PRECISIONS
 from pycnn.bench.catalogue import choose
 
 Result = dict[str, Any]
 
 _PYCNN = (sys.executable, "-m", "pycnn")
-_KERNEL_PASSES = ("--pass", "forward,dgrad,wgrad")
 
 
 class Goal(NamedTuple):
@@ -55,6 +55,7 @@ class Plan(NamedTuple):
 
     def stages(self, wanted: Collection[str] = ()) -> list[Stage]:
         """Those named, or else all; in their usual order."""
+        choose("precision", self.precision, PRECISIONS)
         every = [*self._correctness(), *self._training(), *self._speed()]
         for name in wanted:
             choose("stage", name, dict.fromkeys(stage.name for stage in every))
@@ -70,7 +71,7 @@ class Plan(NamedTuple):
         return (*_PYCNN, *args, "--device", self.device, "--json")
 
     def _correctness(self) -> Iterator[Stage]:
-        kernels = ("check", "--no-gradients", "--dtype", f"float32,{self.precision}")
+        kernels = ("check", "--no-gradients", "--dtype", f"float32,{PRECISIONS[self.precision]}")
         few = ("--only", "MaxPool-halving") if self.rehearsal else ()
         yield Stage("info", 20, self._pycnn("info"))
         yield Stage("check", 120, self._pycnn("check", *few))
@@ -118,35 +119,31 @@ class Plan(NamedTuple):
             yield Stage(f"first-step-{state}", 40, command, (goal,), cache)
 
     def _speed(self) -> Iterator[Stage]:
+        """The quick and the most telling come first, as the time runs out before the list does."""
         mean, least = "geometric_mean", "minimum"
-        yield self._bench("conv-small", 60, "conv", "small", _speedup(mean, "three passes", 1.5))
-        yield self._bench("step-small", 110, "step", "small", _speedup(least, "step", 2))
-        for name in ("resnet50", "vgg16"):
-            goals = _speedup(mean, "three passes", 1), _speedup(least, "three passes", 0.6)
-            yield self._bench(name, 110, "conv", name, *goals, more=_KERNEL_PASSES)
+        passes, kernels = "three passes", "--pass forward,dgrad,wgrad"
+        yield self._bench("conv-small", 60, f"conv {kernels}", "", _speedup(mean, passes, 1.5))
         bandwidth = Goal("least share of the copy bandwidth", _least_share, 0.85)
         for kind in ("relu", "pool", "softmax"):
-            yield self._bench(kind, 30, kind, "large", bandwidth)
-        updates = ("--pass", "adam,momentum")
-        yield self._bench("optimisers", 30, "ops", "large", bandwidth, more=updates)
-        compiled = ("--pass", "compiled")
-        yield self._bench(
-            "block", 90, "block", "small", _speedup(mean, "compiled", 2), more=compiled
-        )
-        for model in ("cifar-vgg", "speedrun", "alexnet", "resnet18"):
-            batch = ("--batch-size", "128") if model in ("alexnet", "resnet18") else ()
-            more = () if self.rehearsal else ("--model", model, *batch)
-            yield self._bench(model, 120, "step", "", _speedup(least, "step", 1.3), more=more)
+            yield self._bench(kind, 30, kind, "--suite large", bandwidth)
+        yield self._bench("optimisers", 30, "ops --pass adam,momentum", "--suite large", bandwidth)
+        yield self._bench("step-small", 110, "step", "", _speedup(least, "step", 2))
+        for name in ("resnet50", "vgg16"):
+            goals = _speedup(mean, passes, 1), _speedup(least, passes, 0.6)
+            yield self._bench(name, 150, f"conv {kernels}", f"--suite {name}", *goals)
+        yield self._bench("block", 90, "block --pass compiled", "", _speedup(mean, "compiled", 2))
+        yield self._bench("launchers", 40, "conv --pass eager --no-roofline", "")
+        batches = {"cifar-vgg": 128, "speedrun": 1024, "alexnet": 128, "resnet18": 128}
+        for model, batch in batches.items():
+            work = f"--model {model} --batch-size {batch}"
+            yield self._bench(model, 150, "step", work, _speedup(least, "step", 1.3))
 
-    def _bench(
-        self, name: str, limit: int, kind: str, suite: str, *goals: Goal, more: tuple[str, ...] = ()
-    ) -> Stage:
-        """On the simulator, the default cases are tiny ones."""
+    def _bench(self, name: str, limit: int, words: str, full_size: str, *goals: Goal) -> Stage:
+        """A rehearsal leaves out the words `full_size`, and so gets the simulator's tiny cases."""
         saves = self.scratch / f"{name}.json"
-        options = ["--precision", self.precision, "--rounds", "3", "--save", str(saves), *more]
-        if not self.rehearsal:
-            options += ["--against", "torch", *(("--suite", suite) if suite else ())]
-        return Stage(name, limit, self._pycnn("bench", kind, *options), goals, saves=saves)
+        chosen = (words if self.rehearsal else f"{words} {full_size}").split()
+        options = "--precision", self.precision, "--rounds", "3", "--save", str(saves)
+        return Stage(name, limit, self._pycnn("bench", *chosen, *options), goals, saves=saves)
 
 
 def _seconds(result: Result) -> float | None:

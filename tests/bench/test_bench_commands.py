@@ -1,0 +1,160 @@
+"""`pycnn bench`, `check` and `info`, and the pytest-benchmark suite, as a user runs them."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from PIL import Image
+from typer.testing import CliRunner
+
+from pycnn.bench import checking, session
+from pycnn.bench.suites import SUITES, layer
+from pycnn.cli import app
+
+SHAPE = "n=6,c=21,h=19,w=23,k=35,r=3,s=5"
+
+
+def invoke(*args, code=0):
+    result = CliRunner().invoke(app, [*map(str, args)], catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return result.stdout
+
+
+def bench(*args):
+    return json.loads(invoke("bench", *args, "--rounds", 1, "--json"))
+
+
+def test_conv_beside_its_peers(tmp_path, monkeypatch):
+    monkeypatch.setattr(session, "_CPU_PRODUCT", (64, 64))
+    monkeypatch.setattr(session, "_CPU_COPY_BYTES", 2**21)
+    saved, plot = tmp_path / "run.json", tmp_path / "roof.png"
+    files = "--save", saved, "--plot", plot, "--csv", tmp_path / "rows.csv"
+    report = bench("conv", "--shape", SHAPE, "--against", "torch,numpy", *files)
+    rows = {(row["pass"], row["contender"]): row for row in report["results"]}
+    kernels = {(p, c) for p in ("forward", "dgrad", "wgrad") for c in ("torch", "numpy", "pycnn")}
+    assert rows.keys() == kernels | {("eager", "torch"), ("eager", "pycnn")}
+    ours, peer = rows["wgrad", "pycnn"], rows["wgrad", "torch"]
+    assert peer["seconds"] == min(peer["modes"]["nchw"], peer["modes"]["channels-last"])
+    assert ours["speedup"]["torch"] == pytest.approx(peer["seconds"] / ours["seconds"])
+    assert ours["tflops"] * ours["seconds"] == pytest.approx(2e-12 * 6 * 17 * 19 * 35 * 21 * 15)
+    assert ours["roofline"] > 0
+    assert json.loads(saved.read_text())["results"] == report["results"]
+    assert Image.open(plot).format == "PNG"
+
+    again = "--pass", "wgrad", "--against", "none", "--no-roofline", "--rounds", 1
+    assert "x saved" in invoke("bench", "--shape", SHAPE, "--compare", saved, *again)
+
+
+def test_cold_buffers():
+    shape = "--shape", "n=4096,c=1024", "--pass", "forward", "--no-roofline"
+    report = bench("relu", *shape, "--cache", "cold", "--against", "numpy")
+    assert [row["cache"] for row in report["results"]] == ["cold", "cold"]
+
+
+def test_layers_that_an_algorithm_does_not_take_are_skipped(monkeypatch):
+    monkeypatch.setitem(
+        SUITES, "tiny", {"": layer(2, 16, 8, 16, 3), "strided": layer(2, 4, 9, 4, 3, 2, dilation=2)}
+    )
+    options = "--against", "none", "--no-roofline", "--pass", "forward"
+    report = bench("conv", "--suite", "tiny", "--algorithm", "winograd", *options)
+    assert ["winograd" in row["plan"] for row in report["results"]] == [True]
+    assert ["3x3 s2" in reason for reason in report["skipped"]] == [True]
+
+
+def test_a_step_is_timed_eager_and_compiled():
+    report = bench("step", "--model", "lenet5", "--batch-size", 4, "--against", "none")
+    assert [row["contender"] for row in report["results"]] == ["pycnn-eager", "pycnn"]
+    assert all(row["seconds"] > 0 for row in report["results"])
+
+
+@pytest.mark.exhaustive
+def test_torch_compile_takes_part():
+    peer = bench("step", "--model", "lenet5", "--against", "torch")["results"][0]
+    assert list(peer["modes"]) == ["nchw", "channels-last", "compile"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_step_needs_at_least_its_parameters_and_their_moments():
+    options = "--batch-size", 2, "--memory", "--steps", 2, "--against", "none"
+    for row in bench("step", "--model", "deep-mnist", *options)["results"]:
+        assert 3 < row["peak_bytes"] / (4 * 3_274_634) < 9
+
+
+def test_the_simulator_gives_counts_and_no_times():
+    report = bench("relu", "--device", "sim", "--shape", "n=8,c=128", "--pass", "forward")
+    [row] = report["results"]
+    assert "seconds" not in row
+    assert (row["launches"], row["global_bytes_used"], row["global_sectors"]) == (1, 8192, 256)
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (("--precision", "bfloat16"), "CPU computes in float32"),
+        (("--against", "jax"), "no peer 'jax'"),
+        (("--torch-modes", "fast"), "no PyTorch mode 'fast'"),
+        (("--device", "sim", "--against", "torch"), "counts, never times"),
+        (("--algorithm", "wgmma"), "wgmma"),
+        (("--memory",), "is for `pycnn bench step`"),
+        (("step", "--cache", "cold"), "is for single kernels"),
+        (("pool", "--plot", "roof.png"), "roofline plot needs"),
+        (("--csv", "missing/rows.csv"), "folder that exists"),
+    ],
+)
+def test_bench_names_a_mistake_before_any_work(args, message):
+    with pytest.raises(ValueError, match=message):
+        invoke("bench", *args)
+
+
+def test_check_passes_on_the_cpu():
+    result = json.loads(invoke("check", "--json"))
+    assert result["failed"] == 0
+    assert result["passed"] >= len(checking.select()) > len(checking.select(gradients=False))
+
+
+def broken(device, check):
+    """Runs in a worker, where it makes the ReLU case crash and every other kernel look wrong."""
+    if check.name == "Map-relu":
+        os._exit(3)
+    sys.modules["pycnn.check.verify"].tolerance = lambda *_: -1
+    return OUTCOMES(device, check)
+
+
+OUTCOMES = checking._outcomes
+
+
+def test_check_outlives_a_crash_and_fails(monkeypatch):
+    monkeypatch.setattr(checking, "_outcomes", broken)
+    result = json.loads(
+        invoke("check", "--only", "Map-relu", "--dtype", "float32", "--json", code=1)
+    )
+    assert (result["passed"], result["failed"]) == (0, 4)
+    assert "ended with status 3" in result["failures"]["Map-relu float32"]
+    assert "y is off by" in result["failures"]["Map-relu6 float32"]
+
+
+def test_check_refuses_to_check_nothing():
+    with pytest.raises(ValueError, match="No check has 'Cnov'"):
+        invoke("check", "--only", "Cnov")
+
+
+def test_info_says_why_a_device_is_missing():
+    facts = json.loads(invoke("info", "--json"))
+    assert facts["device"] == "cpu"
+    assert facts["devices"]["cpu"]["instruction_set"]
+    assert facts["devices"]["cuda"]["available"] or facts["devices"]["cuda"]["reason"]
+    assert f"folder: {facts['cache']['folder']}" in invoke("info")
+
+
+def test_the_pytest_benchmark_suite_runs(tmp_path):
+    options = ["--kinds", "conv,step", "--suite", "small", "-k", "lenet5 or k6 and wgrad"]
+    quick = ["--benchmark-max-time", "0", "--benchmark-json", tmp_path / "out.json"]
+    command = [sys.executable, "-m", "pytest", "bench", "-p", "no:cacheprovider", *options, *quick]
+    subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
+    names = [
+        each["param"] for each in json.loads((tmp_path / "out.json").read_text())["benchmarks"]
+    ]
+    assert {"conv 64x1x28x28 k6 5x5 p2 wgrad", "step lenet5 step"} <= set(names)

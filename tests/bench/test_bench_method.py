@@ -1,0 +1,165 @@
+"""Timing, isolation and the figures derived from times. No test here depends on a speed."""
+
+import csv
+import os
+import time
+
+import pytest
+
+from pycnn.bench import catalogue, contenders, display, results, worker
+from pycnn.bench.arena import Arena
+from pycnn.bench.cases import Setup
+from pycnn.bench.results import Roofline
+from pycnn.bench.timing import Timing, race
+from pycnn.bench.worker import Worker, WorkerError
+
+CPU = Setup("cpu")
+
+
+def test_contenders_alternate_and_an_outlier_does_not_move_the_median():
+    order, costs = [], iter([5e-3] * 3 + [1e-3, 1e-3, 5e-3, 1e-3, 0.1] + [1e-3] * 3)
+
+    def steady(calls):
+        order.append("steady")
+        return calls * 2e-3
+
+    def noisy(calls):
+        order.append("noisy")
+        return calls * next(costs)
+
+    timings = race({"steady": steady, "noisy": noisy}, rounds=3)
+    assert order[4:] == (["steady"] * 3 + ["noisy"] * 3) * 3
+    assert timings["steady"] == pytest.approx(Timing(2e-3, 0))
+    assert timings["noisy"].seconds == pytest.approx(1e-3)
+
+
+def test_a_slow_first_call_does_not_shorten_the_samples():
+    calls_made, first = [], iter([30.0])
+    race({"compiler": lambda calls: calls_made.append(calls) or next(first, calls * 1e-4)}, 1)
+    assert calls_made[-1] >= 100
+
+
+def test_a_worker_has_its_own_environment_and_reports_errors_and_death():
+    with Worker((("PYCNN_TEST_MARK", "here"),)) as child:
+        assert child.call(os.getenv, "PYCNN_TEST_MARK") == "here"
+        with pytest.raises(WorkerError, match="ValueError: invalid literal"):
+            child.call(int, "x")
+        with pytest.raises(WorkerError, match="ended with status 7"):
+            child.call(os._exit, 7)
+
+
+def test_settling_refuses_a_thread_that_never_sleeps(monkeypatch):
+    monkeypatch.setattr(worker, "_LONGEST_SPIN_SECONDS", 0.05)
+    monkeypatch.setattr(time, "process_time", time.monotonic)
+    with pytest.raises(RuntimeError, match="OMP_WAIT_POLICY"):
+        worker.settle()
+
+
+def test_each_process_settles_before_another_is_timed(monkeypatch):
+    log, call = [], Worker.call
+
+    def logged(self, function, *args):
+        log.append((self, function))
+        return call(self, function, *args)
+
+    monkeypatch.setattr(Worker, "call", logged)
+    [case] = catalogue.cases("relu", CPU, "tiny", passes=["forward"])
+    with Arena((), rounds=2) as arena:
+        rows, failures = arena.run(case, ["numpy"])
+    assert ([row["contender"] for row in rows], failures) == (["numpy", "pycnn"], [])
+    spinning = set()
+    for child, function in log:
+        assert function is not contenders.seconds or spinning <= {child}
+        (spinning.discard if function is worker.settle else spinning.add)(child)
+
+
+def test_a_wrong_contender_is_reported_and_never_timed(monkeypatch):
+    [case] = catalogue.cases("relu", CPU, "tiny", passes=["forward"])
+    values, expected = case.prepare()
+    monkeypatch.setattr(type(case), "prepare", lambda _: (values, {"y": expected["y"] * 1.001}))
+    with Arena((), rounds=1) as arena:
+        rows, [failure] = arena.run(case, ())
+    assert rows == []
+    assert "pycnn: y differs from the reference by 1.0e-03" in str(failure)
+
+
+@pytest.mark.parametrize(
+    ("device", "kind", "pass_name", "expected"),
+    [
+        (
+            "cpu",
+            "step",
+            "step",
+            "torch nchw, torch channels-last, torch compile, pycnn-eager eager",
+        ),
+        ("cpu", "gemm", "forward", "torch eager"),
+        (
+            "cuda:0",
+            "conv",
+            "eager",
+            "torch nchw, torch channels-last, pycnn eager, pycnn-cupy eager",
+        ),
+        (
+            "cuda:0",
+            "block",
+            "compiled",
+            "torch nchw, torch channels-last, torch nchw+graph, torch channels-last+graph, "
+            "torch compile+graph",
+        ),
+    ],
+)
+def test_lineups(device, kind, pass_name, expected):
+    case = catalogue.cases(kind, Setup(device), passes=[pass_name])[0]
+    *others, last = contenders.lineup(case, ["torch"], contenders.TORCH_MODES)
+    assert (", ".join(map(str, others)), last.library) == (expected, "pycnn")
+    for each in (*others, last):
+        assert ("mmap_max=0" in str(each.environment)) == (each.name == "torch")
+
+
+def rows_of(name, pass_name, ours, torch):
+    return [
+        {"name": name, "pass": pass_name, "contender": who, "seconds": seconds}
+        for who, seconds in (("torch", torch), ("pycnn", ours))
+    ]
+
+
+def test_a_row_holds_the_fastest_mode():
+    [case] = catalogue.cases("gemm", CPU, shape="m=10,n=20,k=5", passes=["forward"])
+    row = results.timed_row(case, {"nchw": Timing(4e-9, 0.3), "compile": Timing(2e-9, 0.1)})
+    assert (row["mode"], row["seconds"], row["spread"]) == ("compile", 2e-9, 0.1)
+    assert (row["tflops"], row["gb_per_s"]) == pytest.approx((1, 4 * (50 + 100 + 200) / 2))
+    assert Roofline(tflops=4, gb_per_s=1400).share(row) == pytest.approx(0.5)
+    assert Roofline(tflops=1.25, gb_per_s=1400).share(row) == pytest.approx(0.8)
+
+
+def test_speedups_their_summary_and_the_csv(tmp_path):
+    rows = []
+    for name, pass_name, ours in (("a", "forward", 1), ("a", "dgrad", 4), ("b", "wgrad", 16)):
+        case = rows_of(name, pass_name, ours, torch=8)
+        results.add_ratios(case, None, saved=rows_of("a", "forward", 3, 1))
+        rows += case
+    assert rows[1]["speedup"] == {"torch": 8, "saved": 3}
+    summary = {(each["pass"], each["peer"]): each for each in results.summarise(rows)}
+    together = summary["three passes", "torch"]
+    assert together["geometric_mean"] == pytest.approx(2)
+    assert (together["cases"], together["minimum"], together["minimum_at"]) == (3, 0.5, "b")
+    assert "8.00x torch, 3.00x saved" in display.table(rows)
+
+    results.write_csv(tmp_path / "rows.csv", rows)
+    with (tmp_path / "rows.csv").open() as file:
+        assert [row["speedup.torch"] for row in csv.DictReader(file)][1::2] == ["8.0", "2.0", "0.5"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("{", "is not a timed run"),
+        ("[]", "is not a timed run"),
+        ('{"kind": "conv", "precision": "float32", "results": [{}]}', "is not a timed run"),
+        ('{"kind": "pool", "precision": "float32", "results": []}', "holds pool in float32"),
+    ],
+)
+def test_a_bad_saved_run_is_named(tmp_path, text, message):
+    (tmp_path / "old.json").write_text(text)
+    with pytest.raises(ValueError, match=f"old.json {message}"):
+        results.read_saved(tmp_path / "old.json", "conv", "float32")
