@@ -90,3 +90,132 @@ PYCNN_INLINE void mma_sync(float (&sums)[4], uint4 a, uint2 b) {
     PYCNN_MMA("m16n8k8", "tf32");
 #undef PYCNN_MMA
 }
+
+// ---- On sm_90a ----
+
+// Barrier number kId, among kThreads threads.
+template <int kId, int kThreads>
+PYCNN_INLINE void bar_sync() {
+  asm volatile("bar.sync %0, %1;" ::"n"(kId), "n"(kThreads) : "memory");
+}
+
+// Gives each thread of the warpgroup kCount registers, out of those that the block started with.
+template <int kCount, bool kMore>
+PYCNN_INLINE void setmaxnreg() {
+  if constexpr (kMore)
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+  else
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+PYCNN_INLINE unsigned long long globaltimer() {
+  unsigned long long nanoseconds;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
+  return nanoseconds;
+}
+
+// A barrier in shared memory. A phase ends once its arrivals and the bytes they announced are in.
+using Mbarrier = unsigned long long;
+
+PYCNN_INLINE void mbarrier_init(Mbarrier& barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(&barrier)), "r"(arrivals)
+               : "memory");
+}
+
+// Shows this thread's `mbarrier_init`s to the copy engine.
+PYCNN_INLINE void fence_mbarrier_init() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+PYCNN_INLINE void mbarrier_arrive(Mbarrier& barrier) {
+  asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(&barrier)) : "memory");
+}
+
+PYCNN_INLINE void mbarrier_arrive_expect_tx(Mbarrier& barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)),
+               "r"(bytes)
+               : "memory");
+}
+
+// Whether the latest phase of that parity has ended. It may first sleep for a short while.
+PYCNN_INLINE bool mbarrier_try_wait(Mbarrier& barrier, int parity) {
+  unsigned ended;
+  asm volatile(
+      "{.reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+      : "=r"(ended)
+      : "r"(shared_address(&barrier)), "r"(parity)
+      : "memory");
+  return ended;
+}
+
+// The driver's description of a tensor and of a box in it. It must be a __grid_constant__.
+struct alignas(64) TensorMap {
+  unsigned long long words[16];
+};
+
+// Starts to copy the box at these coordinates, innermost first, with zeros for what lies outside
+// the tensor. The whole box's bytes are credited to the barrier as they land.
+PYCNN_INLINE void cp_async_bulk_tensor(void* to, const TensorMap& map, const int (&at)[5],
+                                       Mbarrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(shared_address(to)),
+      "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]),
+      "r"(shared_address(&barrier))
+      : "memory");
+}
+
+// Comes between ordinary use of the sums' registers and a wgmma.
+PYCNN_INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+PYCNN_INLINE void wgmma_commit_group() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// Waits for all but the warp's latest kPending groups.
+template <int kPending>
+PYCNN_INLINE void wgmma_wait_group() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// Keeps the compiler from moving a register's uses across a fence or a wait.
+PYCNN_INLINE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+
+// Starts sums (64 x 2 kCount) += a (64 x 16) times the transpose of b, both given as descriptors of
+// shared memory. An operand that is not kAlong... has its lines across the depth.
+template <class T, bool kAAlongDepth, bool kBAlongDepth, int kCount>
+PYCNN_INLINE void wgmma_mma_async(float (&sums)[kCount], unsigned long long a,
+                                  unsigned long long b) {
+  // clang-format off
+#define PYCNN_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+#define PYCNN_16(i) PYCNN_4(i), PYCNN_4(i + 4), PYCNN_4(i + 8), PYCNN_4(i + 12)
+#define PYCNN_32(i) PYCNN_16(i), PYCNN_16(i + 16)
+#define PYCNN_TO_31 \
+  "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23," \
+  "%24,%25,%26,%27,%28,%29,%30,%31"
+#define PYCNN_TO_63 PYCNN_TO_31 \
+  ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53" \
+  ",%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define PYCNN_TO_127 PYCNN_TO_63 \
+  ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82,%83,%84,%85" \
+  ",%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,%96,%97,%98,%99,%100,%101,%102,%103,%104,%105" \
+  ",%106,%107,%108,%109,%110,%111,%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122" \
+  ",%123,%124,%125,%126,%127"
+#define PYCNN_TYPED(type, shape, operands, ...) \
+  asm volatile("wgmma.mma_async.sync.aligned." shape ".f32." type "." type " {" operands \
+               : __VA_ARGS__ : "l"(a), "l"(b), "n"(int(!kAAlongDepth)), "n"(int(!kBAlongDepth)))
+#define PYCNN_WGMMA(...) \
+  if constexpr (kSame<T, half>) PYCNN_TYPED("f16", __VA_ARGS__); \
+  else PYCNN_TYPED("bf16", __VA_ARGS__)
+  if constexpr (kCount == 32) {
+    PYCNN_WGMMA("m64n64k16", PYCNN_TO_31 "}, %32, %33, 1, 1, 1, %34, %35;", PYCNN_32(0));
+  } else if constexpr (kCount == 64) {
+    PYCNN_WGMMA("m64n128k16", PYCNN_TO_63 "}, %64, %65, 1, 1, 1, %66, %67;",
+                PYCNN_32(0), PYCNN_32(32));
+  } else {
+    static_assert(kCount == 128);
+    PYCNN_WGMMA("m64n256k16", PYCNN_TO_127 "}, %128, %129, 1, 1, 1, %130, %131;",
+                PYCNN_32(0), PYCNN_32(32), PYCNN_32(64), PYCNN_32(96));
+  }
+  // clang-format on
+}

@@ -134,6 +134,6 @@ __global__ void __launch_bounds__(kTile.threads)
     if (kLayer.bias && tap_row == 0) sums.put_down(run, S::kTaps, own_bias, slice);
   }
   if (!sums.template total<kFanIn>(args.splits, job.tile, job.split)) return;
-  store_filter_gradients<S::kTaps, 1>(sweep, sums, job.first_row,
+  store_filter_gradients<S::kTaps, 1>(sweep, sums, job.first_row, 0,
                                       [](int column) { return column; });
 }

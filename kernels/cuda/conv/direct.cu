@@ -219,7 +219,7 @@ __global__ void __launch_bounds__(kTile.threads) conv_direct_wgrad(const Argumen
     if (kLayer.bias && tap_row + channel == 0) sums.put_down(run, kBrickSize, own_bias, slice);
   }
   if (!sums.template total<kFanIn>(args.splits, job.tile, job.split)) return;
-  store_filter_gradients<S::kFilterSize, 1>(sweep, sums, job.first_row, [&](int column) {
+  store_filter_gradients<S::kFilterSize, 1>(sweep, sums, job.first_row, 0, [&](int column) {
     const Tap tap = H::element(corner, column);
     if (column < kBrickSize && H::in_window(sweep, tap))
       return sweep.filter_tap(tap.row, tap.col) * S::kGroupC + tap.channel;

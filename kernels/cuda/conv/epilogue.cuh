@@ -41,25 +41,36 @@ class ImageEpilogue {
     Tally tally;
     if (has_channels()) {
       // A tile's first pixel is always real.
-      if constexpr (kLayer.statistics) tally.pivot = finish(tile, 0, target(0).offset).value;
-#pragma unroll 2
-      for (int round = 0; round < ceil_div(kPixels, kPixelsAtOnce); ++round) {
-        const int pixel = round * kPixelsAtOnce + own_pixel;
-        const auto [offset, real] = target(tile_row(pixel));
-        if (!real || (kPixels % kPixelsAtOnce && pixel >= kPixels)) continue;
-        const Argmax<Values> result = finish(tile, tile_row(pixel), offset);
-        Run::store(sweep.args.data.result + offset, result.value);
-        if constexpr (kShrink > 1) Run::store(sweep.args.data.y_mask + offset, result.tap);
-        if constexpr (kLayer.statistics) tally.add(result.value);
+      if constexpr (kLayer.statistics) tally.pivot = finish(tile, target(0)).value;
+#pragma unroll 1
+      for (int first = own_pixel; first < kPixels; first += kBatch * kPixelsAtOnce) {
+        Target targets[kBatch];
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) targets[i] = target(first + i * kPixelsAtOnce);
+#pragma unroll
+        for (const Target& to : targets) {
+          if (!to.real) continue;
+          const Argmax<Values> result = finish(tile, to);
+          Run::store(sweep.args.data.result + to.offset, result.value);
+          if constexpr (kShrink > 1) Run::store(sweep.args.data.y_mask + to.offset, result.tap);
+          if constexpr (kLayer.statistics) tally.add(result.value);
+        }
       }
     }
     if constexpr (kLayer.statistics) store_statistics(tally, reinterpret_cast<Sums*>(tile.sums));
   }
 
  private:
+  static constexpr bool kGated = S::kDgrad && kLayer.activation != Activation::none;
+  // Pixels that a thread takes together, so that their gates load at the same time.
+  static constexpr int kBatch = lesser(ceil_div(kPixels, kPixelsAtOnce), kGated ? 4 : 2);
+
+  // Where a row of the tile goes. With a pool, that row is the top left of a window.
   struct Target {
+    int row;
     Index offset;
     bool real;
+    Pack<T, kRun> gate;
   };
 
   // Sums around a pivot that the whole tile shares, so that threads' tallies simply add up.
@@ -86,53 +97,57 @@ class ImageEpilogue {
     return sweep.group * S::kResultChannels + first_column + col;
   }
 
-  // The tile's row for a stored pixel: with a pool, the top left of its window.
-  PYCNN_INLINE static int tile_row(unsigned pixel) {
+  // Of the tile's stored pixel `number`.
+  PYCNN_INLINE Target target(unsigned number) const {
     constexpr int kAcross = kLayer.box.cols / kShrink;
-    return (pixel / kAcross * kLayer.box.cols + pixel % kAcross) * kShrink;
+    Target to = locate((number / kAcross * kLayer.box.cols + number % kAcross) * kShrink);
+    if (kGated && to.real) to.gate = Pack<T, kRun>::load(sweep.args.data.x + to.offset);
+    return to;
   }
 
-  PYCNN_INLINE Target target(int row) const {
+  PYCNN_INLINE Target locate(int row) const {
     constexpr Axis rows = kLayer.window.rows, cols = kLayer.window.cols;
     constexpr int kHeight = S::kDgrad ? rows.size : rows.out / kShrink;
     constexpr int kWidth = S::kDgrad ? cols.size : cols.out / kShrink;
     constexpr int kChannels = S::kResultChannels * kLayer.groups;
     if constexpr (S::kBoxPixels == kShrink * kShrink && S::kPhases == 1) {
       const Index pixel = (first_row + row) / S::kBoxPixels;  // the grid is in the result's order
-      return {pixel * kChannels + channel(column), pixel < sweep.args.batch * kHeight * kWidth};
+      return {row, pixel * kChannels + channel(column),
+              pixel < sweep.args.batch * kHeight * kWidth};
     } else {
       const Pixel<Index> pixel = sweep.pixel_at(first_row + row);
       const int h = sweep.rows.result(pixel.row) / kShrink;
       const int w = sweep.cols.result(pixel.col) / kShrink;
-      return {((pixel.image * kHeight + h) * kWidth + w) * kChannels + channel(column),
+      return {row, ((pixel.image * kHeight + h) * kWidth + w) * kChannels + channel(column),
               pixel.real && h < kHeight && w < kWidth};
     }
   }
 
   // The values to store for a row of the tile, and their pool's mask.
-  PYCNN_INLINE Argmax<Values> finish(const Tile& tile, int row, Index offset) const {
+  PYCNN_INLINE Argmax<Values> finish(const Tile& tile, const Target& to) const {
     const auto sum = [&](int at) {
       const Values sums = tile.template get<kRun>(at, column);
       return kLayer.bias ? sums + bias : sums;
     };
-    Argmax<Values> result{sum(row), Values(0)};
+    Argmax<Values> result{sum(to.row), Values(0)};
     Values& value = result.value;
     if constexpr (kShrink > 1) {
       value = rounded<T>(value);
 #pragma unroll
       for (int tap = 1; tap < 4; ++tap)
-        result.consider(rounded<T>(sum(row + tap / 2 * kLayer.box.cols + tap % 2)), tap);
+        result.consider(rounded<T>(sum(to.row + tap / 2 * kLayer.box.cols + tap % 2)), tap);
     }
     if constexpr (S::kForward) {
       value = activate(kLayer.activation, value);
-    } else if constexpr (kLayer.activation != Activation::none) {
-      value = activate_grad(kLayer.activation, value, Run::load(sweep.args.data.x + offset));
+    } else if constexpr (kGated) {
+      value = activate_grad(kLayer.activation, value, to.gate.values());
       value = value * Values(sweep.args.scale);
     }
     if constexpr (kLayer.dropout) {
 #pragma unroll
       for (int i = 0; i < kRun; ++i)
-        value[i] = dropout(value[i], key, offset + i, sweep.args.drop_threshold, sweep.args.scale);
+        value[i] =
+            dropout(value[i], key, to.offset + i, sweep.args.drop_threshold, sweep.args.scale);
     }
     if constexpr (kLayer.statistics) value = rounded<T>(value);
     return result;
@@ -170,19 +185,20 @@ class ImageEpilogue {
   }
 };
 
-// Stores a tile of dw, whose rows are filters of kFilterSize weights. `position(column)` says which
-// weight starts a run of kRun columns: kFilterSize stands for the bias, and more for nothing.
-// A launch that does not start at the first pixel adds to what the earlier ones stored.
+// Stores a tile of a copy of dw, whose rows are filters of kFilterSize weights. `position(column)`
+// says which weight starts a run of kRun columns: kFilterSize stands for the bias, and more for
+// nothing. A launch that does not start at the first pixel adds to what the earlier ones stored.
 template <int kFilterSize, int kRun, class S, class Tile, class Position>
 PYCNN_INLINE void store_filter_gradients(const S& sweep, const Tile& tile, int first_filter,
-                                         Position position) {
+                                         int copy, Position position) {
   using Run = Lanes<typename S::Real, kRun>;
   constexpr int kRuns = Tile::kCols / kRun;
   const bool adds = sweep.args.first_pixel > 0;
   share_out<Tile::Crew::kThreads, Tile::kRows * kRuns>([&](unsigned i) {
     const int row = i / kRuns, column = i % kRuns * kRun, at = position(column);
     if (first_filter + row >= S::kGroupK) return;
-    const typename S::Index filter = sweep.group * S::kGroupK + first_filter + row;
+    const auto filter =
+        typename S::Index(copy) * S::kLayer.k + sweep.group * S::kGroupK + first_filter + row;
     const auto sums = tile.template get<kRun>(row, column);
     if (at < kFilterSize) {
       auto* dw = sweep.args.data.dw + filter * kFilterSize + at;
@@ -198,13 +214,20 @@ template <class S, class Tile>
 struct FilterEpilogue {
   const S& sweep;
   typename S::Index first_filter;
-  int first_column;
+  int first_column, copy;
 
   PYCNN_INLINE void store(const Tile& tile) const {
     store_filter_gradients<S::kFilterSize, run_of<typename S::Real>(S::kFilterSize)>(
-        sweep, tile, first_filter, [&](int column) { return first_column + column; });
+        sweep, tile, first_filter, copy, [&](int column) { return first_column + column; });
   }
 };
 
-template <class S, class Tile>
-using Epilogue = Either<S::kWgrad, FilterEpilogue<S, Tile>, ImageEpilogue<S, Tile>>;
+template <class Tile, int kFanIn, class S, class Index>
+PYCNN_INLINE auto epilogue_of(const S& sweep, const Job<Index>& job) {
+  const int first_column = job.column_tile * Tile::kCols;
+  if constexpr (S::kWgrad)
+    return FilterEpilogue<S, Tile>{sweep, job.first_row, first_column,
+                                   kFanIn == kApart ? job.split : 0};
+  else
+    return ImageEpilogue<S, Tile>(sweep, job.first_row, first_column);
+}

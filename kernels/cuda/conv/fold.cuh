@@ -20,10 +20,9 @@ PYCNN_INLINE void share_out(Visit visit) {
 // How many items a thread reads in one round trip to L2; also the greatest fan-in.
 constexpr int kItemsInFlight = 16;
 
-// items[i] = the merger of slots[child * spacing + i], over the children in order.
+// items[i] = the merger of slots[child * kCount + i], over the children in order.
 template <int kThreads, int kCount, int kFanIn, class Item, class Merge>
-PYCNN_INLINE void merge_children(Item* items, const Item* slots, long long spacing, int children,
-                                 Merge merge) {
+PYCNN_INLINE void merge_children(Item* items, const Item* slots, int children, Merge merge) {
   constexpr int kBatch = lesser(kItemsInFlight / kFanIn, ceil_div(kCount, kThreads));
 #pragma unroll 1
   for (int first = threadIdx.x; first < kCount; first += kBatch * kThreads) {
@@ -31,7 +30,7 @@ PYCNN_INLINE void merge_children(Item* items, const Item* slots, long long spaci
 #pragma unroll
     for (int i = 0; i < kBatch * kFanIn; ++i) {
       const int item = i / kFanIn, child = i % kFanIn;
-      if (child < children) read[item][child] = slots[child * spacing + first + item * kThreads];
+      if (child < children) read[item][child] = slots[child * kCount + first + item * kThreads];
     }
 #pragma unroll
     for (int item = 0; item < kBatch; ++item) {
@@ -48,18 +47,20 @@ PYCNN_INLINE void merge_children(Item* items, const Item* slots, long long spaci
 // both counts are powers of two.
 template <class Crew, int kCount, int kFanIn, class Item, class Merge>
 PYCNN_INLINE bool fold(Item* items, const Forest& forest, int tree, int leaf, Merge merge) {
-  Item* slots = static_cast<Item*>(forest.slots) + 1LL * tree * forest.leaves * kCount;
+  Item* slots =
+      static_cast<Item*>(forest.slots) + 1LL * tree * (forest.leaves + forest.nodes) * kCount;
   int* tickets = forest.tickets + tree * forest.nodes;
-  long long spacing = kCount;  // a node reuses the slot of its first child
-  for (int level = forest.leaves; level > 1; spacing *= kFanIn) {
-    share_out<Crew::kThreads, kCount>([&](unsigned i) { slots[leaf * spacing + i] = items[i]; });
-    leaf /= kFanIn;
-    const int children = min(kFanIn, level - leaf * kFanIn);
-    if (!last_block_done(tickets + leaf, children)) return false;
-    merge_children<Crew::kThreads, kCount, kFanIn>(items, slots + leaf * kFanIn * spacing, spacing,
+  for (int level = forest.leaves; level > 1;) {
+    Item* own = slots + 1LL * leaf * kCount;
+    share_out<Crew::kThreads, kCount>([&](unsigned i) { own[i] = items[i]; });
+    const int parent = unsigned(leaf) / kFanIn, children = min(kFanIn, level - parent * kFanIn);
+    if (!last_block_done<Crew>(tickets + parent, children)) return false;
+    merge_children<Crew::kThreads, kCount, kFanIn>(items, own - (leaf - parent * kFanIn) * kCount,
                                                    children, merge);
+    slots += 1LL * level * kCount;
     level = ceil_div(level, kFanIn);
     tickets += level;
+    leaf = parent;
   }
   return true;
 }

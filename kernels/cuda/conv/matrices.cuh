@@ -34,10 +34,10 @@ struct Patches : PlainView {
   }
 };
 
-// Lines `first` to `end` of a matrix.
-template <class T, class Index, int kWidth>
+// Lines `first` to `end` of a matrix, whose tiles start at multiples of kGrain along them.
+template <class T, class Index, int kWidth, int kGrain = kWidth>
 struct Matrix : PlainView {
-  static constexpr int kRun = run_of<T>(kWidth);
+  static constexpr int kRun = run_of<T>(kGrain);
 
   Images<T, Index, 1, 1, kWidth> tensor;
   Index first, end;

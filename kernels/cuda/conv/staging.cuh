@@ -6,8 +6,7 @@
 
 // All the threads of a block of kCount.
 template <int kCount>
-struct Everyone {
-  PYCNN_INLINE static void sync() { __syncthreads(); }
+struct Everyone : WholeBlock {
   static constexpr int kThreads = kCount;
 };
 
@@ -62,8 +61,7 @@ struct Staging {
     Crew::sync();
   }
 
-  // Adds up the slices, and then the splits. True in the block that holds the tile's totals.
-  // A fan-in of 1 says that the sum is not split.
+  // Adds up the slices, and the splits if they fold. True in a block that has sums to store.
   template <int kFanIn>
   PYCNN_INLINE bool total(const Forest& splits, int tile, int split) const {
     using Run = Pack<Real>;

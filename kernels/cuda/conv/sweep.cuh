@@ -193,11 +193,19 @@ struct Job {
   template <class S, int kTileRows, int kColumnTiles>
   PYCNN_INLINE static Job of(const Arguments<typename S::T, Index>& args, unsigned tile,
                              int split) {
-    const Index row_tile = tile / kColumnTiles / S::kParts;
-    return {int(tile), split, int(tile / kColumnTiles % S::kParts), int(tile % kColumnTiles),
-            (S::kWgrad ? 0 : args.first_pixel) + row_tile * kTileRows};
+    const unsigned row_tile = tile / kColumnTiles / S::kParts;
+    // Phases differ in length. Rotating them keeps a block that strides over tiles from always
+    // meeting the same one.
+    const unsigned part = (tile / kColumnTiles + (S::kPhases > 1 ? row_tile : 0)) % S::kParts;
+    return {int(tile), split, int(part), int(tile % kColumnTiles),
+            (S::kWgrad ? 0 : args.first_pixel) + Index(row_tile) * kTileRows};
   }
 };
+
+// A kernel's fan-in says how its splits are added up: by a fold (fold.cuh), or in one of these
+// ways.
+constexpr int kUnsplit = 1;
+constexpr int kApart = 0;  // each stores a copy of dw, for another kernel to add
 
 // The steps of a sum that one split takes.
 struct Steps {
@@ -205,7 +213,7 @@ struct Steps {
 
   template <int kFanIn>
   PYCNN_INLINE static Steps share(int steps, int split, int splits) {
-    if constexpr (kFanIn == 1) return {0, steps};
+    if constexpr (kFanIn == kUnsplit) return {0, steps};
     const int each = unsigned(steps) / splits, extra = steps - each * splits;
     return {split * each + min(split, extra), each + (split < extra)};
   }

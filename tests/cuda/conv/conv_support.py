@@ -20,7 +20,7 @@ def passes(shape, dtype, fused=False, **options):
     """The three passes by name, plain or with all that the shape lets them fuse."""
     pool = fused and min(shape.window.out) > 1
     epilogue = Epilogue(True, pool, "relu", 0.25, True) if fused else Epilogue()
-    gate = Gate("relu", 2.0) if fused else None
+    gate = Gate("relu", 2.0) if fused and shape.c > 4 else None  # a first layer has none
     return {
         "forward": Conv(shape, dtype, epilogue=epilogue, **options),
         "dgrad": ConvDgrad(shape, dtype, pooled=pool, gate=gate, **options),

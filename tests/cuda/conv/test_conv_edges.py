@@ -18,6 +18,7 @@ KINDS = ("forward", "dgrad", "wgrad")
 # Each family of kernels: its algorithm, and a shape that it takes.
 FAMILIES = {
     "implicit": ("implicit", layer(2, 8, (7, 9), 16, 3, 2)),
+    "thin": ("implicit", layer(2, 4, (7, 9), 16, 3, 2)),
     "im2col": ("im2col", layer(2, 8, (7, 9), 16, 3, 2)),
     "direct": ("direct", layer(2, 8, (7, 9), 16, 3, 2)),
     "depthwise": ("auto", layer(2, 8, (7, 9), 8, 3, 2, groups=8)),
@@ -34,11 +35,19 @@ def problem_of(family, kind):
     return passes(shape, float32, algorithm=algorithm)[kind]
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "kind"),
+    [
+        (family, kind)
+        for family in FAMILIES
+        for kind in KINDS
+        if family != "thin" or kind == "dgrad"
+    ],
+)
 def test_64_bit_indices_and_special_values(sim, family, kind):
     problem = problem_of(family, kind)
-    plan = conv.plans(problem, AMPERE._replace(max_int_index=0))[0]
+    plans = conv.plans(problem, AMPERE._replace(max_int_index=0))
+    plan = next(plan for plan in plans if plan.name.startswith(family))
     assert all("long long" in launch.constants for launch in plan.launches)
     # An infinity must reach just the sums that it belongs to, whatever else a tile loads.
     values = {name: np.abs(value) + 1 for name, value in small_integers(problem).items()}

@@ -51,8 +51,9 @@ def features(case):
 
 def run_a_little(case):
     """The counts of the plan's own kernel, over the first pixels of a few tiles."""
-    (launch,), shape = case.plan.launches, case.problem.shape
-    arguments, columns = launch.args
+    launch, shape = case.plan.launches[0], case.problem.shape
+    launch = launch.renamed({"dw_copies": "dw", "db_copies": "db"})
+    arguments, *columns = launch.args
     images = min(shape.n, ceil_div(PIXELS * shape.n, arguments.pixels))
     problem = replace(case.problem, shape=shape._replace(n=images))
     alone = Forest().argument("")
@@ -63,7 +64,7 @@ def run_a_little(case):
         pixels=min(PIXELS, arguments.pixels),
     )
     tiles = 1 if hasattr(problem, "epilogue") and problem.epilogue.statistics else launch.grid[0]
-    launch = replace(launch, args=(arguments, columns), grid=(min(2, tiles), 1))
+    launch = replace(launch, args=(arguments, *columns), grid=(min(2, tiles), 1))
     device = simulator(ARCH)
     buffers = [device.upload(np.zeros(each.nbytes, np.uint8)) for each in problem.operands]
     with device.counting() as activity:

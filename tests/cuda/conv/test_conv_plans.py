@@ -29,6 +29,7 @@ WIDE = layer(2, 136, (9, 8), 136, (2, 3), pad=1)
 
 RAGGED = {
     "grey": layer(3, 1, (13, 10), 6, 5),
+    "rgb_strided": layer(2, 3, (37, 41), 40, (7, 5), 2, dilation=(1, 3)),
     "odd_channels": layer(2, 21, (9, 11), 35, (3, 2), pad=(0, 2)),
     "strided": layer(3, 12, (11, 10), 24, (5, 3), (2, 3)),
     "stride_meets_dilation": layer(2, 8, (13, 14), 8, 3, (2, 4), pad=3, dilation=2),

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pycnn.backends.cuda.arch import MAX_GRID, Arch
-from pycnn.backends.cuda.conv.fold import MOST_FAN_IN, Forest
+from pycnn.backends.cuda.conv.fold import APART, MOST_FAN_IN, Forest
+from pycnn.backends.cuda.conv.sweep import Sweep
 from pycnn.backends.cuda.launch import TICKET_COUNTERS
 from pycnn.backends.plan import ceil_div
 
@@ -20,8 +21,15 @@ WARPS_ISSUED_PER_CYCLE = 4
 _BLOCK_LATENCY = 3 * LOAD_LATENCY
 # A level of a fold is a store, a fence, a ticket and a load, one after the other.
 _LEVEL_LATENCY = 4 * LOAD_LATENCY
+_LAUNCH_LATENCY = 10 * LOAD_LATENCY
+_DRAM_BYTES_PER_CYCLE = 14
 # Waiting and working never overlap perfectly.
 _EXPOSED = 0.2
+
+
+def streaming(nbytes: float, arch: Arch) -> float:
+    """A further kernel that only moves so many bytes."""
+    return _LAUNCH_LATENCY + nbytes / (_DRAM_BYTES_PER_CYCLE * arch.sms)
 
 
 class Work(NamedTuple):
@@ -33,32 +41,40 @@ class Work(NamedTuple):
     step_busy: float  # cycles for which a step fills the SM's busiest unit
     step_latency: float  # cycles that a step takes with the SM to itself
     tile_bytes: int  # of a tile's sums
+    persistent: bool = False  # a block loads its next tile while it stores the last
 
-    def cycles(self, splits: Forest, arch: Arch) -> float:
-        steps = ceil_div(self.steps, splits.leaves)
+    def cycles(self, splits: Forest, sweep: Sweep) -> float:
+        arch, steps = sweep.arch, ceil_div(self.steps, splits.leaves)
         blocks = ceil_div(self.tiles * splits.leaves, arch.sms)
         moving = self.tile_bytes / L2_BYTES_PER_CYCLE
         busy = blocks * (steps * self.step_busy + moving)
-        latency = _BLOCK_LATENCY + steps * max(self.step_latency, self.step_busy) + moving
-        waiting = ceil_div(blocks, self.resident) * latency
+        if self.persistent:
+            total = 2 * _BLOCK_LATENCY + busy  # it also sets up barriers and fetches tensor maps
+        else:
+            latency = _BLOCK_LATENCY + steps * self.step_latency + moving
+            waiting = ceil_div(blocks, self.resident) * latency
+            total = max(busy, waiting) + _EXPOSED * min(busy, waiting)
+        if splits.fan_in == APART:
+            return total + streaming(splits.nbytes, arch) + sweep.fused.bias * _LAUNCH_LATENCY
         level = _LEVEL_LATENCY + (min(splits.fan_in, splits.leaves) + 1) * moving
-        return max(busy, waiting) + _EXPOSED * min(busy, waiting) + len(splits.levels) * level
+        return total + len(splits.levels) * level
 
-    def best_splits(self, arch: Arch) -> Forest:
+    def best_splits(self, sweep: Sweep, folded: bool = True, apart: bool = True) -> Forest:
         """Splits leave half of the workspace and of the tickets to other uses."""
+        fan_ins = (4, 8, MOST_FAN_IN) * folded + (APART,) * (apart and sweep.kind == "wgrad")
         affordable = (
             splits
-            for splits in self._splits(arch)
-            if 2 * splits.nbytes <= arch.max_workspace
+            for splits in self._splits(sweep.arch, fan_ins)
+            if 2 * splits.nbytes <= sweep.arch.max_workspace
             and 2 * splits.tickets <= TICKET_COUNTERS.size
         )
-        return min(affordable, key=lambda splits: self.cycles(splits, arch))
+        return min(affordable, key=lambda splits: self.cycles(splits, sweep))
 
-    def _splits(self, arch: Arch) -> Iterator[Forest]:
+    def _splits(self, arch: Arch, fan_ins: tuple[int, ...]) -> Iterator[Forest]:
         """Those that fill the SMs evenly, or a tree's levels."""
         yield Forest()
         even = {blocks * arch.sms // max(self.tiles, 1) for blocks in (1, 2, 3, 4, 6, 8)}
         for leaves in sorted(even | {2, 3, 4, 8, 16, 64, 256}):
             if 1 < leaves <= min(self.steps, MAX_GRID[1]):
-                for fan_in in (4, 8, MOST_FAN_IN):
+                for fan_in in fan_ins:
                     yield Forest(self.tiles, leaves, self.tile_bytes, fan_in)

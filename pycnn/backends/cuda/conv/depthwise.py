@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from pycnn.backends.cuda.conv import cost
 from pycnn.backends.cuda.conv.fold import Forest
-from pycnn.backends.cuda.conv.sweep import Box, Offer, Sweep, offer
+from pycnn.backends.cuda.conv.offer import Offer, offer
+from pycnn.backends.cuda.conv.sweep import Box, Sweep
 from pycnn.backends.plan import ceil_div
 
 _STRIP = 4
@@ -50,7 +51,7 @@ def _image(sweep: Sweep) -> Offer:
     args = (sweep.arguments(Forest(), statistics, range(sweep.pixels)),)
     constants = (*sweep.constants(), tile)
     launch = sweep.launch("depthwise:conv_depthwise", constants, args, (tiles,), _THREADS, shared)
-    return offer(f"depthwise {pixels}x{channels}", [launch], Forest(), statistics)
+    return offer(sweep, f"depthwise {pixels}x{channels}", [launch], Forest(), statistics)
 
 
 def _wgrad(sweep: Sweep) -> Offer:
@@ -66,7 +67,7 @@ def _wgrad(sweep: Sweep) -> Offer:
     resident = sweep.arch.resident_blocks(_THREADS, 128, slices * tile_bytes)
     busy = 2 * _STRIP * (window.cols.taps * run + 20)
     work = cost.Work(tiles, steps, resident, busy, busy + cost.LOAD_LATENCY, tile_bytes)
-    splits = work.best_splits(sweep.arch)
+    splits = work.best_splits(sweep, apart=False)
     launch = sweep.launch(
         "depthwise:conv_depthwise_wgrad",
         (*sweep.constants(), tile, splits.fan_in),
@@ -75,7 +76,7 @@ def _wgrad(sweep: Sweep) -> Offer:
         _THREADS,
         slices * tile_bytes,
     )
-    return offer(f"depthwise {channels}", [launch], splits, Forest())
+    return offer(sweep, f"depthwise {channels}", [launch], splits, Forest())
 
 
 def _channels(sweep: Sweep, run: int) -> int:

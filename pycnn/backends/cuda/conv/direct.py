@@ -7,7 +7,8 @@ from typing import NamedTuple
 from pycnn.backends.cuda.arch import SHARED_WITHOUT_OPT_IN
 from pycnn.backends.cuda.conv import cost
 from pycnn.backends.cuda.conv.fold import Forest
-from pycnn.backends.cuda.conv.sweep import Box, Offer, Sweep, Walk, offer, power_of_two
+from pycnn.backends.cuda.conv.offer import Offer, offer
+from pycnn.backends.cuda.conv.sweep import Box, Sweep, Walk, power_of_two
 from pycnn.backends.plan import ceil_div
 
 _FILTER_RUN = 4
@@ -47,13 +48,13 @@ def offers(sweep: Sweep) -> Iterator[Offer]:
         resident = sweep.arch.resident_blocks(tile.threads, 128, shared)
         tile_bytes = tile.filters * tile.columns * sweep.sum_bytes
         work = cost.Work(tiles, boxes, resident, busy, busy + 4 * cost.LOAD_LATENCY, tile_bytes)
-        splits = work.best_splits(sweep.arch)
+        splits = work.best_splits(sweep, apart=False)
         kernel, constants = "direct:conv_direct_wgrad", (*constants, splits.fan_in)
     else:
         kernel, tiles, splits = "direct:conv_direct", boxes * filter_tiles, Forest()
     args = (sweep.arguments(splits, statistics, range(sweep.pixels)),)
     launch = sweep.launch(kernel, constants, args, (tiles, splits.leaves), tile.threads, shared)
-    yield offer(f"direct {sweep.box}x{tile.filters}", [launch], splits, statistics)
+    yield offer(sweep, f"direct {sweep.box}x{tile.filters}", [launch], splits, statistics)
 
 
 def _box(sweep: Sweep) -> Box:

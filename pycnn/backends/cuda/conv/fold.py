@@ -8,6 +8,8 @@ from pycnn.dtypes import uint8
 from pycnn.problems import Operand
 
 MOST_FAN_IN = 16
+# In place of a fan-in: each split of wgrad stores a copy of dw, and another kernel adds them up.
+APART = 0
 
 
 class Forest(NamedTuple):
@@ -27,7 +29,7 @@ class Forest(NamedTuple):
     def levels(self) -> list[int]:
         """The number of nodes at each height above the leaves."""
         counts = [self.leaves]
-        while counts[-1] > 1:
+        while self.fan_in != APART and counts[-1] > 1:
             counts.append(ceil_div(counts[-1], self.fan_in))
         return counts[1:]
 
@@ -37,12 +39,13 @@ class Forest(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return self.trees * self.leaves * self.leaf_bytes if self.leaves > 1 else 0
+        slots = self.leaves + sum(self.levels) if self.leaves > 1 else 0
+        return self.trees * slots * self.leaf_bytes
 
     def scratch(self, name: str) -> tuple[Operand, ...]:
-        return (Operand(name, (self.nbytes,), uint8),) if self.nbytes else ()
+        return (Operand(name, (self.nbytes,), uint8),) if self.levels else ()
 
     def argument(self, name: str, first_ticket: int = 0) -> tuple[Any, ...]:
-        if not self.nbytes:
+        if not self.levels:
             return None, None, 1, 0
         return Pointer(name), TICKETS._replace(offset=first_ticket), self.leaves, sum(self.levels)

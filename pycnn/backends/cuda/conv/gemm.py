@@ -1,10 +1,13 @@
 """Plans that multiply matrices: `implicit` gathers its patches as it goes, `im2col` beforehand."""
 
 from collections.abc import Iterator
+from heapq import nsmallest
+from operator import itemgetter
 
 from pycnn.backends.cuda.arch import MIB
 from pycnn.backends.cuda.conv.fold import Forest
-from pycnn.backends.cuda.conv.sweep import Offer, Sweep, offer
+from pycnn.backends.cuda.conv.offer import Offer, offer
+from pycnn.backends.cuda.conv.sweep import Sweep
 from pycnn.backends.cuda.conv.tiles import Tiling, tilings
 from pycnn.backends.cuda.launch import Launch
 from pycnn.backends.plan import ALIGNMENT, Pointer, ceil_div, round_up
@@ -13,39 +16,51 @@ from pycnn.problems import Operand
 # Enough to keep any card busy between launches.
 _MOST_COLUMN_BYTES = 256 * MIB
 _IM2COL_THREADS = 256
+# A plan may list thousands of launches, so only the likeliest are written out.
+_IM2COL_PLANS = 4
 
 
 def implicit(sweep: Sweep) -> Iterator[Offer]:
     for tiling in tilings(sweep, unrolled=False):
         work = tiling.work(sweep.pixels)
-        splits, statistics = work.best_splits(sweep.arch), _statistics(tiling)
+        splits, statistics = work.best_splits(sweep), _statistics(tiling)
         launch = _multiply(tiling, splits, range(sweep.pixels), None)
-        cycles = work.cycles(splits, sweep.arch)
-        yield offer(f"implicit {tiling.tile}", [launch], splits, statistics, cycles)
+        cycles = work.cycles(splits, sweep)
+        yield offer(sweep, f"implicit {tiling.tile}", [launch], splits, statistics, cycles)
 
 
 def im2col(sweep: Sweep) -> Iterator[Offer]:
     """Takes the pixels in chunks whose patches fit in the workspace."""
-    dtype, arch = sweep.problem.dtype, sweep.arch
-    pitch = round_up(sweep.window, 16 // dtype.itemsize)
+    rated = []
     for tiling in tilings(sweep, unrolled=True):
-        statistics = _statistics(tiling)
-        # The splits may take the other half.
-        room = min(_MOST_COLUMN_BYTES, arch.max_workspace // 2 - statistics.nbytes - 3 * ALIGNMENT)
-        unit = tiling.tile.depth if sweep.kind == "wgrad" else tiling.tile.rows
-        chunk = max(room // (sweep.parts * pitch * dtype.itemsize * unit), 1) * unit
-        chunks = [range(sweep.pixels)[at : at + chunk] for at in range(0, sweep.pixels or 1, chunk)]
-        columns = Operand("columns", (sweep.parts, len(chunks[0]), pitch), dtype)
-        work = tiling.work(len(chunks[0]))
-        splits = work.best_splits(arch)
+        if chunk := _chunk(tiling):
+            work = tiling.work(min(chunk, sweep.pixels))
+            splits = work.best_splits(sweep)
+            cycles = ceil_div(sweep.pixels, chunk) * work.cycles(splits, sweep)
+            rated.append((cycles, tiling, chunk, splits))
+    for cycles, tiling, chunk, splits in nsmallest(_IM2COL_PLANS, rated, key=itemgetter(0)):
+        shape = sweep.parts, min(chunk, sweep.pixels), _pitch(sweep)
+        columns = Operand("columns", shape, sweep.problem.dtype)
         launches = []
-        for pixels in chunks:
-            launches += [
-                _unroll(sweep, pixels, columns),
-                _multiply(tiling, splits, pixels, columns),
-            ]
-        cycles = len(chunks) * work.cycles(splits, arch)
-        yield offer(f"im2col {tiling.tile}", launches, splits, statistics, cycles, (columns,))
+        for first in range(0, sweep.pixels or 1, chunk):  # an empty batch still has gradients
+            pixels = range(sweep.pixels)[first : first + chunk]
+            launches.append(_unroll(sweep, pixels, columns))
+            launches.append(_multiply(tiling, splits, pixels, columns))
+        name = f"im2col {tiling.tile}"
+        yield offer(sweep, name, launches, splits, _statistics(tiling), cycles, (columns,))
+
+
+def _pitch(sweep: Sweep) -> int:
+    return round_up(sweep.window, 16 // sweep.problem.dtype.itemsize)
+
+
+def _chunk(tiling: Tiling) -> int:
+    """The most pixels, in whole tiles, whose patches fit in the half that splits leave."""
+    sweep = tiling.sweep
+    room = sweep.arch.max_workspace // 2 - _statistics(tiling).nbytes - 3 * ALIGNMENT
+    unit = tiling.tile.depth if sweep.kind == "wgrad" else tiling.tile.rows
+    unit_bytes = unit * sweep.parts * _pitch(sweep) * sweep.problem.dtype.itemsize
+    return max(0, min(room // unit_bytes, ceil_div(_MOST_COLUMN_BYTES, unit_bytes))) * unit
 
 
 def _statistics(tiling: Tiling) -> Forest:
@@ -68,7 +83,12 @@ def _multiply(tiling: Tiling, splits: Forest, pixels: range, columns: Operand | 
     tiles, _ = tiling.counts(len(pixels))
     return sweep.launch(
         "implicit:conv_gemm",
-        (*sweep.constants(columns.size if columns else 0), tile, splits.fan_in, tiling.unrolled),
+        (
+            *sweep.constants(splits.nbytes, columns.size if columns else 0),
+            tile,
+            splits.fan_in,
+            tiling.unrolled,
+        ),
         (sweep.arguments(splits, _statistics(tiling), pixels), columns and Pointer(columns.name)),
         (tiles, splits.leaves),
         tile.threads,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 from pycnn.backends.cuda.arch import Arch
 from pycnn.backends.cuda.conv.fold import Forest
-from pycnn.backends.cuda.launch import TICKET_COUNTERS, Launch, Plan
+from pycnn.backends.cuda.launch import Launch
 from pycnn.backends.plan import Pointer, ceil_div, pointer_to
 from pycnn.dtypes import accumulator
 from pycnn.problems import (
@@ -19,7 +19,6 @@ from pycnn.problems import (
     ConvWgrad,
     Dropout,
     Epilogue,
-    Operand,
     Window,
 )
 
@@ -81,15 +80,6 @@ class Walk(NamedTuple):
         common = gcd(axis.stride, axis.dilation)
         taps = ceil_div(axis.taps, axis.stride // common)
         return cls(axis.stride, ceil_div(axis.size, axis.stride), taps, 1, axis.dilation // common)
-
-
-class Offer(NamedTuple):
-    plan: Plan
-    tickets: int
-    cycles: float  # an estimate, good only for ranking the plans of one family
-
-    def fits(self, arch: Arch) -> bool:
-        return self.tickets <= TICKET_COUNTERS.size and self.plan.workspace <= arch.max_workspace
 
 
 @dataclass(frozen=True)
@@ -159,6 +149,12 @@ class Sweep:
     def sum_bytes(self) -> int:
         return accumulator(self.problem.dtype).itemsize
 
+    def mean_steps(self, most: int) -> int:
+        """The steps of an average phase, given those of the one with most taps."""
+        return ceil_div(
+            most * self.shape.window.taps, self.phases * prod(walk.taps for walk in self.walks)
+        )
+
     def run(self, channels: int) -> int:
         """How many of so many channels one access can take."""
         return gcd(channels, 16 // self.problem.dtype.itemsize)
@@ -220,19 +216,6 @@ class Sweep:
         """`kernel` is "file:function"."""
         file, name = kernel.split(":")
         return Launch(name, args, f"conv/{file}.cu", constants, grid, (threads,), shared, True)
-
-
-def offer(
-    name: str,
-    launches: list[Launch],
-    splits: Forest,
-    statistics: Forest,
-    cycles: float = 0,
-    scratch: tuple[Operand, ...] = (),
-) -> Offer:
-    title = f"{name} split {splits.leaves}" if splits.leaves > 1 else name
-    scratch += splits.scratch("splits") + statistics.scratch("statistics")
-    return Offer(Plan(title, tuple(launches), scratch), splits.tickets + statistics.tickets, cycles)
 
 
 def _fused(problem: ConvPass) -> Epilogue:

@@ -21,6 +21,7 @@ class Tile(NamedTuple):
     slices: int
     stages: int
     tensor_cores: bool = True
+    resident: int = 1
 
     @property
     def threads(self) -> int:
@@ -52,6 +53,7 @@ TILES = (
     Tile(64, 128, 64, 2, 4, 1, 3),
     Tile(64, 64, 64, 2, 2, 2, 4),
     # Few filters or channels under many pixels.
+    Tile(128, 64, 32, 2, 2, 1, 4),
     Tile(128, 32, 32, 4, 1, 1, 4),
     Tile(128, 16, 32, 4, 1, 1, 4),
     Tile(32, 128, 64, 1, 4, 2, 3),
@@ -64,7 +66,7 @@ TILES = (
 )
 
 _LEAST_EXTENT = 32
-_MOST_REGISTERS = 255
+_MOST_REGISTERS, _SPARE_REGISTERS = 255, 24
 # Longer unrolled steps take long to compile and gain nothing.
 _MOST_FMAS_PER_STEP = 1024
 # Multiply-adds per cycle of an SM, for 16-bit operands on tensor cores and for float32 without.
@@ -86,10 +88,15 @@ class Feed(NamedTuple):
         return self.chunks * (self.runs * (10 + 20 * self.pooled) + self.decoding)
 
     @property
-    def registers(self) -> float:
-        """For the chunks' places, and for their contents on the way."""
-        held = 0 if self.asynchronous else max(4, self.runs) + self.pooled * (self.runs + 2)
-        return max(self.chunks, 1) * (3 + held) + 3 * (self.runs - 1)
+    def held(self) -> float:
+        """Registers for the chunks on their way."""
+        each = max(4, self.runs) + self.pooled * (self.runs + 2)
+        return 0 if self.asynchronous else max(self.chunks, 1) * each
+
+    @property
+    def places(self) -> float:
+        """Registers for their lines and spots."""
+        return 3 * (max(self.chunks, 1) + self.runs - 1)
 
 
 @dataclass(frozen=True)
@@ -149,7 +156,14 @@ class Tiling:
         rows, cols, _ = self.tile.warp_shape
         slab = (rows + cols) // 4 if self.tile.tensor_cores else rows // 2 + cols // 4
         words = (rows * cols // WARP + 2 * slab) * self.sweep.sum_bytes // 4
-        return words + int(sum(feed.registers for feed in self.feeds)) + 24
+        held, places = (sum(feed.held for feed in self.feeds), sum(f.places for f in self.feeds))
+        if self.sweep.kind != "wgrad" and self.sweep.window <= self.tile.depth:
+            return int(max(words, held)) + _SPARE_REGISTERS  # a single step loads, then multiplies
+        return int(words + held + places) + _SPARE_REGISTERS
+
+    @property
+    def resident(self) -> int:
+        return self.sweep.arch.resident_blocks(self.tile.threads, self.registers, self.shared)
 
     @property
     def fits(self) -> bool:
@@ -181,9 +195,9 @@ class Tiling:
             latency = max(busy + instructions, cost.LOAD_LATENCY / (tile.stages - 1))
         else:
             latency = busy + cost.LOAD_LATENCY
-        resident = sweep.arch.resident_blocks(tile.threads, self.registers, self.shared)
         tile_bytes = tile.rows * tile.cols * sweep.sum_bytes
-        return cost.Work(*self.counts(pixels), resident, busy, latency, tile_bytes)
+        tiles, steps = self.counts(pixels)
+        return cost.Work(tiles, sweep.mean_steps(steps), self.resident, busy, latency, tile_bytes)
 
 
 def extents(sweep: Sweep, pixels: int) -> tuple[int, int, int]:
@@ -195,23 +209,22 @@ def extents(sweep: Sweep, pixels: int) -> tuple[int, int, int]:
 
 def tilings(sweep: Sweep, unrolled: bool) -> Iterator[Tiling]:
     """The tiles that fit the card and are not mostly empty, each adapted to the pass."""
-    rows, cols, _ = extents(sweep, sweep.pixels)
+    rows, cols = (max(2 * extent - 1, _LEAST_EXTENT) for extent in extents(sweep, sweep.pixels)[:2])
     for tile in TILES:
-        if tile.rows > max(2 * rows - 1, _LEAST_EXTENT) or tile.cols > max(
-            2 * cols - 1, _LEAST_EXTENT
-        ):
+        if tile.rows > rows or tile.cols > cols:
             continue
-        tile = _adapted(tile, sweep)
+        # The depth of wgrad grows with the batch, on which kernels do not depend.
+        tile = adapted(tile, sweep, None if sweep.kind == "wgrad" else sweep.window)
         for stages in range(tile.stages, 1, -1):
             tiling = Tiling(sweep, tile._replace(stages=stages), unrolled)
             # Further stages help only copies that run on by themselves.
             if tiling.fits and (stages == 2 or any(feed.asynchronous for feed in tiling.feeds)):
-                yield tiling
+                yield Tiling(sweep, tiling.tile._replace(resident=tiling.resident), unrolled)
                 break
 
 
-def _adapted(tile: Tile, sweep: Sweep) -> Tile:
-    """With the depth that suits the arithmetic, and no deeper than a short window."""
+def adapted(tile: Tile, sweep: Sweep, terms: int | None) -> Tile:
+    """With the depth that suits the arithmetic, and no deeper than a sum of so many terms."""
     problem = sweep.problem
     tensor_cores = sweep.arch.capability >= 80 and (problem.tf32 or problem.dtype in HALVES)
     depth, least = tile.depth, 32 // problem.dtype.itemsize
@@ -220,9 +233,9 @@ def _adapted(tile: Tile, sweep: Sweep) -> Tile:
     if not tensor_cores:
         depth = min(depth, _MOST_FMAS_PER_STEP * tile.threads // (tile.rows * tile.cols))
     stages = tile.stages
-    if sweep.kind != "wgrad":  # whose depth grows with the batch, which kernels do not depend on
-        depth = min(depth, power_of_two(sweep.window))
-        stages = min(stages, ceil_div(sweep.window, depth) + 1)
+    if terms:
+        depth = min(depth, power_of_two(terms))
+        stages = min(stages, ceil_div(terms, depth) + 1)
     depth = max(depth, least)
     slices = min(tile.slices, depth // least)
     return tile._replace(depth=depth, slices=slices, stages=stages, tensor_cores=tensor_cores)

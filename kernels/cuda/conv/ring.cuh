@@ -1,0 +1,68 @@
+// A ring of stages in shared memory, which the copy engine fills and consumer warps drain.
+#pragma once
+
+#include "../ptx.cuh"
+
+// Waits for a phase, but not for ever: a fault ends the kernel with an error, not a hung card.
+PYCNN_INLINE void await_phase(Mbarrier& barrier, int parity) {
+  constexpr unsigned long long kMostNanoseconds = 10'000'000'000;
+  if (mbarrier_try_wait(barrier, parity)) return;
+  const unsigned long long start = globaltimer();
+  while (!mbarrier_try_wait(barrier, parity)) {
+    if (globaltimer() - start > kMostNanoseconds) __trap();
+  }
+}
+
+// Each thread has its own copy, which follows the stages round from tile to tile.
+template <int kStages, int kStageBytes>
+class Ring {
+ public:
+  struct Barriers {
+    Mbarrier full[kStages], empty[kStages];
+  };
+
+  // The whole block must call it.
+  PYCNN_INLINE Ring(char* stages, Barriers& barriers, int consumer_warps)
+      : stages(stages), barriers(barriers) {
+    if (threadIdx.x == 0) {
+      for (int i = 0; i < kStages; ++i) {
+        mbarrier_init(barriers.full[i], 1);
+        mbarrier_init(barriers.empty[i], consumer_warps);
+      }
+      fence_mbarrier_init();
+    }
+    __syncthreads();
+  }
+
+  // For the producer: `copy(stage, barrier)` must start copies of the whole stage.
+  template <class Copy>
+  PYCNN_INLINE void fill(Copy copy) {
+    await_phase(barriers.empty[stage], parity ^ 1);  // passes at once on the first round
+    mbarrier_arrive_expect_tx(barriers.full[stage], kStageBytes);
+    copy(stages + stage * kStageBytes, barriers.full[stage]);
+    advance();
+  }
+
+  // For consumers: the next stage, once it has landed.
+  PYCNN_INLINE const char* take() {
+    await_phase(barriers.full[stage], parity);
+    const char* taken = stages + stage * kStageBytes;
+    advance();
+    return taken;
+  }
+
+  // Hands back the stage that this warp took `age` takes ago, the latest being 1.
+  PYCNN_INLINE void release(int age) {
+    const int old = stage < age ? stage - age + kStages : stage - age;
+    if (threadIdx.x % kWarp == 0) mbarrier_arrive(barriers.empty[old]);
+  }
+
+ private:
+  char* stages;
+  Barriers& barriers;
+  int stage = 0, parity = 0;
+
+  PYCNN_INLINE void advance() {
+    if (++stage == kStages) stage = 0, parity ^= 1;
+  }
+};

@@ -1,0 +1,82 @@
+"""Plans for kernels/cuda/conv/thin_dgrad.cu."""
+
+from collections.abc import Iterator
+from math import prod
+from typing import NamedTuple
+
+from pycnn.backends.cuda.conv import cost
+from pycnn.backends.cuda.conv.fold import Forest
+from pycnn.backends.cuda.conv.offer import Offer, offer
+from pycnn.backends.cuda.conv.sweep import Sweep
+from pycnn.backends.cuda.conv.tiles import Tile, adapted
+from pycnn.backends.plan import ceil_div
+from pycnn.problems import Axis
+
+_MOST_CHANNELS = 4
+# Rows hold taps, and columns the pixels of dy.
+_TILES = (Tile(32, 256, 32, 1, 8, 1, 3), Tile(64, 256, 32, 1, 8, 1, 3))
+# Of dx in a region, whose sums stay in registers.
+_MOST_SIDE = 48
+
+
+class Region(NamedTuple):
+    rows: int
+    cols: int
+    reader_rows: int
+    reader_cols: int
+
+
+def offers(sweep: Sweep) -> Iterator[Offer]:
+    """For an input gradient of few channels, several taps and no gate."""
+    shape = sweep.shape
+    if sweep.kind != "dgrad" or sweep.fused.activation or shape.groups > 1:
+        return
+    if shape.c > _MOST_CHANNELS or shape.window.taps == 1 or sweep.sum_bytes > 4:
+        return
+    for tile in _TILES:
+        region = _region(sweep, tile.cols)
+        fits = shape.window.cols.taps * shape.c <= tile.rows
+        if region and fits and tile.rows < max(2 * shape.window.taps * shape.c, 64):
+            yield _offer(sweep, adapted(tile, sweep, shape.k), region)
+
+
+def _offer(sweep: Sweep, tile: Tile, region: Region) -> Offer:
+    shape, staged = sweep.shape, tile.rows * tile.cols * sweep.sum_bytes
+    stage_bytes = (tile.rows + tile.cols) * tile.depth * sweep.problem.dtype.itemsize
+    shared, blocks = max(tile.stages * stage_bytes, staged), shape.n * _count(sweep, region)
+    rounds = ceil_div(shape.window.rows.taps, tile.rows // (shape.window.cols.taps * shape.c))
+    steps = ceil_div(shape.k, tile.depth)
+    busy = (4 * steps * stage_bytes + 3 * staged) / cost.SHARED_BYTES_PER_CYCLE
+    resident = sweep.arch.resident_blocks(tile.threads, 3 * tile.rows + 32, shared)
+    work = cost.Work(blocks, rounds, resident, busy, busy + steps * cost.LOAD_LATENCY, 0)
+    launch = sweep.launch(
+        "thin_dgrad:conv_thin_dgrad",
+        (*sweep.constants(), tile, region),
+        (sweep.arguments(Forest(), Forest(), range(sweep.pixels)),),
+        (blocks,),
+        tile.threads,
+        shared,
+    )
+    cycles = work.cycles(Forest(), sweep)
+    return offer(sweep, f"thin {tile}", [launch], Forest(), Forest(), cycles)
+
+
+def _count(sweep: Sweep, region: Region) -> int:
+    return prod(map(ceil_div, sweep.shape.window.image, region))
+
+
+def _region(sweep: Sweep, readers: int) -> Region | None:
+    """The one of which an image needs fewest, and then the widest; if any has so few readers."""
+    rows, cols = sweep.shape.window
+    regions = (
+        Region(_covered(rows, readers // across), _covered(cols, across), readers // across, across)
+        for across in range(1, min(readers, cols.out) + 1)
+    )
+    possible = (region for region in regions if min(region) > 0)
+    return min(possible, key=lambda region: (_count(sweep, region), -region.cols), default=None)
+
+
+def _covered(axis: Axis, readers: int) -> int:
+    """How many adjacent inputs, wherever they start, are read by at most so many outputs."""
+    length = axis.size if readers >= axis.out else readers * axis.stride - axis.span + 1
+    return min(length, axis.size, _MOST_SIDE)
