@@ -115,23 +115,38 @@ struct Team {
   }
 
   // Reduces over the splits as well. True in the one thread that then holds a line's whole result.
-  // `partials` has room for a V for each line and split, and `tickets` a counter for each
-  // blockIdx.x.
+  // `tickets` has a counter for each blockIdx.x, and `partials` is (blockIdx.x, round, word,
+  // thread): one SM reads all the splits, so its threads must read adjacent words.
   template <class V, class Combine = Sum>
   PYCNN_INLINE bool gather(V& value, const V& identity, void* partials, int* tickets,
                            Combine combine = {}) const {
-    const int splits = gridDim.y;
-    V* own = static_cast<V*>(partials) + line * splits;
+    constexpr int kWords = sizeof(V) / 4;
+    constexpr int kAtOnce = kWords > 16 ? 1 : 2;  // more would cost the main loop its occupancy
+    using Words = Vec<unsigned, kWords>;
+    const int splits = gridDim.y, team_bits = __popc(size_ - 1);
+    const int rounds = (splits + size_ - 1) >> team_bits;
+    auto* posted = static_cast<unsigned (*)[kWords][kBlock]>(partials) + blockIdx.x * rounds;
 #pragma unroll 1
     for (bool whole = splits == 1;; whole = true) {
       value = reduce(value, combine);
       if (whole) return leads();
-      if (leads()) own[blockIdx.y] = value;
+      if (leads()) {
+        const int reader = threadIdx.x + (blockIdx.y & (size_ - 1)) * low_bit_;
+        const auto words = bit_cast<Words>(value);
+#pragma unroll
+        for (int i = 0; i < kWords; ++i) posted[blockIdx.y >> team_bits][i][reader] = words[i];
+      }
       if (!last_block_done(tickets + blockIdx.x, splits)) return false;
       value = identity;
-#pragma unroll 1
-      for (int split = member; real && split < splits; split += size_)
-        value = combine(value, own[split]);
+      in_batches<kAtOnce>(
+          member, size_, real ? splits : 0,
+          [&](int, int round) {
+            Words words;
+#pragma unroll
+            for (int i = 0; i < kWords; ++i) words[i] = posted[round][i][threadIdx.x];
+            return words;
+          },
+          [&](const Words& words, int, int) { value = combine(value, bit_cast<V>(words)); });
     }
   }
 

@@ -1,5 +1,7 @@
 """What can be counted of the memory-bound kernels' speed. None of this is a timing."""
 
+from math import prod
+
 import pytest
 from kernel_cases import pool, transpose
 
@@ -76,3 +78,21 @@ def test_each_byte_moves_once_and_in_whole_packs(case, dtype):
     # The slack is for masks, and for per-channel values, which every thread loads from cache.
     assert sum(counts.global_bytes_used for counts in kernels) <= 1.25 * least
     assert sum(counts.global_bytes_used for counts in packs) >= 0.85 * least
+
+
+def test_the_last_block_reads_the_partial_results_in_whole_sectors():
+    device, problem = get_device("sim:sm_90a"), Moments((9, 16, 16, 64), bfloat16)
+    with device.counting() as activity:
+        verify(device, problem)
+    ((launch, counts),) = activity.kernels
+    partials = counts.opcode("ld.global").where(lambda row: ".v4." not in row.instruction.opcode)
+    assert launch.grid[1] > 1 and partials.global_bytes_used > 0
+    assert partials.sector_efficiency == 1
+
+
+@pytest.mark.parametrize("case", ["sum", "moments", "batch_norm_grad"])
+def test_a_split_reduction_is_one_wave_of_blocks(case):
+    launch = ops.plan(problems(8192, bfloat16)[case], H100).launches[0]
+    compiled = compiler.compile_kernel(launch.unit, H100.name, cubin=True)
+    resident = H100.resident_blocks(*launch.block, compiled.registers, compiled.static_shared)
+    assert H100.sms < prod(launch.grid) <= resident * H100.sms

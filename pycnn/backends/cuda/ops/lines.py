@@ -1,5 +1,6 @@
 """How threads share the lines of an (outer, length, inner) array; see kernels/cuda/lines.cuh."""
 
+from math import isqrt
 from typing import Any, NamedTuple, Self
 
 from pycnn.backends.cuda.arch import KIB, MAX_THREADS, Arch
@@ -11,7 +12,7 @@ from pycnn.problems import Operand
 
 BATCH = 4  # the loads that a thread has in flight at once
 _CACHE_LINE = 128
-# Enough to fill the memory pipeline. More would only lengthen the last block's sum of partials.
+# Enough to fill the memory pipeline from one input. More would only add partial results.
 _BLOCKS_PER_SM = 4
 # The most that reductions across warps take, beside the held packs.
 _STATIC_SHARED = 8 * KIB
@@ -59,11 +60,14 @@ class Lines(NamedTuple):
         args: tuple[Any, ...],
         state_bytes: int,
         arch: Arch,
+        inputs: int = 1,
     ) -> Plan:
         """A kernel that ends in `gather`, with its lines split until the GPU is full."""
-        wanted = _BLOCKS_PER_SM * arch.sms // max(1, self.blocks)
-        splits = max(1, min(wanted, self.length // (2 * BATCH * self.team)))
-        partials = Operand("partials", (self.count, splits, state_bytes), uint8, "update")
+        wanted = _BLOCKS_PER_SM // inputs * arch.sms // max(1, self.blocks)
+        # Past the square root, joining the splits takes the last block longer than they save.
+        splits = max(1, min(wanted, self.length // (2 * BATCH * self.team), isqrt(self.length)))
+        shape = self.blocks, ceil_div(splits, self.team), state_bytes, BLOCK
+        partials = Operand("partials", shape, uint8, "update")
         joining = (Pointer(partials.name), TICKETS) if splits > 1 else (None, None)
         only = launch(kernel, constants, (self.argument, *args, *joining), (self.blocks, splits))
         return in_turn(only, scratch=(partials,) if splits > 1 else ())

@@ -87,7 +87,9 @@ def _batch_norm_grad(problem: BatchNormGrad, arch: Arch) -> Plan:
     sweep = _sweep(problem, problem.rows, 1, arch)
     args = (sweep, inputs, _statistics(problem), *pointers("dgamma", "dbeta"))
     state_bytes = 2 * lines.width * accumulator(problem.dtype).itemsize
-    sums = lines.reduction("batch_norm:normalise_backward_sums", constants, args, state_bytes, arch)
+    sums = lines.reduction(
+        "batch_norm:normalise_backward_sums", constants, args, state_bytes, arch, inputs=2
+    )
     rest = _swept(
         "batch_norm:normalise_backward", constants, (*args, problem.frozen, Pointer("dx"))
     )
