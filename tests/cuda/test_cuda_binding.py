@@ -34,6 +34,11 @@ template <class T> __global__ void hoists(const T* __restrict__ x, T* __restrict
   wait_for_earlier_kernels();
   *y = *x;
 }
+template <class T> __global__ void hurries(const T* x, T* y) {
+  const T early = *x;
+  wait_for_earlier_kernels();
+  *y = early;
+}
 template <class T> __global__ void hoards(T* ticket) { atomicAdd(ticket, 1); }
 """
 BUFFERS = Operand("x0", (64,), bfloat16), Operand("y", (64,), float64, "write")
@@ -81,8 +86,9 @@ REFUSED = {
     r"the grid \(-1,\)": replace(GOOD, grid=(-1,)),
     "over its bound of 64": replace(GOOD, block=(32, 3)),
     "232449 bytes of shared memory": replace(GOOD, shared=227 * 1024 - 4095),
-    "must call wait_for_earlier_kernels": replace(GOOD, overlap=True),
+    "must open with wait_for_earlier_kernels": replace(GOOD, overlap=True),
     "no __restrict__": Launch("hoists", (Y, Y), "probe.cu", (float64,), (1,), (1,), overlap=True),
+    "must open with": Launch("hurries", (Y, Y), "probe.cu", (float64,), (1,), (1,), overlap=True),
     "hidden padding": taking(("Padded",), (1,)),
     "more than 4096 bytes": taking(("Large",) * 9, *[(0,) * 64] * 9),
     "is not a tensor map parameter": taking(("int",), MAP),

@@ -90,7 +90,7 @@ class Binding:
         )
         _require(
             signature.waits or not self.overlap,
-            "to overlap, it must call wait_for_earlier_kernels and use no __restrict__ pointer",
+            "to overlap, it must open with wait_for_earlier_kernels and use no __restrict__",
         )
         sizes = tuple(kind.itemsize for kind, _ in _members(signature.parameters))
         _require(sizes == signature.sizes, "a struct among its parameters has hidden padding")

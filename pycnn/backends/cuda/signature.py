@@ -11,6 +11,9 @@ import numpy as np
 from pycnn.backends.cuda.arch import MAX_THREADS
 from pycnn.dtypes import DType, bfloat16
 
+# An instruction that may touch global memory, if need be through a generic address.
+_GLOBAL_ACCESS = re.compile(r"\s(?:(?:ld|st|atom|red)\.(?!param|shared|local)|cp\.|call\b)")
+
 
 class Signature(NamedTuple):
     # A struct with one field for each parameter. A pointer is a uint64 whose metadata holds
@@ -18,7 +21,7 @@ class Signature(NamedTuple):
     parameters: DType
     sizes: tuple[int, ...]  # of the parameters, according to the PTX
     max_threads: int  # from __launch_bounds__
-    waits: bool  # it can overlap its predecessor: it waits, and no load of it may be hoisted
+    waits: bool  # it can overlap its predecessor: it waits first, and no load may be hoisted
 
 
 def _types(tokens: Iterator[str]) -> Iterator[DType]:
@@ -55,5 +58,10 @@ def read_signature(ptx: str) -> Signature:
         _struct(iter(re.findall(r"[{}*&v]|\w\d", text.decode()))),
         tuple(int(bits) // 8 * int(count or 1) for bits, count in declared),
         prod(_numbers(r"\.maxntid ([\d, ]+)", ptx) or [MAX_THREADS]),
-        "griddepcontrol.wait" in ptx and "ld.global.nc" not in ptx,
+        _waits_first(ptx),
     )
+
+
+def _waits_first(ptx: str) -> bool:
+    before, wait, _ = ptx.partition(".entry ")[2].partition("griddepcontrol.wait")
+    return bool(wait) and not _GLOBAL_ACCESS.search(before) and "ld.global.nc" not in ptx
