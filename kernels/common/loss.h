@@ -1,6 +1,13 @@
 // Softmax's gradient and cross-entropy, for one class of a row or a vector of them.
 #pragma once
 
+// The logarithm of a row's sum of exp(x - peak), from the terms below the peak and the number of
+// values at it. Adding the peak's own 1 first would round away the loss of a near-certain class.
+template <class V>
+PYCNN_INLINE V log_of_sum(V below, V peaks) {
+  return log1p(below + (peaks - V(1)));
+}
+
 // dx = softmax_grad(dy, y, the row's sum of softmax_grad_term(dy, y)).
 template <class V>
 PYCNN_INLINE V softmax_grad_term(bool log, V dy, V y) {

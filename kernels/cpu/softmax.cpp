@@ -10,16 +10,23 @@ namespace {
 template <class Line>
 PYCNN_INLINE void softmax_line(Line line, const Real* x, Real* y, bool logarithm) {
   const Vec peak = line.peak(x);  // a NaN reaches the total anyway
-  const Vec total = line.sum([=](Lanes lanes, Index i) {
-    const Vec power = exp(lanes.load(x + i) - peak);
-    if (!logarithm) lanes.store(y + i, power);
+  const auto shifted = [=](Lanes lanes, Index i) { return lanes.load(x + i) - peak; };
+  if (logarithm) {
+    const Vec below = line.sum([=](Lanes lanes, Index i) {
+      return select(shifted(lanes, i) == Vec(0), Vec(0), exp(shifted(lanes, i)));
+    });
+    const Vec peaks =
+        line.sum([=](Lanes lanes, Index i) { return op::eq(shifted(lanes, i), Vec(0)); });
+    const Vec offset = log_of_sum(below, peaks);
+    line.for_each([&](Lanes lanes, Index i) { lanes.store(y + i, shifted(lanes, i) - offset); });
+    return;
+  }
+  const Vec scale = Vec(1) / line.sum([=](Lanes lanes, Index i) {
+    const Vec power = exp(shifted(lanes, i));
+    lanes.store(y + i, power);
     return power;
   });
-  const Vec normaliser = logarithm ? log(total) : Vec(1) / total;
-  line.for_each([&](Lanes lanes, Index i) {
-    lanes.store(y + i,
-                logarithm ? lanes.load(x + i) - peak - normaliser : lanes.load(y + i) * normaliser);
-  });
+  line.for_each([&](Lanes lanes, Index i) { lanes.store(y + i, lanes.load(y + i) * scale); });
 }
 
 PYCNN_FLATTEN void softmax(Share share, const Real* x, Real* y, Extent extent, bool logarithm) {

@@ -38,17 +38,28 @@ PYCNN_INLINE V over_line(const Team& team, const V& lanes, Combine combine = {})
 
 template <class V>
 struct Normaliser {
-  V peak, sum;  // the maximum, and the sum of exp(x - peak)
+  V peak;
+  V term;  // the reciprocal of the sum of exp(x - peak), or else its logarithm
 };
 
 template <class T, class V, bool kRow, class Passes>
-PYCNN_INLINE Normaliser<V> normaliser(const Passes& passes) {
+PYCNN_INLINE Normaliser<V> normaliser(const Passes& passes, bool logarithm) {
   V peak(-infinity<Accumulator<T>>()), sum(0);
   passes.first([&](const auto& pack, const auto&) { peak = fmax(peak, pack.values()); });
   peak = over_line<kRow>(passes.team, peak, Larger{});
+  if (logarithm) {
+    V peaks(0);
+    passes.again([&](const auto& pack, const auto&) {
+      const V shifted = pack.values() - peak;
+      sum = sum + select(shifted == V(0), V(0), exp_for<T>(shifted));
+      peaks = peaks + select(shifted == V(0), V(1), V(0));
+    });
+    sum = over_line<kRow>(passes.team, sum);
+    return {peak, log_of_sum(sum, over_line<kRow>(passes.team, peaks))};
+  }
   passes.again(
       [&](const auto& pack, const auto&) { sum = sum + exp_for<T>(pack.values() - peak); });
-  return {peak, over_line<kRow>(passes.team, sum)};
+  return {peak, V(1) / over_line<kRow>(passes.team, sum)};
 }
 
 template <class T, int kWidth, bool kRow, bool kHeld, class Index>
@@ -61,11 +72,11 @@ __global__ __launch_bounds__(kMostThreads<kRow>) void softmax(Lines<Index> lines
   const auto passes = passes_over<kHeld>(
       team, [&](const auto& stop) { return Packed::load(x + stop.at * kWidth); });
 
-  const Normaliser<V> line = normaliser<T, V, kRow>(passes);
-  const V term = logarithm ? log(line.sum) : V(1) / line.sum;
+  const Normaliser<V> line = normaliser<T, V, kRow>(passes, logarithm);
   passes.again([&](const Packed& pack, const auto& stop) {
     const V shifted = pack.values() - line.peak;
-    Packed::of(logarithm ? shifted - term : exp_for<T>(shifted) * term).store(y + stop.at * kWidth);
+    Packed::of(logarithm ? shifted - line.term : exp_for<T>(shifted) * line.term)
+        .store(y + stop.at * kWidth);
   });
 }
 
@@ -183,11 +194,12 @@ __global__ __launch_bounds__(kWidestBlock) void cross_entropy(
                             [&](const V& share, const auto&) { total = total + share; });
   total = over_line<true>(team, total);
 
-  const Normaliser<V> row = normaliser<T, V, true>(passes);
-  const V log_sum = log(row.sum), scale(1 / divisor);
+  const Normaliser<V> row = normaliser<T, V, true>(passes, true);
+  const V scale(1 / divisor);
   V cost(0);
   passes.again([&](const Packed& pack, const auto& stop) {
-    const V log_probability = criterion.logits ? pack.values() - row.peak - log_sum : pack.values();
+    const V log_probability =
+        criterion.logits ? pack.values() - row.peak - row.term : pack.values();
     const V share = target(stop.position);
     cost = cost + cross_entropy_term(share, log_probability);
     const V own = cross_entropy_slope(criterion.logits, share, total, log_probability);

@@ -148,16 +148,6 @@ def check(case, op, device):
     return True
 
 
-def is_near_certain(case):
-    return "_small_lo" in case.name
-
-
 @pytest.mark.parametrize("op", OPS)
 def test_onnx_node_cases(op, device):
-    assert sum(check(case, op, device) for case in cases_of(op) if not is_near_certain(case))
-
-
-@pytest.mark.xfail(reason="log(1 + tiny) is rounded to the precision of 1, as in PyTorch")
-@pytest.mark.parametrize("op", ["LogSoftmax", "SoftmaxCrossEntropyLoss"])
-def test_onnx_cases_of_a_near_certain_class(op, device):
-    assert sum(check(case, op, device) for case in cases_of(op) if is_near_certain(case))
+    assert sum(check(case, op, device) for case in cases_of(op))
