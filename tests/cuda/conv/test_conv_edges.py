@@ -8,6 +8,7 @@ from conv_support import assert_exact, passes, simulator, small_integers
 
 from pycnn.backends.cuda import conv
 from pycnn.backends.cuda.arch import ARCHS, KIB
+from pycnn.backends.cuda.conv import cost
 from pycnn.bench.suites import SUITES, layer
 from pycnn.check import execute, sample, verify
 from pycnn.dtypes import bfloat16, float32
@@ -154,3 +155,11 @@ def test_what_cannot_be_planned_says_why(change, cap, reason):
     problem = replace(problem_of("implicit", "forward"), **change)
     with pytest.raises(ValueError, match=reason):
         conv.plans(problem, AMPERE._replace(max_workspace=cap))
+
+
+@pytest.mark.parametrize("algorithm", ["implicit", "im2col"])
+def test_splits_apart_add_up_weights_and_bias(sim, algorithm, monkeypatch):
+    monkeypatch.setattr(cost, "_LAUNCH_LATENCY", 0)  # or only a large layer would choose them
+    problem = ConvWgrad(layer(9, 8, 12, 12, 3, groups=2), bfloat16, algorithm, bias=True)
+    plans = conv.plans(problem, AMPERE._replace(max_workspace=200 * KIB))
+    assert_exact(sim, problem, next(plan for plan in plans if "apart" in plan.name))

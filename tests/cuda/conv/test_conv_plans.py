@@ -73,7 +73,7 @@ class Case(NamedTuple):
     @property
     def tile(self):
         """Which row of the planner's table this is."""
-        tile = self.plan.launches[-1].constants[3]
+        tile = self.plan.launches[0].constants[3]
         return tile.rows, tile.cols, tile.warps_down
 
 
@@ -113,13 +113,16 @@ def tile_features(case):
     yield from pairs(tile=case.tile, kind=case.kind, fused=case.fused)
     yield from pairs(arithmetic=case.arithmetic, kind=case.kind, fused=case.fused)
     yield case.tile, unit
+    yield "apart" in case.plan.name, case.fused
 
 
 def shape_features(case):
     yield from pairs(family=case.family, kind=case.kind, fused=case.fused)
-    yield from pairs(family=case.family, shape=case.shape)
+    # The two that multiply matrices share their geometry.
+    yield case.shape, case.family in ("implicit", "im2col") or case.family
     yield from pairs(family=case.family, arithmetic=case.arithmetic)
     yield from pairs(shape=case.shape, kind=case.kind)
+    yield "apart" in case.plan.name, case.family
 
 
 TILE_CASES = tile_cases()

@@ -66,7 +66,7 @@ TILES = (
 )
 
 _LEAST_EXTENT = 32
-_MOST_REGISTERS, _SPARE_REGISTERS = 255, 24
+_MOST_REGISTERS, _EPILOGUE_REGISTERS, _SPARE_REGISTERS = 255, 40, 24
 # Longer unrolled steps take long to compile and gain nothing.
 _MOST_FMAS_PER_STEP = 1024
 # Multiply-adds per cycle of an SM, for 16-bit operands on tensor cores and for float32 without.
@@ -156,10 +156,12 @@ class Tiling:
         rows, cols, _ = self.tile.warp_shape
         slab = (rows + cols) // 4 if self.tile.tensor_cores else rows // 2 + cols // 4
         words = (rows * cols // WARP + 2 * slab) * self.sweep.sum_bytes // 4
-        held, places = (sum(feed.held for feed in self.feeds), sum(f.places for f in self.feeds))
+        held = sum(feed.held for feed in self.feeds)
         if self.sweep.kind != "wgrad" and self.sweep.window <= self.tile.depth:
-            return int(max(words, held)) + _SPARE_REGISTERS  # a single step loads, then multiplies
-        return int(words + held + places) + _SPARE_REGISTERS
+            busiest = max(words, held)  # a single step loads, and only then multiplies
+        else:
+            busiest = words + held + sum(feed.places for feed in self.feeds)
+        return max(int(busiest), _EPILOGUE_REGISTERS) + _SPARE_REGISTERS
 
     @property
     def resident(self) -> int:
@@ -183,6 +185,7 @@ class Tiling:
         else:
             rate, arithmetic = _FMA_RATE * 4 / sweep.sum_bytes, rows * cols * depth / WARP
             reads = (rows / 4 + cols / 8) * depth / 2
+        # Of one warp in one step: the above, its copies, and the loop's own.
         instructions = arithmetic + reads + sum(feed.instructions for feed in feeds) + 20
         from_l2 = sum(feed.chunks / feed.rereads for feed in feeds) * tile.threads * 16
         busy = max(
