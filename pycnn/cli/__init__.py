@@ -26,6 +26,7 @@ for command in (
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(prog_name="pycnn")
     except frame.MISTAKES as error:

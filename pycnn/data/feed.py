@@ -32,9 +32,12 @@ class Feed:
         device: Device,
         largest_batch: int,
         memory_limit: int = MEMORY_LIMIT,
+        border: int = 0,
     ) -> None:
         self.split, self.preprocessing, self.device = split, preprocessing, device
-        shape, dtype = (preprocessing.channels, *preprocessing.stored), split.images.dtype
+        self._border = border  # of black pixels, around each image
+        height, width = (side + 2 * border for side in preprocessing.stored)
+        shape, dtype = (preprocessing.channels, height, width), split.images.dtype
         image_bytes = prod(shape) * dtype.itemsize
         self.streams = len(split) * image_bytes > memory_limit
         self._chunk = max(1, min(CHUNK_BYTES, memory_limit) // (largest_batch * image_bytes))
@@ -60,9 +63,10 @@ class Feed:
         self, indices: Tensor, augment: Augment, dtype: DType = float32
     ) -> tuple[Tensor, Tensor]:
         """The model's input and the labels."""
-        images, sizes = self._images, (self.preprocessing.stored, self.preprocessing.size)
-        counts = len(images), len(indices), self.preprocessing.channels
-        problem = GatherBatch(*counts, *sizes, images.dtype, dtype, augment)
+        images, size = self._images, self.preprocessing.size
+        count, channels, height, width = images.shape
+        sizes = count, len(indices), channels, (height, width), size
+        problem = GatherBatch(*sizes, images.dtype, dtype, augment)
         key = draw_key(self.device) if is_random(augment) else self._fixed_key
         x, y = solve(problem, images, self._labels, indices, *self._affine, key)
         return x, y
@@ -84,7 +88,8 @@ class Feed:
 
     def _read(self, chosen: Array) -> tuple[Array, Array]:
         labels = np.zeros_like(chosen) if self.split.labels is None else self.split.labels[chosen]
-        return self.split.read(chosen, self.preprocessing.form), labels
+        images, sides = self.split.read(chosen, self.preprocessing.form), (self._border,) * 2
+        return np.pad(images, ((0, 0), sides, sides, (0, 0))) if self._border else images, labels
 
     def _store(self, *arrays: Array) -> None:
         for target, array in zip((self._images, self._labels), arrays, strict=True):

@@ -12,7 +12,6 @@ from pycnn.problems import Augment, Shape
 from pycnn.problems.window import Pair
 
 RESAMPLING = ("nearest", "bilinear", "bicubic", "lanczos")
-_TEN_CROP = 0.875  # the share of a side in each of ten crops, if training used whole images
 
 
 @dataclass(frozen=True)
@@ -56,11 +55,9 @@ class Preprocessing:
 
     def crops(self, ten: bool = False) -> list[Augment]:
         """The centre; or the centre and the four corners, each also mirrored."""
-        if not ten:
-            return [Augment(zoom=(self.zoom, self.zoom))]
-        zoom = (self if self.crop < 1 else replace(self, crop=_TEN_CROP)).zoom
-        anchors = (1, 1), (0, 0), (0, 2), (2, 0), (2, 2)
-        return [Augment(flip, 0, (zoom, zoom), anchor) for anchor in anchors for flip in (0.0, 1.0)]
+        anchors = ((1, 1), (0, 0), (0, 2), (2, 0), (2, 2)) if ten else ((1, 1),)
+        flips, zoom = (0.0, 1.0) if ten else (0.0,), (self.zoom, self.zoom)
+        return [Augment(flip, 0, zoom, anchor) for anchor in anchors for flip in flips]
 
     def standardised(self, split: Split) -> Self:
         """With the mean and deviation of a sample of the images."""

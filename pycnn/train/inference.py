@@ -39,7 +39,9 @@ class Outputs:
         height, width = preprocessing.size
         batch = max(1, min(_LARGEST_BATCH, _BATCH_PIXELS // (height * width), len(split)))
         self._batches = np.split(np.arange(len(split)), range(batch, len(split), batch))
-        self._feed = feed = Feed(split, preprocessing, device, batch, memory_limit)
+        # A model of whole images gets them shifted, as magnifying them would change their scale.
+        border = -(-min(preprocessing.stored) // 32) if ten_crop and preprocessing.crop == 1 else 0
+        self._feed = feed = Feed(split, preprocessing, device, batch, memory_limit, border)
 
         def forward(crop: Augment, indices: Tensor) -> Tensor:
             with no_grad():

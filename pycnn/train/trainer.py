@@ -101,10 +101,11 @@ class Trainer:
                 self._monitor.advance()
                 if progress.step == total:
                     break
-                if progress.step % test_every == 0:
+                to_test = min(-progress.step % test_every, total - progress.step)
+                if to_test == 0:
                     self._record_with_test()
-                elif progress.step % record_every == 0:
-                    self._record()
+                elif min(progress.step - progress.tallied_from, to_test) >= record_every:
+                    self._record()  # but none so near a test that its record would be noisy
                 late = time.perf_counter() - saved_at > _CHECKPOINT_SECONDS
                 if checkpoint and (progress.step % every == 0 if every else late):
                     self._save(checkpoint)

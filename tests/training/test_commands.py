@@ -13,6 +13,7 @@ from sample_data import bars, same_weights, write_folders
 from pycnn import cli, fit
 from pycnn.models import ARCHITECTURES
 from pycnn.train import Run
+from pycnn.train.folder import RunFolder
 
 PYCNN = [sys.executable, "-m", "pycnn"]
 MPIEXEC = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}{os.pathsep}{os.defpath}")
@@ -139,6 +140,18 @@ def test_two_ranks_match_one_process(command):
         assert ours == pytest.approx(theirs, rel=1e-5)
     for ours, theirs in zip(shared.model.parameters(), alone.model.parameters(), strict=True):
         np.testing.assert_allclose(ours.numpy(), theirs.numpy(), atol=1e-6)
+
+
+def test_two_ranks_resume_with_the_same_bits(command):
+    """A finished run's last checkpoint is what a kill during its final steps would have left."""
+    train = ["-n", "2", *PYCNN, "train", "--out", "run", "--json"]
+    json_of(
+        mpiexec(*train, "--data=bars.npz", "--steps=7", "--batch-size=9", "--checkpoint-every=4")
+    )
+    unbroken = Run.load("run")
+    RunFolder(Path("run")).write(unbroken.settings, results=None)
+    assert "Resuming after step 4" in mpiexec(*train, "--resume")[2]
+    assert same_weights(Run.load("run").model, unbroken.model)
 
 
 def test_a_rank_that_fails_ends_the_job(command):

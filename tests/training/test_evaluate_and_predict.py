@@ -64,14 +64,16 @@ def test_figures():
     assert np.isnan(c["precision"]) and c["recall"] == 0 and np.isnan(d["recall"])
 
 
-def test_ten_crops_are_the_centre_and_corners_and_their_mirrors(run):
-    preprocessing = replace(run.preprocessing, size=(8, 8), crop=8 / 12, mean=(0.0,), std=(1.0,))
+@pytest.mark.parametrize(("side", "border"), [(8, 0), (12, 1)], ids=["cropped", "whole"])
+def test_ten_crops_are_the_centre_and_corners_and_their_mirrors(side, border, run):
+    sizes = {"size": (side, side), "crop": side / 12}
+    preprocessing = replace(run.preprocessing, mean=(0.0,), std=(1.0,), **sizes)
     split = Dataset.from_arrays(IMAGES[:1], [0]).train
     outputs = inference.Outputs(nn.Flatten(), split, preprocessing, run.device, ten_crop=True)
-    crops = [IMAGES[0, y : y + 8, x : x + 8] for y, x in ((2, 2), (0, 0), (0, 4), (4, 0), (4, 4))]
-    expected = [
-        crop[:, ::direction].reshape(1, 64) / 255 for crop in crops for direction in (1, -1)
-    ]
+    image = np.pad(IMAGES[0] / 255, border)
+    corners = np.array([(1, 1), (0, 0), (0, 2), (2, 0), (2, 2)]) * (len(image) - side) // 2
+    crops = [image[y : y + side, x : x + side] for y, x in corners]
+    expected = [crop[:, ::direction].reshape(1, -1) for crop in crops for direction in (1, -1)]
     np.testing.assert_allclose(outputs.compute(), expected, rtol=1e-6)
     assert evaluate(run, ten_crop=True).loss != evaluate(run).loss
 

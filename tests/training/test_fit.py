@@ -93,8 +93,9 @@ def test_the_host_reads_only_now_and_then(monkeypatch):
     device, reads = pycnn.device("cpu"), []
     read = device.read
     monkeypatch.setattr(device, "read", lambda *args: reads.append(1) or read(*args))
-    fit(linear(), DATA, steps=3000, batch_size=2)
+    history = fit(linear(), DATA, steps=3000, batch_size=2).history
     assert 0 < len(reads) < 600
+    assert np.diff([entry["step"] for entry in history]).min() >= 30
 
 
 def at_step(monkeypatch, number, action):
