@@ -47,7 +47,8 @@ def headline(name: str, outcome: Result) -> Iterator[str]:
     note = outcome.get("reason") or f"{outcome['seconds']} s"
     yield f"{name}: {outcome['status']} ({note})"
     if outcome["status"] == "failed":
-        yield from (f"  {line[:200]}" for line in outcome["output"].splitlines()[-1:])
+        causes = list((outcome["result"] or {}).get("failures", ()))[:3]
+        yield from (f"  {line:.200}" for line in causes or outcome["output"].splitlines()[-1:])
     for goal in outcome.get("goals", ()):
         verdict = {True: "met", False: "MISSED", None: "incomplete"}[goal["met"]]
         yield f"  {goal['goal']}; measured {goal['measured']:.3g}, {verdict}"
