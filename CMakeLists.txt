@@ -41,9 +41,12 @@ function(add_variant name real)
 endfunction()
 
 # The plainest come first: the linker keeps the first copy of any inline function that they share.
-add_variant(integer Index SOURCES kernels/cpu/map.cpp kernels/cpu/reduce.cpp FLAGS -O1)
-add_variant(float64 double SOURCES ${cpu_kernels} FLAGS -O2)
+add_variant(integer Index SOURCES kernels/cpu/map.cpp kernels/cpu/reduce.cpp )
+add_variant(float64 double SOURCES ${cpu_kernels} )
 add_variant(baseline float SOURCES ${cpu_kernels})
+# These are for checking and bookkeeping, so they trade some speed for a shorter build.
+target_compile_options(integer PRIVATE $<$<CONFIG:Release>:-O1>)
+target_compile_options(float64 PRIVATE $<$<CONFIG:Release>:-O2>)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_variant(avx2 float SOURCES ${cpu_kernels} FLAGS -mavx2 -mfma)
   add_variant(avx512 float SOURCES ${cpu_kernels}

@@ -26,7 +26,7 @@ test-all: .venv/dev-installed
 SANITIZED := build/sanitized
 sanitize: .venv/dev-installed
 	CXXFLAGS="-fsanitize=address,undefined -fno-sanitize-recover=all" \
-	CMAKE_BUILD_TYPE=MinSizeRel $(BIN)/pip install --no-deps --upgrade --target $(SANITIZED) .
+	CMAKE_BUILD_TYPE=None $(BIN)/pip install --no-deps --upgrade --target $(SANITIZED) .
 	cd $(SANITIZED) && ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 OMP_WAIT_POLICY=passive \
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	$(CURDIR)/$(BIN)/python -m pytest --capture sys $(CURDIR)/tests/cpu $(CURDIR)/tests/test_random_problems.py -k "not sim"

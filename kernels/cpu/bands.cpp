@@ -34,7 +34,7 @@ PYCNN_FLATTEN void Images::copy_row(Index image, Index row, Index begin, Index e
   const Real* const values = data + first;
   const uint8_t* const taps = mask + first;
   const int left_tap = row % 2 * 2;
-  for (Index w = begin / 2 * 2; w < pooled_end; w += 2) {
+  for (Index w = begin / 2 * 2; std::max(w, begin) < pooled_end; w += 2) {
     for_lanes(c, [&](Lanes lanes, Index j) {
       const Index at = (w >> 1) * c + j;
       const Vec value = lanes.load(values + at), tap = lanes.load(taps + at);

@@ -64,7 +64,7 @@ PYCNN_INLINE Vec exp(Vec x) {
 PYCNN_INLINE Vec log(Vec x) {
   if constexpr (!kSingle) return lanewise([](Real lane) { return std::log(lane); }, x);
   const Bits denormal = x < Vec(std::numeric_limits<float>::min());
-  const Bits bits = Bits(select(denormal, x * Vec(1 << kMantissaBits), x).lanes);
+  const Bits bits = Bits(select(denormal, x * Vec(1 << kMantissaBits), x).lanes) & INT32_MAX;
   const Bits exponent = (bits - Bits(Vec(0.7071067811865476).lanes)) >> kMantissaBits;
   const Vec m = Native(bits - (exponent << kMantissaBits));
   const Vec n =

@@ -14,8 +14,15 @@
 
 #include "kernel.h"
 
-#define PYCNN_INLINE __attribute__((always_inline)) inline
-#define PYCNN_INLINE_LAMBDA __attribute__((always_inline))
+#ifdef __SANITIZE_ADDRESS__  // instrumenting every inlined copy would take many minutes to compile
+#define PYCNN_ALWAYS_INLINE
+#define PYCNN_FLATTEN
+#else
+#define PYCNN_ALWAYS_INLINE __attribute__((always_inline))
+// Inlines all that a function calls, lambdas included, whatever the compiler thinks of their size.
+#define PYCNN_FLATTEN __attribute__((flatten))
+#endif
+#define PYCNN_INLINE PYCNN_ALWAYS_INLINE inline
 
 template <class T>
   requires std::is_arithmetic_v<T>
@@ -185,7 +192,7 @@ PYCNN_INLINE void for_lanes(Index count, Visit visit) {
 // Calls visit(i) with each compile-time i below count, so that arrays it indexes stay in registers.
 template <int count, class Visit>
 PYCNN_INLINE void unroll(Visit visit) {
-  [&]<int... i>(std::integer_sequence<int, i...>) PYCNN_INLINE_LAMBDA {
+  [&]<int... i>(std::integer_sequence<int, i...>) PYCNN_ALWAYS_INLINE {
     (visit(std::integral_constant<int, i>{}), ...);
   }(std::make_integer_sequence<int, count>{});
 }
@@ -199,6 +206,3 @@ PYCNN_INLINE void dispatch(int value, Visit visit) {
 }
 
 }  // namespace VARIANT
-
-// Inlines all that a function calls, lambdas included, whatever the compiler thinks of their size.
-#define PYCNN_FLATTEN __attribute__((flatten))

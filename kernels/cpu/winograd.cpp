@@ -59,12 +59,12 @@ PYCNN_FLATTEN void to_planes(Transform transform, const Bands& bands,
   }
 }
 
-constexpr auto kInput = [](const auto& x) PYCNN_INLINE_LAMBDA { return transform_input(x); };
+constexpr auto kInput = [](const auto& x) PYCNN_ALWAYS_INLINE { return transform_input(x); };
 constexpr auto kEvaluate = [](const auto& coefficients)
-                               PYCNN_INLINE_LAMBDA { return evaluate(coefficients); };
+                               PYCNN_ALWAYS_INLINE { return evaluate(coefficients); };
 template <int n>
 constexpr auto kSumPowers = [](const auto& values)
-                                PYCNN_INLINE_LAMBDA { return sum_powers<n>(values); };
+                                PYCNN_ALWAYS_INLINE { return sum_powers<n>(values); };
 
 // Turns a run of cells' products into pixels, a tile at a time.
 template <int kSide>

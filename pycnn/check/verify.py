@@ -19,24 +19,33 @@ class Mismatch(AssertionError):
 
 
 def execute(
-    device: Device, problem: Problem, values: Values, plan: Plan[Any] | None = None
+    device: Device,
+    problem: Problem,
+    values: Values,
+    plan: Plan[Any] | None = None,
+    overwrite: str | None = None,
 ) -> Values:
-    """What the device updates and writes, by the given plan or else its own choice."""
-    buffers = [
-        device.upload(
+    """What the device updates and writes, by the given plan or else its own choice.
+
+    `overwrite` names an input whose buffer is to take the first output.
+    """
+    buffers = {
+        operand.name: device.upload(
             np.full(operand.nbytes, _POISON, np.uint8)
             if operand.access == "write"
             else np.asarray(values[operand.name], operand.dtype).reshape(operand.shape)
         )
         for operand in problem.operands
-    ]
+    }
+    if overwrite:
+        buffers[problem.outputs[0].name] = buffers[overwrite]
     if plan is None:
-        device.run(problem, *buffers)
+        device.run(problem, *buffers.values())
     else:
-        device.prepare(problem, plan)(*buffers)
+        device.prepare(problem, plan)(*buffers.values())
     return {
-        operand.name: device.read(buffer, operand.shape, operand.dtype)
-        for operand, buffer in zip(problem.operands, buffers, strict=True)
+        operand.name: device.read(buffers[operand.name], operand.shape, operand.dtype)
+        for operand in problem.operands
         if operand.access != "read"
     }
 
@@ -48,17 +57,19 @@ def verify(
     if values is None:
         values = sample(problem, np.random.default_rng(0))
     expected = solve(problem, values)
-    for name, got in execute(device, problem, values, plan).items():
-        if name == "mask" and isinstance(problem, Conv | BatchNorm):
-            error = _mask_error(got, expected["unpooled"], expected["mask"])
-            allowed = tolerance(problem, problem.dtype)
-        else:
-            error, allowed = _error(got, expected[name]), tolerance(problem, got.dtype)
-        if not error <= allowed:
-            raise Mismatch(
-                f"{name} is off by {error:.2e} (at most {allowed:.0e} is allowed) on {device}, "
-                f"with the plan {plan or device.plan(problem)} for {problem}"
-            )
+    for overwrite in (None, *problem.overwritable()):
+        for name, got in execute(device, problem, values, plan, overwrite).items():
+            if name == "mask" and isinstance(problem, Conv | BatchNorm):
+                error = _mask_error(got, expected["unpooled"], expected["mask"])
+                allowed = tolerance(problem, problem.dtype)
+            else:
+                error, allowed = _error(got, expected[name]), tolerance(problem, got.dtype)
+            if not error <= allowed:
+                place = f" (written over {overwrite})" if overwrite else ""
+                raise Mismatch(
+                    f"{name}{place} is off by {error:.2e} (at most {allowed:.0e} is allowed) on "
+                    f"{device}, with the plan {plan or device.plan(problem)} for {problem}"
+                )
 
 
 def _error(got: Array, expected: Array) -> float:

@@ -8,7 +8,6 @@ from pycnn.backends.plan import ALIGNMENT, round_up
 from pycnn.compile.graph import Buffer, Graph, Step
 from pycnn.core.storage import Storage, copying
 from pycnn.dtypes import DType
-from pycnn.problems import Map, View
 
 
 @dataclass(eq=False)
@@ -53,12 +52,12 @@ def _lifetimes(graph: Graph) -> dict[Buffer, _Block]:
 
 
 def _overwritable(step: Step, result: Buffer, blocks: dict[Buffer, _Block]) -> _Block | None:
-    """The block of an argument that a Map reads for the last time, and just as it writes."""
-    if not isinstance(problem := step.problem, Map) or step in result.readers:
+    """The block of an input that the step reads for the last time, and may overwrite."""
+    names = step.problem.overwritable()
+    if not names or result is not step[step.problem.outputs[0].name] or step in result.readers:
         return None
-    views = [(step[f"x{at}"], v) for at, v in enumerate(problem.args) if isinstance(v, View)]
-    for buffer, _ in views:
-        alike = all(view == problem.result for other, view in views if other is buffer)
+    for buffer in (step[name] for name in names):
+        alike = all(name in names for name, other in step.buffers.items() if other is buffer)
         if alike and buffer in blocks and blocks[buffer].last == step.at:
             return blocks[buffer]
     return None

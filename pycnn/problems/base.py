@@ -56,6 +56,10 @@ class Problem:
         """Simpler problems that do the same work in turn; none unless this one is fused."""
         return ()
 
+    def overwritable(self) -> tuple[str, ...]:
+        """Inputs, each read just where it would be written, that may be the first output too."""
+        return ()
+
     @cached_property
     def operands(self) -> tuple[Operand, ...]:
         return tuple(self.declare())

@@ -206,6 +206,9 @@ class ConvDgrad(ConvGradient):
             yield Operand("x", self.shape.x, self.dtype)
         yield Operand("dx", self.shape.x, self.dtype, "write")
 
+    def overwritable(self) -> tuple[str, ...]:
+        return ("x",) if self.gate else ()
+
     def parts(self) -> tuple[Part, ...]:
         """Peels off the pooled source first, and then the gate."""
         if self.pooled or not self.gate:

@@ -37,8 +37,7 @@ class View(NamedTuple):
 class Map(Problem):
     """y = op(x0, x1, x2) at every index of `shape`. An argument is a view or a constant.
 
-    y may be the same buffer as an argument that has the same view. Where y's view leaves part
-    of its buffer alone, y counts as updated.
+    Where y's view leaves part of its buffer alone, y counts as updated.
     """
 
     op: str
@@ -93,6 +92,10 @@ class Map(Problem):
         if whole and self.op in INTEGER_OPS and all(dtype in INTEGERS for dtype in dtypes):
             return int64
         return float64 if float64 in dtypes else float32
+
+    def overwritable(self) -> tuple[str, ...]:
+        alike = (f"x{at}" for at, arg in enumerate(self.args) if arg == self.result)
+        return tuple(alike) if self.outputs else ()
 
     def declare(self) -> Iterator[Operand]:
         for position, arg in enumerate(self.args):

@@ -98,6 +98,9 @@ class BatchNormGrad(_OverChannels):
         for name in ("dgamma", "dbeta"):
             yield self._per_channel(name)._replace(access="write")
 
+    def overwritable(self) -> tuple[str, ...]:
+        return ("x",) if self.pooled else ("x", "dy")
+
     def parts(self) -> tuple[Part, ...]:
         if self.pooled:
             return after_unpooling(replace(self, pooled=False), self.pool_shape, self.dtype)
