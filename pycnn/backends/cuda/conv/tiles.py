@@ -40,15 +40,15 @@ class Tile(NamedTuple):
         return f"{unit} {self.rows}x{self.cols}x{self.depth} {self.threads // WARP} warps"
 
 
-# Depths are for 16-bit operands on tensor cores.
+# Depths are for 16-bit operands on tensor cores. The epilogue needs a thread for each column.
 TILES = (
     # Large layers. Warps of 64 x 64 are the smallest that shared memory can keep fed.
     Tile(256, 128, 32, 4, 2, 1, 4),
     Tile(128, 128, 32, 2, 2, 1, 4),
     Tile(256, 64, 32, 4, 1, 1, 4),
-    Tile(64, 256, 32, 1, 4, 1, 4),
     # Middling layers, and large ones by FMA or through registers.
     Tile(128, 128, 32, 4, 2, 1, 4),
+    Tile(64, 256, 32, 1, 8, 1, 4),
     Tile(128, 64, 64, 4, 2, 1, 3),
     Tile(64, 128, 64, 2, 4, 1, 3),
     Tile(64, 64, 64, 2, 2, 2, 4),
@@ -161,7 +161,8 @@ class Tiling:
             busiest = max(words, held)  # a single step loads, and only then multiplies
         else:
             busiest = words + held + sum(feed.places for feed in self.feeds)
-        return max(int(busiest), _EPILOGUE_REGISTERS) + _SPARE_REGISTERS
+        ending = _EPILOGUE_REGISTERS * (1 + self.sweep.fused.statistics) * self.sweep.sum_bytes // 4
+        return max(int(busiest), ending) + _SPARE_REGISTERS
 
     @property
     def resident(self) -> int:
@@ -169,8 +170,6 @@ class Tiling:
 
     @property
     def fits(self) -> bool:
-        if self.sweep.kind != "wgrad" and self.tile.cols > self.tile.threads:
-            return False  # in the epilogue of images, a thread keeps to one run of columns
         registers = min(_MOST_REGISTERS, REGISTERS_PER_SM // self.tile.threads)
         return self.registers <= registers and self.shared <= self.sweep.arch.shared_per_block
 
