@@ -55,6 +55,11 @@ def cases():
     }
 
 
+def wgmma_launch(plan):
+    (launch,) = (each for each in plan.launches if each.kernel == "conv_wgmma")
+    return launch
+
+
 def features(case):
     yield case.plan.name.split()[1], case.kind
     yield case.shape
@@ -69,6 +74,20 @@ def test_wgmma_plan_is_exact_and_within_bounds(case):
     verify(device, case.problem, case.plan)
     if not (case.fused and case.kind == "forward"):  # whose dropout and statistics round
         assert_exact(device, case.problem, case.plan)
+
+
+def test_a_fused_forward_pass_is_exact():
+    epilogue = Epilogue(bias=True, pool=True, activation="relu", dropout=0.5)
+    problem = Conv(SHAPES["3x3_stride_2"], bfloat16, "wgmma", epilogue=epilogue)
+    assert_exact(simulator(HOPPER.name), problem, conv.plans(problem, SMALL_HOPPER)[0])
+
+
+@pytest.mark.parametrize("kind", ["forward", "dgrad", "wgrad"])
+def test_wgmma_with_64_bit_indices(kind):
+    problem = passes(SHAPES["5x5_stride_2"], bfloat16, fused=True, algorithm="wgmma")[kind]
+    plan = conv.plans(problem, SMALL_HOPPER._replace(max_int_index=0))[0]
+    assert "long long" in wgmma_launch(plan).constants
+    verify(simulator(HOPPER.name), problem, plan)
 
 
 def test_an_empty_batch_has_zero_gradients():
@@ -92,6 +111,8 @@ SYNCHRONISATION = {
     "verdict": ("wgmma.cu", "sync();\n    return", "return"),
     "piece_read": ("wgmma.cu", "Consumers::sync();  // the last piece", "//"),
     "piece_whole": ("wgmma.cu", "Consumers::sync();  // and this one", "//"),
+    "tile_read": ("epilogue.cuh", "Crew::sync();  // the tile has been read", ""),
+    "tallies_whole": ("epilogue.cuh", "Crew::sync();\n\n    const int col", "const int col"),
 }
 
 
@@ -113,7 +134,8 @@ def test_every_wait_fence_and_arrival_is_needed(dropped, edit_source):
 
 def large_layers():
     found = {}
-    for suite, fused in (("resnet50", False), ("vgg16", False), ("speedrun", True)):
+    for suite in ("resnet50", "vgg16", "models", "dense", "deepbench", "speedrun"):
+        fused = suite == "speedrun"
         for label, shape in SUITES[suite].items():
             for kind, problem in passes(shape, bfloat16, fused).items():
                 plan = conv.plans(problem, HOPPER, lambda: True)[0]
@@ -126,8 +148,7 @@ def large_layers():
     "case", covering(large_layers(), lambda case: [case.plan.name.split()[1], case[1:3]])
 )
 def test_wgmma_machine_code(case):
-    (launch,) = (each for each in case.plan.launches if each.kernel == "conv_wgmma")
-    compiled = compiler.compile_kernel(launch.unit, HOPPER.name, cubin=True)
+    compiled = compiler.compile_kernel(wgmma_launch(case.plan).unit, HOPPER.name, cubin=True)
     code = compiler.sass(compiled)
     assert "HGMMA" in code
     assert "UTMALDG" in code
@@ -163,6 +184,8 @@ def test_auto_offers_wgmma_only_on_trust_and_asks_only_for_large_layers():
 
 def test_the_self_test_passes_in_its_child_once(monkeypatch, tmp_path):
     monkeypatch.setenv("PYCNN_CACHE_DIR", str(tmp_path))
+    (tmp_path / "pycnn.py").write_text("exit('not the package that the parent runs')")
+    monkeypatch.chdir(tmp_path)
     assert self_test.passed(SimulatedGpu(HOPPER))
     monkeypatch.setattr(self_test, "COMMAND", (sys.executable, "-c", "exit(1)"))
     assert self_test.passed(SimulatedGpu(HOPPER))

@@ -6,6 +6,7 @@ stored for each kind of card and driver, and each version of the kernels.
 
 from __future__ import annotations
 
+import os
 import subprocess
 import sys
 import warnings
@@ -24,7 +25,7 @@ from pycnn.problems import Conv, ConvDgrad, ConvPass, ConvShape, ConvWgrad, Epil
 if TYPE_CHECKING:
     from pycnn.backends.cuda.device import CudaDevice
 
-COMMAND = (sys.executable, "-m", "pycnn.backends.cuda.conv.self_test")
+COMMAND = (sys.executable, "-P", "-m", "pycnn.backends.cuda.conv.self_test")
 MOST_SECONDS = 120
 _KIND = "self-tests"  # of cache entry
 
@@ -80,9 +81,11 @@ def passed(device: CudaDevice) -> bool:
 
 def _failure(device_name: str) -> str:
     """The child's last words, or nothing if it passed."""
+    # It must import what this process does, and not a namesake in the working folder.
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     try:
         child = subprocess.run(
-            [*COMMAND, device_name], capture_output=True, text=True, timeout=MOST_SECONDS
+            [*COMMAND, device_name], capture_output=True, text=True, env=env, timeout=MOST_SECONDS
         )
     except (subprocess.TimeoutExpired, OSError) as error:
         return str(error)
