@@ -9,10 +9,12 @@ from conv_support import assert_exact, passes, simulator, small_integers
 from pycnn.backends.cuda import conv
 from pycnn.backends.cuda.arch import ARCHS, KIB
 from pycnn.backends.cuda.conv import cost
+from pycnn.backends.cuda.simulated import SimulatedGpu
 from pycnn.bench.suites import SUITES, layer
-from pycnn.check import execute, sample, verify
+from pycnn.check import Mismatch, execute, sample, verify
 from pycnn.dtypes import bfloat16, float32
 from pycnn.problems import Conv, ConvDgrad, ConvShape, ConvWgrad, Epilogue
+from pycnn.sim import Fault
 
 AMPERE = ARCHS["sm_80"]
 KINDS = ("forward", "dgrad", "wgrad")
@@ -54,6 +56,33 @@ def test_64_bit_indices_and_special_values(sim, family, kind):
     values = {name: np.abs(value) + 1 for name, value in small_integers(problem).items()}
     values["dy" if kind == "dgrad" else "x"][1, -1, -1, 3] = np.inf
     assert_exact(sim, problem, plan, values)
+
+
+# An algorithm, and a change to one of its files.
+PLANTED = {
+    "copy_not_awaited": ("implicit", "gemm.cuh", "cp_async_wait_group<kTile.stages - 2>()", ""),
+    "one_copy_too_few_awaited": ("implicit", "gemm.cuh", "stages - 2>", "stages - 1>"),
+    "stage_barrier": ("implicit", "gemm.cuh", "__syncthreads();\n    };", "};"),
+    "last_copies_not_awaited": ("implicit", "gemm.cuh", "cp_async_wait_group<0>()", ""),
+    "barrier_before_the_sums": ("implicit", "gemm.cuh", "__syncthreads();  // the sums", "//"),
+    "brick_barrier": ("direct", "direct.cu", "__syncthreads();  // before the next brick", "//"),
+    "padding_off_by_one": ("direct", "sweep.cuh", "kStride - pad", "kStride - pad + 1"),
+}
+
+
+@pytest.mark.parametrize("fault", [None, *PLANTED])
+def test_a_planted_fault_in_a_convolution_is_caught(fault, edit_source):
+    def check(algorithm):
+        verify(SimulatedGpu(AMPERE), Conv(layer(1, 32, 8, 16, 3), bfloat16, algorithm))
+
+    if fault is None:
+        check("implicit")
+        check("direct")
+        return
+    algorithm, file, old, new = PLANTED[fault]
+    edit_source(f"cuda/conv/{file}", old, new)
+    with pytest.raises((Fault, Mismatch)):
+        check(algorithm)
 
 
 @pytest.mark.parametrize("kind", KINDS)

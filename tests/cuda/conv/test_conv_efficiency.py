@@ -30,7 +30,11 @@ class Case(NamedTuple):
 def cases():
     found = {}
     for suites, dtype, options in (
-        (("models", "speedrun", "resnet50", "deepbench", "dense"), bfloat16, {}),
+        (
+            ("models", "speedrun", "resnet50", "vgg16", "deepbench", "dense", "untuned"),
+            bfloat16,
+            {},
+        ),
         (("small",), bfloat16, {"fused": True}),
         (("models",), float32, {"tf32": True}),
     ):
