@@ -1,72 +1,21 @@
 """Hand-written CUDA and SIMD kernels for convolutional nets, under a small autograd layer."""
 
-# ruff: noqa: F401  (every import is a public name)
+# Names are loaded on first use, so that `pycnn --help` does not wait for NumPy.
+# ruff: noqa: F401, F403
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from pycnn.autograd import Function, gradcheck
-from pycnn.backends import get_device as device
 from pycnn.compile import compile
-from pycnn.core import Tensor
-from pycnn.core.context import enable_grad, is_grad_enabled, no_grad
-from pycnn.core.creation import (
-    arange,
-    empty,
-    empty_like,
-    eye,
-    from_numpy,
-    full,
-    full_like,
-    linspace,
-    ones,
-    ones_like,
-    tensor,
-    zeros,
-    zeros_like,
-)
-from pycnn.core.dlpack import from_dlpack
-from pycnn.core.elementwise import where
-from pycnn.core.host import allclose, equal, synchronize
-from pycnn.core.precision import precision
-from pycnn.core.random import (
-    get_rng_state,
-    manual_seed,
-    rand,
-    rand_like,
-    randint,
-    randn,
-    randn_like,
-    randperm,
-    set_rng_state,
-)
-from pycnn.core.shaping import cat, stack
-from pycnn.dtypes import bfloat16, float16, float32, float64, int8, int16, int32, int64, uint8
-from pycnn.dtypes import bool_ as bool
-from pycnn.saving import load, load_metadata, save
 
 if TYPE_CHECKING:
-    from pycnn import cuda, data, models, nn, optim, sim
+    from pycnn import cuda, data, models, nn, optim, sim, utils
+    from pycnn.api import *
     from pycnn.interop.onnx_export import export_onnx
     from pycnn.train import evaluate, fit, predict
 
-long, half, float, double = int64, float16, float32, float64
-
-# As in PyTorch, x.f(...) is also pycnn.f(x, ...).
-add, sub, mul, div, pow = Tensor.add, Tensor.sub, Tensor.mul, Tensor.div, Tensor.pow
-neg, abs, sign, square, sqrt = Tensor.neg, Tensor.abs, Tensor.sign, Tensor.square, Tensor.sqrt
-exp, log, relu, tanh, sigmoid = Tensor.exp, Tensor.log, Tensor.relu, Tensor.tanh, Tensor.sigmoid
-maximum, minimum, clamp, matmul = Tensor.maximum, Tensor.minimum, Tensor.clamp, Tensor.matmul
-eq, isnan, isfinite, any, all = Tensor.eq, Tensor.isnan, Tensor.isfinite, Tensor.any, Tensor.all
-sum, mean, var, std, norm = Tensor.sum, Tensor.mean, Tensor.var, Tensor.std, Tensor.norm
-max, min, argmax, argmin = Tensor.max, Tensor.min, Tensor.argmax, Tensor.argmin
-softmax, log_softmax = Tensor.softmax, Tensor.log_softmax
-reshape, flatten, permute = Tensor.reshape, Tensor.flatten, Tensor.permute
-transpose, squeeze, unsqueeze = Tensor.transpose, Tensor.squeeze, Tensor.unsqueeze
-split, chunk = Tensor.split, Tensor.chunk
-
-_LAZY_MODULES = ("cuda", "data", "models", "nn", "optim", "sim")
-_LAZY_FUNCTIONS = {
+_ELSEWHERE = {
     "export_onnx": "interop.onnx_export",
     "evaluate": "train",
     "fit": "train",
@@ -74,9 +23,24 @@ _LAZY_FUNCTIONS = {
 }
 
 
+def _api() -> dict[str, Any]:
+    names = vars(import_module("pycnn.api"))
+    return {name: value for name, value in names.items() if not name.startswith("_")}
+
+
 def __getattr__(name: str) -> Any:
-    if name in _LAZY_MODULES:
-        return import_module(f"pycnn.{name}")
-    if name in _LAZY_FUNCTIONS:
-        return getattr(import_module(f"pycnn.{_LAZY_FUNCTIONS[name]}"), name)
+    if name == "__version__":
+        return import_module("importlib.metadata").version("pycnn")
+    if name in _ELSEWHERE:
+        return getattr(import_module(f"pycnn.{_ELSEWHERE[name]}"), name)
+    if name.isidentifier() and not name.startswith("_"):
+        if find_spec(f"pycnn.{name}"):
+            return import_module(f"pycnn.{name}")
+        globals().update(_api())
+        if name in globals():
+            return globals()[name]
     raise AttributeError(f"module 'pycnn' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_api(), *_ELSEWHERE})

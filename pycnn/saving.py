@@ -38,8 +38,12 @@ def save(
         partial.write_bytes(serialise(arrays, header or None))
 
 
-def load(path: str | os.PathLike[str], map_location: Where = "cpu") -> Any:
+def load(
+    path: str | os.PathLike[str], map_location: Where = "cpu", *, weights_only: bool = True
+) -> Any:
     """What `save` wrote, or the tensors of any other safetensors file, on the device given."""
+    if not weights_only:
+        raise ValueError("load: weights_only=False would mean unpickling, which pycnn never does.")
     device = get_device(map_location)
     with _opened(path) as file:
         names = file.keys()

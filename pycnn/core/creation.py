@@ -51,6 +51,17 @@ def tensor(
     return _upload(array, get_device(device)).requires_grad_(requires_grad)
 
 
+def as_tensor(data: Any, dtype: Any = None, device: Where = None) -> Tensor:
+    """A tensor as it is, with its history, if it has that dtype and device; else a copy."""
+    if isinstance(data, Tensor):
+        return data.to(device=device, dtype=dtype)
+    return tensor(data, dtype, device)
+
+
+def is_tensor(obj: object) -> bool:
+    return isinstance(obj, Tensor)
+
+
 def from_numpy(array: Array) -> Tensor:
     """A copy of the array on the default device, where new layers are too."""
     return tensor(array)

@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
+from ml_dtypes import finfo
 
 from pycnn.core import layout
 from pycnn.core.context import context
@@ -219,6 +220,14 @@ def power(base: Tensor, exponent: Value) -> Tensor:
             result = result * base
         return result
     return apply("pow", base, exponent)
+
+
+def rounded(x: Tensor) -> Tensor:
+    """Halves go to even. From `whole` on, floats have no fraction, so a sum with it rounds."""
+    if x.dtype not in FLOATS:
+        return x.clone()
+    size, whole = x.detach().abs(), 2.0 ** finfo(x.dtype).nmant
+    return x.sign() * where(size < whole, size + whole - whole, size)
 
 
 def where(condition: Tensor, input: Value, other: Value) -> Tensor:

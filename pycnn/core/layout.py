@@ -100,9 +100,10 @@ def _hashable(item: Any) -> Any:
         return item.start, item.stop, item.step
     if item is None or item is ... or type(item) is int or isinstance(item, np.integer):
         return item
+    if getattr(item, "shape", None) == () and item.dtype.kind in "iu":
+        return int(item)
     raise TypeError(
-        f"An index is made of integers, slices, None and one ..., not {type(item).__name__}. "
-        "To select by a mask, use pycnn.where."
+        f"An index is made of integers, slices, lists, tensors, None and one ..., not {item!r}."
     )
 
 

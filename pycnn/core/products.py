@@ -138,5 +138,5 @@ def _batched(a: Tensor, b: Tensor) -> Tensor:
         (rows, groups, columns),
     )
     result = product.transpose(0, 1).reshape(*batch, rows, columns)
-    result.storage.is_excerpt = False
+    result.storage.origin = None
     return result

@@ -1,8 +1,10 @@
 """Random numbers. Each generator is a seed and a count of draws, so its state is easy to keep."""
 
-import secrets
+from __future__ import annotations
+
+import os
 from operator import index as as_integer
-from typing import Any, Unpack
+from typing import Any, Self, Unpack
 
 import numpy as np
 
@@ -17,12 +19,23 @@ from pycnn.problems import Draw
 _DRAW = Draw()
 
 
-class _Generators:
+class Generator:
+    """A stream of random numbers on the host, apart from the one that `manual_seed` restarts."""
+
+    def __init__(self) -> None:
+        self.seed = int.from_bytes(os.urandom(8)) // 2
+        self.host_draws = 0
+
+    def manual_seed(self, seed: int) -> Self:
+        self.seed, self.host_draws = as_integer(seed) % 2**63, 0
+        return self
+
+
+class _Generators(Generator):
     """The host's generator, for initial weights, and one on each device, for masks and crops."""
 
     def __init__(self) -> None:
-        self.seed = secrets.randbits(63)
-        self.host_draws = 0
+        super().__init__()
         self.states: dict[Device, Storage] = {}
 
     def on(self, device: Device) -> Storage:
@@ -37,7 +50,7 @@ _generators = _Generators()
 def manual_seed(seed: int) -> None:
     """Restarts all generators. One seed gives the same numbers on every device."""
     refuse_recording("manual_seed")
-    _generators.seed, _generators.host_draws = as_integer(seed) % 2**63, 0
+    _generators.manual_seed(seed)
     for state in _generators.states.values():
         state.write(np.array([_generators.seed, 0], int64))
 
@@ -63,11 +76,12 @@ def draw_key(device: Device) -> Tensor:
     return Tensor(run(_DRAW, device, _generators.on(device))[0], (), int64)
 
 
-def host_generator() -> np.random.Generator:
+def host_generator(generator: Generator | None = None) -> np.random.Generator:
     """NumPy's generator, seeded for one draw."""
     refuse_recording("random numbers made on the host")
-    _generators.host_draws += 1
-    return np.random.default_rng([_generators.seed, _generators.host_draws])
+    source = generator or _generators
+    source.host_draws += 1
+    return np.random.default_rng([source.seed, source.host_draws])
 
 
 def fill_uniform(x: Tensor, low: float, high: float) -> Tensor:
@@ -101,5 +115,5 @@ def randint(low: int, high: Any = None, size: Any = None, **options: Unpack[Opti
     return computed(host_generator().integers(low, high, checked_shape((size,))), **options)
 
 
-def randperm(n: int, **options: Unpack[Options]) -> Tensor:
-    return computed(host_generator().permutation(n), **options)
+def randperm(n: int, *, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
+    return computed(host_generator(generator).permutation(n), **options)

@@ -81,7 +81,7 @@ def _finish(kept: Tensor, dim: Dims, keepdim: bool) -> Tensor:
     if keepdim:
         return kept
     result = shaping.reshape(kept, _without(kept.shape, _axes("reduce", dim, len(kept.shape))))
-    result.storage.is_excerpt = False
+    result.storage.origin = None
     return result
 
 

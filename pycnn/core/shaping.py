@@ -22,7 +22,7 @@ def reshape(x: Tensor, wanted: Shape) -> Tensor:
     result = x.alias(shape)
     for copy in copies:
         result = result.like(run(copy, x.device, result.storage)[0])
-        result.storage.is_excerpt = True
+        result.storage.taken_from(x.storage)
     return record("reshape", result, (x,), lambda dy: [reshape(dy, before)])
 
 
@@ -91,7 +91,7 @@ def _extract(name: str, x: Tensor, shape: Shape, view: View, details: Any = None
         return [Tensor(dx, whole, dy.dtype)]
 
     result = _take(x, shape, view)
-    result.storage.is_excerpt = True
+    result.storage.taken_from(x.storage)
     return record(name, result, (x,), backward, details=details)
 
 
@@ -116,7 +116,18 @@ def expand(x: Tensor, sizes: Shape) -> Tensor:
     if layout.broadcast_shape("expand", before, shape) != shape:
         raise ValueError(f"expand: {before} does not broadcast to {sizes}.")
     result = _take(x, shape, layout.broadcast_view(before, x.dtype, shape))
+    result.storage.taken_from(x.storage)
     return record("expand", result, (x,), lambda dy: [dy.sum_to_size(before)])
+
+
+def repeat(x: Tensor, repeats: Shape) -> Tensor:
+    if len(repeats) < x.ndim or min(repeats, default=0) < 0:
+        raise ValueError(f"repeat: {repeats} is not a count for each dimension of {x.shape}.")
+    x = reshape(x, (1,) * (len(repeats) - x.ndim) + x.shape).clone()
+    for dim, count in enumerate(repeats):
+        if count != 1:
+            x = cat([x] * count or [x[along(dim, 0, 0)]], dim)
+    return x
 
 
 def select(x: Tensor, index: Any) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import cache, lru_cache, partial
 from operator import attrgetter
 from typing import TYPE_CHECKING
+from weakref import ref
 
 import numpy as np
 
@@ -22,15 +23,23 @@ _MEMORY = attrgetter("memory")
 
 
 class Storage:
-    __slots__ = ("__weakref__", "device", "is_excerpt", "is_shared", "memory", "shadow", "version")
+    __slots__ = ("__weakref__", "device", "is_shared", "memory", "origin", "shadow", "version")
 
     def __init__(self, device: Device, memory: Memory) -> None:
         self.device = device
         self.memory = memory
         self.version = 0  # counts the writes since the first
         self.shadow: Shadow | None = None
-        self.is_excerpt = False  # a copy where PyTorch would give a view
+        self.origin: ref[Storage] | None = None  # of a copy where PyTorch would give a view
         self.is_shared = False  # other code can write it without the version changing
+
+    @property
+    def is_excerpt(self) -> bool:
+        """Whether a change to this would, in PyTorch, show in another tensor that still exists."""
+        return self.origin is not None and self.origin() is not None
+
+    def taken_from(self, source: Storage) -> None:
+        self.origin = source.origin if source.is_excerpt else ref(source)
 
     def pinned(self) -> Memory:
         """The memory, for those who keep its address: from now on it stays where it is."""

@@ -163,5 +163,5 @@ def backward(root: Tensor, gradient: Tensor | None, retain: bool) -> None:
         if retain or found.storage in owned:
             found = found.clone()
         owned.add(found.storage)
-        found.storage.is_excerpt = False
+        found.storage.origin = None
         leaf.grad = found

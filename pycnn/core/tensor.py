@@ -88,6 +88,10 @@ class Tensor:
     def is_floating_point(self) -> bool:
         return self.dtype in dtypes.FLOATS
 
+    @property
+    def is_cuda(self) -> bool:
+        return self.device.type == "cuda"
+
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("A tensor of no dimensions has no length.")
@@ -166,7 +170,7 @@ class Tensor:
     def data(self, other: Tensor) -> None:
         if _form(other) != _form(self):
             self.grad = None
-        other.storage.is_excerpt = False
+        other.storage.origin = None
         self.storage, self.shape, self.dtype, self.device = other.storage, *_form(other)
 
     # Conversions
@@ -217,9 +221,17 @@ class Tensor:
         return twin.requires_grad_(self._requires_grad)
 
     def to(
-        self, *targets: Any, device: Any = None, dtype: Any = None, copy: bool = False
+        self,
+        *targets: Any,
+        device: Any = None,
+        dtype: Any = None,
+        non_blocking: bool = False,
+        copy: bool = False,
     ) -> Tensor:
-        """On another device, of another dtype, or both; a tensor stands for its own two."""
+        """On another device, of another dtype, or both; a tensor stands for its own two.
+
+        `non_blocking` is a permission, as in PyTorch: a copy from pageable memory never uses it.
+        """
         for target in targets:
             if isinstance(target, Tensor):
                 device, dtype = target.device, target.dtype
@@ -263,16 +275,27 @@ class Tensor:
     def square(self) -> Tensor:
         return elementwise.power(self, 2)
 
+    def rsqrt(self) -> Tensor:
+        return elementwise.power(self, -0.5)
+
+    def round(self) -> Tensor:
+        return elementwise.rounded(self)
+
+    def masked_fill(self, mask: Tensor, value: Tensor | float) -> Tensor:
+        return elementwise.cast(elementwise.where(mask, value, self), self.dtype)
+
     def matmul(self, other: Tensor) -> Tensor:
         return products.matmul(self, other)
 
-    __pow__, __matmul__ = pow, matmul
+    __pow__, __matmul__, mm = pow, matmul, matmul
 
     def clamp(self, min: float | None = None, max: float | None = None) -> Tensor:
         if min is None and max is None:
             raise ValueError("clamp: give min, max or both.")
         x = self if min is None else elementwise.where(self < min, min, self)
         return x if max is None else elementwise.where(x > max, max, x)
+
+    clip = clamp
 
     def softmax(self, dim: int) -> Tensor:
         return reductions.softmax(self, dim, log=False)
@@ -308,17 +331,23 @@ class Tensor:
     def isnan(self) -> Tensor:
         return self != self
 
+    def isinf(self) -> Tensor:
+        return self.detach().abs() == np.inf
+
     def isfinite(self) -> Tensor:
         return self.detach().abs() < np.inf
 
     # Changes in place
 
-    def _change(self, op: str, *args: Tensor | float) -> Tensor:
+    def _require_original(self) -> None:
         if self.storage.is_excerpt:
             raise RuntimeError(
                 "This tensor is a copy, made by indexing, permuting or reshaping another, which "
-                "would not change with it. Assign to that one (x[index] = value), or clone() this."
+                "would not change with it. Assign to that one (x[i, j] = value), or clone() this."
             )
+
+    def _change(self, op: str, *args: Tensor | float) -> Tensor:
+        self._require_original()
         return elementwise.apply_in_place(op, self, *args)
 
     def add_(self, other: Tensor | float, *, alpha: float = 1) -> Tensor:
@@ -397,6 +426,18 @@ class Tensor:
     def expand(self, *sizes: Any) -> Tensor:
         return shaping.expand(self, layout.as_shape(sizes))
 
+    def expand_as(self, other: Tensor) -> Tensor:
+        return shaping.expand(self, other.shape)
+
+    def repeat(self, *repeats: Any) -> Tensor:
+        return shaping.repeat(self, layout.as_shape(repeats))
+
+    def flip(self, *dims: Any) -> Tensor:
+        return gathering.flip(self, layout.as_shape(dims))
+
+    def unbind(self, dim: int = 0) -> tuple[Tensor, ...]:
+        return tuple(piece.squeeze(dim) for piece in self.split(1, dim))
+
     def split(self, split_size: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
         return shaping.split(self, split_size, dim)
 
@@ -404,12 +445,27 @@ class Tensor:
         return shaping.split(self, -(-self.size(dim) // chunks), dim)
 
     def __getitem__(self, index: Any) -> Tensor:
-        if isinstance(index, (Tensor, list, np.ndarray)):
-            return gathering.rows_of(self, index)
-        return shaping.select(self, index)
+        return gathering.indexed(self, index)
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        shaping.assign(self, index, value)
+        self._require_original()
+        gathering.assign(self, index, value)
+
+    def gather(self, dim: int, index: Tensor) -> Tensor:
+        return gathering.gather(self, dim, index)
+
+    def argsort(self, dim: int = -1, descending: bool = False) -> Tensor:
+        return gathering.argsort(self, dim, descending)
+
+    def sort(self, dim: int = -1, descending: bool = False) -> reductions.Extremes:
+        return self.topk(self.size(dim), dim, descending)
+
+    def topk(
+        self, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+    ) -> reductions.Extremes:
+        """Always in order, which `sorted=False` allows too."""
+        indices = gathering.argsort(self, dim, largest, k)
+        return reductions.Extremes(gathering.gather(self, dim, indices, distinct=True), indices)
 
     def __iter__(self) -> Iterator[Tensor]:
         return (self[row] for row in range(len(self)))
@@ -473,7 +529,7 @@ class Tensor:
     # These come last, as they hide the built-in types from the rest of the class.
     bool, int, long = map(_conversion, (dtypes.bool_, dtypes.int32, dtypes.int64))
     half, bfloat16, float, double = map(_conversion, dtypes.FLOATS)
-    type = to
+    type = type_as = to
 
 
 def _form(tensor: Tensor) -> tuple[Shape, DType, Any]:
@@ -487,7 +543,7 @@ class Parameter(Tensor):
 
     def __init__(self, data: Tensor, requires_grad: bool = True) -> None:
         super().__init__(data.storage, data.shape, data.dtype)
-        self.storage.is_excerpt = False
+        self.storage.origin = None
         self.requires_grad = requires_grad
 
 

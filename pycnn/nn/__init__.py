@@ -8,6 +8,7 @@ from pycnn.nn.containers import ModuleDict, ModuleList, Sequential
 from pycnn.nn.losses import BCEWithLogitsLoss, CrossEntropyLoss, L1Loss, MSELoss, NLLLoss
 from pycnn.nn.module import Module
 from pycnn.nn.stateless import (
+    ELU,
     GELU,
     AdaptiveAvgPool2d,
     AdaptiveMaxPool2d,
@@ -24,8 +25,11 @@ from pycnn.nn.stateless import (
     ReLU,
     ReLU6,
     Sigmoid,
+    SiLU,
     Softmax,
     SumPool2d,
     Tanh,
+    Unflatten,
+    ZeroPad2d,
 )
 from pycnn.nn.weighted import BatchNorm1d, BatchNorm2d, Conv2d, ConvTranspose2d, Linear

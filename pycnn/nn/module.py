@@ -43,6 +43,15 @@ class Module:
 
         def __getattr__(self, name: str) -> Any: ...
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        plain = isinstance(value, Tensor) and not isinstance(value, Parameter)
+        if plain and isinstance(vars(self).get(name), Parameter):
+            raise TypeError(
+                f"{name} is a parameter, and a plain tensor in its place would not be trained. "
+                f"Assign nn.Parameter(tensor), or set {name}.data."
+            )
+        super().__setattr__(name, value)
+
     def __call__(self, *args: Any, **options: Any) -> Any:
         if context.recorder is not None:
             context.recorder.watch(self)

@@ -1,9 +1,11 @@
 """The layers that only hold the arguments of a function."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar, dataclass_transform
 
 from pycnn.core import Tensor
+from pycnn.core.layout import checked_dim
 from pycnn.nn import functional as F
 from pycnn.nn.functional.arguments import Size
 from pycnn.nn.module import Module
@@ -39,6 +41,24 @@ class Flatten(Stateless):
 
 
 @layer
+class Unflatten(Stateless):
+    dim: int
+    unflattened_size: Sequence[int]
+
+    def forward(self, input: Tensor) -> Tensor:
+        at, shape = checked_dim("Unflatten", self.dim, input.ndim), input.shape
+        return input.reshape(*shape[:at], *self.unflattened_size, *shape[at + 1 :])
+
+
+@layer
+class ZeroPad2d(Stateless):
+    padding: int | Sequence[int]
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.pad(input, [self.padding] * 4 if isinstance(self.padding, int) else self.padding)
+
+
+@layer
 class ReLU(Stateless):
     inplace: bool = False
 
@@ -61,6 +81,23 @@ class LeakyReLU(Stateless):
 
     def forward(self, input: Tensor) -> Tensor:
         return F.leaky_relu(input, self.negative_slope, self.inplace)
+
+
+@layer
+class SiLU(Stateless):
+    inplace: bool = False
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.silu(input, self.inplace)
+
+
+@layer
+class ELU(Stateless):
+    alpha: float = 1.0
+    inplace: bool = False
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.elu(input, self.alpha, self.inplace)
 
 
 @layer

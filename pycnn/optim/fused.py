@@ -26,8 +26,6 @@ _MOMENTS: dict[Rule, tuple[str, ...]] = {
     "adam": ("exp_avg", "exp_avg_sq"),
     "adamw": ("exp_avg", "exp_avg_sq"),
 }
-# PyTorch's options that change the mathematics in ways that Update does not offer.
-_UNSUPPORTED = ("amsgrad", "maximize", "differentiable")
 
 
 class _DeviceSettings:
@@ -50,12 +48,7 @@ class FusedOptimizer(Optimizer):
         raise NotImplementedError
 
     def _validate(self, group: Group) -> None:
-        name = type(self).__name__
-        if asked := [option for option in _UNSUPPORTED if group.get(option)]:
-            raise ValueError(f"{name}: {asked[0]} is not supported.")
-        if not all(value >= 0 for value in self._settings(group)):
-            options = {option: group[option] for option in self.defaults}
-            raise ValueError(f"{name}: no option may be negative or NaN, as in {options}.")
+        self._require_supported(group, self._settings(group))
 
     def step(self, closure: Closure | None = None, *, guard: Tensor | None = None) -> Any:
         """Moves each parameter that has a gradient, unless the scalar `guard` is not finite."""
@@ -68,10 +61,7 @@ class FusedOptimizer(Optimizer):
                     batches.setdefault((param.device, param.dtype), []).append((param, grad))
             for (device, dtype), pairs in batches.items():
                 self._update(index, device, dtype, pairs, guard)
-        if (recorder := context.recorder) is not None:
-            state = self.state
-            recorder.watch(state, *state.values())
-            recorder.require(lambda: self.state is state)
+        self._watch_state()
         return loss
 
     def _update(

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
-from math import cos, pi
+from math import cos, inf, pi
 from typing import Any
 
-from pycnn.core.context import context
+from pycnn.core.context import context, refuse_recording
 from pycnn.optim.optimizer import Optimizer
 
 
@@ -221,3 +221,50 @@ class OneCycleLR(LRScheduler):
             elif self.cycle_momentum:
                 group["momentum"] = self._now(*momenta)
         return [self._now(*rates) for rates in self.rates]
+
+
+class ReduceLROnPlateau(LRScheduler):
+    """Lowers the rates once the figure given to `step` has stopped improving."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        mode: str = "min",
+        factor: float = 0.1,
+        patience: int = 10,
+        threshold: float = 1e-4,
+        threshold_mode: str = "rel",
+        cooldown: int = 0,
+        min_lr: float | Sequence[float] = 0,
+        eps: float = 1e-8,
+    ) -> None:
+        if mode not in ("min", "max") or threshold_mode not in ("rel", "abs") or not factor < 1:
+            raise ValueError(
+                "ReduceLROnPlateau: mode is 'min' or 'max', threshold_mode 'rel' or 'abs' and "
+                f"factor below 1, not {mode!r}, {threshold_mode!r} and {factor}."
+            )
+        self.optimizer, self.mode, self.factor, self.patience = optimizer, mode, factor, patience
+        self.threshold, self.threshold_mode = threshold, threshold_mode
+        self.cooldown, self.eps = cooldown, eps
+        self.min_lrs = self._per_group("min_lr", min_lr, optimizer)
+        self.best = inf if mode == "min" else -inf
+        self.last_epoch = self.num_bad_epochs = self.cooldown_counter = 0
+
+    def _is_better(self, value: float) -> bool:
+        margin = -self.threshold if self.mode == "min" else self.threshold
+        bar = self.best * (1 + margin) if self.threshold_mode == "rel" else self.best + margin
+        return value < bar if self.mode == "min" else value > bar
+
+    def step(self, metrics: Any) -> None:  # type: ignore[override]
+        refuse_recording("a step of ReduceLROnPlateau")
+        self.last_epoch += 1
+        self.num_bad_epochs += 1
+        if self._is_better(value := float(metrics)):
+            self.best, self.num_bad_epochs = value, 0
+        if self.cooldown_counter:
+            self.cooldown_counter, self.num_bad_epochs = self.cooldown_counter - 1, 0
+        if self.num_bad_epochs > self.patience:
+            self.cooldown_counter, self.num_bad_epochs = self.cooldown, 0
+            for group, least in zip(self.optimizer.param_groups, self.min_lrs, strict=True):
+                if group["lr"] - (lower := max(group["lr"] * self.factor, least)) > self.eps:
+                    group["lr"] = lower

@@ -11,6 +11,8 @@ from pycnn.nn.module import clear_gradients
 
 Group = dict[str, Any]
 Closure = Callable[[], Any]
+# PyTorch's options that change the mathematics in ways that are not offered here.
+_UNSUPPORTED = ("amsgrad", "maximize", "differentiable")
 
 
 class Optimizer:
@@ -42,6 +44,14 @@ class Optimizer:
     def _validate(self, group: Group) -> None:
         """Raises if a group's options are not ones that `step` can honour."""
 
+    def _require_supported(self, group: Group, numbers: Iterable[float]) -> None:
+        name = type(self).__name__
+        if asked := [option for option in _UNSUPPORTED if group.get(option)]:
+            raise ValueError(f"{name}: {asked[0]} is not supported.")
+        if not all(value >= 0 for value in numbers):
+            options = {option: group[option] for option in self.defaults}
+            raise ValueError(f"{name}: no option may be negative or NaN, as in {options}.")
+
     def _parameters(self) -> Iterator[Tensor]:
         return (param for group in self.param_groups for param in group["params"])
 
@@ -50,6 +60,12 @@ class Optimizer:
             members = self._members()
             context.recorder.watch(*self._parameters())
             context.recorder.require(lambda: self._members() == members)
+
+    def _watch_state(self) -> None:
+        if (recorder := context.recorder) is not None:
+            state = self.state
+            recorder.watch(state, *state.values())
+            recorder.require(lambda: self.state is state)
 
     def _members(self) -> list[list[int]]:
         return [list(map(id, group["params"])) for group in self.param_groups]

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from pycnn.backends import Device, DeviceUnavailable, get_device
 from pycnn.core.context import no_grad
+from pycnn.core.host import get_num_threads, set_num_threads
 from pycnn.core.tensor import Tensor
 from pycnn.terminal import note
 
@@ -75,7 +76,7 @@ class MpiRanks(Ranks):
         if any(kind != device.type for kind, *_ in places):
             raise RuntimeError("Only some ranks have a GPU. Start one rank for each GPU.")
         if device.type == "cpu":
-            _share_cores(device, self._machine.size)
+            _share_cores(self._machine.size)
         separate_gpus = device.type == "cuda" and len(set(places)) == self.size
         self._nccl_sum = nccl_sum(self, device) if separate_gpus else None
         return device
@@ -134,11 +135,9 @@ def nccl_sum(ranks: Ranks, gpu: Any) -> Callable[[Any], None]:
     return add_up
 
 
-def _share_cores(cpu: Any, ranks: int) -> None:
+def _share_cores(ranks: int) -> None:
     if "OMP_NUM_THREADS" not in os.environ:
-        threads = max(1, min(cpu.target.threads, (os.cpu_count() or 1) // ranks))
-        cpu.target = cpu.target._replace(threads=threads)
-        cpu.forget_plans()
+        set_num_threads(max(1, min(get_num_threads(), (os.cpu_count() or 1) // ranks)))
 
 
 @cache

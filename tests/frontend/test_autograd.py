@@ -159,6 +159,12 @@ def test_an_unneeded_value_may_change():
     assert x.grad.item() == 3
 
 
+@pytest.mark.parametrize("mode", [pycnn.no_grad, pycnn.inference_mode])
+def test_a_mode_decorates_with_or_without_brackets(mode):
+    assert not mode(pycnn.is_grad_enabled)() and not mode()(pycnn.is_grad_enabled)()
+    assert pycnn.is_grad_enabled()
+
+
 def test_modes_belong_to_their_thread():
     x, seen = leaf([1], "cpu"), []
     with pycnn.no_grad():

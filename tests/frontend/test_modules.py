@@ -25,10 +25,13 @@ LAYERS = {  # the arguments of each, given by position so that their order is te
     "AdaptiveMaxPool2d": ((2, 3),),
     "Flatten": (1, 2),
     "LeakyReLU": (0.3,),
+    "Unflatten": (1, (2, -1)),
+    "ZeroPad2d": (1,),
+    "ELU": (0.5,),
     "GELU": ("tanh",),
     "Softmax": (2,),
     "LogSoftmax": (1,),
-    **dict.fromkeys(["ReLU", "ReLU6", "Tanh", "Sigmoid", "Identity"], ()),
+    **dict.fromkeys(["ReLU", "ReLU6", "SiLU", "Tanh", "Sigmoid", "Identity"], ()),
 }
 
 
@@ -201,7 +204,23 @@ def test_forward_hook():
     assert layer(pycnn.ones(1)).item() == 1
 
 
-def test_import_loads_nothing_heavy():
-    heavy = "torch", "numba", "safetensors", "matplotlib", "pycnn.backends.cuda", "pycnn.train"
-    script = f"import sys, pycnn; assert not set({heavy}) & set(sys.modules); pycnn.fit, pycnn.data"
+@pytest.mark.parametrize(
+    ("use", "also"),
+    [
+        ("import pycnn; pycnn.tensor, pycnn.nn, pycnn.optim", "numpy.random"),
+        ("from pycnn.cli import app; app(['--help'], standalone_mode=False)", "numpy"),
+    ],
+    ids=["library", "help"],
+)
+def test_import_loads_nothing_heavy(use, also):
+    heavy = (
+        "torch",
+        "numba",
+        "safetensors",
+        "matplotlib",
+        "pycnn.backends.cuda",
+        "pycnn.train",
+        also,
+    )
+    script = f"{use}; import sys; assert not (found := set({heavy}) & set(sys.modules)), found"
     subprocess.run([sys.executable, "-c", script], check=True)

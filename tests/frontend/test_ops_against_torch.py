@@ -24,6 +24,21 @@ def in_place(m, F, a, b):
     return F.relu(y.sub_(a, alpha=2).div_(4), inplace=True)
 
 
+def masked(x):
+    y = (x * 2).permute(1, 0, 2, 3)  # nothing else holds the product, so this copy may change
+    y[y > 1] = -1
+    y[0, 0] = 3
+    return y.masked_fill(y < 0, 7)
+
+
+def assigned(m, F, x, row):
+    y = x * 2
+    y[y > 1] *= 3
+    y[m.arange(2), labels(m, 2)] = row
+    y[1, ::2, [0, 3]] = 4
+    return y
+
+
 def unpooled(m, F, x):
     values, indices = F.max_pool2d(x, 2, return_indices=True)
     return F.max_unpool2d(values, indices, 2, output_size=(7, 5))
@@ -73,6 +88,38 @@ CASES = {  # a function of (the library, its functional module, *inputs), then t
         IMAGES,
     ),
     "rows_of_integers": (lambda m, F, x: ((x * 9).long()[np.array([3, 1])], (x > 0)[[2]]), ROWS),
+    "rows_of_bytes": (lambda m, F, x: (x > 0).to(m.uint8)[[2, 0]], CUBE),
+    "lists": (
+        lambda m, F, x: (x[:, [0, -1, 0]], x[range(2), labels(m, 2)], x[m.tensor(1), m.tensor(2)]),
+        IMAGES,
+    ),
+    "any_index": (
+        lambda m, F, x: (
+            x[0, :, [1, 1]],
+            x[[1], :, [2, 3]],
+            x[..., None, x[0, 0, 0] > 0],
+            x[[], 1],
+        ),
+        IMAGES,
+    ),
+    "any_assignment": (assigned, IMAGES, (5,)),
+    "masks": (lambda m, F, x: (x[x > 0], x[x[:, :, 0, 0] > 0], x[x > 9], masked(x)), IMAGES),
+    "gather": (
+        lambda m, F, x: (x.gather(1, labels(m, 2, 9, 7, 5)), x[0].gather(0, labels(m, 1, 7, 5))),
+        IMAGES,
+    ),
+    "ranks": (lambda m, F, x: (*x.topk(2, 1), *x.sort(), x.argsort(2, True)), IMAGES),
+    "flip": (lambda m, F, x: (x.flip(3), m.flip(x, [0, 1]), (x > 0).flip(2)), IMAGES),
+    "repeat": (lambda m, F, x: (x.repeat(2, 1, 3, 1), x.repeat(1, 0, 1), *x.unbind(1)), CUBE),
+    "round": (
+        lambda m, F, x: (x.mul(3).round(), m.arange(-3, 3, 0.5).round(), (x * 1e8).round()),
+        ROWS,
+    ),
+    "one_hot": (lambda m, F, x: (F.one_hot(labels(m, 2, 3, 4), 7), F.one_hot(x.argmax(1))), ROWS),
+    "smooth": (
+        lambda m, F, x: (F.silu(x * 2, True), F.elu(x * 50, 2, True), x.exp().rsqrt()),
+        ROWS,
+    ),
     "expand": (lambda m, F, x: x.expand(2, -1, 3, 4), (5, 1, 4)),
     "cat": (lambda m, F, a, b: m.cat([a, b, a], 1), IMAGES, (2, 3, 7, 5)),
     "stack": (lambda m, F, a, b: (m.stack([a, b]), m.stack([a, b], -1)), CUBE, CUBE),

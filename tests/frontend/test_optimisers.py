@@ -12,6 +12,9 @@ OPTIMISERS = {
     "nesterov": ("SGD", {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1}),
     "adam": ("Adam", {"betas": (0.8, 0.9), "eps": 1e-3, "weight_decay": 0.1}),
     "adamw": ("AdamW", {}),
+    "rmsprop": ("RMSprop", {}),
+    "centred": ("RMSprop", {"centered": True, "momentum": 0.5, "weight_decay": 0.1}),
+    "adadelta": ("Adadelta", {"eps": 0.1, "weight_decay": 0.1}),
 }
 
 
@@ -88,6 +91,18 @@ def test_schedule_matches_torch_across_a_save(name, case, tmp_path):
             for each, state in zip((ours, schedule), pycnn.load(tmp_path / "state"), strict=True):
                 each.load_state_dict(state)
         schedule.step(), reference.step()
+
+
+@pytest.mark.parametrize("options", [("min", 0.5, 1), ("max", 0.1, 0, 0.5, "abs", 1, 2e-3)])
+def test_plateau_matches_torch(options):
+    def rates(m):
+        optimiser, _ = start(m, "sgd")
+        schedule = m.optim.lr_scheduler.ReduceLROnPlateau(optimiser, *options)
+        for figure in (3, 2, 2, 2.2, 1, 4, 4, 4.1, 4, 1):
+            schedule.step(figure)
+            yield [group["lr"] for group in optimiser.param_groups]
+
+    assert list(rates(pycnn)) == list(rates(torch))
 
 
 def minimise_rosenbrock(m, steps, **options):

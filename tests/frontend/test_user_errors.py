@@ -7,6 +7,9 @@ from frontend_helpers import leaf
 import pycnn
 import pycnn.nn.functional as F
 from pycnn import nn, ones, optim
+from pycnn.utils import data
+
+KEPT = ones(2, 3, 4)
 
 
 def weight():
@@ -46,8 +49,17 @@ MISTAKES = {
     "index 2 is out of range": lambda: ones(2)[2],
     "label or index -3": lambda: ones(2)[[0, -3]],
     "step of a slice": lambda: ones(2)[::-1],
-    "select by a mask": lambda: ones(2)[ones(2) > 0],
-    "is a copy": lambda: ones(2, 3)[0].zero_(),
+    "An index is made of": lambda: ones(2, 2)[0, 1.0],
+    "does not fit a tensor": lambda: ones(2, 2)[ones(4) > 0],
+    "cannot be indexed by float32": lambda: ones(2)[ones(1)],
+    "does not broadcast to": lambda: ones(3).__setitem__([0], ones(2)),
+    "would not be trained": lambda: setattr(nn.Linear(1, 1), "weight", ones(1, 1)),
+    "label or index 3": lambda: F.one_hot(whole(3), 3),
+    "does not have 3 elements": lambda: ones(2).topk(3),
+    "is a copy": lambda: KEPT[0].zero_(),
+    "would not change with it": lambda: KEPT[0][1].__setitem__(0, 5),
+    "need one length": lambda: data.TensorDataset(ones(2), ones(3)),
+    "cannot be split": lambda: data.random_split(range(5), [2, 2]),
     "does not fit in place": lambda: ones(3).add_(ones(2, 3)),
     "cannot be stored in place": lambda: whole(1).mul_(0.5),
     "not a single value": lambda: bool(ones(2) > 0),

@@ -1,14 +1,18 @@
 """The layers and losses as functions, with PyTorch's names and arguments."""
 
+# ruff: noqa: F401  (every import is a public name)
+
 from pycnn.nn.functional.activations import (
     dropout,
     dropout2d,
+    elu,
     gelu,
     leaky_relu,
     log_softmax,
     relu,
     relu6,
     sigmoid,
+    silu,
     softmax,
     tanh,
 )
@@ -19,6 +23,7 @@ from pycnn.nn.functional.losses import (
     l1_loss,
     mse_loss,
     nll_loss,
+    one_hot,
 )
 from pycnn.nn.functional.normalisation import batch_norm, local_response_norm
 from pycnn.nn.functional.pooling import (
@@ -29,11 +34,3 @@ from pycnn.nn.functional.pooling import (
     max_unpool2d,
     sum_pool2d,
 )
-
-__all__ = [
-    "adaptive_avg_pool2d", "adaptive_max_pool2d", "avg_pool2d", "batch_norm",
-    "binary_cross_entropy_with_logits", "conv2d", "conv_transpose2d", "cross_entropy", "dropout",
-    "dropout2d", "gelu", "l1_loss", "leaky_relu", "linear", "local_response_norm", "log_softmax",
-    "max_pool2d", "max_unpool2d", "mse_loss", "nll_loss", "pad", "relu", "relu6", "sigmoid",
-    "softmax", "sum_pool2d", "tanh",
-]  # fmt: skip

@@ -4,7 +4,7 @@ from functools import lru_cache
 
 from pycnn.core import Tensor
 from pycnn.core.creation import ones
-from pycnn.core.elementwise import apply, apply_in_place
+from pycnn.core.elementwise import apply, apply_in_place, where
 from pycnn.core.random import draw_key
 from pycnn.core.storage import CACHED, run
 from pycnn.core.tape import record
@@ -26,6 +26,21 @@ def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = Fals
     if inplace:
         return apply_in_place("leaky_relu", input, input, negative_slope)
     return apply("leaky_relu", input, negative_slope)
+
+
+def silu(input: Tensor, inplace: bool = False) -> Tensor:
+    x = input.clone() if inplace else input
+    return _delivered(x * x.sigmoid(), input, inplace)
+
+
+def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    positive = input > 0
+    below = (where(positive, 0.0, input).exp() - 1) * alpha
+    return _delivered(where(positive, input, below), input, inplace)
+
+
+def _delivered(result: Tensor, input: Tensor, inplace: bool) -> Tensor:
+    return apply_in_place("copy", input, result) if inplace else result
 
 
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
@@ -55,8 +70,7 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
     def drop(x: Tensor) -> list[Tensor]:
         return [x.like(run(problem, x.device, x.storage, key)[0])]
 
-    result = record("dropout", drop(input)[0], (input,), drop)
-    return apply_in_place("copy", input, result) if inplace else result
+    return _delivered(record("dropout", drop(input)[0], (input,), drop), input, inplace)
 
 
 def dropout2d(

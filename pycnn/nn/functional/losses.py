@@ -4,6 +4,7 @@ from functools import lru_cache
 from math import prod
 
 from pycnn.core import Tensor
+from pycnn.core.creation import arange
 from pycnn.core.elementwise import apply, cast, compute, where
 from pycnn.core.storage import CACHED, run_checked
 from pycnn.core.tape import is_unit, record
@@ -100,6 +101,15 @@ def _of_labels(
     if not unreduced:
         return record(op, Tensor(loss, (), real), (x,), backward)
     return record(op, Tensor(loss, (problem.rows,), real), (x,), backward).reshape(places)
+
+
+def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    if tensor.dtype != int64:
+        raise TypeError(f"one_hot: labels must be int64, not {tensor.dtype}. Use .long().")
+    classes = int(tensor.max()) + 1 if num_classes == -1 else num_classes
+    numbers = arange(classes, device=tensor.device)
+    checked = numbers.gather(0, tensor.flatten())  # raises for a label that is out of range
+    return (checked.reshape(*tensor.shape, 1) == numbers).long()
 
 
 def _widened(op: str, x: Tensor) -> Tensor:

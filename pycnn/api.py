@@ -1,0 +1,69 @@
+"""The functions and types that the package offers at its top level."""
+
+# ruff: noqa: F401  (every import is a public name)
+
+from pycnn.autograd import Function, gradcheck
+from pycnn.backends import get_device as device
+from pycnn.core import Tensor
+from pycnn.core.context import (
+    enable_grad,
+    inference_mode,
+    is_grad_enabled,
+    no_grad,
+    set_grad_enabled,
+)
+from pycnn.core.creation import (
+    arange,
+    as_tensor,
+    empty,
+    empty_like,
+    eye,
+    from_numpy,
+    full,
+    full_like,
+    is_tensor,
+    linspace,
+    ones,
+    ones_like,
+    tensor,
+    zeros,
+    zeros_like,
+)
+from pycnn.core.dlpack import from_dlpack
+from pycnn.core.elementwise import where
+from pycnn.core.host import allclose, equal, get_num_threads, set_num_threads, synchronize
+from pycnn.core.precision import precision
+from pycnn.core.random import (
+    Generator,
+    get_rng_state,
+    manual_seed,
+    rand,
+    rand_like,
+    randint,
+    randn,
+    randn_like,
+    randperm,
+    set_rng_state,
+)
+from pycnn.core.shaping import cat, stack
+from pycnn.dtypes import bfloat16, float16, float32, float64, int8, int16, int32, int64, uint8
+from pycnn.dtypes import bool_ as bool
+from pycnn.saving import load, load_metadata, save
+
+long, half, float, double = int64, float16, float32, float64
+
+# As in PyTorch, x.f(...) is also pycnn.f(x, ...).
+add, sub, mul, div, pow = Tensor.add, Tensor.sub, Tensor.mul, Tensor.div, Tensor.pow
+neg, abs, sign, square, sqrt = Tensor.neg, Tensor.abs, Tensor.sign, Tensor.square, Tensor.sqrt
+exp, log, relu, tanh, sigmoid = Tensor.exp, Tensor.log, Tensor.relu, Tensor.tanh, Tensor.sigmoid
+maximum, minimum, clamp, matmul = Tensor.maximum, Tensor.minimum, Tensor.clamp, Tensor.matmul
+eq, isnan, isfinite, any, all = Tensor.eq, Tensor.isnan, Tensor.isfinite, Tensor.any, Tensor.all
+sum, mean, var, std, norm = Tensor.sum, Tensor.mean, Tensor.var, Tensor.std, Tensor.norm
+max, min, argmax, argmin = Tensor.max, Tensor.min, Tensor.argmax, Tensor.argmin
+softmax, log_softmax = Tensor.softmax, Tensor.log_softmax
+reshape, flatten, permute = Tensor.reshape, Tensor.flatten, Tensor.permute
+transpose, squeeze, unsqueeze = Tensor.transpose, Tensor.squeeze, Tensor.unsqueeze
+split, chunk = Tensor.split, Tensor.chunk
+topk, sort, argsort, gather = Tensor.topk, Tensor.sort, Tensor.argsort, Tensor.gather
+flip, unbind, numel, mm, isinf = Tensor.flip, Tensor.unbind, Tensor.numel, Tensor.mm, Tensor.isinf
+round, rsqrt, clip = Tensor.round, Tensor.rsqrt, Tensor.clip

@@ -1,0 +1,95 @@
+"""RMSprop and Adadelta, written with tensor ops: they have no kernel of their own."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from pycnn.core import Tensor
+from pycnn.core.context import context, eagerly, enable_grad, no_grad
+from pycnn.core.creation import zeros
+from pycnn.dtypes import accumulator
+from pycnn.optim.optimizer import Closure, Group, Optimizer
+
+
+class ComposedOptimizer(Optimizer):
+    """A subclass gives the direction in which a parameter moves against its gradient."""
+
+    def _direction(self, param: Tensor, grad: Tensor, group: Group) -> Tensor:
+        raise NotImplementedError
+
+    def _validate(self, group: Group) -> None:
+        self._require_supported(group, self._options(group))
+
+    def _options(self, group: Group) -> list[Any]:
+        return [group[name] for name in self.defaults]
+
+    def _kept(self, param: Tensor, name: str) -> Tensor:
+        state = self.state[param]
+        if name not in state:
+            with eagerly():
+                state[name] = zeros(
+                    param.shape, dtype=accumulator(param.dtype), device=param.device
+                )
+        return state[name]
+
+    def _average(self, param: Tensor, name: str, value: Tensor, decay: float) -> Tensor:
+        return self._kept(param, name).mul_(decay).add_(value, alpha=1 - decay)
+
+    def step(self, closure: Closure | None = None) -> Any:
+        loss = None if closure is None else enable_grad()(closure)()
+        self._watch_groups()
+        with no_grad():
+            for group in self.param_groups:
+                for param in group["params"]:
+                    if (grad := param.grad) is not None:
+                        grad = grad.to(accumulator(param.dtype))
+                        if group["weight_decay"]:
+                            grad = grad + param * group["weight_decay"]
+                        param.sub_(self._direction(param, grad, group), alpha=group["lr"])
+        self._watch_state()
+        if context.recorder is not None:  # the options are constants of the recorded ops
+            used = list(map(self._options, self.param_groups))
+            context.recorder.require(lambda: list(map(self._options, self.param_groups)) == used)
+        return loss
+
+
+class RMSprop(ComposedOptimizer):
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum: float = 0,
+        centered: bool = False,
+    ) -> None:
+        defaults = {"lr": lr, "alpha": alpha, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, defaults | {"momentum": momentum, "centered": centered})
+
+    def _direction(self, param: Tensor, grad: Tensor, group: Group) -> Tensor:
+        spread = self._average(param, "square_avg", grad * grad, group["alpha"])
+        if group["centered"]:
+            spread = spread - self._average(param, "grad_avg", grad, group["alpha"]).square()
+        scaled = grad / (spread.sqrt() + group["eps"])
+        if not group["momentum"]:
+            return scaled
+        return self._kept(param, "momentum_buffer").mul_(group["momentum"]).add_(scaled)
+
+
+class Adadelta(ComposedOptimizer):
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1.0,
+        rho: float = 0.9,
+        eps: float = 1e-6,
+        weight_decay: float = 0,
+    ) -> None:
+        super().__init__(params, {"lr": lr, "rho": rho, "eps": eps, "weight_decay": weight_decay})
+
+    def _direction(self, param: Tensor, grad: Tensor, group: Group) -> Tensor:
+        squares = self._average(param, "square_avg", grad * grad, group["rho"])
+        ratio = (self._kept(param, "acc_delta") + group["eps"]) / (squares + group["eps"])
+        delta = ratio.sqrt() * grad
+        self._average(param, "acc_delta", delta * delta, group["rho"])
+        return delta

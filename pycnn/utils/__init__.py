@@ -1,0 +1,5 @@
+"""Helpers under PyTorch's names."""
+
+from pycnn.utils import data
+
+__all__ = ["data"]
