@@ -1,6 +1,8 @@
 """The way from an image of any size and scale to a model's input. A run keeps it."""
 
 from dataclasses import dataclass, replace
+from math import inf, isfinite
+from numbers import Integral
 from typing import Self
 
 import numpy as np
@@ -9,6 +11,7 @@ from pycnn.data.dataset import Split
 from pycnn.data.images import BLOCK_BYTES, LARGEST_SIDE, Form, Images, spread
 from pycnn.dtypes import Array, float32
 from pycnn.problems import Augment, Shape
+from pycnn.problems.base import require_fields
 from pycnn.problems.window import Pair
 
 RESAMPLING = ("nearest", "bilinear", "bicubic", "lanczos")
@@ -28,10 +31,20 @@ class Preprocessing:
     row_shape: Shape | None = None
 
     def __post_init__(self) -> None:
-        sizes_fit = all(0 < side <= LARGEST_SIDE for side in (*self.size, *self.stored))
-        scales_fit = len(self.mean) == len(self.std) and min(*self.std, self.white) > 0
-        if not (sizes_fit and scales_fit and 0 < self.crop <= 1 and self.resample in RESAMPLING):
-            raise ValueError(f"{self} is out of range; a side may be from 1 to {LARGEST_SIDE}.")
+        sides = f"two whole numbers from 1 to {LARGEST_SIDE}"
+        rules = {
+            "size": (_is_size(self.size), sides),
+            "stored": (_is_size(self.stored), sides),
+            "mean": (self.mean and all(map(isfinite, self.mean)), "a number for each channel"),
+            "std": (
+                len(self.std) == len(self.mean) and all(0 < each < inf for each in self.std),
+                "a positive number for each channel",
+            ),
+            "crop": (0 < self.crop <= 1, "above 0 and at most 1"),
+            "resample": (self.resample in RESAMPLING, f"one of {', '.join(RESAMPLING)}"),
+            "white": (0 < self.white < inf, "a positive number"),
+        }
+        require_fields(self, rules)
 
     @classmethod
     def plain(cls, images: Images, size: Pair, channels: int, crop: float = 1.0) -> Self:
@@ -75,3 +88,7 @@ class Preprocessing:
         mean, std = np.array(self.mean), np.array(self.std)
         scale = 1 / ((self.white if alike else images.white) * std)
         return scale.astype(float32), (-mean / std).astype(float32)
+
+
+def _is_size(size: Pair) -> bool:
+    return len(size) == 2 and all(isinstance(n, Integral) and 0 < n <= LARGEST_SIDE for n in size)

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from pycnn.problems.base import require_fields
+
 OPTIMISERS = ("adam", "adamw", "sgd")
 SCHEDULES = ("constant", "cosine", "one-cycle", "step")
 
@@ -38,9 +40,7 @@ class Recipe:
             "jitter": (0 <= self.jitter <= 4, "from 0 to 4"),
             "crop": (0.25 <= self.crop <= 1, "from 0.25 to 1"),
         }
-        for name, (holds, rule) in rules.items():
-            if not holds:
-                raise ValueError(f"{name} must be {rule}, not {getattr(self, name)!r}.")
+        require_fields(self, rules)
 
     def create_optimiser(self, optim: Any, parameters: Any) -> Any:
         """This recipe's optimiser, from `pycnn.optim` or a namespace like it."""

@@ -1,6 +1,6 @@
 """What every problem declares: its operands, its cost and, if it is fused, its parts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from functools import cached_property
 from math import prod
@@ -106,3 +106,10 @@ def problem(cls: type[P]) -> type[P]:
 def require_float(op: str, dtype: DType) -> None:
     if dtype not in FLOATS:
         raise TypeError(f"{op}: needs floating-point values, not {dtype}. Convert with .float().")
+
+
+def require_fields(owner: object, rules: Mapping[str, tuple[object, str]]) -> None:
+    """`rules` gives for each field whether it is right, and what it must be."""
+    for name, (holds, rule) in rules.items():
+        if not holds:
+            raise ValueError(f"{name} must be {rule}, not {getattr(owner, name)!r}.")

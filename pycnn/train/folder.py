@@ -52,7 +52,7 @@ class RunFolder:
             content = json.loads(self.description.read_bytes())
             if content["format"] != FORMAT:
                 raise ValueError(
-                    f"its format is {content['format']}, and this pycnn reads {FORMAT}"
+                    f"its format is {content['format']!r}, and this pycnn reads {FORMAT}"
                 )
             return Settings.from_json(content["settings"]), content["results"]
         except (ValueError, KeyError, TypeError) as error:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from math import isfinite
 from pathlib import Path
+from shlex import quote
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from pycnn.problems import Augment
 from pycnn.saving import load, save
 from pycnn.train.features import Features
 from pycnn.train.inference import Evaluation, Outputs, mean_log_probabilities
+from pycnn.train.interruption import deferred_interrupt
 from pycnn.train.monitor import Monitor
 from pycnn.train.order import Order
 from pycnn.train.ranks import Ranks
@@ -93,7 +95,11 @@ class Trainer:
         test_every = order.steps_per_epoch * -(-total // (order.steps_per_epoch * _MOST_TESTS))
         self._learning.train()
         self._started = saved_at = time.perf_counter()
-        with self._monitor.bar("Training", total, progress.step):
+        # Among several ranks Ctrl-C cannot wait: the step would need those that it has ended.
+        with (
+            deferred_interrupt(checkpoint is not None and self._ranks.size == 1) as interrupted,
+            self._monitor.bar("Training", total, progress.step),
+        ):
             for indices in self._feed.load(order.batches(progress.step)):
                 self._step.take(indices, recipe.rate(progress.step, total))
                 progress.step += 1
@@ -110,6 +116,14 @@ class Trainer:
                 if checkpoint and (progress.step % every == 0 if every else late):
                     self._save(checkpoint)
                     saved_at = time.perf_counter()
+                if interrupted.is_set():
+                    break
+            if checkpoint and interrupted.is_set():
+                self._save(checkpoint)
+                self._monitor.say(
+                    f"Stopped after step {progress.step}. "
+                    f"To go on: pycnn train --resume --out {quote(str(checkpoint.parent))}"
+                )
         evaluation = self._record_with_test()
         self._model.eval()
         counts = evaluation.confusion

@@ -1,3 +1,4 @@
+import errno
 import os
 
 import numpy as np
@@ -50,10 +51,10 @@ def test_a_failed_save_keeps_the_old_file(path, monkeypatch):
         pycnn.save({"model": nn.Linear(1, 1)}, path)
 
     def disk_full(descriptor):
-        raise OSError("No space left on device")
+        raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(os, "fsync", disk_full)
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(OSError, match=f"No space left on device: '{path}'"):
         pycnn.save({"x": pycnn.zeros(1)}, path)
     assert pycnn.load(path)["x"].item() == 1
     assert list(path.parent.iterdir()) == [path]

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from sample_data import bars, same_weights, write_folders
 
-from pycnn import cli, fit
+from pycnn import _native, cli, fit
 from pycnn.models import ARCHITECTURES
 from pycnn.train import Run
 from pycnn.train.folder import RunFolder
@@ -101,6 +101,14 @@ def test_a_mistake_gives_one_line(line, command):
     last = err.splitlines()[-1]
     assert (status, out) == (1, "")
     assert last.startswith("Error: ") and MISTAKES[line] in last
+
+
+def test_running_out_of_memory_gives_one_line(command, monkeypatch):
+    allocate = _native.allocate
+    monkeypatch.setattr(_native, "allocate", lambda n: allocate(n if n < 2**16 else 2**60))
+    status, out, err = command("train --data bars.npz --json")
+    assert (status, out) == (1, "")
+    assert err.splitlines()[-1].startswith("Error: The CPU is out of memory")
 
 
 def test_help_names_every_model(command, monkeypatch):

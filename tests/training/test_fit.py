@@ -1,6 +1,7 @@
 import fcntl
 import json
 import os
+import signal
 
 import numpy as np
 import pytest
@@ -136,6 +137,32 @@ def test_a_resumed_run_has_the_same_bits(stop, options, tmp_path, monkeypatch):
     pycnn.manual_seed(99)
     resumed = fit(data=DATA, out=tmp_path, resume=True)
     assert same_weights(resumed.model, unbroken.model) and resumed.history == unbroken.history
+
+
+@pytest.mark.parametrize("stop", [5, 11])
+def test_ctrl_c_saves_the_step_that_it_falls_in(stop, tmp_path, monkeypatch, capsys, request):
+    unbroken = fit(**RICH)
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+    at_step(monkeypatch, stop, lambda: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        fit(**RICH, out=tmp_path)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    resumed, said = fit(data=DATA, out=tmp_path, resume=True), capsys.readouterr().err
+    assert f"--resume --out {tmp_path}" in said and f"Resuming after step {stop}." in said
+    assert same_weights(resumed.model, unbroken.model) and resumed.history == unbroken.history
+
+
+@pytest.mark.parametrize(
+    "edit", [{"mean": [float("nan")]}, {"std": [1, 1]}, {"size": [12.0, 12]}, {"resample": "Cubic"}]
+)
+def test_a_bad_edit_of_the_preprocessing_is_named(edit, tmp_path):
+    fit(linear(), DATA, steps=1, out=tmp_path)
+    content = json.loads((tmp_path / "run.json").read_text())
+    content["settings"]["preprocessing"] |= edit
+    (tmp_path / "run.json").write_text(json.dumps(content))
+    with pytest.raises(ValueError, match=f"run.json cannot be read: {min(edit)} must be"):
+        Run.load(tmp_path, model=linear())
 
 
 def test_checkpoints_are_written_unasked_and_removed_at_the_end(tmp_path, monkeypatch):
@@ -310,7 +337,7 @@ MISTAKES = {
     "precision": ({"precision": "fp16"}, "precision is one of"),
     "freeze_alone": ({"freeze": True}, "needs --weights"),
     "one_class": ({"data": bars(classes=1)}, "from 2 to 10000 classes, not 1"),
-    "absurd_size": ({"image_size": 99_999}, "a side may be from 1 to 16384"),
+    "absurd_size": ({"image_size": 99_999}, "size must be two whole numbers from 1 to 16384"),
 }
 
 
