@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 
 import numpy as np
@@ -14,6 +15,13 @@ def _device_names():
     with contextlib.suppress(DeviceUnavailable, ImportError):
         names.append(get_device("cuda").type)
     return names
+
+
+@pytest.fixture(autouse=True, scope="module")
+def short_collections():
+    """Otherwise each collection walks all that PyTorch, Numba and earlier tests have loaded."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(params=_device_names())

@@ -149,7 +149,8 @@ def test_info_says_why_a_device_is_missing():
     assert f"folder: {facts['cache']['folder']}" in invoke("info")
 
 
-def test_the_pytest_benchmark_suite_runs(tmp_path):
+def test_the_pytest_benchmark_suite_runs(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # it would turn the benchmarks off
     options = ["--kinds", "conv,step", "--suite", "small", "-k", "lenet5 or k6 and wgrad"]
     quick = ["--benchmark-max-time", "0", "--benchmark-json", tmp_path / "out.json"]
     command = [sys.executable, "-m", "pytest", "bench", "-p", "no:cacheprovider", *options, *quick]

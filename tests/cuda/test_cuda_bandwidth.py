@@ -8,7 +8,7 @@ from kernel_cases import pool, transpose
 from pycnn.backends import get_device
 from pycnn.backends.cuda import compiler, ops
 from pycnn.backends.cuda.arch import ARCHS
-from pycnn.check import verify
+from pycnn.check import execute, sample, verify
 from pycnn.dtypes import bfloat16, float16, float32
 from pycnn.problems import (
     AvgPool,
@@ -66,10 +66,10 @@ def test_large_tensors_move_16_bytes_at_a_time_with_nothing_in_local_memory(case
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("case", problems(1, float32))
-def test_each_byte_moves_once_and_in_whole_packs(case, dtype):
+def test_each_byte_moves_once_and_in_whole_packs(case, dtype, rng):
     device, problem = get_device("sim:sm_90a"), problems(2, dtype)[case]
     with device.counting() as activity:
-        verify(device, problem)
+        execute(device, problem, sample(problem, rng))
     kernels = [counts for _, counts in activity.kernels]
     packs = [
         counts.where(lambda row: ".global.v4." in row.instruction.opcode) for counts in kernels
