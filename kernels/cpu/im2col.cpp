@@ -81,6 +81,39 @@ void gemm(Share share, Matrices a, Matrices b, Index rows, Panels panels, Index 
   }
 }
 
+// The same product for a few rows, where packing b would cost far more than multiplying by it.
+// Both factors are contiguous along the depth, so each result is a dot product.
+PYCNN_FLATTEN void dots(Share share, Matrices a, Matrices b, Index rows, Panels panels,
+                        Epilogue epilogue, Layout layout) {
+  constexpr int kTogether = 4;
+  Scratch scratch;
+  Real* tile = scratch.take<Real>(rows * panels.width);
+  const Index* places = multiples(scratch, rows, layout.row);
+  epilogue.begin(share);
+  for (const Index number : share.of(panels.count())) {
+    const Panel panel = panels[number];
+    for (Index j = 0; j < panel.columns; j += kTogether) {
+      const Real* columns[kTogether];
+      unroll<kTogether>([&](auto n) {
+        columns[n] = b.at(panel.group, 0, panel.first + std::min(j + n, panel.columns - 1));
+      });
+      for (Index i = 0; i < rows; ++i) {
+        const Real* row = a.at(panel.group, i, 0);
+        Vec sums[kTogether] = {};
+        for_lanes(panels.channels, [&](Lanes lanes, Index k) {
+          unroll<kTogether>(
+              [&](auto n) { sums[n] += lanes.load(row + k) * lanes.load(columns[n] + k); });
+        });
+        for (Index n = 0; n < kTogether && j + n < panel.columns; ++n)
+          tile[i * panels.width + j + n] = across_lanes(sums[n], op::add<Vec>).lanes[0];
+      }
+    }
+    epilogue.finish({tile, panels.width, places, rows,
+                     layout.place(panel.group, 0, 0) + panel.first - panel.channel, panel.channel,
+                     panel.columns});
+  }
+}
+
 // Windows as the rows of a matrix, each [group][r][s][channel of the group].
 struct Unfolding {
   Window window;
@@ -154,7 +187,7 @@ PYCNN_FLATTEN void col2im(Share share, const Real* matrix, Real* dx, Unfolding u
   }
 }
 
-EXPORT_KERNELS(KERNEL(gemm), KERNEL(im2col), KERNEL(col2im));
+EXPORT_KERNELS(KERNEL(gemm), KERNEL(dots), KERNEL(im2col), KERNEL(col2im));
 
 }  // namespace
 }  // namespace VARIANT

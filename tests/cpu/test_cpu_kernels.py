@@ -111,6 +111,19 @@ def test_sizes_beyond_one_cache_block(kind, shape):
         verify(device, variant)
 
 
+@pytest.mark.parametrize(("rows", "groups"), [(1, 1), (3, 2), (8, 1)])
+def test_a_dense_layer_on_a_few_rows(instruction_set, rows, groups, eager_threads):
+    device, epilogue = (
+        CpuDevice(instruction_set, 3),
+        p.Epilogue(True, False, "relu", 0.25, rows > 1),
+    )
+    problem = p.Conv(
+        p.ConvShape.dense(rows, 37 * groups, 71 * groups, groups), float32, epilogue=epilogue
+    )
+    assert device.plan(problem).launches[0].kernel == "dots"
+    verify(device, problem)
+
+
 def test_results_repeat_bit_for_bit(eager_threads, rng):
     device = CpuDevice(threads=3)
     problem = replace(cases(float32)["ConvWgrad-whole_tiles"], algorithm="direct")

@@ -13,11 +13,13 @@ Pass = Conv | ConvDgrad | ConvWgrad
 
 # What a vector costs: to transform as one of a patch's 36; to transform as a weight, which also
 # goes to memory and back; and to add from a row of windows into an image.
-_TRANSFORM, _WEIGHT_TRANSFORM, _COL2IM = 7, 24, 10
+_TRANSFORM, _WEIGHT_TRANSFORM, _COL2IM = 7, 40, 10
 # A sparse term loads each vector that it multiplies; listing it, or closing a list, costs this.
 _SPARSE_VECTOR, _SPARSE_TERM, _SPARSE_ROW = 1.3, 5, 5
 # A matrix product cannot split its depth, and that is the pixels in a weight gradient.
 _MOST_GEMM_DEPTH = 512
+# For so few pixels, packing so many weights ahead of time only sends them to memory and back.
+_FEW_PIXELS, _MANY_WEIGHTS = 128, 1 << 20
 
 
 def choose(problem: Pass, target: Target) -> str:
@@ -35,6 +37,10 @@ def choose(problem: Pass, target: Target) -> str:
     if asked == "auto" and shape.pointwise and not pooled and shape.groups < shape.c:
         deep = isinstance(problem, ConvWgrad) and prod(shape.y[:3]) > _MOST_GEMM_DEPTH
         return "direct" if deep else "im2col"
+
+    lopsided = prod(shape.y[:3]) <= _FEW_PIXELS and prod(shape.w) >= _MANY_WEIGHTS
+    if asked == "auto" and lopsided and not pooled:
+        return "im2col"
 
     costs = {"direct": _direct(problem, target)}
     if pooled and not isinstance(problem, Conv) and sparse.applies(shape):

@@ -68,8 +68,14 @@ def plan(problem: Conv | ConvDgrad | ConvWgrad, target: Target) -> Plan:
         rows, columns, length = size
         panels = Panels.of(target, shape.groups, columns, length)
         threads = target.threads_for((rows + _PACKING_ROWS) * panels.tap_size / target.lanes)
+        layout = (c.group_stride, c.row_stride, 0)
+        if isinstance(problem, Conv) and rows <= _PACKING_ROWS:
+            launches.append(
+                target.launch("dots", a, b, rows, panels, epilogue, layout, threads=threads)
+            )
+            return
         grid = best_grid(threads, rows, panels.number, _PACKING_ROWS, 0.1)
-        args = (a, b, rows, panels, grid.teams, epilogue, (c.group_stride, c.row_stride, 0), add)
+        args = (a, b, rows, panels, grid.teams, epilogue, layout, add)
         launches.append(target.launch("gemm", *args, threads=grid.threads))
 
     def rearrange(kernel: str, source: Pointer, result: Pointer, chunk: _Chunk) -> None:
