@@ -6,21 +6,18 @@
 #include <algorithm>
 #include <bit>
 #include <cstdlib>
-#include <deque>
+#include <list>
+#include <memory>
 #include <mutex>
 #include <new>
-#include <optional>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "../cpu/kernel.h"
 
-// AddressSanitizer has to be told which parts of a pooled block are in use.
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/asan_interface.h>
-#else
-#define ASAN_POISON_MEMORY_REGION(address, size)
-#define ASAN_UNPOISON_MEMORY_REGION(address, size)
 #endif
 
 namespace {
@@ -28,6 +25,15 @@ namespace {
 constexpr std::size_t kCacheLine = 64, kHugePage = 2 << 20;
 // Idle memory may reach this much, or the most that was ever in use, before it is given back.
 constexpr std::size_t kIdleAllowance = 256 << 20;
+
+// AddressSanitizer has to be told that only the first `used` bytes of reused memory may be touched.
+void mark_in_use([[maybe_unused]] std::byte* data, [[maybe_unused]] std::size_t used,
+                 [[maybe_unused]] std::size_t size) {
+#ifdef __SANITIZE_ADDRESS__
+  ASAN_POISON_MEMORY_REGION(data, size);
+  ASAN_UNPOISON_MEMORY_REGION(data, used);
+#endif
+}
 
 // Eight sizes to each doubling let similar requests share blocks. Pages never touched cost nothing.
 std::size_t size_class(std::size_t size) {
@@ -82,13 +88,16 @@ Pool& pool = *new Pool;
 const int kForkSafe = pthread_atfork([] { pool.lock.lock(); }, [] { pool.lock.unlock(); },
                                      [] { pool.lock.unlock(); });
 
+// A stack, so that one kernel after another uses the same cached lines. Pages that no kernel has
+// reached cost nothing, and the rare request that does not fit goes to the pool.
 struct ThreadScratch {
-  struct Slot {
-    std::optional<Block> block;
-    std::size_t size = 0;
+  static constexpr std::size_t kSize = 16 << 20;
+  struct alignas(kCacheLine) Stack {
+    std::byte bytes[kSize];
   };
-  std::deque<Slot> slots;
-  std::size_t lent = 0;
+  std::unique_ptr<Stack> stack{new Stack};
+  std::size_t used = 0;
+  std::list<Block> overflow;
 };
 
 thread_local ThreadScratch thread_scratch;
@@ -98,32 +107,29 @@ thread_local ThreadScratch thread_scratch;
 Block::Block(std::size_t size) : size_(size_class(size)) {
   const std::lock_guard held(pool.lock);
   data_ = pool.take(size_);
-  limit(size);
+  mark_in_use(data_, size, size_);
 }
 
 Block::~Block() {
   const std::lock_guard held(pool.lock);
-  limit(0);
+  mark_in_use(data_, 0, size_);
   pool.give(data_, size_);
 }
 
-void Block::limit([[maybe_unused]] std::size_t size) const {
-  ASAN_POISON_MEMORY_REGION(data_, size_);
-  ASAN_UNPOISON_MEMORY_REGION(data_, size);
+Scratch::Scratch()
+    : used_before_(thread_scratch.used), overflow_before_(thread_scratch.overflow.size()) {}
+
+Scratch::~Scratch() {
+  auto& [stack, used, overflow] = thread_scratch;
+  used = used_before_;
+  while (overflow.size() > overflow_before_) overflow.pop_back();
 }
 
-Scratch::Scratch() : first_block_(thread_scratch.lent) {}
-
-Scratch::~Scratch() { thread_scratch.lent = first_block_; }
-
 void* Scratch::take_bytes(std::size_t size) {
-  auto& [slots, lent] = thread_scratch;
-  auto& slot = lent < slots.size() ? slots[lent] : slots.emplace_back();
-  if (!slot.block || slot.size < size) {
-    slot.block.emplace(size);
-    slot.size = size;
-  }
-  ++lent;
-  slot.block->limit(size);
-  return slot.block->data();
+  auto& [stack, used, overflow] = thread_scratch;
+  const std::size_t taken = round_up(size, kCacheLine) + kCacheLine;
+  if (taken > ThreadScratch::kSize - used) return overflow.emplace_back(size).data();
+  std::byte* data = stack->bytes + std::exchange(used, used + taken);
+  mark_in_use(data, size, taken);
+  return data;
 }

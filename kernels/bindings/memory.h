@@ -13,9 +13,6 @@ class Block {
 
   std::byte* data() const { return data_; }
 
-  // Declares that only the first `size` bytes will be used.
-  void limit(std::size_t size) const;
-
  private:
   std::size_t size_;
   std::byte* data_;

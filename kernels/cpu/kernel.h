@@ -44,7 +44,7 @@ class Scratch {
 
  private:
   void* take_bytes(std::size_t size);
-  std::size_t first_block_;
+  std::size_t used_before_, overflow_before_;
 };
 
 // Arguments arrive packed, each from an 8-byte boundary, with integers as 64 bits and reals as

@@ -124,6 +124,11 @@ def test_a_dense_layer_on_a_few_rows(instruction_set, rows, groups, eager_thread
     verify(device, problem)
 
 
+def test_a_band_larger_than_a_threads_scratch():
+    shape = p.ConvShape.checked((1, 16, 2, 100_000), (1, 16, 3, 1), padding=(1, 0))
+    verify(CpuDevice(threads=1), p.Conv(shape, float32, "direct"))
+
+
 def test_results_repeat_bit_for_bit(eager_threads, rng):
     device = CpuDevice(threads=3)
     problem = replace(cases(float32)["ConvWgrad-whole_tiles"], algorithm="direct")
