@@ -1,4 +1,4 @@
-"""The manual's code runs."""
+"""The manual's code runs, and its links lead somewhere."""
 
 import re
 from pathlib import Path
@@ -22,3 +22,16 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
             continue
         lines_before = "\n" * text.count("\n", 0, block.start(1))
         exec(compile(lines_before + block[1], page, "exec"), names)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!\w+:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
