@@ -64,7 +64,7 @@ struct Pack {
   // For the end of an array, where fewer than N elements may be left. The missing ones load as 0.
   template <class Count>
   PYCNN_INLINE static Pack load(const T* from, Count left) {
-    if (N == 1 || left >= N) return load(from);
+    if (left >= N || N == 1) return load(from);
     Vec<T, N> some{};
 #pragma unroll
     for (int i = 0; i < N - 1; ++i) {
@@ -75,7 +75,7 @@ struct Pack {
 
   template <class Count>
   PYCNN_INLINE void store(T* to, Count left) const {
-    if (N == 1 || left >= N) return store(to);
+    if (left >= N || N == 1) return store(to);
 #pragma unroll
     for (int i = 0; i < N - 1; ++i) {
       if (i < left) to[i] = bit_cast<Vec<T, N>>(*this).lane[i];

@@ -53,6 +53,11 @@ def features(case):
     yield case.kind, layer.window.rows.stride > 1, tile.rows * tile.cols // tile.threads > 64
 
 
+def first_phase_has_taps(axis):
+    """If not, a strided input gradient's first tiles only store zeros."""
+    return any((tap * axis.dilation - axis.pad) % axis.stride == 0 for tap in range(axis.taps))
+
+
 def run_a_little(case):
     """The counts of the plan's own kernel, over the first pixels of a few tiles."""
     launch, shape = case.plan.launches[0], case.problem.shape
@@ -68,7 +73,11 @@ def run_a_little(case):
         pixels=min(PIXELS, arguments.pixels),
     )
     tiles = 1 if hasattr(problem, "epilogue") and problem.epilogue.statistics else launch.grid[0]
-    launch = replace(launch, args=(arguments, *columns), grid=(min(2, tiles), 1))
+    wanted = 2
+    if case.kind == "dgrad" and not all(map(first_phase_has_taps, shape.window)):
+        phases = shape.window.rows.stride * shape.window.cols.stride
+        wanted = phases * ceil_div(shape.group_c, launch.constants[3].cols)
+    launch = replace(launch, args=(arguments, *columns), grid=(min(wanted, tiles), 1))
     device = simulator(ARCH)
     buffers = [device.upload(np.zeros(each.nbytes, np.uint8)) for each in problem.operands]
     with device.counting() as activity:
