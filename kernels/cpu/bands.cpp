@@ -117,7 +117,7 @@ const Index* Bands::window_elements(Scratch& scratch, const Taps& rows, const Ta
   Index* next = table;
   for (Index r = 0; r < rows.count; ++r) {
     for (Index s = 0; s < cols.count; ++s) {
-      const Index first = tap(rows.first + r * rows.step, cols.first + s * cols.step);
+      const Index first = tap(rows[r], cols[s]);
       for (Index c = 0; c < channels; ++c) *next++ = first + c;
     }
   }

@@ -33,6 +33,16 @@ struct Band {
 // Some of a window's taps along one axis: first, first + step, ...
 struct Taps {
   Index count, first = 0, step = 1;
+
+  Index operator[](Index n) const { return first + n * step; }
+};
+
+// A convolution with some of the window's taps, whose height x width outputs start at element
+// `origin` of y. The forward pass is one phase; a strided input gradient interleaves several.
+struct Phase {
+  const Real* weights;
+  Taps rows, cols;
+  Index height, width, origin;
 };
 
 // How a kernel reads a band: by single elements; in vectors that may run past the end of a row; or

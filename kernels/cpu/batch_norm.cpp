@@ -1,5 +1,5 @@
-// Batch norm. Each kernel takes a run of pixels that fits in cache, and sweeps it once for each
-// vector of channels, with that vector's coefficients in registers.
+// Batch norm. The statistics and the gradient take a run of pixels that fits in cache, and sweep it
+// once for each vector of channels, with that vector's coefficients in registers.
 #include "bands.h"
 #include "epilogue.h"
 #include "statistics.h"
@@ -62,49 +62,43 @@ struct Statistics {
   }
 };
 
-// Normalised pixels go through a tile, so the convolutions' epilogue can pool and activate them.
-PYCNN_FLATTEN void normalise(Share share, const Images x, const Statistics statistics,
-                             const Real* beta, const Real* residual, Epilogue epilogue) {
-  const Index channels = x.channels, per_pixel = epilogue.rows_per_pixel(),
-              side = epilogue.mask ? 2 : 1;
-  const Index height = x.height / side, width = x.width / side;
-  alignas(64) Real tile[kRunPixels * kLanes];
-  Index sources[kRunPixels], places[kRunPixels];
+// Straight through memory, as this pass has nothing to sum. Of the epilogue it takes the pool and
+// the activation.
+template <Activation activation>
+PYCNN_FLATTEN void normalise_lines(Share share, const Images x, const Real* mean, const Real* scale,
+                                   const Real* beta, const Real* residual, const Epilogue out) {
+  const Index channels = x.channels, side = out.mask ? 2 : 1;
+  const Index height = x.height / side, width = x.width / side, line_size = x.width * channels;
+  for (const Index line : share.of(x.count * height)) {
+    const Index top = (out.mask ? line / height * x.height + line % height * 2 : line) * line_size;
+    for (Index column = 0; column < width; ++column) {
+      for_lanes(channels, [&](Lanes lanes, Index c) {
+        const auto value = [&](int tap) {
+          const Index from = top + tap / 2 * line_size + (column * side + tap % 2) * channels + c;
+          const Vec normal = batch_norm(lanes.load(x.data + from), lanes.load(mean + c),
+                                        lanes.load(scale + c), lanes.load(beta + c));
+          return residual ? normal + lanes.load(residual + from) : normal;
+        };
+        const Index at = (line * width + column) * channels + c;
+        if (out.mask)
+          out.store_pooled<activation>(lanes, at, value);
+        else
+          lanes.store(out.y + at, activate(activation, value(0)));
+      });
+    }
+  }
+}
+
+void normalise(Share share, const Images x, const Statistics statistics, const Real* beta,
+               const Real* residual, Epilogue out) {
   Scratch scratch;
-  Real* scale = scratch.take<Real>(channels);
-  for_lanes(channels, [&](Lanes lanes, Index c) {
+  Real* scale = scratch.take<Real>(x.channels);
+  for_lanes(x.channels, [&](Lanes lanes, Index c) {
     lanes.store(scale + c, lanes.load(statistics.gamma + c) * statistics.inverse(lanes, c));
   });
-
-  for_each_run(
-      share, x.count * height * width, kRunPixels / per_pixel, [&](Index first, Index count) {
-        for (Index i = 0; i < count; ++i) {
-          const Index pixel = first + i;
-          places[i] = pixel * channels;
-          if (!epilogue.mask) {
-            sources[i] = places[i];
-            continue;
-          }
-          const Index line = pixel / width;
-          const Index corner =
-              (line / height * x.height + line % height * 2) * x.width + pixel % width * 2;
-          for (Index tap = 0; tap < 4; ++tap)
-            sources[4 * i + tap] = (corner + tap / 2 * x.width + tap % 2) * channels;
-        }
-        for_lanes(channels, [&](Lanes lanes, Index c) {
-          const Vec mean = lanes.load(statistics.mean + c), factor = lanes.load(scale + c),
-                    shift = lanes.load(beta + c);
-          for (Index i = 0; i < count * per_pixel; ++i) {
-            prefetch(epilogue.y + (first + count + i) * channels + c);
-            const Vec value = batch_norm(load_ahead(lanes, x.data + sources[i] + c, channels), mean,
-                                         factor, shift);
-            store(
-                tile + i * kLanes,
-                residual ? value + load_ahead(lanes, residual + sources[i] + c, channels) : value);
-          }
-          epilogue.finish({tile, kLanes, places, count, 0, c, lanes.count});
-        });
-      });
+  out.with_activation([&](auto activation) {
+    normalise_lines<activation()>(share, x, statistics.mean, scale, beta, residual, out);
+  });
 }
 
 // Calls visit(first, count, dense gradient of those pixels) for this thread's runs.

@@ -10,14 +10,6 @@ namespace {
 // The results of this many pixels fit in the first-level cache, beside their inputs.
 constexpr Index kTileRows = 120;
 
-// A convolution with some of the window's taps, whose height x width outputs start at element
-// `origin` of y. The forward pass is one phase; a strided input gradient interleaves several.
-struct Phase {
-  const Real* weights;
-  Taps rows, cols;
-  Index height, width, origin;
-};
-
 // A phase's rows: the pixels of a full band, with the four of a pool's window together.
 struct Pixels {
   const Index* steps;
@@ -41,20 +33,13 @@ struct Pixels {
   }
 };
 
-Bands input_bands(Scratch& scratch, const Images& x, const Window& window, const Division& division,
-                  const Panels& panels) {
-  return {
-      scratch,   x, window, division, panels.depthwise ? Access::channel_vectors : Access::elements,
-      x.channels};
-}
-
 // y = epilogue(x convolved with each phase's packed weights).
 //   Requires  under a pool, an even number of output columns, and of rows in every band.
 void direct(Share share, Images x, Window window, Division division, std::span<const Phase> phases,
             Panels panels, Epilogue epilogue, Layout layout) {
   const Index per_pixel = epilogue.rows_per_pixel(), side = epilogue.mask ? 2 : 1;
   Scratch scratch;
-  Bands bands = input_bands(scratch, x, window, division, panels);
+  Bands bands(scratch, x, window, division);
   Real* tile = scratch.take<Real>(kTileRows * panels.width);
   Pixels* pixels = scratch.take<Pixels>(phases.size());
   for (size_t i = 0; i < phases.size(); ++i)
@@ -80,8 +65,7 @@ void direct(Share share, Images x, Window window, Division division, std::span<c
                 .c_stride = panels.width,
                 .row_count = rows,
                 .depth = depth,
-                .columns = round_up(panel.columns, kLanes),
-                .depthwise = bool(panels.depthwise)},
+                .columns = round_up(panel.columns, kLanes)},
                ahead);
       epilogue.finish({tile, panels.width, pixel.places + first / per_pixel, rows / per_pixel,
                        origin, panel.channel, panel.columns});
@@ -104,7 +88,7 @@ void direct(Share share, Images x, Window window, Division division, std::span<c
 void direct_wgrad(Share share, Images x, Window window, Division division, Images dy, Panels panels,
                   Real* partials) {
   Scratch scratch;
-  Bands bands = input_bands(scratch, x, window, division, panels);
+  Bands bands(scratch, x, window, division);
   Bands gradients(scratch, dy, tiling(dy, window.rows.out, window.cols.out, 1), division,
                   Access::channel_vectors, panels.filters);
   const Index* elements =
@@ -131,8 +115,7 @@ void direct_wgrad(Share share, Images x, Window window, Division division, Image
                 .row_count = rows,
                 .depth = bands.outputs(band),
                 .columns = round_up(panel.columns, kLanes),
-                .accumulate = begun,
-                .depthwise = bool(panels.depthwise)},
+                .accumulate = begun},
                ahead);
     }
     begun = true;

@@ -1,6 +1,5 @@
 #include "epilogue.h"
 
-#include "../common/pooling.h"
 #include "statistics.h"
 
 namespace VARIANT {
@@ -23,10 +22,7 @@ PYCNN_FLATTEN void store_tile(const Epilogue e, const Tile tile) {
     const auto row = [&](Index i) { return lanes.load(tile.values + i * tile.stride + j) + bias; };
     if (e.mask) {
       for_each_place(tile, j, [&](Index i, Index at) {
-        Argmax<Vec> best{row(4 * i), Vec(0)};
-        unroll<3>([&](auto tap) { best.consider(row(4 * i + tap + 1), tap + 1); });
-        lanes.store(e.y + at, activate(activation, best.value));
-        lanes.store(e.mask + at, best.tap);
+        e.store_pooled<activation>(lanes, at, [&](int tap) { return row(4 * i + tap); });
       });
     } else if (e.gate) {
       for_each_place(tile, j, [&](Index i, Index at) {
@@ -67,8 +63,7 @@ void Epilogue::begin(Share share) {
 }
 
 void Epilogue::finish(const Tile& tile) const {
-  dispatch<int(Activation::sigmoid) + 1>(
-      int(activation), [&](auto constant) { store_tile<Activation(constant())>(*this, tile); });
+  with_activation([&](auto constant) { store_tile<constant()>(*this, tile); });
   if (key) drop_out(*this, tile);
   if (moments) gather_moments(*this, tile);
 }

@@ -5,6 +5,7 @@
 #include "maths.h"
 
 #include "../common/elementwise.h"
+#include "../common/pooling.h"
 #include "../common/random.h"
 
 namespace VARIANT {
@@ -41,6 +42,23 @@ struct Epilogue {
   void request(Lookahead& ahead, Index origin, Index length, Index runs, Index stride) const {
     ahead.request(Lookahead::kOutput, y + origin, length, runs, stride);
     if (gate) ahead.request(Lookahead::kGate, gate + origin, length, runs, stride);
+  }
+
+  // Calls visit with the activation as a compile-time constant.
+  template <class Visit>
+  void with_activation(Visit visit) const {
+    dispatch<int(Activation::sigmoid) + 1>(int(activation), [&](auto code) {
+      visit(std::integral_constant<Activation, Activation(code())>{});
+    });
+  }
+
+  // Stores the largest of value(0) to value(3), activated, and its tap.
+  template <Activation kActivation, class Value>
+  PYCNN_INLINE void store_pooled(Lanes lanes, Index at, Value value) const {
+    Argmax<Vec> best{value(0), Vec(0)};
+    unroll<3>([&](auto tap) { best.consider(value(tap + 1), tap + 1); });
+    lanes.store(y + at, activate(kActivation, best.value));
+    lanes.store(mask + at, best.tap);
   }
 
   int rows_per_pixel() const { return mask ? 4 : 1; }

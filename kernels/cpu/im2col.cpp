@@ -32,6 +32,8 @@ struct Matrices {
 void gemm(Share share, Matrices a, Matrices b, Index rows, Panels panels, Index teams,
           Epilogue epilogue, Layout layout, bool accumulate) {
   constexpr Index kRows = 480, kDepth = 128;
+  const Index slices = std::max<Index>(1, ceil_div(panels.channels, kDepth));
+  const Index slice_depth = round_up(ceil_div(panels.channels, slices), kLanes);
   Scratch scratch;
   const Index* a_rows = multiples(scratch, kRows, a.strides.row);
   const Index* a_steps = multiples(scratch, kDepth, a.strides.column);
@@ -43,24 +45,30 @@ void gemm(Share share, Matrices a, Matrices b, Index rows, Panels panels, Index 
   Real* tile = scratch.take<Real>(kRows * panels.width);
   epilogue.begin(share);
 
+  // A narrow product waits for a. Rows that are too long would leave the cache before their turn.
+  const bool streams_a =
+      panels.groups == 1 && panels.filters < panels.channels && panels.channels <= 2 * kDepth;
   Lookahead ahead;
   const Index end = share.row(teams).end(rows);
   for (Index first = share.row(teams).begin(rows); first < end; first += kRows) {
     const Index count = std::min(kRows, end - first);
+    if (streams_a)
+      a.request(ahead, Lookahead::kInput, a.at(0, first + count, 0),
+                std::min(kRows, end - first - count), panels.channels);
     for (const Index number : share.column(teams).of(panels.count())) {
       const Panel panel = panels[number];
       const Index origin = layout.place(panel.group, first, 0);
       const Panel next = panels[(number + 1) % panels.count()];
       epilogue.request(ahead, layout.place(next.group, first, 0) + next.first, next.columns, count,
                        layout.row);
-      for (Index done = 0; done < panels.channels; done += kDepth) {
-        const Index depth = std::min(kDepth, panels.channels - done);
+      for (Index done = 0; done < panels.channels; done += slice_depth) {
+        const Index depth = std::min(slice_depth, panels.channels - done);
         copy_matrix(b.at(panel.group, done, panel.first), b.strides, slice, {panels.width, 1},
                     depth, panel.columns);
         const Index after = done + depth < panels.channels ? done + depth : 0;
         const Panel& upcoming = after ? panel : next;
         b.request(ahead, Lookahead::kWeights, b.at(upcoming.group, after, upcoming.first),
-                  std::min(kDepth, panels.channels - after), upcoming.columns);
+                  std::min(slice_depth, panels.channels - after), upcoming.columns);
         multiply({.a = a.at(panel.group, first, done),
                   .rows = a_rows,
                   .steps = a_steps,

@@ -28,8 +28,8 @@ constexpr Index kLongestRun = 256;
 
 // The same over any number, by halves, so that a sum's error does not grow with its length.
 template <class Term, class Combine>
-PYCNN_FLATTEN __attribute__((noinline)) Vec fold_halves(Index begin, Index end, Vec neutral,
-                                                        const Term term, Combine combine) {
+PYCNN_FLATTEN PYCNN_APART Vec fold_halves(Index begin, Index end, Vec neutral, const Term term,
+                                          Combine combine) {
   if (end - begin <= kLongestRun) return fold_run(begin, end, neutral, term, combine);
   const Index middle = begin + (end - begin) / 2;
   const Vec first = fold_halves(begin, middle, neutral, term, combine);

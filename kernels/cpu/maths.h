@@ -89,14 +89,16 @@ PYCNN_INLINE Vec tanh(Vec x) {
   return select(x * x < Vec(0.09), near_zero, Vec(1) - Vec(2) / (exp(x + x) + Vec(1)));
 }
 
-// Abramowitz and Stegun's formula 7.1.26, good to 1.5e-7.
+// A minimax rational function, good to 3e-7 of its value. It passes 1 where erf rounds to 1.
 PYCNN_INLINE Vec erf(Vec x) {
   if constexpr (!kSingle) return lanewise([](Real lane) { return std::erf(lane); }, x);
-  const Vec sign = select(x < Vec(0), Vec(-1), Vec(1));
-  const Vec t = Vec(1) / (Vec(1) + Vec(0.3275911) * sign * x);
-  const Vec tail =
-      t * polynomial(t, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429);
-  return sign * (Vec(1) - tail * exp(-x * x));
+  const auto clamped = [](Vec v, int bound) { return larger(Vec(-bound), smaller(Vec(bound), v)); };
+  x = clamped(x, 5);
+  const Vec above = polynomial(x * x, 1.12837911, 0.191549838, 0.0528753847, 0.00380814169,
+                               0.000284687354, 2.02591286e-06);
+  const Vec below =
+      polynomial(x * x, 1, 0.503089309, 0.114559427, 0.0150550501, 0.00117072102, 3.78318327e-05);
+  return clamped(x * above / below, 1);
 }
 
 }  // namespace VARIANT

@@ -20,7 +20,7 @@ constexpr Index kProductsPerLine = 24, kMostLinesAtOnce = 64;
 
 // The whole product for kRows rows from `first` on. The loops unroll, so the sums stay in
 // registers.
-template <bool kDepthwise, int kVectors, int kRows>
+template <int kVectors, int kRows>
 PYCNN_INLINE void multiply_tile(const Product& p, Index first) {
   const Real* a[kRows];
   UNROLLED for (int i = 0; i < kRows; ++i) a[i] = p.a + p.rows[first + i];
@@ -30,11 +30,8 @@ PYCNN_INLINE void multiply_tile(const Product& p, Index first) {
   const Real* b = p.b;
   const Index b_stride = p.b_stride;
   for (const Index step : std::span(p.steps, p.depth)) {
-    UNROLLED for (int n = 0; n < kRows * kVectors; ++n) {
-      const Real* from = a[n / kVectors] + step;
-      const int column = n % kVectors * kLanes;
-      sums[n] += (kDepthwise ? load(from + column) : Vec(*from)) * load(b + column);
-    }
+    UNROLLED for (int n = 0; n < kRows * kVectors; ++n) sums[n] +=
+        Vec(a[n / kVectors][step]) * load(b + n % kVectors * kLanes);
     b += b_stride;
   }
 
@@ -49,22 +46,21 @@ PYCNN_INLINE void multiply_tile(const Product& p, Index first) {
   UNROLLED for (int n = 0; n < kRows * kVectors; ++n) lanes(n).store(place(n), sums[n]);
 }
 
-template <bool kDepthwise, int kVectors, int kRows>
+template <int kVectors, int kRows>
 void multiply_tiles(const Product& p, Index first, Index count, Lookahead& ahead) {
   const Index lines = std::min(kMostLinesAtOnce, kRows * kVectors * p.depth / kProductsPerLine);
   for (; count > 0; --count, first += kRows) {
     if (ahead.pending()) ahead.fetch(lines);
-    multiply_tile<kDepthwise, kVectors, kRows>(p, first);
+    multiply_tile<kVectors, kRows>(p, first);
   }
 }
 
 using Tiles = void (*)(const Product&, Index, Index, Lookahead&);
 
 // By vectors - 1, then rows - 1.
-template <bool kDepthwise>
 constexpr auto kTiles = []<int... n>(std::integer_sequence<int, n...>) {
   return std::array<Tiles, sizeof...(n)>{
-      multiply_tiles<kDepthwise, n / kMostRows + 1,
+      multiply_tiles<n / kMostRows + 1,
                      std::min(n % kMostRows + 1, most_rows(n / kMostRows + 1))>...};
 }(std::make_integer_sequence<int, kPanelVectors * kMostRows>{});
 
@@ -83,8 +79,7 @@ void Lookahead::fetch(Index lines) {
 
 void multiply(const Product& product, Lookahead& ahead) {
   const unsigned vectors = ceil_div(product.columns, kLanes), rows = product.row_count;
-  const Tiles* tiles =
-      &(product.depthwise ? kTiles<true> : kTiles<false>)[(vectors - 1) * kMostRows];
+  const Tiles* tiles = &kTiles[(vectors - 1) * kMostRows];
   // Tiles of nearly equal height, as one of a row or two would wait on its own sums.
   const unsigned count = (rows - 1) / most_rows(vectors) + 1, height = rows / count,
                  taller = rows % count;

@@ -20,7 +20,6 @@ struct Product {
   Index c_stride;
   Index row_count, depth, columns;
   bool accumulate = false;
-  bool depthwise = false;  // column j reads a[rows[i] + steps[k] + j], also in whole vectors
 };
 
 void multiply(const Product& product, Lookahead& ahead);

@@ -13,9 +13,8 @@ struct Panel {
 };
 
 // Each of `groups` has `filters` filters, which see `channels` input channels.
-// A depthwise layer is one group of filters that each see a single channel, their own.
 struct Panels {
-  Index groups, filters, channels, width, depthwise;
+  Index groups, filters, channels, width;
 
   Index count() const { return groups * ceil_div(filters, width); }
 
@@ -25,9 +24,7 @@ struct Panels {
     return {group, first, group * filters + first, std::min(width, filters - first)};
   }
 
-  Index first_input(const Panel& panel) const {
-    return depthwise ? panel.first : panel.group * channels;
-  }
+  Index first_input(const Panel& panel) const { return panel.group * channels; }
 };
 
 // A matrix in which rows or columns, or both, are contiguous.

@@ -23,6 +23,8 @@
 #define PYCNN_FLATTEN __attribute__((flatten))
 #endif
 #define PYCNN_INLINE PYCNN_ALWAYS_INLINE inline
+// Never inlined, so that its loops have the registers to themselves.
+#define PYCNN_APART __attribute__((noinline))
 
 template <class T>
   requires std::is_arithmetic_v<T>

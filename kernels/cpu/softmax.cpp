@@ -1,6 +1,7 @@
 // Softmax, its gradient, and cross-entropy.
 #include "fault.h"
 #include "lines.h"
+#include "panels.h"
 
 #include "../common/loss.h"
 
@@ -31,6 +32,21 @@ PYCNN_INLINE void softmax_line(Line line, const Real* x, Real* y, bool logarithm
 
 PYCNN_FLATTEN void softmax(Share share, const Real* x, Real* y, Extent extent, bool logarithm) {
   for_each_line(share, extent, 1, [&](auto line, Index) { softmax_line(line, x, y, logarithm); });
+}
+
+// A short row is one long chain of dependent steps. Transposed, each lane has a row to itself.
+PYCNN_FLATTEN void softmax_short(Share share, const Real* x, Real* y, Extent extent,
+                                 bool logarithm) {
+  const Index length = extent.length;
+  Scratch scratch;
+  Real* const columns = scratch.take<Real>(length * kLanes);
+  std::fill_n(columns, length * kLanes, Real(0));
+  for (const Index group : share.of(ceil_div(extent.outer, kLanes))) {
+    const Index first = group * kLanes, rows = std::min<Index>(kLanes, extent.outer - first);
+    copy_matrix(x + first * length, {length, 1}, columns, {1, kLanes}, rows, length);
+    softmax_line(Line<false>{0, length, kLanes, Lanes(kLanes)}, columns, columns, logarithm);
+    copy_matrix(columns, {1, kLanes}, y + first * length, {length, 1}, rows, length);
+  }
 }
 
 PYCNN_FLATTEN void softmax_backward(Share share, const Real* dy, const Real* y, Real* dx,
@@ -97,7 +113,8 @@ PYCNN_FLATTEN void cross_entropy(Share share, const Real* x, Targets targets, Re
   }
 }
 
-EXPORT_KERNELS(KERNEL(softmax), KERNEL(softmax_backward), KERNEL(cross_entropy));
+EXPORT_KERNELS(KERNEL(softmax), KERNEL(softmax_short), KERNEL(softmax_backward),
+               KERNEL(cross_entropy));
 
 }  // namespace
 }  // namespace VARIANT

@@ -81,7 +81,7 @@ def test_sparse_gradients_even_where_they_would_not_be_chosen(seed, eager_thread
         pass
     dgrad = p.ConvDgrad(shape, float32, pooled=True, gate=p.Gate("relu"))
     wgrad = p.ConvWgrad(shape, float32, pooled=True)
-    for problem, planner in [(dgrad, sparse.plan_dgrad), (wgrad, sparse.plan_wgrad)]:
+    for problem, planner in [(dgrad, sparse.plan), (wgrad, sparse.plan_wgrad)]:
         values = sample(problem, rng)
         values["dy"] = np.maximum(values["dy"], 0)
         verify(device, problem, planner(problem, device.target), values)
@@ -145,6 +145,43 @@ def test_elementary_functions_are_accurate_over_their_whole_range(instruction_se
     with np.errstate(all="ignore"):
         expected = OPS[op](x.astype(np.float64)).astype(np.float32)
     np.testing.assert_allclose(got, expected, rtol=1e-6, atol=1e-38)
+
+
+def test_gelu_is_accurate_and_its_tails_are_exact(instruction_set):
+    sizes = np.concatenate([np.geomspace(1e-30, 3e38, 4000), np.linspace(0, 10, 20_000)])
+    x = np.concatenate([sizes, -sizes, [np.nan]]).astype(np.float32)
+    got = execute(CpuDevice(instruction_set), p.Map.dense("gelu", x.size, float32), {"x0": x})["y"]
+    error = np.abs(got - OPS["gelu"](x.astype(np.float64)))
+    assert (error[:-1] <= 3e-7 * np.abs(x[:-1])).all() and np.isnan(got[-1])
+    np.testing.assert_array_equal(got[np.abs(x) > 6.5], np.maximum(x, 0)[np.abs(x) > 6.5])
+
+
+@pytest.mark.parametrize("log", [False, True])
+@pytest.mark.parametrize(("rows", "length"), [(1, 2), (37, 10), (50, 129)])
+def test_short_softmax_rows_keep_to_themselves(instruction_set, rows, length, log, rng):
+    device, problem = CpuDevice(instruction_set), p.Softmax(rows, length, 1, float32, log=log)
+    assert device.plan(problem).name == "softmax_short"
+    x = rng.standard_normal(problem.shape).astype(np.float32) * 30
+    x[::3, 0], x[1::7, 1] = -np.inf, np.nan
+    verify(device, problem, values={"x": x})
+
+
+@pytest.mark.parametrize("stride", [1, 2, 3])
+@pytest.mark.parametrize("kernel", [(1, 2), (3, 3), (4, 5), (7, 7)], ids=str)
+def test_depthwise_windows_of_several_patches(instruction_set, kernel, stride, eager_threads):
+    """Rows longer than a run, more channels than a tile, and outputs that see only padding."""
+    x, w = (2, 69, 19, 37 * stride), (69, 1, *kernel)
+    shape = p.ConvShape.checked(x, w, (stride, stride), (4, 2), groups=69)
+    device = CpuDevice(instruction_set, 1 + 2 * (stride > 1))
+    for kind in (p.Conv, p.ConvDgrad, p.ConvWgrad):
+        assert device.plan(kind(shape, float32)).name == "direct, depthwise"
+        verify(device, kind(shape, float32))
+
+
+def test_an_input_gradient_is_costed_by_its_inputs():
+    """Here they outnumber the outputs five to one, so sweeping over them is mostly padding."""
+    shape = p.ConvShape.checked((64, 64, 7, 7), (64, 64, 5, 5))
+    assert CpuDevice().plan(p.ConvDgrad(shape, float32)).name == "im2col"
 
 
 @pytest.mark.parametrize("half", HALVES, ids=str)

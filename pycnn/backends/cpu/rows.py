@@ -10,6 +10,8 @@ from pycnn.problems.rows import ReduceOp
 
 # An exponential, or a short row's bookkeeping, in streamed elements.
 _EXP_COST, _ROW_COST = 3, 200
+# Up to this length, and given a few of them, rows are worth transposing.
+_SHORT_ROW = 160
 # Lanes that each follow a line stride through memory; within this many elements they share a cache.
 _PIECE_SIZE = 16_384
 
@@ -46,8 +48,13 @@ def plan_reduce(problem: Reduce, target: Target) -> Plan:
 
 @planner(Softmax, SoftmaxGrad)
 def plan_softmax(problem: Softmax | SoftmaxGrad, target: Target) -> Plan:
+    outer, length, inner = problem.shape
     kernel = "softmax" if isinstance(problem, Softmax) else "softmax_backward"
-    work = prod(problem.shape) * _EXP_COST + problem.outer * _ROW_COST
+    work = prod(problem.shape) * _EXP_COST
+    if kernel == "softmax" and inner == 1 and 1 < length <= min(_SHORT_ROW, 8 * outer):
+        kernel = "softmax_short"
+    else:
+        work += outer * _ROW_COST
     return target.single(kernel, *pointers(problem), problem.shape, problem.log, work=work)
 
 

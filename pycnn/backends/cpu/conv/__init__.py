@@ -3,12 +3,14 @@
 from dataclasses import replace
 from math import prod
 
-from pycnn.backends.cpu.conv import direct, im2col, sparse, winograd
-from pycnn.backends.cpu.conv.choice import Pass, choose
+from pycnn.backends.cpu.conv import depthwise, direct, im2col, sparse, winograd
+from pycnn.backends.cpu.conv.choice import Pass, choose, is_pooled
 from pycnn.backends.cpu.epilogue import merging_moments
 from pycnn.backends.cpu.planner import in_parts, planner
 from pycnn.backends.cpu.target import Plan, Target
 from pycnn.problems import Conv, ConvDgrad, ConvWgrad, Map, Part, Reduce, View
+
+_FAMILIES = {"depthwise": depthwise, "direct": direct, "sparse": sparse, "winograd": winograd}
 
 
 @planner(Conv, ConvDgrad, ConvWgrad)
@@ -16,7 +18,7 @@ def plan_conv(problem: Pass, target: Target) -> Plan:
     algorithm = choose(problem, target)
     if isinstance(problem, ConvWgrad) and (problem.bias or problem.shape.n == 0):
         return in_parts(problem, target, _wgrad_parts(problem))
-    if problem.shape.n == 0 or (algorithm == "im2col" and not im2col.fuses(problem)):
+    if problem.shape.n == 0 or not _fuses(algorithm, problem):
         return in_parts(problem, target)
     plan = _plan_by(algorithm, problem, target)
     if isinstance(problem, Conv) and problem.epilogue.statistics:
@@ -25,16 +27,17 @@ def plan_conv(problem: Pass, target: Target) -> Plan:
     return plan
 
 
+def _fuses(algorithm: str, problem: Pass) -> bool:
+    if algorithm == "im2col":
+        return im2col.fuses(problem)
+    return not (algorithm == "depthwise" and is_pooled(problem))
+
+
 def _plan_by(algorithm: str, problem: Pass, target: Target) -> Plan:
     if algorithm == "im2col":
         return im2col.plan(problem, target)
-    if isinstance(problem, ConvWgrad):
-        return {"direct": direct, "sparse": sparse, "winograd": winograd}[algorithm].plan_wgrad(
-            problem, target
-        )
-    if isinstance(problem, ConvDgrad) and algorithm == "sparse":
-        return sparse.plan_dgrad(problem, target)
-    return (winograd if algorithm == "winograd" else direct).plan(problem, target)
+    family = _FAMILIES[algorithm]
+    return (family.plan_wgrad if isinstance(problem, ConvWgrad) else family.plan)(problem, target)
 
 
 def _wgrad_parts(problem: ConvWgrad) -> list[Part]:

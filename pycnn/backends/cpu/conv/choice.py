@@ -3,11 +3,11 @@
 from math import prod
 
 from pycnn.backends.cpu.conv import sparse, winograd
-from pycnn.backends.cpu.conv.sweep import Filters
+from pycnn.backends.cpu.conv.sweep import Filters, sweep_of
 from pycnn.backends.cpu.target import Target
 from pycnn.backends.plan import ceil_div
 from pycnn.dtypes import float32
-from pycnn.problems import Conv, ConvDgrad, ConvWgrad
+from pycnn.problems import Conv, ConvDgrad, ConvWgrad, Window
 
 Pass = Conv | ConvDgrad | ConvWgrad
 
@@ -22,8 +22,12 @@ _MOST_GEMM_DEPTH = 512
 _FEW_PIXELS, _MANY_WEIGHTS = 128, 1 << 20
 
 
+def is_pooled(problem: Pass) -> bool:
+    return problem.epilogue.pool if isinstance(problem, Conv) else problem.pooled
+
+
 def choose(problem: Pass, target: Target) -> str:
-    """One of "direct", "sparse", "im2col" and "winograd"."""
+    """One of "direct", "depthwise", "sparse", "im2col" and "winograd"."""
     shape, asked = problem.shape, problem.algorithm
     if asked == "winograd" and (reason := winograd.obstacle(shape)):
         raise ValueError(f"conv2d: the algorithm 'winograd' does not apply: {reason}.")
@@ -33,7 +37,9 @@ def choose(problem: Pass, target: Target) -> str:
         raise ValueError(
             f"conv2d: the algorithm {asked!r} needs a GPU; use 'direct', 'im2col' or 'winograd'."
         )
-    pooled = problem.epilogue.pool if isinstance(problem, Conv) else problem.pooled
+    if Filters.stored("w", shape).depthwise:
+        return "depthwise"
+    pooled = is_pooled(problem)
     if asked == "auto" and shape.pointwise and not pooled and shape.groups < shape.c:
         deep = isinstance(problem, ConvWgrad) and prod(shape.y[:3]) > _MOST_GEMM_DEPTH
         return "direct" if deep else "im2col"
@@ -57,21 +63,25 @@ def choose(problem: Pass, target: Target) -> str:
 
 def _one_tap(problem: Pass, target: Target) -> int:
     shape = problem.shape
-    if Filters.stored("w", shape).depthwise:
-        return ceil_div(shape.c, target.lanes)
     along, summed = shape.group_k, shape.group_c
     if isinstance(problem, ConvDgrad):
         along, summed = summed, along
     return shape.groups * ceil_div(along, target.lanes) * summed
 
 
+def _swept(problem: Pass) -> Window:
+    """An input gradient's window stops at every input, and those can far outnumber the outputs."""
+    return sweep_of(problem).window if isinstance(problem, ConvDgrad) else problem.shape.window
+
+
 def _direct(problem: Pass, target: Target) -> float:
-    return problem.shape.window.taps * _one_tap(problem, target)
+    window = problem.shape.window
+    return window.taps * _one_tap(problem, target) * prod(_swept(problem).out) / prod(window.out)
 
 
 def _winograd(problem: Pass, target: Target) -> float:
     shape = problem.shape
-    cells = max(1, shape.n) * prod(winograd.patches_of(shape.window).out)
+    cells = max(1, shape.n) * prod(winograd.patches_of(_swept(problem)).out)
     vectors = shape.groups * sum(
         ceil_div(each, target.lanes) for each in (shape.group_c, shape.group_k)
     )

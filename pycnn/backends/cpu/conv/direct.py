@@ -1,6 +1,5 @@
 """Plans for direct convolution."""
 
-from itertools import accumulate
 from math import prod
 
 from pycnn.backends.cpu.conv.division import Panels, divide
@@ -9,9 +8,10 @@ from pycnn.backends.cpu.conv.sweep import (
     Filters,
     gradient_images,
     input_images,
+    packed_phases,
     sweep_of,
 )
-from pycnn.backends.cpu.target import Plan, Span, Target
+from pycnn.backends.cpu.target import Plan, Target
 from pycnn.problems import Conv, ConvDgrad, ConvWgrad, Operand, Window
 
 # A band's input stays in the second-level cache, beside a panel of weights.
@@ -34,8 +34,6 @@ def _band_pixels(target: Target, window: Window, channels: int) -> int:
 def plan(problem: Conv | ConvDgrad, target: Target) -> Plan:
     source, window, phases, epilogue, layout = sweep_of(problem)
     panels = phases[0].filters.panels(target)
-    *starts, size = accumulate((phase.filters.packed_size(target) for phase in phases), initial=0)
-    weights = [PACKED._replace(offset=start) for start in starts]
     work = vector_work(target, source.number * prod(window.out), problem.shape.window.taps, panels)
     pixels = max(_FEWEST_PIXELS, _band_pixels(target, window, source.channels) // len(phases))
     division, grid = divide(
@@ -46,24 +44,10 @@ def plan(problem: Conv | ConvDgrad, target: Target) -> Plan:
         pixels,
         multiple=2 if epilogue.mask else 1,
     )
-    packed = list(zip(weights, phases, strict=True))
-    args = (
-        source,
-        window,
-        division,
-        Span((at, *phase[1:]) for at, phase in packed),
-        panels,
-        epilogue,
-        layout,
-    )
-    return Plan(
-        "direct",
-        (
-            *(phase.filters.pack(target, at) for at, phase in packed if min(phase.filters.taps)),
-            target.launch("direct", *args, threads=grid.threads),
-        ),
-        (Operand(PACKED.name, (size,), target.real),),
-    )
+    packing, packed, scratch = packed_phases(phases, target)
+    args = source, window, division, packed, panels, epilogue, layout
+    sweep = target.launch("direct", *args, threads=grid.threads)
+    return Plan("direct", (*packing, sweep), (scratch,))
 
 
 def plan_wgrad(problem: ConvWgrad, target: Target) -> Plan:

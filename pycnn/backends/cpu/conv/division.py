@@ -14,7 +14,6 @@ class Panels(NamedTuple):
     filters: int
     channels: int
     width: int
-    depthwise: bool = False
 
     @classmethod
     def of(cls, target: Target, groups: int, filters: int, channels: int) -> Self:

@@ -15,6 +15,8 @@ from pycnn.problems import Conv, ConvDgrad, ConvShape, ConvWgrad, Operand
 _CHUNK_BYTES, _MOST_CHUNKS, WORKSPACE_CAP = 384 << 10, 256, 64 << 20
 # Packing a slice of b takes as long as multiplying this many rows by it.
 _PACKING_ROWS = 8
+# A row that several threads share crosses between their caches, at this share of a panel's time.
+_SHARED_ROW = 0.6
 _WINDOWS = Pointer("windows")
 
 
@@ -74,7 +76,7 @@ def plan(problem: Conv | ConvDgrad | ConvWgrad, target: Target) -> Plan:
                 target.launch("dots", a, b, rows, panels, epilogue, layout, threads=threads)
             )
             return
-        grid = best_grid(threads, rows, panels.number, _PACKING_ROWS, 0.1)
+        grid = best_grid(threads, rows, panels.number, _PACKING_ROWS, _SHARED_ROW)
         args = (a, b, rows, panels, grid.teams, epilogue, layout, add)
         launches.append(target.launch("gemm", *args, threads=grid.threads))
 

@@ -40,7 +40,7 @@ def _threads(shape: ConvShape, target: Target) -> int:
     return target.threads_for(prod(shape.pool.y) * (filter_vectors(shape, target) + 4))
 
 
-def plan_dgrad(problem: ConvDgrad, target: Target) -> Plan:
+def plan(problem: ConvDgrad, target: Target) -> Plan:
     shape = problem.shape
     packing, size = _padded_rows(shape, target)
     args = (

@@ -1,14 +1,14 @@
 """The forward pass and the input gradient, both described as sweeps of filters over images."""
 
-from itertools import product
+from itertools import accumulate, product
 from math import gcd
 from typing import NamedTuple
 
 from pycnn.backends.cpu.conv.division import Panels
 from pycnn.backends.cpu.epilogue import MOMENTS, EpilogueArgs, activation_code
-from pycnn.backends.cpu.target import Launch, Target
-from pycnn.backends.plan import Pointer, ceil_div, pointer_to
-from pycnn.problems import Axis, Conv, ConvDgrad, ConvShape, ConvWgrad, Dropout, Window
+from pycnn.backends.cpu.target import Launch, Span, Target
+from pycnn.backends.plan import Pointer, ceil_div, pointer_to, round_up
+from pycnn.problems import Axis, Conv, ConvDgrad, ConvShape, ConvWgrad, Dropout, Operand, Window
 
 PACKED = Pointer("packed")
 
@@ -45,8 +45,8 @@ class Filters(NamedTuple):
         return self.groups > 1 and self.filters == self.channels == 1
 
     def panels(self, target: Target) -> Panels:
-        if self.depthwise:
-            return Panels.of(target, 1, self.groups, 1)._replace(depthwise=True)
+        if self.depthwise:  # all the filters side by side
+            return Panels(1, self.groups, 1, round_up(self.groups, target.lanes))
         return Panels.of(target, self.groups, self.filters, self.channels)
 
     def packing(self, target: Target) -> tuple[object, ...]:
@@ -83,7 +83,7 @@ class Taps(NamedTuple):
 
 
 class Phase(NamedTuple):
-    """Outputs that use the same taps of a sweep's window; see kernels/cpu/direct.cpp."""
+    """Outputs that use the same taps of a sweep's window; see kernels/cpu/bands.h."""
 
     filters: Filters
     rows: Taps
@@ -101,6 +101,17 @@ class Sweep(NamedTuple):
     phases: list[Phase]
     epilogue: EpilogueArgs
     layout: tuple[int, int, int]  # the distances between a phase's images, rows and columns
+
+
+def packed_phases(phases: list[Phase], target: Target) -> tuple[list[Launch], Span, Operand]:
+    """The launches that pack their weights, the phases as a kernel takes them, and the scratch."""
+    *starts, size = accumulate((phase.filters.packed_size(target) for phase in phases), initial=0)
+    placed = [(PACKED._replace(offset=at), phase) for at, phase in zip(starts, phases, strict=True)]
+    return (
+        [phase.filters.pack(target, at) for at, phase in placed if min(phase.filters.taps)],
+        Span((at, *phase[1:]) for at, phase in placed),
+        Operand(PACKED.name, (size,), target.real),
+    )
 
 
 def input_images(shape: ConvShape) -> Images:
