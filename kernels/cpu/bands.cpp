@@ -6,9 +6,6 @@
 namespace VARIANT {
 namespace {
 
-// Far enough ahead of a stream, in elements, for memory to answer in time.
-constexpr Index kLookahead = 1024;
-
 // The inputs that `outputs` adjacent outputs span.
 Index extent(const Axis& axis, Index outputs) { return (outputs - 1) * axis.stride + axis.span(); }
 

@@ -1,5 +1,6 @@
-// Batch norm. The statistics and the gradient take a run of pixels that fits in cache, and sweep it
-// once for each vector of channels, with that vector's coefficients in registers.
+// Batch norm: its statistics, its forward pass and its gradient.
+#include <numeric>
+
 #include "bands.h"
 #include "epilogue.h"
 #include "statistics.h"
@@ -9,11 +10,42 @@ namespace {
 
 constexpr Index kRunPixels = 64;
 
-// A sweep skips through memory, which hides it from the processor's own prefetching.
-PYCNN_INLINE Vec load_ahead(Lanes lanes, const Real* at, Index channels) {
-  prefetch(at + kRunPixels * channels);
+// For streams that skip about or pause, which hides them from the processor's own prefetching.
+PYCNN_INLINE Vec load_ahead(Lanes lanes, const Real* at, Index ahead = kLookahead) {
+  prefetch(at + ahead);
   return lanes.load(at);
 }
+
+// A few pixels laid end to end. With each channel's coefficients repeated to this length, images
+// are one stream of whole vectors, however few their channels.
+struct Cycle {
+  Index channels, length;
+
+  explicit Cycle(Index channels) : channels(channels), length(channels) {
+    if (channels < 8 * kLanes) length = round_up(8 * kLanes, std::lcm<Index>(channels, kLanes));
+  }
+
+  // The table of value(lanes, channel).
+  template <class Value>
+  Real* repeated(Scratch& scratch, Value value) const {
+    Real* const table = scratch.take<Real>(length);
+    for_lanes(channels, [&](Lanes lanes, Index c) { lanes.store(table + c, value(lanes, c)); });
+    for (Index done = channels; done < length; done *= 2)
+      std::copy_n(table, std::min(done, length - done), table + done);
+    return table;
+  }
+
+  Real* repeated(Scratch& scratch, const Real* values) const {
+    return repeated(scratch, [=](Lanes lanes, Index c) { return lanes.load(values + c); });
+  }
+
+  // Calls visit(lanes, element, place in a table) over some pixels.
+  template <class Visit>
+  PYCNN_INLINE void for_each(Index first, Index count, Visit visit) const {
+    for (Index at = first * channels, end = at + count * channels; at < end; at += length)
+      for_lanes(std::min(length, end - at), [&](Lanes lanes, Index k) { visit(lanes, at + k, k); });
+  }
+};
 
 // Calls visit(first, count) for this thread's runs.
 template <class Visit>
@@ -23,6 +55,7 @@ PYCNN_INLINE void for_each_run(Share share, Index pixels, Index run, Visit visit
     visit(first, std::min(run, end - first));
 }
 
+// A run of pixels is swept once for each vector of channels, whose sums stay in registers.
 PYCNN_FLATTEN void partial_moments(Share share, const Real* x, Index pixels, Index channels,
                                    Real* partials) {
   const auto mine = RunningMoments::of_thread(partials, channels, share.thread);
@@ -31,7 +64,7 @@ PYCNN_FLATTEN void partial_moments(Share share, const Real* x, Index pixels, Ind
     for_lanes(channels, [&](Lanes lanes, Index c) {
       mine.add(lanes, c, [&](auto take) {
         for (Index i = first; i < first + count; ++i)
-          take(load_ahead(lanes, x + i * channels + c, channels));
+          take(load_ahead(lanes, x + i * channels + c, kRunPixels * channels));
       });
     });
   });
@@ -62,50 +95,69 @@ struct Statistics {
   }
 };
 
-// Straight through memory, as this pass has nothing to sum. Of the epilogue it takes the pool and
-// the activation.
+struct Normaliser {
+  const Real *x, *residual;
+  const Real *mean, *scale, *beta;  // tables of a Cycle
+
+  PYCNN_INLINE Vec operator()(Lanes lanes, Index at, Index k) const {
+    const Vec normal = batch_norm(lanes.load(x + at), lanes.load(mean + k), lanes.load(scale + k),
+                                  lanes.load(beta + k));
+    return residual ? normal + lanes.load(residual + at) : normal;
+  }
+};
+
 template <Activation activation>
-PYCNN_FLATTEN void normalise_lines(Share share, const Images x, const Real* mean, const Real* scale,
-                                   const Real* beta, const Real* residual, const Epilogue out) {
-  const Index channels = x.channels, side = out.mask ? 2 : 1;
-  const Index height = x.height / side, width = x.width / side, line_size = x.width * channels;
+PYCNN_FLATTEN void normalise_pixels(Share share, const Images x, const Cycle cycle,
+                                    const Normaliser normal, Real* y) {
+  const Index pixels = x.count * x.height * x.width, first = share.begin(pixels);
+  cycle.for_each(first, share.end(pixels) - first, [&](Lanes lanes, Index at, Index k) {
+    lanes.store(y + at, activate(activation, normal(lanes, at, k)));
+  });
+}
+
+template <Activation activation>
+PYCNN_FLATTEN void normalise_and_pool(Share share, const Images x, const Normaliser normal,
+                                      const Epilogue out) {
+  const Index height = x.height / 2, width = x.width / 2, line_size = x.width * x.channels;
   for (const Index line : share.of(x.count * height)) {
-    const Index top = (out.mask ? line / height * x.height + line % height * 2 : line) * line_size;
+    const Index top = (line / height * x.height + line % height * 2) * line_size;
     for (Index column = 0; column < width; ++column) {
-      for_lanes(channels, [&](Lanes lanes, Index c) {
-        const auto value = [&](int tap) {
-          const Index from = top + tap / 2 * line_size + (column * side + tap % 2) * channels + c;
-          const Vec normal = batch_norm(lanes.load(x.data + from), lanes.load(mean + c),
-                                        lanes.load(scale + c), lanes.load(beta + c));
-          return residual ? normal + lanes.load(residual + from) : normal;
-        };
-        const Index at = (line * width + column) * channels + c;
-        if (out.mask)
-          out.store_pooled<activation>(lanes, at, value);
-        else
-          lanes.store(out.y + at, activate(activation, value(0)));
+      const Index corner = top + 2 * column * x.channels;
+      for_lanes(x.channels, [&](Lanes lanes, Index c) {
+        out.store_pooled<activation>(lanes, (line * width + column) * x.channels + c, [&](int tap) {
+          return normal(lanes, corner + tap / 2 * line_size + tap % 2 * x.channels + c, c);
+        });
       });
     }
   }
 }
 
+// Of the epilogue, it takes the pool and the activation.
 void normalise(Share share, const Images x, const Statistics statistics, const Real* beta,
                const Real* residual, Epilogue out) {
   Scratch scratch;
-  Real* scale = scratch.take<Real>(x.channels);
-  for_lanes(x.channels, [&](Lanes lanes, Index c) {
-    lanes.store(scale + c, lanes.load(statistics.gamma + c) * statistics.inverse(lanes, c));
+  const Cycle cycle(x.channels);
+  const Real* scale = cycle.repeated(scratch, [&](Lanes lanes, Index c) {
+    return lanes.load(statistics.gamma + c) * statistics.inverse(lanes, c);
   });
+  const Normaliser normal{x.data, residual, cycle.repeated(scratch, statistics.mean), scale,
+                          cycle.repeated(scratch, beta)};
   out.with_activation([&](auto activation) {
-    normalise_lines<activation()>(share, x, statistics.mean, scale, beta, residual, out);
+    if (out.mask)
+      normalise_and_pool<activation()>(share, x, normal, out);
+    else
+      normalise_pixels<activation()>(share, x, cycle, normal, out.y);
   });
 }
 
-// Calls visit(first, count, dense gradient of those pixels) for this thread's runs.
+// Calls visit(first, count, dense gradient of those pixels) for this thread's runs, each of about
+// kRunPixels cycles, or fewer if it has to be spread out from a pooled gradient.
 template <class Visit>
-PYCNN_INLINE void for_each_gradient_run(Share share, const Images& dy, Visit visit) {
+PYCNN_INLINE void for_each_gradient_run(Share share, const Images& dy, const Cycle& cycle,
+                                        Visit visit) {
   Scratch scratch;
-  const Index lines = std::max<Index>(1, kRunPixels / dy.width), line_size = dy.width * dy.channels;
+  const Index line_size = dy.width * dy.channels;
+  const Index lines = ceil_div(dy.mask ? 2 * kLookahead : kRunPixels * cycle.length, line_size);
   Real* spread = dy.mask ? scratch.take<Real>(lines * line_size) : nullptr;
   for_each_run(share, dy.count * dy.height, lines, [&](Index first, Index count) {
     for (Index i = 0; spread && i < count; ++i)
@@ -120,27 +172,52 @@ PYCNN_FLATTEN void batch_norm_sums(Share share, const Images dy, const Real* x,
                                    const Statistics statistics, Real* partials) {
   const Index channels = dy.channels;
   Scratch scratch;
-  double* totals = scratch.take<double>(2 * channels);  // a million runs would swamp a float
-  std::fill_n(totals, 2 * channels, 0.0);
-  for_each_gradient_run(share, dy, [&](Index first, Index count, const Real* gradient) {
-    for_lanes(channels, [&](Lanes lanes, Index c) {
-      const Vec mean = lanes.load(statistics.mean + c);
-      Vec products(0), sum(0);
-      for (Index i = 0; i < count; ++i) {
-        const Vec value = load_ahead(lanes, gradient + i * channels + c, channels);
-        products += value * (load_ahead(lanes, x + (first + i) * channels + c, channels) - mean);
+  const Cycle cycle(channels);
+  const Real* const mean = cycle.repeated(scratch, statistics.mean);
+  Real *const products = scratch.take<Real>(2 * cycle.length), *const sums =
+                                                                   products + cycle.length;
+  double* const totals = scratch.take<double>(2 * cycle.length);  // many runs would swamp a float
+  std::fill_n(products, 2 * cycle.length, Real(0));
+  std::fill_n(totals, 2 * cycle.length, 0.0);
+
+  Index pending = 0;
+  const auto carry = [&] {
+    for (Index k = 0; k < 2 * cycle.length; ++k) totals[k] += std::exchange(products[k], Real(0));
+    pending = 0;
+  };
+  for_each_gradient_run(share, dy, cycle, [&](Index first, Index count, const Real* gradient) {
+    const Real* const values = x + first * channels;
+    const auto add = [&](auto cycles, Lanes lanes, Index at, Index k) {
+      Vec product = lanes.load(products + k), sum = lanes.load(sums + k);
+      const Vec centre = lanes.load(mean + k);
+      unroll<cycles()>([&](auto n) {
+        const Vec value = lanes.load(gradient + at + n * cycle.length);
+        product += value * (load_ahead(lanes, values + at + n * cycle.length) - centre);
         sum += value;
-      }
-      for (int lane = 0; lane < lanes.count; ++lane) {
-        totals[c + lane] += products.lanes[lane];
-        totals[channels + c + lane] += sum.lanes[lane];
-      }
+      });
+      lanes.store(products + k, product), lanes.store(sums + k, sum);
+    };
+    // Several cycles at a time, or moving the sums would take longer than reading the images.
+    constexpr std::integral_constant<int, 4> kTogether;
+    const Index step = kTogether * cycle.length / channels, whole = count / step * step;
+    for (Index pixel = 0; pixel < whole; pixel += step)
+      for_lanes(cycle.length,
+                [&](Lanes lanes, Index k) { add(kTogether, lanes, pixel * channels + k, k); });
+    cycle.for_each(whole, count - whole, [&](Lanes lanes, Index at, Index k) {
+      add(std::integral_constant<int, 1>{}, lanes, at, k);
     });
+    if ((pending += count * channels) >= kRunPixels * cycle.length) carry();
   });
+  carry();
+
+  for (Index k = cycle.length - 1; k >= channels; --k) {
+    totals[k - channels] += totals[k];
+    totals[cycle.length + k - channels] += totals[cycle.length + k];
+  }
   Real* mine = partials + share.thread * 2 * channels;
   for_lanes(channels, [&](Lanes lanes, Index c) {
     lanes.store(mine + c, lanes.load(totals + c) * statistics.inverse(lanes, c));
-    lanes.store(mine + channels + c, lanes.load(totals + channels + c));
+    lanes.store(mine + channels + c, lanes.load(totals + cycle.length + c));
   });
 }
 
@@ -149,31 +226,38 @@ PYCNN_FLATTEN void batch_norm_backward(Share share, const Images dy, const Real*
                                        bool frozen, Real* dx, Real* dgamma, Real* dbeta) {
   const Index channels = dy.channels;
   Scratch scratch;
-  auto* slopes = scratch.take<BatchNormSlope<Vec>>(ceil_div(channels, kLanes));
-  for_lanes(channels, [&](Lanes lanes, Index c) {
-    Vec products(0), sum(0);
-    for (Index t = 0; t < share.threads; ++t) {
-      products += lanes.load(partials + 2 * t * channels + c);
-      sum += lanes.load(partials + (2 * t + 1) * channels + c);
-    }
-    if (share.thread == 0) lanes.store(dgamma + c, products), lanes.store(dbeta + c, sum);
-    slopes[c / kLanes] = {lanes.load(statistics.mean + c),
-                          statistics.inverse(lanes, c),
-                          lanes.load(statistics.gamma + c),
-                          products,
-                          sum,
+  const Cycle cycle(channels);
+  const auto total_of = [&](Index which) {
+    return cycle.repeated(scratch, [&](Lanes lanes, Index c) {
+      Vec total(0);
+      for (Index t = 0; t < share.threads; ++t)
+        total += lanes.load(partials + (2 * t + which) * channels + c);
+      return total;
+    });
+  };
+  const Real *products = total_of(0), *sums = total_of(1);
+  if (share.thread == 0)
+    std::copy_n(products, channels, dgamma), std::copy_n(sums, channels, dbeta);
+
+  const Real *mean = cycle.repeated(scratch, statistics.mean),
+             *gamma = cycle.repeated(scratch, statistics.gamma);
+  const Real* inverse =
+      cycle.repeated(scratch, [&](Lanes lanes, Index c) { return statistics.inverse(lanes, c); });
+  auto* const slopes = scratch.take<BatchNormSlope<Vec>>(ceil_div(cycle.length, kLanes));
+  for_lanes(cycle.length, [&](Lanes lanes, Index k) {
+    slopes[k / kLanes] = {lanes.load(mean + k),
+                          lanes.load(inverse + k),
+                          lanes.load(gamma + k),
+                          lanes.load(products + k),
+                          lanes.load(sums + k),
                           Vec(dy.count * dy.height * dy.width),
                           frozen};
   });
-  for_each_gradient_run(share, dy, [&](Index first, Index count, const Real* gradient) {
-    for_lanes(channels, [&](Lanes lanes, Index c) {
-      const auto slope = slopes[c / kLanes];
-      for (Index i = 0; i < count; ++i) {
-        const Index at = (first + i) * channels + c;
-        prefetch(dx + at + kRunPixels * channels);
-        lanes.store(dx + at, slope.dx(load_ahead(lanes, gradient + i * channels + c, channels),
-                                      load_ahead(lanes, x + at, channels)));
-      }
+  for_each_gradient_run(share, dy, cycle, [&](Index first, Index count, const Real* gradient) {
+    cycle.for_each(first, count, [&](Lanes lanes, Index at, Index k) {
+      lanes.store(dx + at,
+                  slopes[size_t(k) / kLanes].dx(lanes.load(gradient + (at - first * channels)),
+                                                load_ahead(lanes, x + at)));
     });
   });
 }

@@ -1,4 +1,4 @@
-// The loops around kernels/common/pooling.h, and indexing by a pool's indices.
+// Pooling, its gradients, and indexing by a pool's indices.
 #include "bands.h"
 #include "fault.h"
 
@@ -64,32 +64,76 @@ PYCNN_INLINE void for_each_pixel(Share share, const PoolShape& shape, int rows, 
   }
 }
 
+// A window's real pixels are listed once, so that the loop over channels tests no edges.
 template <class Mask>
 PYCNN_FLATTEN void max_pool(Share share, const Real* x, Real* y, Mask* mask,
                             const PoolShape shape) {
+  struct Tap {
+    const Real* pixel;
+    int number;
+  };
+  Scratch scratch;
+  Tap* const taps = scratch.take<Tap>(shape.window.taps());
+  const Index channels = shape.channels;
+  const Index next_row = shape.window.rows.stride * shape.window.cols.size * channels;
   specialised(shape.window, [&](const Window window) {
-    for_each_pixel(
-        share, shape, window.rows.out, window.cols.out,
-        [&](Lanes lanes, Index n, int p, int q, Index c, Index at) {
-          const auto best =
-              max_pool_at(lanes, window, shape.channels, x + n * shape.x_size() + c, p, q);
-          lanes.store(y + at, best.value);
-          lanes.store(mask + at, best.tap);
-        },
-        x);
+    for (const Index line : share.of(shape.images * window.rows.out)) {
+      const Real* const image = x + line / window.rows.out * shape.x_size();
+      for (int p = line % window.rows.out, q = 0; q < window.cols.out; ++q) {
+        Tap* end = taps;
+        for_each_tap(window, p, q,
+                     [&](int tap, Index pixel) { *end++ = {image + pixel * channels, tap}; });
+        const Index at = (line * window.cols.out + q) * channels;
+        for_lanes(channels, [&](Lanes lanes, Index c) {
+          const auto value = [&](const Tap* tap) {
+            prefetch(tap->pixel + c + next_row);
+            return lanes.load(tap->pixel + c);
+          };
+          Argmax<Vec> best{value(taps), Vec(taps->number)};
+          for (const Tap* tap = taps + 1; tap < end; ++tap) best.consider(value(tap), tap->number);
+          lanes.store(y + at + c, best.value);
+          lanes.store(mask + at + c, best.tap);
+        });
+      }
+    }
   });
 }
 
+// Calls spread(image of dx, p, q, element of dy) for each output, to add to the pixels of its
+// window. That takes far fewer divisions than gathering does. Windows may overlap, so threads take
+// whole images.
+template <class Spread>
+PYCNN_INLINE void for_each_output(Share share, const PoolShape& shape, const Window& window,
+                                  Real* dx, Spread spread) {
+  const Index line = window.cols.size * shape.channels;
+  for (const Index n : share.of(shape.images)) {
+    Real* const image = dx + n * shape.x_size();
+    Index at = n * shape.y_size();
+    Index cleared = 0;  // rows are zeroed just ahead of the windows, while that is cheap
+    for (int p = 0; p < window.rows.out; ++p) {
+      const int end = p + 1 < window.rows.out
+                          ? std::min(window.rows.size, window.rows.start(p) + window.rows.span())
+                          : window.rows.size;
+      std::fill(image + cleared, image + end * line, Real(0));
+      cleared = end * line;
+      for (int q = 0; q < window.cols.out; ++q, at += shape.channels) spread(image, p, q, at);
+    }
+  }
+}
+
+// Each gradient has one place to go, so this is quicker by elements than by vectors of every tap.
 template <class Mask>
 PYCNN_FLATTEN void max_pool_grad(Share share, const Real* dy, const Mask* mask, Real* dx,
                                  const PoolShape shape) {
-  specialised(shape.window, [&](const Window window) {
-    for_each_pixel(share, shape, window.rows.size, window.cols.size,
-                   [&](Lanes lanes, Index n, int h, int w, Index c, Index at) {
-                     const Index first = n * shape.y_size() + c;
-                     lanes.store(dx + at, max_pool_grad_at(lanes, window, shape.channels,
-                                                           dy + first, mask + first, h, w));
-                   });
+  const Window window = shape.window;
+  const Index channels = shape.channels, corner = pool_index(window, 0, 0, 0);
+  Scratch scratch;
+  Index* const offsets = scratch.take<Index>(window.taps());
+  for (int tap = 0; tap < window.taps(); ++tap)
+    offsets[tap] = (pool_index(window, 0, 0, tap) - corner) * channels;
+  for_each_output(share, shape, window, dx, [&](Real* image, int p, int q, Index at) {
+    const Index first = pool_index(window, p, q, 0) * channels;
+    for (Index c = 0; c < channels; ++c) image[first + offsets[mask[at + c]] + c] += dy[at + c];
   });
 }
 
@@ -123,34 +167,19 @@ PYCNN_FLATTEN void avg_pool(Share share, const Real* x, Real* y, const PoolShape
   });
 }
 
-// Spreads each gradient over its window, which takes far fewer divisions than gathering does.
-// Windows may overlap, so threads take whole images.
 PYCNN_FLATTEN void avg_pool_grad(Share share, const Real* dy, Real* dx, const PoolShape shape,
                                  int divisor) {
-  const Index channels = shape.channels;
   specialised(shape.window, [&](const Window window) {
-    for (const Index n : share.of(shape.images)) {
-      const Real* from = dy + n * shape.y_size();
-      Real* const image = dx + n * shape.x_size();
-      Index cleared = 0;  // rows are zeroed just ahead of the windows, while that is cheap
-      for (int p = 0; p < window.rows.out; ++p) {
-        const int end = p + 1 < window.rows.out
-                            ? std::min(window.rows.size, window.rows.start(p) + window.rows.span())
-                            : window.rows.size;
-        std::fill(image + cleared, image + end * window.cols.size * channels, Real(0));
-        cleared = end * window.cols.size * channels;
-        for (int q = 0; q < window.cols.out; ++q, from += channels) {
-          const Vec count(pool_divisor(window, divisor, p, q));
-          for_lanes(channels, [&](Lanes lanes, Index c) {
-            const Vec part = lanes.load(from + c) / count;
-            for_each_tap(window, p, q, [&](int, Index pixel) {
-              Real* const to = image + pixel * channels + c;
-              lanes.store(to, lanes.load(to) + part);
-            });
-          });
-        }
-      }
-    }
+    for_each_output(share, shape, window, dx, [&](Real* image, int p, int q, Index at) {
+      const Vec count(pool_divisor(window, divisor, p, q));
+      for_lanes(shape.channels, [&](Lanes lanes, Index c) {
+        const Vec part = lanes.load(dy + at + c) / count;
+        for_each_tap(window, p, q, [&](int, Index pixel) {
+          Real* const to = image + pixel * shape.channels + c;
+          lanes.store(to, lanes.load(to) + part);
+        });
+      });
+    });
   });
 }
 

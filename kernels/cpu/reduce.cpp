@@ -23,13 +23,22 @@ PYCNN_FLATTEN void reduce_max(Share share, const Real* x, Real* y, Extent extent
 }
 
 PYCNN_FLATTEN void reduce_argmax(Share share, const Real* x, Index* y, Extent extent) {
+  constexpr Index kShortLine = 24;
   for_each_line(share, extent, 1, [&](auto line, Index result) {
     const Vec best = line.max(x);
     for (int lane = 0; lane < line.across.count; ++lane) {
       const Real* values = x + line.start + lane;
-      Index& i = y[result + lane] = 0;
-      while (values[i * line.stride] != best.lanes[lane] && !std::isnan(values[i * line.stride]))
-        ++i;
+      const auto is_best = [&](Index i) {
+        return (values[i * line.stride] == best.lanes[lane]) | std::isnan(values[i * line.stride]);
+      };
+      Index i = 0;
+      if (line.length <= kShortLine) {  // counting costs less than one mispredicted branch
+        bool found = false;
+        for (Index n = 0; n < line.length; ++n) i += !(found |= is_best(n));
+      } else {
+        while (!is_best(i)) ++i;
+      }
+      y[result + lane] = i;
     }
   });
 }

@@ -86,6 +86,9 @@ PYCNN_INLINE void store(Real* to, Vec value) { *reinterpret_cast<Unaligned*>(to)
 
 constexpr Index kLineElements = 64 / sizeof(Real);
 
+// Far enough ahead of a stream, in elements, for memory to answer in time.
+constexpr Index kLookahead = 1024;
+
 // Into the second-level cache. Any address will do: a bad one is ignored.
 PYCNN_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 

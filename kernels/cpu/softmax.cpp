@@ -8,12 +8,15 @@
 namespace VARIANT {
 namespace {
 
-template <class Line>
-PYCNN_INLINE void softmax_line(Line line, const Real* x, Real* y, bool logarithm) {
+// meanwhile(element) is called with each exponential, the step that hides most waiting.
+template <class Line, class Meanwhile = decltype([](Index) {})>
+PYCNN_INLINE void softmax_line(Line line, const Real* x, Real* y, bool logarithm,
+                               Meanwhile meanwhile = {}) {
   const Vec peak = line.peak(x);  // a NaN reaches the total anyway
   const auto shifted = [=](Lanes lanes, Index i) { return lanes.load(x + i) - peak; };
   if (logarithm) {
     const Vec below = line.sum([=](Lanes lanes, Index i) {
+      meanwhile(i);
       return select(shifted(lanes, i) == Vec(0), Vec(0), exp(shifted(lanes, i)));
     });
     const Vec peaks =
@@ -23,6 +26,7 @@ PYCNN_INLINE void softmax_line(Line line, const Real* x, Real* y, bool logarithm
     return;
   }
   const Vec scale = Vec(1) / line.sum([=](Lanes lanes, Index i) {
+    meanwhile(i);
     const Vec power = exp(shifted(lanes, i));
     lanes.store(y + i, power);
     return power;
@@ -44,7 +48,11 @@ PYCNN_FLATTEN void softmax_short(Share share, const Real* x, Real* y, Extent ext
   for (const Index group : share.of(ceil_div(extent.outer, kLanes))) {
     const Index first = group * kLanes, rows = std::min<Index>(kLanes, extent.outer - first);
     copy_matrix(x + first * length, {length, 1}, columns, {1, kLanes}, rows, length);
-    softmax_line(Line<false>{0, length, kLanes, Lanes(kLanes)}, columns, columns, logarithm);
+    softmax_line(Line<false>{0, length, kLanes, Lanes(kLanes)}, columns, columns, logarithm,
+                 [&](Index i) {
+                   prefetch(x + (first + 2 * kLanes) * length + i);
+                   prefetch(y + (first + kLanes) * length + i);
+                 });
     copy_matrix(columns, {1, kLanes}, y + first * length, {length, 1}, rows, length);
   }
 }

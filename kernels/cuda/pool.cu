@@ -5,6 +5,58 @@
 
 #include "../common/pooling.h"
 
+// Calls visit(tap, p, q) for each output whose window holds input (h, w).
+template <class Visit>
+PYCNN_INLINE void for_each_reader(const Window& window, int h, int w, Visit visit) {
+  const Axis &rows = window.rows, &cols = window.cols;
+  const int last_p = rows.last_reader(h), first_q = cols.first_reader(w),
+            last_q = cols.last_reader(w);
+  for (int p = rows.first_reader(h); p <= last_p; ++p) {
+    for (int q = first_q; q <= last_q; ++q) {
+      const int r = rows.tap(p, h), s = cols.tap(q, w);
+      if (r >= 0 && s >= 0) visit(r * cols.taps + s, p, q);
+    }
+  }
+}
+
+template <class Lanes, class T, class V = typename Lanes::Vector>
+PYCNN_INLINE Argmax<V> max_pool_at(Lanes lanes, const Window& window, int channels, const T* x,
+                                   int p, int q) {
+  Argmax<V> best{V(0), V(0)};
+  bool first = true;  // the first real pixel always enters, so a window of -inf has a real tap
+  for_each_tap(window, p, q, [&](int tap, long long pixel) {
+    const V value = lanes.load(x + pixel * channels);
+    if (first)
+      best = {value, V(tap)};
+    else
+      best.consider(value, tap);
+    first = false;
+  });
+  return best;
+}
+
+template <class Lanes, class T, class Mask, class V = typename Lanes::Vector>
+PYCNN_INLINE V max_pool_grad_at(Lanes lanes, const Window& window, int channels, const T* dy,
+                                const Mask* mask, int h, int w) {
+  V sum(0);
+  for_each_reader(window, h, w, [&](int tap, int p, int q) {
+    const long long at = (1LL * p * window.cols.out + q) * channels;
+    sum = sum + routed(lanes.load(dy + at), lanes.load(mask + at), tap);
+  });
+  return sum;
+}
+
+template <class Lanes, class T, class V = typename Lanes::Vector>
+PYCNN_INLINE V avg_pool_grad_at(Lanes lanes, const Window& window, int channels, int divisor,
+                                const T* dy, int h, int w) {
+  V sum(0);
+  for_each_reader(window, h, w, [&](int, int p, int q) {
+    const V share = lanes.load(dy + (1LL * p * window.cols.out + q) * channels);
+    sum = sum + share / V(pool_divisor(window, divisor, p, q));
+  });
+  return sum;
+}
+
 // Calls visit(window, pixel, image) for this thread's pixel of the pool's output, or of its input.
 // `image` is where the same channels start on the pool's other side.
 template <Window kWindow, bool kOutput, int kWidth, class Index, class Visit>

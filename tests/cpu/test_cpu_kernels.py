@@ -178,6 +178,14 @@ def test_depthwise_windows_of_several_patches(instruction_set, kernel, stride, e
         verify(device, kind(shape, float32))
 
 
+@pytest.mark.parametrize("pooled", [False, True])
+@pytest.mark.parametrize("channels", [1, 3, 37, 64, 131])
+def test_batch_norm_over_many_cycles_of_channels(instruction_set, channels, pooled, eager_threads):
+    device, shape = CpuDevice(instruction_set, 3), (7, 43, 45, channels)
+    verify(device, p.BatchNorm(shape, float32, residual=True, pool=pooled, activation="relu"))
+    verify(device, p.BatchNormGrad(shape, float32, pooled=pooled))
+
+
 def test_an_input_gradient_is_costed_by_its_inputs():
     """Here they outnumber the outputs five to one, so sweeping over them is mostly padding."""
     shape = p.ConvShape.checked((64, 64, 7, 7), (64, 64, 5, 5))
