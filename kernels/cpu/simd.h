@@ -90,7 +90,10 @@ constexpr Index kLineElements = 64 / sizeof(Real);
 constexpr Index kLookahead = 1024;
 
 // Into the second-level cache. Any address will do: a bad one is ignored.
-PYCNN_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+PYCNN_INLINE void prefetch(const void* address) {
+  __builtin_prefetch(address, 0, 2);
+  asm volatile("");  // or GCC drops the calls of a function that does nothing else
+}
 
 // The vector whose lane i is lane pick(i) of a and b laid end to end.
 template <auto pick>

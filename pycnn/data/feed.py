@@ -9,6 +9,7 @@ from math import prod
 import numpy as np
 
 from pycnn.backends import Device
+from pycnn.backends.plan import ALIGNMENT, round_up
 from pycnn.core.creation import empty, tensor
 from pycnn.core.random import draw_key
 from pycnn.core.solve import solve
@@ -49,8 +50,10 @@ class Feed:
         ]
         self._fixed_key = tensor(0, int64, device)
         self._indices = cache(lambda length: empty(length, dtype=int64, device=device))
-        if not self.streams:
-            self._store(*self._read(np.arange(len(split))))
+        # A block at a time, so that the host holds no second copy.
+        block = round_up(max(1, CHUNK_BYTES // image_bytes), ALIGNMENT)
+        for first in range(0, 0 if self.streams else len(split), block):
+            self._store(first, *self._read(np.arange(first, min(first + block, len(split)))))
 
     def load(self, batches: Iterable[Array]) -> Iterator[Tensor]:
         """For each array of example numbers, what `gather` needs; good until the next is taken."""
@@ -83,7 +86,7 @@ class Feed:
             while (ready := coming.result()) is not None:
                 coming = reader.submit(read_chunk)
                 chunk, images, labels = ready
-                self._store(images, labels)
+                self._store(0, images, labels)
                 yield from np.split(np.arange(len(labels)), np.cumsum([len(b) for b in chunk])[:-1])
 
     def _read(self, chosen: Array) -> tuple[Array, Array]:
@@ -91,9 +94,10 @@ class Feed:
         images, sides = self.split.read(chosen, self.preprocessing.form), (self._border,) * 2
         return np.pad(images, ((0, 0), sides, sides, (0, 0))) if self._border else images, labels
 
-    def _store(self, *arrays: Array) -> None:
+    def _store(self, first_slot: int, *arrays: Array) -> None:
         for target, array in zip((self._images, self._labels), arrays, strict=True):
-            self.device.write(target.memory[: array.nbytes], array)
+            start = first_slot * array[0].nbytes
+            self.device.write(target.memory[start : start + array.nbytes], array)
 
 
 def is_random(augment: Augment) -> bool:

@@ -42,5 +42,5 @@ def read_images(folder: Path, notes: list[str]) -> Split:
             f"Skipped {len(skipped)} of the files in {folder}, such as {skipped[0].name}: they are "
             "in no image format that can be read, or in no class's folder."
         )
-    labels = [path.relative_to(folder).parts[0] for path in labelled]
+    labels = [path.parts[len(folder.parts)] for path in labelled]
     return Split.of(FileImages(used), labels or None, folder)

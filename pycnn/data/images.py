@@ -1,6 +1,7 @@
 """Sequences of images, held as one array or as files, and their conversion to one size."""
 
 import hashlib
+import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -127,8 +128,8 @@ class ArrayImages(Images):
                 self._require_finite(start, block)
                 bytewise = bytewise and np.array_equal(block, block.clip(0, 255).astype(uint8))
             peak = max(peak, float(block.max()), -float(block.min()))
-            if self.pixels.dtype == uint8 and peak > 1:
-                return
+            if self.pixels.dtype == uint8 and peak == 255:
+                break
         self.peak = peak
         self.dtype = uint8 if bytewise and peak > 1 else float32
 
@@ -209,10 +210,11 @@ class FileImages(Images):
 
         def decode(slot: int) -> None:
             image = open_image(self.paths[rows[slot]], 2 * max(form.size))
-            image = image.convert("L" if form.channels == 1 else "RGB")
-            pixels[slot] = np.atleast_3d(_cover(image, form))
+            pixels[slot] = np.atleast_3d(
+                _cover(_as(image, "L" if form.channels == 1 else "RGB"), form)
+            )
 
-        pool = ThreadPoolExecutor()  # Pillow decodes and resizes without the GIL
+        pool = ThreadPoolExecutor(os.cpu_count())  # Pillow decodes and resizes without the GIL
         try:
             list(pool.map(decode, range(len(rows))))
         finally:
@@ -238,7 +240,8 @@ def open_image(path: Path, least_side: int | None = None) -> Image.Image:
         with Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN]) as image:
             if least_side:
                 image.draft(None, (least_side, least_side))
-            return _eight_bit(ImageOps.exif_transpose(image))
+            ImageOps.exif_transpose(image, in_place=True)
+            return _eight_bit(image)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise ValueError(f"{path}: this image cannot be read: {error}") from error
 
@@ -250,7 +253,13 @@ def _eight_bit(image: Image.Image) -> Image.Image:
         return Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("L" if image.mode in ("1", "L") else "RGB")
+    return _as(image, "L" if image.mode in ("1", "L") else "RGB")
+
+
+def _as(image: Image.Image, mode: str) -> Image.Image:
+    """Pillow would copy an image that has this mode already."""
+    image.load()
+    return image if image.mode == mode else image.convert(mode)
 
 
 def _cover(image: Image.Image, form: Form) -> Array:

@@ -6,6 +6,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from itertools import chain, islice, pairwise
 from math import isfinite, prod
 from pathlib import Path
@@ -17,7 +18,7 @@ from numpy.lib.recfunctions import structured_to_unstructured
 from pycnn.data.binary import naming_damage, open_unpacked, spool
 from pycnn.data.dataset import Split
 from pycnn.data.images import BLOCK_BYTES, ArrayImages, is_image_length
-from pycnn.dtypes import Array, float32
+from pycnn.dtypes import Array, DType, float32, uint8
 from pycnn.problems import Shape
 
 _SEPARATORS = ",;\t|"
@@ -39,17 +40,15 @@ class _Layout:
 
 
 def read_csv(path: Path, row_shape: Shape | None) -> Split:
-    labels: list[str] = []
     with naming_damage(path, csv.Error):
         try:
             layout = _find_layout(path, row_shape)
-            values = spool(_pixel_blocks(path, layout, labels))
+            pixels, labels = _parse(path, layout)
         except UnicodeDecodeError as error:
             raise ValueError(f"{path} is not UTF-8 text; save it as CSV UTF-8. {error}") from error
     if labels and labels[-1].lower() in _TOTALS and labels.count(labels[-1]) == 1:
         raise ValueError(f"{path}: the last row, {labels[-1]!r}, is not an image. Delete it.")
-    images = ArrayImages(values.view(float32).reshape(-1, len(layout.pixels)), path, row_shape)
-    return Split.of(images, labels or None, path)
+    return Split.of(ArrayImages(pixels, path, row_shape), labels or None, path)
 
 
 def _open_text(path: Path) -> io.TextIOWrapper:
@@ -191,11 +190,23 @@ def _likeness(column: Array, beside: Array) -> float:
     return max((column == beside).mean(), np.corrcoef(column, beside)[0, 1] if varied else 0)
 
 
-def _pixel_blocks(path: Path, layout: _Layout, labels: list[str]) -> Iterator[Array]:
+def _parse(path: Path, layout: _Layout) -> tuple[Array, list[str]]:
+    """The pixels and the labels. Most files hold bytes, which parse three times as fast."""
+    for dtype in (uint8, float32):
+        labels: list[str] = []
+        try:
+            values = spool(_pixel_blocks(path, layout, dtype, labels))
+            return values.view(dtype).reshape(-1, len(layout.pixels)), labels
+        except ValueError as error:
+            reason = f": {error}"
+    raise ValueError(f"{path}{_first_fault(path, layout) or reason}")
+
+
+def _pixel_blocks(path: Path, layout: _Layout, dtype: DType, labels: list[str]) -> Iterator[Array]:
     """Parses the file a block at a time, adding to `labels` as it goes."""
     types = ["U1"] * layout.width
     for column in layout.pixels:
-        types[column] = "f4"
+        types[column] = dtype.str
     if layout.label is not None:
         types[layout.label] = f"U{_LONGEST_LABEL}"
     row = np.dtype([(str(column), kind) for column, kind in enumerate(types)])
@@ -204,15 +215,12 @@ def _pixel_blocks(path: Path, layout: _Layout, labels: list[str]) -> Iterator[Ar
     with _open_text(path) as file:
         lines = _filled_lines(file, layout)
         for first in lines:
-            try:
-                table = np.loadtxt(chain([first], lines), row, **options)
-                pixels = structured_to_unstructured(table[list(map(str, layout.pixels))])
-                cells = [] if layout.label is None else table[str(layout.label)].tolist()
-                if not np.isfinite(pixels).all() or not all(map(str.strip, cells)):
-                    raise ValueError("a value is missing or too large")
-            except ValueError as error:
-                raise ValueError(f"{path}{_first_fault(path, layout) or f': {error}'}") from None
-            labels += (_label(cell) for cell in cells)
+            table = np.loadtxt(chain([first], lines), row, **options)
+            pixels = structured_to_unstructured(table[list(map(str, layout.pixels))])
+            cells = [] if layout.label is None else table[str(layout.label)].tolist()
+            if not np.isfinite(pixels).all() or not all(map(str.strip, cells)):
+                raise ValueError("a value is missing or too large")
+            labels += map(cache(_label), cells)
             yield np.ascontiguousarray(pixels)
 
 

@@ -10,7 +10,7 @@ from pycnn import problems as p
 from pycnn.backends.cpu import CpuDevice, target
 from pycnn.backends.cpu.conv import im2col, sparse
 from pycnn.check import cases, check_case, execute, sample, variants, verify
-from pycnn.dtypes import HALVES, float32, float64
+from pycnn.dtypes import HALVES, float32, float64, uint8
 from pycnn.reference.elementwise import OPS
 
 
@@ -184,6 +184,14 @@ def test_batch_norm_over_many_cycles_of_channels(instruction_set, channels, pool
     device, shape = CpuDevice(instruction_set, 3), (7, 43, 45, channels)
     verify(device, p.BatchNorm(shape, float32, residual=True, pool=pooled, activation="relu"))
     verify(device, p.BatchNormGrad(shape, float32, pooled=pooled))
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("size", [(5, 4), (9, 21), (12, 30)], ids=str)
+def test_crops_that_hang_over_or_miss_the_image(instruction_set, size, channels):
+    augment = p.Augment(flip=0.5, shift=14, anchor=None)
+    problem = p.GatherBatch(9, 200, channels, (9, 21), size, uint8, float32, augment)
+    verify(CpuDevice(instruction_set), problem)
 
 
 def test_an_input_gradient_is_costed_by_its_inputs():

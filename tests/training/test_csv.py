@@ -135,3 +135,20 @@ def test_a_kaggle_folder_trains_on_the_labelled_table(tmp_path):
     dataset = load(tmp_path)
     assert (len(dataset.train), dataset.test) == (20, None)
     assert "no labels" in dataset.notes[-1]
+
+
+@pytest.mark.parametrize("value", [256, -1, 1.5])
+def test_a_late_value_that_is_not_a_byte_is_kept(value, tmp_path, monkeypatch):
+    monkeypatch.setattr(table, "BLOCK_BYTES", 2000)
+    split = read(tmp_path, csv_text([*ROWS[:-1], [*ROWS[-1][:-1], str(value)]]))
+    expected = IMAGES.astype(np.float32).ravel()
+    expected[-1] = value
+    np.testing.assert_array_equal(pixels_of(split).ravel(), expected)
+    assert len(split.labels) == len(LABELS)
+
+
+@pytest.mark.parametrize("cell", ["{}", "{}.0"])
+def test_dim_images_have_their_own_peak_however_they_are_written(cell, tmp_path):
+    assert (
+        read(tmp_path, with_cells(lambda each: cell.format(min(int(each), 16)))).images.peak == 16
+    )

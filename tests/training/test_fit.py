@@ -90,6 +90,17 @@ def test_a_stream_holds_one_chunk_and_reads_one_ahead(monkeypatch):
     assert sizes == [10, 10]
 
 
+def test_held_images_reach_the_device_a_block_at_a_time(device, monkeypatch):
+    monkeypatch.setattr("pycnn.data.feed.CHUNK_BYTES", 1)
+    images, labels = bars(600, side=7)
+    split = Dataset.from_arrays(images, labels).train
+    plain, chosen = Preprocessing.plain(split.images, (7, 7), 1), np.array([0, 255, 256, 599])
+    feed = Feed(split, plain, device, largest_batch=4)
+    x, y = feed.gather(next(feed.load([chosen])), plain.crops()[0])
+    np.testing.assert_allclose(x.numpy()[:, 0], images[chosen] / 255, rtol=1e-6)
+    np.testing.assert_array_equal(y.numpy(), split.labels[chosen])
+
+
 def test_the_host_reads_only_now_and_then(monkeypatch):
     device, reads = pycnn.device("cpu"), []
     read = device.read
