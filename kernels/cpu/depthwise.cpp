@@ -36,7 +36,7 @@ struct Patch {
 // A patch's size, and how many of its columns it keeps from one output to the next.
 template <int kRows, int kColumns, int kKept>
 struct Form {
-  using Vectors = Vec[kRows][kColumns];
+  using Vectors = Native[kRows][kColumns];  // GCC would keep an array of Vec in memory
 
   template <class Visit>
   PYCNN_INLINE static void for_each_tap(Visit visit) {
@@ -48,13 +48,15 @@ struct Form {
   PYCNN_INLINE static void slide(const Patch& p, Lanes lanes, Index channel, Visit visit) {
     constexpr int kFirstNewRow = std::min(kKept, kRows - 1);  // as strides are mostly square
     Vectors inputs;
-    const auto fetch = [&](int s, Index column) {
-      const bool inside = size_t(column) < size_t(p.width);
-      unroll<kRows>([&](auto r) {
-        const Real* const at = p.row + r * p.down + column * p.channels + channel;
-        inputs[r][s] = inside ? lanes.load(at) : Vec(0);
-        if (r >= kFirstNewRow && p.ahead) prefetch(at + p.ahead);
-      });
+    const auto fetch = [&](int s, Index column) PYCNN_ALWAYS_INLINE {
+      const Real* const top = p.row + column * p.channels + channel;
+      if (size_t(column) < size_t(p.width)) [[likely]] {
+        UNROLLED for (int r = 0; r < kRows; ++r) inputs[r][s] = lanes.load(top + r * p.down).lanes;
+      } else {
+        UNROLLED for (int r = 0; r < kRows; ++r) inputs[r][s] = Native{};
+      }
+      UNROLLED for (int r = kFirstNewRow; r < kRows; ++r) if (p.ahead)
+          prefetch(top + r * p.down + p.ahead);
     };
     unroll<kKept>([&](auto s) { fetch(s, p.column + s); });
     for (Index i = 0, column = p.column; i < p.count; ++i, column += p.stride) {
@@ -119,7 +121,7 @@ PYCNN_FLATTEN PYCNN_APART void convolve(const Patch patch, const Real* weights, 
     const Index channel = sums.channel + j;
     typename Form::Vectors filter;
     Form::for_each_tap(
-        [&](int r, int s) { filter[r][s] = load(weights + patch.weight(r, s) + channel); });
+        [&](int r, int s) { filter[r][s] = load(weights + patch.weight(r, s) + channel).lanes; });
     Form::slide(patch, lanes, channel, [&](Index i, const auto& inputs) {
       Real* const place = sums.tile + i * kTileWidth + j;
       if (!sums.begun) prefetch(sums.next_row + i * sums.pixel_stride + channel);
@@ -173,7 +175,7 @@ PYCNN_FLATTEN PYCNN_APART void correlate(const Patch patch, const Real* dy, Inde
       const Real* const at = dy + i * patch.channels + channel;
       if (patch.ahead) prefetch(at + dy_line);
       const Vec slope = lanes.load(at);
-      Form::for_each_tap([&](int r, int s) { sums[r][s] += slope * inputs[r][s]; });
+      Form::for_each_tap([&](int r, int s) { sums[r][s] += slope.lanes * inputs[r][s]; });
     });
     Form::for_each_tap([&](int r, int s) {
       Real* const total = dw + patch.weight(r, s) + channel;

@@ -2,8 +2,6 @@
 
 #include <array>
 
-#define UNROLLED _Pragma("GCC unroll 32")
-
 namespace VARIANT {
 namespace {
 

@@ -23,6 +23,7 @@
 #define PYCNN_FLATTEN __attribute__((flatten))
 #endif
 #define PYCNN_INLINE PYCNN_ALWAYS_INLINE inline
+#define UNROLLED _Pragma("GCC unroll 32")
 // Never inlined, so that its loops have the registers to themselves.
 #define PYCNN_APART __attribute__((noinline))
 
