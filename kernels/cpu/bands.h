@@ -1,5 +1,5 @@
-// Convolutions work through their input a cache-sized band at a time: some rows of one image, or
-// a few whole images. A band holds its padding as real zeros, so inner loops have no edge cases.
+// Most convolutions work through their input a cache-sized band at a time: some rows of one image,
+// or a few whole images. A band holds its padding as real zeros, so inner loops have no edge cases.
 #pragma once
 
 #include "lookahead.h"

@@ -39,12 +39,13 @@ PYCNN_INLINE void specialised(const Window& window, Visit visit) {
     visit(window);
 }
 
-// Calls visit(lanes, image, row, column, channel, element) over this thread's rows of NHWC images.
+// Calls visit(lanes, image, row, column, channel, element) over this thread's rows of outputs.
 // A forward pass also names its input, to have the next row's windows fetched.
 template <class Visit>
-PYCNN_INLINE void for_each_pixel(Share share, const PoolShape& shape, int rows, int columns,
-                                 Visit visit, const Real* x = nullptr) {
+PYCNN_INLINE void for_each_pixel(Share share, const PoolShape& shape, Visit visit,
+                                 const Real* x = nullptr) {
   const Axis& down = shape.window.rows;
+  const int rows = down.out, columns = shape.window.cols.out;
   const Index x_row = shape.window.cols.size * shape.channels;
   const Index lines_per_pixel = ceil_div(down.stride * x_row, columns * kLineElements);
   Lookahead ahead;
@@ -147,18 +148,16 @@ void unpool(Share share, Images dy, Real* dx) {
 template <class Mask>
 void pool_indices(Share share, const Mask* mask, Index* indices, const PoolShape shape) {
   const Window& window = shape.window;
-  for_each_pixel(share, shape, window.rows.out, window.cols.out,
-                 [&](Lanes lanes, Index, int p, int q, Index, Index at) {
-                   for (Index i = at; i < at + lanes.count; ++i)
-                     indices[i] = pool_index(window, p, q, mask[i]);
-                 });
+  for_each_pixel(share, shape, [&](Lanes lanes, Index, int p, int q, Index, Index at) {
+    for (Index i = at; i < at + lanes.count; ++i) indices[i] = pool_index(window, p, q, mask[i]);
+  });
 }
 
 PYCNN_FLATTEN void avg_pool(Share share, const Real* x, Real* y, const PoolShape shape,
                             int divisor) {
   specialised(shape.window, [&](const Window window) {
     for_each_pixel(
-        share, shape, window.rows.out, window.cols.out,
+        share, shape,
         [&](Lanes lanes, Index n, int p, int q, Index c, Index at) {
           lanes.store(y + at, avg_pool_at(lanes, window, shape.channels, divisor,
                                           x + n * shape.x_size() + c, p, q));
