@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
+from pycnn.backends import Device
 from pycnn.core.context import context, eagerly, setting
 from pycnn.core.storage import Storage, allocate, copying, run
 from pycnn.core.tensor import Parameter, Tensor
 from pycnn.dtypes import HALVES, DType, bfloat16, float16, float32
+
+if TYPE_CHECKING:
+    from pycnn.backends.cuda.device import CudaDevice
 
 PRECISIONS = {"float32": float32, "tf32": float32, "bfloat16": bfloat16, "float16": float16}
 
@@ -20,6 +24,27 @@ def precision(name: str) -> Any:
     if name not in PRECISIONS:
         raise ValueError(f"The precision is one of {tuple(PRECISIONS)}, not {name!r}.")
     return setting("precision", name)
+
+
+def fastest_precision(device: Device) -> str:
+    """bfloat16 leads where tensor cores take both 16-bit types, as it needs no loss scale."""
+    fast = _on_tensor_cores(device)
+    return next((name for name in ("bfloat16", "float16") if name in fast), "float32")
+
+
+def resolve_precision(name: str, device: Device) -> str:
+    """The precision in which the device really computes when asked for this one, or for "auto"."""
+    if name == "auto":
+        return fastest_precision(device)
+    if name not in PRECISIONS:
+        raise ValueError(f"The precision is one of {('auto', *PRECISIONS)}, not {name!r}.")
+    if device.type == "cpu" or (name == "tf32" and name not in _on_tensor_cores(device)):
+        return "float32"
+    return name
+
+
+def _on_tensor_cores(device: Device) -> tuple[str, ...]:
+    return () if device.type == "cpu" else cast("CudaDevice", device).arch.tensor_core_types
 
 
 def is_mixed() -> bool:

@@ -33,6 +33,10 @@ class Arch(NamedTuple):
         """The compute capability as one number: 90 for "sm_90a"."""
         return int(self.name.removeprefix("sm_").removesuffix("a"))
 
+    @property
+    def tensor_core_types(self) -> tuple[str, ...]:
+        return ("float16", "bfloat16", "tf32") if self.capability >= 80 else ("float16",)
+
     def index_type(self, *sizes: int) -> str:
         """The C++ type in which to index tensors of these numbers of elements."""
         return "int" if max(sizes) <= self.max_int_index else "long long"
