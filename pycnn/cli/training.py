@@ -53,8 +53,8 @@ def train(
         int | None, Option(metavar="STEPS", help="How often to save.", show_default="30 seconds")
     ] = None,
     precision: Annotated[
-        str | None, Option(help="float32, tf32, bfloat16 or float16.", show_default="float32")
-    ] = None,
+        str, Option(help="float32, tf32, bfloat16, float16, or the device's fastest: auto.")
+    ] = "auto",
     seed: Annotated[
         int | None, Option(help="Of weights, order and crops.", show_default="0")
     ] = None,

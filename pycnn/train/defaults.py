@@ -43,7 +43,7 @@ def choose_settings(
         name, (recipe, preprocessing) = None, _for_module(training, given)
         classes = _classes_of(module, preprocessing, dataset.classes)
     others: dict[str, Any] = {
-        key: given[key] for key in ("weights", "freeze", "precision", "seed") if key in given
+        key: given[key] for key in ("weights", "freeze", "seed") if key in given
     }
     others["keeps_head"] = parent is not None and parent.classes == classes
     preprocessing = replace(preprocessing, row_shape=given.get("row_shape"))

@@ -8,6 +8,7 @@ from typing import Any
 
 from pycnn import nn
 from pycnn.backends import Device
+from pycnn.core.precision import resolve_precision
 from pycnn.core.random import manual_seed
 from pycnn.data import Dataset, Fold, Split
 from pycnn.data.feed import MEMORY_LIMIT
@@ -42,7 +43,8 @@ def fit(
 
     The run is written to `out`, or else to a new folder in `runs`, or else nowhere. `options` are
     weights, freeze, precision, seed, image_size, row_shape and the fields of a `Recipe`; what is
-    left out, or None, comes from the model's recipe, or from the run that is resumed.
+    left out, or None, comes from the model's recipe, or from the run that is resumed. The
+    precision is by default "auto": the fastest that the device has in hardware.
     """
     ranks = current_ranks()
     with ranks.failing_together(), ExitStack() as claim:
@@ -53,7 +55,10 @@ def fit(
         saved, results = ranks.from_first(lambda: _earlier_run(folder, resume, checkpoint_every))
         if resume and not saved:
             monitor.say(f"There is no run to resume in {out}, so one starts there.")
+        asked = given.pop("precision", "auto")
+        precision = ranks.from_first(lambda: _precision(asked, saved, target))
         settings, parts, weights = _prepare(module, data, given, saved, monitor)
+        settings = replace(settings, precision=precision)
         if folder and results:
             monitor.say(f"The run in {folder.path} has already finished.")
             return Run.load(folder.path, target, module)
@@ -115,7 +120,7 @@ def summarise_folds(runs: list[Run]) -> dict[str, Any]:
     """The mean and the standard deviation of the folds' accuracies, and the work in all."""
     folds, accuracies = [run.summary() for run in runs], [run.test_accuracy for run in runs]
     return {
-        **{key: folds[0][key] for key in ("model", "data", "device", "ranks")},
+        **{key: folds[0][key] for key in ("model", "data", "device", "precision", "ranks")},
         **{key: sum(fold[key] for fold in folds) for key in ("steps", "train_seconds")},
         "out": runs[0].path and runs[0].path.parent,
         "test_accuracy": fmean(accuracies),
@@ -149,6 +154,17 @@ def _earlier_run(
     if folder:
         folder.require_unused()
     return None, None
+
+
+def _precision(asked: str, saved: Settings | None, device: Device) -> str:
+    """What the device will really compute in. A resumed run keeps to its own where it can."""
+    chosen = resolve_precision(asked, device)
+    if saved is None:
+        return chosen
+    own = resolve_precision(saved.precision, device)
+    if asked != "auto":
+        replace(saved, precision=own).require_unchanged({"precision": chosen})
+    return own
 
 
 def _prepare(
@@ -197,7 +213,7 @@ def _describe(settings: Settings, parts: tuple[Split, Split], device: Device, ra
     shape = "x".join(map(str, (settings.preprocessing.channels, *settings.preprocessing.size)))
     where = f"{ranks.size} ranks of {device.type}" if ranks.size > 1 else device
     return (
-        f"Training {settings.model or 'the model'} on {settings.data} ({where}): "
-        f"{len(parts[0])} training and {len(parts[1])} test images of {shape}, "
-        f"in {len(settings.classes)} classes."
+        f"Training {settings.model or 'the model'} on {settings.data} "
+        f"({where}, {settings.precision}): {len(parts[0])} training and {len(parts[1])} test "
+        f"images of {shape}, in {len(settings.classes)} classes."
     )

@@ -73,7 +73,8 @@ class Run:
         return matrix
 
     def summary(self) -> dict[str, Any]:
-        facts = {"model": self.settings.model, "data": self.settings.data, "out": self.path}
+        facts = {key: getattr(self.settings, key) for key in ("model", "data", "precision")}
+        facts["out"] = self.path
         return facts | {k: v for k, v in self.results.items() if k not in ("history", "confusion")}
 
     def batch(self, paths: Sequence[str | Path]) -> Tensor:

@@ -31,7 +31,7 @@ class Step:
     ) -> None:
         self._net, self._feed, self._augment, self._ranks = net, feed, augment, ranks
         self._precision, self._smoothing = settings.precision, settings.recipe.label_smoothing
-        self._dtype = float32 if feed.device.type == "cpu" else PRECISIONS[settings.precision]
+        self._dtype = PRECISIONS[settings.precision]
         self._parameters = [each for each in net.parameters() if each.requires_grad]
         self._optimiser = settings.recipe.create_optimiser(optim, self._parameters)
         self._scaler = optim.GradScaler(enabled=settings.precision == "float16")

@@ -1,6 +1,7 @@
 import fcntl
 import json
 import os
+import shutil
 import signal
 
 import numpy as np
@@ -131,7 +132,7 @@ def interrupt():
     [
         (2, {}),
         (5, {"optimiser": "sgd"}),
-        (8, {"precision": "float16"}),
+        (8, {"precision": "float16"}),  # which the CPU records, and resumes, as float32
         (10, {"memory_limit": 0}),
         (11, {"steps": 300, "model": "lenet5"}),
     ],
@@ -262,6 +263,41 @@ def test_the_cuda_kernels_train_as_the_cpu_does(precision, tolerance):
     assert sim.results["device"] == "sim:sm_80"
     for ours, theirs in zip(sim.history, cpu.history, strict=True):
         assert ours["loss"] == pytest.approx(theirs["loss"], rel=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("device", "asked", "used"),
+    [
+        ("cpu", None, "float32"),
+        ("cpu", "bfloat16", "float32"),
+        ("sim:sm_75", None, "float16"),
+        ("sim:sm_75", "tf32", "float32"),
+        ("sim:sm_80", "auto", "bfloat16"),
+        ("sim:sm_80", "tf32", "tf32"),
+    ],
+)
+def test_a_run_prints_and_records_the_precision_really_used(device, asked, used, tmp_path, capsys):
+    options = {"steps": 1, "batch_size": 5, "checkpoint_every": 1}
+    run = fit(linear(), DATA, device=device, precision=asked, out=tmp_path, **options)
+    assert f"({device}, {used})" in capsys.readouterr().err
+    stored = json.loads((tmp_path / "run.json").read_text())
+    assert stored["settings"]["precision"] == run.summary()["precision"] == used
+
+
+def test_a_resumed_run_keeps_its_precision_where_the_device_has_it(tmp_path, monkeypatch):
+    options = {"steps": 3, "batch_size": 5, "checkpoint_every": 1, "out": tmp_path / "a"}
+    at_step(monkeypatch, 3, interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        fit(linear(), DATA, device="sim", precision="float16", **options)
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+
+    def resumed(folder, **options):
+        return fit(linear(), DATA, out=tmp_path / folder, resume=True, **options).settings.precision
+
+    with pytest.raises(ValueError, match="has precision float16, and cannot resume with bfloat16"):
+        resumed("a", device="sim", precision="bfloat16")
+    assert resumed("a", device="sim", precision="auto") == "float16"
+    assert resumed("b", device="cpu", precision="float16") == "float32"
 
 
 @pytest.mark.parametrize(
