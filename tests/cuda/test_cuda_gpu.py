@@ -1,4 +1,4 @@
-"""The GPU device and both of its launchers, against the stand-ins."""
+"""The GPU device and both of its launchers, through the real CuPy on a simulated machine."""
 
 import gc
 import sys
@@ -38,7 +38,7 @@ SPLIT = Moments((4, 24, 24, 8), float32)
 def test_results_match_the_reference(gpu, machine, problem):
     verify(gpu, problem)
     launched = [launch for launch in gpu.plan(problem).launches if all(launch.grid)]
-    assert [route for _, route, _ in machine.launches] == [gpu.launcher.name] * len(launched)
+    assert [each.route for each in machine.launches] == [gpu.launcher.name] * len(launched)
     assert not machine.context  # the caller's GPU is current again
 
 
@@ -57,7 +57,7 @@ def test_only_the_native_launcher_overlaps_kernels_and_only_on_hopper(machine, a
     for name in gpu.launchers:
         gpu.use_launcher(name)
         verify(gpu, Draw())
-    overlaps = {route: overlap for _, route, overlap in machine.launches}
+    overlaps = {each.route: each.overlap for each in machine.launches}
     assert overlaps == {name: name == "native" and arch == "sm_90a" for name in gpu.launchers}
 
 
@@ -80,6 +80,7 @@ def test_a_sequence_is_one_graph_that_keeps_its_memory(gpu, machine, rng):
     assert machine.nanoseconds == 0  # recording runs nothing
     del calls, doubled
     gc.collect()
+    gpu.empty_cache()  # or freed memory would stay mapped
     for shift in (1, 2):
         gpu.write(source, x + shift)
         replay()
@@ -123,10 +124,11 @@ def test_dropping_a_sequence_frees_its_memory(gpu):
     assert gpu.memory_use().now == idle < gpu.memory_use().peak
 
 
-def test_the_stand_in_catches_a_graph_that_outlives_its_memory(gpu):
+def test_the_machine_catches_a_graph_that_outlives_its_memory(gpu):
     memory = gpu.upload(np.zeros(1037, float32))
     replay = gpu.sequence([Call(ADD, (memory,) * 3)])
     memory.owner = None
+    gpu.empty_cache()
     with pytest.raises(sim.Fault):
         replay()
 

@@ -1,8 +1,6 @@
-"""Work follows CuPy's current stream. The stand-in refuses any that could overtake earlier work."""
+"""Work follows CuPy's current stream. The machine refuses any that could overtake earlier work."""
 
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -10,7 +8,6 @@ import pytest
 import pycnn
 from pycnn.backends import Call
 from pycnn.backends.cuda import open_device
-from pycnn.core import dlpack
 from pycnn.dtypes import float32
 from pycnn.problems import Map
 
@@ -19,7 +16,7 @@ ADD = Map.dense("add", 1037, float32)
 
 @pytest.fixture
 def cuda(machine):
-    return sys.modules["cupy"].cuda
+    return pytest.importorskip("cupy").cuda
 
 
 def switch(cuda, gpu, stream=None):
@@ -85,7 +82,7 @@ def test_a_users_capture_is_refused(gpu, cuda):
         gpu.allocate(4)
 
 
-def test_shared_memory_is_ready_on_the_stream_that_is_named(gpu, cuda, machine, monkeypatch):
+def test_shared_memory_is_ready_on_the_stream_that_is_named(gpu, cuda, machine):
     x = pycnn.tensor(np.ones(3, float32), device=gpu)
     assert x.__cuda_array_interface__["stream"] == 1
     stream = switch(cuda, gpu)
@@ -93,9 +90,8 @@ def test_shared_memory_is_ready_on_the_stream_that_is_named(gpu, cuda, machine, 
     with cuda.Device(gpu.ordinal):
         machine.issue(stream.ptr)
 
-    # CuPy makes a DLPack consumer wait for the stream that is current as the array is exported.
-    array = MagicMock(__dlpack__=lambda: machine.issue(cuda.get_current_stream(gpu.ordinal).ptr))
-    monkeypatch.setattr(dlpack, "_as_array", lambda *args: array)
-    stream = switch(cuda, gpu)
-    dlpack.export(x)
-    assert machine.streams[-1] == stream.ptr
+    switch(cuda, gpu)
+    with cuda.Device(gpu.ordinal):
+        consumer = cuda.Stream(non_blocking=True)
+        x.__dlpack__(stream=consumer.ptr)
+        machine.issue(consumer.ptr)

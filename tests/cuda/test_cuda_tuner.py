@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import pytest
-from stand_in_cupy import CUDARuntimeError
 
 from pycnn.backends.cuda import cache, conv, open_device, ops, trial
 from pycnn.check import verify
@@ -105,7 +104,9 @@ def test_a_plan_that_cannot_be_launched_is_dropped(offer):
 
 
 def refuse(*args):
-    raise CUDARuntimeError("cudaErrorIllegalAddress")
+    from cupy.cuda.runtime import CUDARuntimeError
+
+    raise CUDARuntimeError(700)  # cudaErrorIllegalAddress
 
 
 @pytest.fixture
@@ -127,7 +128,7 @@ def test_a_plan_that_the_driver_refuses_is_dropped(refusing):
 
 def test_a_plan_that_spoils_the_context_is_named(refusing, monkeypatch):
     monkeypatch.setattr(refusing, "synchronize", refuse)
-    with pytest.raises(RuntimeError, match=r"IllegalAddress\n.* the plan hungry"):
+    with pytest.raises(RuntimeError, match=r"IllegalAddress.*\n.* the plan hungry"):
         refusing.plan(PROBLEM)
 
 

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from operator import lt
 from typing import Any, NamedTuple, Protocol
 
@@ -70,6 +71,16 @@ class CudaDevice(Device):
     @abstractmethod
     def _record(self, steps: Sequence[Step]) -> Callable[[], None]:
         """A function that replays the steps, and holds on to them."""
+
+    def temporary_memory(self) -> AbstractContextManager[None]:
+        """Inside, this thread allocates from a separate pool, which is emptied on leaving.
+
+        Drop the buffers first. One that is still held stays valid, and goes at the next emptying.
+        """
+        return nullcontext()
+
+    def empty_cache(self) -> None:
+        """Gives memory that is kept for reuse back to the driver."""
 
     def cap_workspace(self, nbytes: int) -> None:
         """From now on, convolutions use only plans whose scratch fits in so many bytes."""

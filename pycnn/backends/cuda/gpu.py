@@ -1,5 +1,6 @@
 """A real GPU. CuPy owns its memory, streams, events and graphs."""
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, Self
@@ -12,6 +13,7 @@ from pycnn.backends.cuda.arch import MIB, Arch
 from pycnn.backends.cuda.device import CudaDevice, MemoryUse, Program, Scratch, Step
 from pycnn.backends.cuda.launch import Plan
 from pycnn.backends.cuda.launchers import LAUNCHERS
+from pycnn.backends.cuda.pool import Pool
 from pycnn.backends.cuda.settings import choice, whole_number
 from pycnn.backends.cuda.streams import StreamOrder
 from pycnn.dtypes import Array
@@ -40,10 +42,9 @@ class Gpu(CudaDevice):
         self._cupy, self._properties = _find(ordinal)
         self._cuda = cuda = self._cupy.cuda
         self.ordinal, self._current = ordinal, cuda.Device(ordinal)
-        # A pool of our own: CuPy's could hand a block that we still use to work outside our order.
-        self._pool = cuda.MemoryPool()
-        pooled = choice("PYCNN_POOL", ("on", "off")) == "on"
-        self._malloc = self._pool.malloc if pooled else cuda.Memory
+        self._pooled = choice("PYCNN_POOL", ("on", "off")) == "on"
+        self._pools = self._pool, self._temporary_pool = Pool(cuda), Pool(cuda)
+        self._thread = threading.local()  # has a `pool` inside temporary_memory
         self._peak = 0
         self._order = StreamOrder(cuda, ordinal)
         launcher = LAUNCHERS[choice("PYCNN_LAUNCHER", self.launchers)](ordinal)
@@ -73,6 +74,21 @@ class Gpu(CudaDevice):
                     block = self._malloc(nbytes)
         return GpuMemory(block, block.ptr, nbytes)
 
+    @contextmanager
+    def temporary_memory(self) -> Iterator[None]:
+        outer = getattr(self._thread, "pool", self._pool)
+        self._thread.pool = self._temporary_pool
+        try:
+            yield
+        finally:
+            self._thread.pool = outer
+            # A kernel's fault comes up again at the next call. Here it would hide its first report.
+            with suppress(self._cuda.runtime.CUDARuntimeError):
+                self._release(self._temporary_pool)
+
+    def empty_cache(self) -> None:
+        self._release(*self._pools)
+
     def write(self, memory: Any, array: Array) -> None:
         if array.nbytes != memory.nbytes:
             raise ValueError(f"Cannot write {array.nbytes} bytes to a buffer of {memory.nbytes}.")
@@ -101,10 +117,10 @@ class Gpu(CudaDevice):
         return self._cuda.get_elapsed_time(start, end) / 1000
 
     def memory_use(self) -> MemoryUse:
-        """The peak is of what the pool has taken from the driver."""
+        """The peak is of what the pool has taken from the driver, without temporary memory."""
         with self._current:
             self._peak = max(self._peak, self._pool.total_bytes())
-            return MemoryUse(self._pool.used_bytes(), self._peak)
+            return MemoryUse(sum(pool.used_bytes() for pool in self._pools), self._peak)
 
     def trusts_wgmma(self) -> bool:
         from pycnn.backends.cuda.conv import self_test
@@ -119,6 +135,28 @@ class Gpu(CudaDevice):
             "driver": f"{driver // 1000}.{driver % 1000 // 10}",
             "cupy": self._cupy.__version__,
         } | super().describe()
+
+    def _malloc(self, nbytes: int) -> Any:
+        if self._pooled:
+            pool = getattr(self._thread, "pool", self._pool)
+            try:
+                return pool.malloc(nbytes)
+            except MemoryError:
+                self.empty_cache()  # CuPy has freed only the blocks of this pool and size class
+            return pool.malloc(nbytes)
+        try:
+            return self._cuda.Memory(nbytes)
+        except self._cuda.runtime.CUDARuntimeError as error:
+            if error.status != self._cuda.runtime.errorMemoryAllocation:
+                raise
+            raise MemoryError(f"Out of memory allocating {nbytes:,} bytes on {self}.") from error
+
+    def _release(self, *pools: Pool) -> None:
+        with self.stream() as stream:
+            stream.synchronize()  # queued work may still use a block that has been freed
+            self.memory_use()  # notes the peak
+            for pool in pools:
+                pool.release()
 
     def _mark(self) -> Any:
         """An event that follows all work so far."""

@@ -2,15 +2,17 @@
 
 import ctypes
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_uint, c_uint64, c_void_p
+from pathlib import Path
 
 import numpy as np
-from stand_in_cupy import CUDARuntimeError
+from cupy_backends.cuda.api.runtime import CUDARuntimeError
 
 from pycnn import sim
-from pycnn.backends.cuda.signature import read_signature
 from pycnn.dtypes import bfloat16, float16, float32
+from simulated_cuda import shared_library
+from simulated_cuda.machine import INVALID_VALUE
 
-INVALID_VALUE, LAUNCH_FAILED = 1, 719
+LAUNCH_FAILED = 719
 ERROR_NAMES = {
     INVALID_VALUE: b"CUDA_ERROR_INVALID_VALUE",
     LAUNCH_FAILED: b"CUDA_ERROR_LAUNCH_FAILED",
@@ -39,11 +41,14 @@ def exported(*types):
 
 
 class Driver:
-    def __init__(self, machine, library):
+    def __init__(self, machine):
+        """Answers for the library at `path`, for as long as it lives and no other is made."""
         self.machine, self.initialised = machine, False
+        source = Path(__file__).with_suffix(".cpp").read_text()
+        self.path = shared_library.build("simulated_driver.so", source)
         self.modules, self.functions, self.callbacks = [], [], []
         self.find = CFUNCTYPE(c_void_p, c_char_p, c_int)(self._find)
-        slot = c_void_p.in_dll(ctypes.CDLL(library), "find_callback")
+        slot = c_void_p.in_dll(ctypes.CDLL(self.path), "find_callback")
         slot.value = ctypes.cast(self.find, c_void_p).value
 
     def _find(self, name, version):
@@ -119,11 +124,9 @@ class Driver:
         attributes = {each.id: each.value[0] for each in config.attributes[: config.count]}
         overlap = bool(attributes.pop(PROGRAMMATIC_STREAM_SERIALIZATION, 0))
         assert not attributes and (self.machine.arch.capability >= 90 or not overlap)
-        sizes = read_signature(function.compiled.ptx).sizes
-        parameters = [ctypes.string_at(pointers[i], size) for i, size in enumerate(sizes)]
         shape = tuple(config.grid), tuple(config.block)
         self.machine.launch(
-            "native", function, *shape, parameters, config.shared, config.stream or 0, overlap
+            "native", function, *shape, pointers, config.shared, config.stream or 0, overlap
         )
 
     @exported(

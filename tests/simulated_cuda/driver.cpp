@@ -1,5 +1,5 @@
 // Stands in for libcuda.so.1. Like the real one, it hands out functions by name and version; here
-// they are the callbacks of stand_in_driver.py.
+// they are the callbacks of driver.py.
 extern "C" {
 
 void* (*find_callback)(const char* name, int version);
