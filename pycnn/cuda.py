@@ -1,6 +1,7 @@
-"""The two calls of `torch.cuda` with which scripts choose a device and time it."""
+"""The calls of `torch.cuda` with which scripts choose a device, time it and free its memory."""
 
 from pycnn.backends import DeviceUnavailable, get_device
+from pycnn.backends.cuda import OPEN_GPUS
 
 
 def is_available() -> bool:
@@ -13,3 +14,9 @@ def is_available() -> bool:
 
 def synchronize(device: str = "cuda") -> None:
     get_device(device).synchronize()
+
+
+def empty_cache() -> None:
+    """Gives the driver the memory that each open GPU keeps for reuse."""
+    for gpu in list(OPEN_GPUS):
+        gpu.empty_cache()

@@ -74,19 +74,25 @@ def cuda_array_interface(tensor: Tensor) -> dict[str, Any]:
         "version": 3,
         "shape": tensor.shape,
         "typestr": tensor.dtype.str,
-        "strides": _byte_strides(tensor),
+        # From strides, CuPy would infer that there are bytes at an empty tensor's null address.
+        "strides": _byte_strides(tensor) if tensor.numel() else None,
         "data": (memory.address if tensor.numel() else 0, False),
         "stream": handle,
     }
 
 
-def from_dlpack(ext_tensor: Any) -> Tensor:
-    """A tensor on the same memory if that lies as ours does (4-D: channels-last), else a copy."""
-    refuse_recording("from_dlpack")
+def locate(ext_tensor: Any) -> Device:
+    """The device that holds another library's tensor."""
     code, ordinal = ext_tensor.__dlpack_device__()
     if code not in _DEVICE_CODES.values():
         raise BufferError(f"from_dlpack: the data is on device type {code}, not the CPU or CUDA.")
-    device = get_device("cpu" if code == _DEVICE_CODES["cpu"] else f"cuda:{ordinal}")
+    return get_device("cpu" if code == _DEVICE_CODES["cpu"] else f"cuda:{ordinal}")
+
+
+def from_dlpack(ext_tensor: Any) -> Tensor:
+    """A tensor on the same memory if that lies as ours does (4-D: channels-last), else a copy."""
+    refuse_recording("from_dlpack")
+    device = locate(ext_tensor)
     with _library(device) as library:
         array = library.from_dlpack(ext_tensor)
         dtype = as_dtype(array.dtype)

@@ -28,3 +28,14 @@ def gpu(request, machine, monkeypatch):
     """The second GPU, which a call that forgot to select it would miss."""
     monkeypatch.setenv("PYCNN_LAUNCHER", request.param)
     return open_device("cuda:1")
+
+
+@pytest.fixture(params=["on", "off"])
+def pool(request, machine, monkeypatch):
+    """Without the pool, an overrun or a use of freed memory is a fault. List it before `gpu`."""
+    monkeypatch.setenv("PYCNN_POOL", request.param)
+
+
+@pytest.fixture
+def cupy(machine):
+    return pytest.importorskip("cupy")

@@ -10,7 +10,7 @@ import pytest
 import pycnn
 from pycnn import nn, optim, sim
 from pycnn.backends import Call, DeviceUnavailable
-from pycnn.backends.cuda import open_device
+from pycnn.backends.cuda import compiler, open_device
 from pycnn.backends.cuda.arch import ARCHS
 from pycnn.backends.cuda.launch import Launch, Plan
 from pycnn.backends.cuda.tensor_map import TensorMap
@@ -35,10 +35,11 @@ SPLIT = Moments((4, 24, 24, 8), float32)
     ],
     ids=["offset_and_float", "structs", "large_struct", "tickets", "several_launches", "empty"],
 )
-def test_results_match_the_reference(gpu, machine, problem):
+def test_results_match_the_reference(pool, gpu, machine, problem):
     verify(gpu, problem)
     launched = [launch for launch in gpu.plan(problem).launches if all(launch.grid)]
     assert [each.route for each in machine.launches] == [gpu.launcher.name] * len(launched)
+    assert all(each.runs == 1 and each.counts.instructions for each in machine.launches)
     assert not machine.context  # the caller's GPU is current again
 
 
@@ -109,7 +110,7 @@ def losses_of_a_compiled_step(device):
     return [step(*batch).item() for _ in range(3)]
 
 
-def test_a_compiled_training_step_agrees_with_the_cpu(gpu, machine):
+def test_a_compiled_training_step_agrees_with_the_cpu(pool, gpu, machine):
     gpu.tuner.candidates = 1
     expected = losses_of_a_compiled_step("cpu")
     assert losses_of_a_compiled_step(gpu) == pytest.approx(expected, rel=1e-4)
@@ -204,6 +205,7 @@ def test_a_tensor_map_is_encoded_for_each_address(gpu, machine, edit_source):
     [
         ("cuda:0", {"driver_version": 0}, "no NVIDIA driver"),
         ("cuda:0", {"driver_version": 11080}, "Update the driver"),
+        ("cuda:1", {"busy": True}, "busy or unavailable"),
         ("cuda:2", {}, "shows 2 GPU"),
         ("cuda:0", {"arch": ARCHS["sm_75"]._replace(name="sm_61")}, "need sm_75"),
         ("cuda:0", {"arch": ARCHS["sm_75"]._replace(name="sm_990")}, "does not know sm_990"),
@@ -212,6 +214,21 @@ def test_a_tensor_map_is_encoded_for_each_address(gpu, machine, edit_source):
 def test_an_unusable_gpu_says_why(machine, name, change, reason):
     vars(machine).update(change)
     with pytest.raises(DeviceUnavailable, match=reason):
+        open_device(name)
+
+
+def test_an_old_cupy_is_refused(machine, monkeypatch):
+    monkeypatch.setattr("cupy.__version__", "14.0.1")
+    with pytest.raises(DeviceUnavailable, match=r"CuPy is 14\.0\.1\. Upgrade it to 14\.1"):
+        open_device("cuda:0")
+    monkeypatch.setattr("cupy.__version__", "14.1.0")
+    open_device("cuda:0")
+
+
+@pytest.mark.parametrize("name", ["cuda:0", "sim:sm_80"])
+def test_an_old_nvrtc_is_refused(machine, monkeypatch, name):
+    monkeypatch.setattr(compiler, "version", lambda: (12, 3))
+    with pytest.raises(DeviceUnavailable, match=r"NVRTC 12\.4 or later, but found 12\.3"):
         open_device(name)
 
 

@@ -15,8 +15,8 @@ ADD = Map.dense("add", 1037, float32)
 
 
 @pytest.fixture
-def cuda(machine):
-    return pytest.importorskip("cupy").cuda
+def cuda(cupy):
+    return cupy.cuda
 
 
 def switch(cuda, gpu, stream=None):
@@ -95,3 +95,12 @@ def test_shared_memory_is_ready_on_the_stream_that_is_named(gpu, cuda, machine):
         consumer = cuda.Stream(non_blocking=True)
         x.__dlpack__(stream=consumer.ptr)
         machine.issue(consumer.ptr)
+
+
+def test_work_does_not_join_a_capture_on_the_stream_that_came_before(gpu, cuda):
+    earlier = switch(cuda, gpu)
+    gpu.allocate(4)
+    earlier.begin_capture()
+    switch(cuda, gpu)
+    with pytest.raises(RuntimeError, match=r"Use pycnn\.compile"):
+        gpu.allocate(4)

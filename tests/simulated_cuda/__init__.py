@@ -15,9 +15,10 @@ from functools import cache
 from unittest.mock import patch
 
 from pycnn import backends
-from pycnn.backends.cuda import compiler, launchers
+from pycnn.backends.cuda import OPEN_GPUS, compiler, launchers
 from pycnn.backends.cuda.arch import ARCHS
 from pycnn.backends.cuda.conv import self_test
+from pycnn.core import random
 from simulated_cuda import hooks
 from simulated_cuda.cupy_api import CupyApi
 from simulated_cuda.driver import Driver
@@ -32,7 +33,7 @@ with simulated_cuda.simulate({arch!r}):
 
 @contextmanager
 def simulate(arch="sm_90a"):
-    """Gives the Machine. GPUs that are opened inside the block are of no use after it."""
+    """Gives the Machine, one at a time. GPUs opened inside the block are of no use after it."""
     if not hooks.install():
         raise RuntimeError(hooks.REAL_GPU)
     machine = Machine(ARCHS[arch])
@@ -49,7 +50,12 @@ def simulate(arch="sm_90a"):
             (self_test, "COMMAND", (sys.executable, "-P", "-W", "ignore", "-c", child)),
         ):
             stack.enter_context(patch.object(owner, name, value))
-        stack.enter_context(patch.dict(os.environ, PYCNN_DEVICE=""))
+        stack.enter_context(patch.dict(os.environ, PYCNN_DEVICE="", CUPY_CACHE_IN_MEMORY="1"))
+        stack.enter_context(patch("cupy.cuda.compiler._use_ptx", True))  # for its own kernels
+        stack.callback(OPEN_GPUS.clear)
+        stack.enter_context(patch.dict(random._generators.states))  # manual_seed writes to each
+        _reset_cupy()  # which also makes it count the GPUs while they are all there
+        machine.context = None
         stack.callback(_reset_cupy)
         yield machine
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,10 +11,12 @@ from cupy_backends.cuda.api import runtime
 from cupy_backends.cuda.api.runtime import CUDARuntimeError
 
 from pycnn import sim
+from pycnn.backends.cuda.compiler import Compiled
 from simulated_cuda.driver import MAX_DYNAMIC_SHARED_SIZE_BYTES
-from simulated_cuda.machine import GPUS
 
 NOT_READY, CAPTURE_INVALIDATED = 600, 901
+CAPABILITY_MAJOR, CAPABILITY_MINOR = 75, 76
+INVALID_DEVICE = -2
 
 # Handles and addresses are never used twice, even by different machines.
 _handles = itertools.count(0x100)
@@ -54,7 +57,7 @@ class CupyApi:
         return self.machine.driver_version
 
     def getDeviceCount(self):
-        return GPUS
+        return len(self.machine.pci_addresses)
 
     def getDevice(self):
         return self.machine.context or 0
@@ -80,6 +83,10 @@ class CupyApi:
             "l2CacheSize": arch.l2_bytes,
         }
 
+    def deviceGetAttribute(self, attribute, ordinal):
+        major, minor = divmod(self.machine.arch.capability, 10)
+        return {CAPABILITY_MAJOR: major, CAPABILITY_MINOR: minor}[attribute]
+
     def deviceGetPCIBusId(self, ordinal):
         return self.machine.pci_addresses[ordinal]
 
@@ -90,6 +97,10 @@ class CupyApi:
 
     def pointerGetMemoryType(self, address):
         return runtime.memoryTypeDevice if address else runtime.memoryTypeUnregistered
+
+    def pointerGetAttributes(self, address):
+        gpu = self.machine.blocks[sim.Allocation.at(address)] if address else INVALID_DEVICE
+        return runtime.PointerAttributes(gpu, address, 0, self.pointerGetMemoryType(address))
 
     def memcpyAsync(self, target, source, nbytes, kind, stream):
         self.machine.outside_capture("a copy")
@@ -161,6 +172,13 @@ class CupyApi:
 
     def moduleLoad(self, path):
         return _handle((Path(path).read_bytes(), {}))
+
+    def moduleLoadData(self, ptx):
+        """A kernel that CuPy has compiled itself."""
+        text = ptx.decode().rstrip("\0")
+        (entry,) = re.findall(r"\.entry (\w+)", text)
+        self.machine.cubins[ptx] = Compiled("", entry, text, b"", "")
+        return _handle((ptx, {}))
 
     def moduleGetFunction(self, module, name):
         cubin, functions = _objects[module]

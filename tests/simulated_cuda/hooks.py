@@ -81,6 +81,8 @@ def _diverted(name, real):
 
 def _c_function(name, signature):
     result, listed = (part.strip() for part in re.fullmatch(r"(.*?)\((.*)\)", signature).groups())
+    if result.startswith("struct __pyx_obj"):
+        result = "PyObject *"
     # Cython's own parameters, and then the optional ones, come last and are not needed.
     listed = listed.partition("int __pyx_skip_dispatch")[0].removeprefix("void")
     types = [each.strip() for each in listed.split(",") if each.strip()]

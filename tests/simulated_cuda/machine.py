@@ -56,8 +56,8 @@ class Machine:
         self.issued = Counter()  # for each GPU, how many of those it has had
         self.awaited = Counter()  # for each GPU, how many the host has waited for
         self.follows = Counter()  # for each GPU and stream, how many its next work comes after
+        self.blocks = weakref.WeakKeyDictionary()  # the GPU of each allocation
         self._thread = threading.local()
-        self._blocks = weakref.WeakSet()
 
     @property
     def context(self):
@@ -78,7 +78,7 @@ class Machine:
     @property
     def allocated(self):
         """The bytes that the driver has handed out."""
-        return sum(block.nbytes for block in self._blocks)
+        return sum(block.nbytes for block in self.blocks)
 
     def outside_capture(self, what):
         if self.captures:
@@ -88,7 +88,8 @@ class Machine:
         self.outside_capture("allocating")
         if self.allocated + nbytes > self.memory_limit:
             raise CUDARuntimeError(OUT_OF_MEMORY)
-        self._blocks.add(block := sim.Allocation(nbytes))
+        block = sim.Allocation(nbytes)
+        self.blocks[block] = self.gpu
         return block
 
     def issue(self, stream):

@@ -1,13 +1,21 @@
 """The CUDA back end: on a GPU through CuPy, or on the simulator."""
 
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
+from weakref import WeakSet
 
 from pycnn.backends import Device, DeviceUnavailable
 from pycnn.backends.cuda.arch import ARCHS
 
+if TYPE_CHECKING:
+    from pycnn.backends.cuda.gpu import Gpu
+
+OPEN_GPUS: "WeakSet[Gpu]" = WeakSet()
+
 _GET_CUDA = (
     "Install it with `pip install 'pycnn[cuda13]'`, or 'pycnn[cuda12]' for a driver older than 580."
 )
+_OLDEST_NVRTC = 12, 4  # earlier ones cannot compile signature.cuh
 
 
 def open_device(name: str) -> Device:
@@ -18,7 +26,8 @@ def open_device(name: str) -> Device:
         _require_nvrtc(name, _GET_CUDA)
         from pycnn.backends.cuda.gpu import Gpu
 
-        return Gpu(int(which))
+        OPEN_GPUS.add(gpu := Gpu(int(which)))
+        return gpu
     if which not in ARCHS:
         raise ValueError(f"The simulator has no architecture {which!r}: use one of {list(ARCHS)}.")
     advice = "Install it with `pip install 'pycnn[sim]'`."
@@ -27,6 +36,16 @@ def open_device(name: str) -> Device:
     from pycnn.backends.cuda.simulated import SimulatedGpu
 
     return SimulatedGpu(ARCHS[which])
+
+
+def pci_addresses() -> list[str]:
+    """Of the GPUs that this process sees, by ordinal. None of them is opened."""
+    try:
+        from cupy.cuda import runtime
+
+        return [runtime.deviceGetPCIBusId(each) for each in range(runtime.getDeviceCount())]
+    except (ImportError, OSError, RuntimeError):  # opening a GPU says what is wrong
+        return []
 
 
 def _require(name: str, package: str, advice: str) -> None:
@@ -38,6 +57,11 @@ def _require_nvrtc(name: str, advice: str) -> None:
     try:
         from pycnn.backends.cuda import compiler
 
-        compiler.version()
+        found = compiler.version()
     except (ImportError, RuntimeError) as error:
         raise DeviceUnavailable(f"The device {name} needs NVRTC. {advice} ({error})") from error
+    if found < _OLDEST_NVRTC:
+        oldest, installed = ("{}.{}".format(*each) for each in (_OLDEST_NVRTC, found))
+        raise DeviceUnavailable(
+            f"The device {name} needs NVRTC {oldest} or later, but found {installed}. {advice}"
+        )

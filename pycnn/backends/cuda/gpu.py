@@ -15,10 +15,12 @@ from pycnn.backends.cuda.launch import Plan
 from pycnn.backends.cuda.launchers import LAUNCHERS
 from pycnn.backends.cuda.pool import Pool
 from pycnn.backends.cuda.settings import choice, whole_number
-from pycnn.backends.cuda.streams import StreamOrder
+from pycnn.backends.cuda.streams import ForeignStream, StreamOrder, using
 from pycnn.dtypes import Array
 
 _OLDEST_CAPABILITY = 75
+_OLDEST_CUPY = "14.1.0"  # earlier ones refuse a kernel argument of 64 bytes or more
+_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 
 
 class GpuMemory:
@@ -63,6 +65,15 @@ class Gpu(CudaDevice):
         """Selects the GPU and gives a CuPy stream. Work put there is in order with ours."""
         with self._order.lock, self._current:
             yield self._order.follow()
+
+    @contextmanager
+    def on_stream(self, handle: int) -> Iterator[None]:
+        """Sends this thread's work to another library's stream, which must never be destroyed."""
+        with (
+            self._current,
+            using(self._cuda, self._cuda.Stream.from_external(ForeignStream(handle))),
+        ):
+            yield
 
     def allocate(self, nbytes: int) -> GpuMemory:
         with self._order.lock:
@@ -147,7 +158,7 @@ class Gpu(CudaDevice):
         try:
             return self._cuda.Memory(nbytes)
         except self._cuda.runtime.CUDARuntimeError as error:
-            if error.status != self._cuda.runtime.errorMemoryAllocation:
+            if error.status != _OUT_OF_MEMORY:
                 raise
             raise MemoryError(f"Out of memory allocating {nbytes:,} bytes on {self}.") from error
 
@@ -221,6 +232,8 @@ def _find(ordinal: int) -> tuple[Any, dict[str, Any]]:
         import cupy
     except (ImportError, OSError) as error:
         raise unavailable(f"CuPy fails to load. {error}") from error
+    if np.lib.NumpyVersion(cupy.__version__) < _OLDEST_CUPY:
+        raise unavailable(f"CuPy is {cupy.__version__}. Upgrade it to {_OLDEST_CUPY} or later.")
     runtime = cupy.cuda.runtime
     try:
         driver = runtime.driverGetVersion() // 1000
@@ -234,6 +247,8 @@ def _find(ordinal: int) -> tuple[Any, dict[str, Any]]:
         if ordinal >= (count := runtime.getDeviceCount()):
             raise unavailable(f"the machine shows {count} GPU(s), numbered from 0.")
         properties = runtime.getDeviceProperties(ordinal)
+        with cupy.cuda.Device(ordinal):
+            cupy.cuda.Event()  # needs a context, which a busy or full GPU refuses
     except runtime.CUDARuntimeError as error:
         raise unavailable(f"{error}. Check nvidia-smi and CUDA_VISIBLE_DEVICES.") from error
     capability = _arch(properties).capability

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from typing import Any
 
 from pycnn.backends.cuda.arch import KIB, MIB
+from pycnn.backends.cuda.streams import using
 
 # CuPy splits the smallest free block that fits, and the driver gets a block back only whole. Sizes
 # on different sides of these bounds never share a block, so a small tensor cannot pin a large one.
@@ -23,15 +24,11 @@ class Pool:
 
     def malloc(self, nbytes: int) -> Any:
         malloc = self._pools[bisect_left(_SIZE_CLASSES, nbytes)].malloc
-        current = self._cuda.get_current_stream()
-        if not current.ptr:
+        if not self._cuda.get_current_stream().ptr:
             return malloc(nbytes)
         # CuPy keeps a free list for each stream. Our work has one order, so one list serves all.
-        self._cuda.Stream.null.use()  # leaving a `with` would forget a stream chosen by use()
-        try:
+        with using(self._cuda, self._cuda.Stream.null):
             return malloc(nbytes)
-        finally:
-            current.use()
 
     def release(self) -> None:
         """Gives the unused blocks back to the driver."""

@@ -4,10 +4,32 @@ That order lets freed memory be reused at once, and all kernels share one set of
 """
 
 import threading
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 # cudaStreamPerThread: the same handle names another stream in each thread.
 _PER_THREAD = 2
+
+
+class ForeignStream(NamedTuple):
+    """A cudaStream_t in the form that CuPy takes."""
+
+    handle: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle  # the protocol's version comes first
+
+
+@contextmanager
+def using(cuda: Any, stream: Any) -> Iterator[None]:
+    """As `with stream`, which on leaving would forget a stream that was chosen by `use()`."""
+    previous = cuda.get_current_stream()
+    stream.use()
+    try:
+        yield
+    finally:
+        previous.use()
 
 
 class StreamOrder:
@@ -24,14 +46,19 @@ class StreamOrder:
         stream = self._cuda.get_current_stream(self._ordinal)
         if stream.ptr == _PER_THREAD:
             stream = self._cuda.Stream.null  # which the driver orders with every such stream
-        if stream.ptr and stream.is_capturing():
-            raise RuntimeError(
-                "CuPy's current stream is capturing a graph, which would not keep pycnn's memory "
-                "alive. Use pycnn.compile to make a graph."
-            )
+        _refuse_capture(stream)
         if stream.ptr != self._latest.ptr:
+            _refuse_capture(self._latest)  # the event would draw this stream into that capture
             with self._cuda.Device(self._ordinal):
                 self._handover.record(self._latest)
                 stream.wait_event(self._handover)
             self._latest = stream  # held, so that it is not destroyed before the next handover
         return stream
+
+
+def _refuse_capture(stream: Any) -> None:
+    if stream.ptr and stream.is_capturing():
+        raise RuntimeError(
+            "pycnn cannot run while its stream is capturing a CUDA graph, which would not keep "
+            "its memory alive. Use pycnn.compile to make a graph."
+        )
