@@ -1,18 +1,21 @@
 """pycnn's convolution and fused block as differentiable PyTorch ops, in `torch.ops.pycnn`."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 
 from pycnn.core import Tensor, layout
-from pycnn.core.dlpack import from_dlpack
+from pycnn.core.dlpack import from_dlpack, locate
 from pycnn.core.elementwise import compute
-from pycnn.core.solve import solve
-from pycnn.dtypes import accumulator, bfloat16, float16, float32, float64, int16
+from pycnn.core.storage import run
+from pycnn.dtypes import accumulator, bfloat16, float16, float32, float64
 from pycnn.nn.functional.arguments import Size, pair
-from pycnn.problems import Conv, ConvDgrad, ConvShape, ConvWgrad, Epilogue
+from pycnn.problems import Conv, ConvDgrad, ConvPass, ConvShape, ConvWgrad, Epilogue
 
 _DTYPES = {getattr(torch, str(dtype)): dtype for dtype in (float16, bfloat16, float32, float64)}
+# A graph would not keep our scratch memory alive, so torch.compile must leave the ops out of one.
+_TAGS = (torch.Tag.cudagraph_unsafe,)
 
 
 def _ours(tensor: torch.Tensor) -> Tensor:
@@ -24,10 +27,25 @@ def _ours(tensor: torch.Tensor) -> Tensor:
     return Tensor(bits.storage, bits.shape, bfloat16)
 
 
-def _theirs(tensor: Tensor) -> torch.Tensor:
-    if tensor.dtype != bfloat16:
-        return torch.from_dlpack(tensor)
-    return torch.from_dlpack(Tensor(tensor.storage, tensor.shape, int16)).view(torch.bfloat16)
+def _on_current_stream(tensor: torch.Tensor) -> AbstractContextManager[None]:
+    """PyTorch reuses a freed tensor's memory at once, which is safe only within its own stream."""
+    device: Any = locate(tensor)
+    if device.type == "cpu":
+        return nullcontext()
+    return device.on_stream(torch.cuda.current_stream(device.ordinal).cuda_stream)
+
+
+def _empty(like: torch.Tensor, stored: Any, dtype: Any = None) -> torch.Tensor:
+    """A tensor that is stored as ours are. It is not a view, which autograd would guard."""
+    shape, order = layout.visible_shape(stored), tuple(layout.order(len(stored)))
+    return torch.empty_permuted(shape, order, dtype=dtype or like.dtype, device=like.device)
+
+
+def _solve(problem: ConvPass, like: torch.Tensor, *inputs: Tensor) -> list[torch.Tensor]:
+    """PyTorch allocates the outputs, as only it knows which streams will still be reading them."""
+    outputs = [_empty(like, out.shape, getattr(torch, str(out.dtype))) for out in problem.outputs]
+    run(problem, inputs[0].device, *(each.storage for each in (*inputs, *map(_ours, outputs))))
+    return outputs
 
 
 def _shape(x: torch.Tensor, w: torch.Tensor, geometry: list[int]) -> ConvShape:
@@ -38,19 +56,18 @@ def _shape(x: torch.Tensor, w: torch.Tensor, geometry: list[int]) -> ConvShape:
     return ConvShape.checked(tuple(x.shape), tuple(w.shape), stride, padding, dilation, geometry[6])
 
 
-def _channels_last(like: torch.Tensor, stored: Any, dtype: Any = None) -> torch.Tensor:
-    return like.new_empty(stored, dtype=dtype).permute(0, 3, 1, 2)
-
-
-@torch.library.custom_op("pycnn::convolve", mutates_args=())
+@torch.library.custom_op("pycnn::convolve", mutates_args=(), tags=_TAGS)
 def convolve(
     x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, geometry: list[int], block: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The result and, for a block (with ReLU and a 2x2 max pool), the pool's mask."""
     epilogue = Epilogue(bias is not None, block, "relu" if block else None)
     problem = Conv(_shape(x, w, geometry), _DTYPES[x.dtype], epilogue=epilogue)
-    biases = [] if bias is None else [_ours(bias).to(accumulator(problem.dtype))]
-    y, *mask = map(_theirs, solve(problem, _ours(x), _ours(w), *biases))
+    if bias is not None and bias.shape != w.shape[:1]:
+        raise ValueError(f"conv2d: bias must have shape ({len(w)},), not {tuple(bias.shape)}.")
+    with _on_current_stream(x):
+        biases = [] if bias is None else [_ours(bias).to(accumulator(problem.dtype))]
+        y, *mask = _solve(problem, x, _ours(x), _ours(w), *biases)
     return y, mask[0] if block else x.new_empty(0, dtype=torch.uint8)
 
 
@@ -58,11 +75,11 @@ def convolve(
 def _convolve_shapes(x: Any, w: Any, bias: Any, geometry: list[int], block: bool) -> Any:
     shape = _shape(x, w, geometry)
     if not block:
-        return _channels_last(x, shape.y), x.new_empty(0, dtype=torch.uint8)
-    return _channels_last(x, shape.pool.y), _channels_last(x, shape.pool.y, torch.uint8)
+        return _empty(x, shape.y), x.new_empty(0, dtype=torch.uint8)
+    return _empty(x, shape.pool.y), _empty(x, shape.pool.y, torch.uint8)
 
 
-@torch.library.custom_op("pycnn::convolve_backward", mutates_args=())
+@torch.library.custom_op("pycnn::convolve_backward", mutates_args=(), tags=_TAGS)
 def convolve_backward(
     dy: torch.Tensor,
     x: torch.Tensor,
@@ -74,22 +91,23 @@ def convolve_backward(
 ) -> list[torch.Tensor]:
     """dx if asked, then dw and db if asked. For a block, `block` is its result and its mask."""
     common, pooled = (_shape(x, w, geometry), _DTYPES[x.dtype]), bool(block)
-    source = [_ours(dy)]
-    if block:
-        source = [compute("relu_grad", source[0], _ours(block[0])), _ours(block[1])]
     found = []
-    if of_x:
-        found += solve(ConvDgrad(*common, pooled=pooled), *source, _ours(w))
-    if of_weights:
-        found += solve(ConvWgrad(*common, pooled=pooled, bias=True), *source, _ours(x))
-    return [_theirs(gradient.to(common[1])) for gradient in found]
+    with _on_current_stream(x):
+        source = [_ours(dy)]
+        if block:
+            source = [compute("relu_grad", source[0], _ours(block[0])), _ours(block[1])]
+        if of_x:
+            found += _solve(ConvDgrad(*common, pooled=pooled), x, *source, _ours(w))
+        if of_weights:
+            found += _solve(ConvWgrad(*common, pooled=pooled, bias=True), x, *source, _ours(x))
+    return [gradient.to(x.dtype) for gradient in found]
 
 
 @convolve_backward.register_fake
 def _gradient_shapes(
     dy: Any, x: Any, w: Any, block: Any, geometry: Any, of_x: bool, of_weights: bool
 ) -> Any:
-    dx, dw = (_channels_last(each, layout.stored_shape(each.shape)) for each in (x, w))
+    dx, dw = (_empty(each, layout.stored_shape(each.shape)) for each in (x, w))
     return [dx] * of_x + [dw, w.new_empty(w.shape[0])] * of_weights
 
 
