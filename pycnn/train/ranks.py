@@ -10,12 +10,15 @@ from functools import cache
 from typing import Any, TypeVar
 
 from pycnn.backends import Device, DeviceUnavailable, get_device
+from pycnn.backends.cuda import pci_addresses
 from pycnn.core.context import no_grad
 from pycnn.core.host import get_num_threads, set_num_threads
 from pycnn.core.tensor import Tensor
 from pycnn.terminal import note
 
 T = TypeVar("T")
+# A host and a PCI address. Ordinals will not do, as each rank may be shown different GPUs.
+GpuId = tuple[str, str]
 # Where the launchers of MPICH (and those built on it) and of Open MPI put the number of ranks.
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
 
@@ -66,19 +69,23 @@ class MpiRanks(Ranks):
     def device(self, name: str | Device | None) -> Device:
         """The ranks on a machine take a GPU each, or else share out its cores."""
         name = name or os.environ.get("PYCNN_DEVICE")
+        any_gpu = not name or name == "cuda"
+        free = _free_gpu(self.gather(_visible_gpus() if any_gpu else []), self.rank)
         try:
-            device = get_device(f"cuda:{self._machine.rank}" if name in (None, "cuda") else name)
+            device = get_device(f"cuda:{free}" if any_gpu else name)
         except DeviceUnavailable:
             if name:
                 raise
             device = get_device("cpu")
-        places = self.gather((device.type, socket.gethostname(), device.name))
-        if any(kind != device.type for kind, *_ in places):
+        if set(self.gather(device.type)) != {device.type}:
             raise RuntimeError("Only some ranks have a GPU. Start one rank for each GPU.")
         if device.type == "cpu":
             _share_cores(self._machine.size)
-        separate_gpus = device.type == "cuda" and len(set(places)) == self.size
-        self._nccl_sum = nccl_sum(self, device) if separate_gpus else None
+        self._nccl_sum = None
+        if device.type == "cuda":
+            gpu: Any = device
+            if len(set(self.gather(_visible_gpus()[gpu.ordinal]))) == self.size:  # as NCCL demands
+                self._nccl_sum = nccl_sum(self, gpu)
         return device
 
     def from_first(self, work: Callable[[], T]) -> T:
@@ -115,6 +122,19 @@ class MpiRanks(Ranks):
             sys.stderr.flush()
             self._world.Abort(1)
             os._exit(1)  # MPICH's abort may return before the launcher has ended this process
+
+
+def _visible_gpus() -> list[GpuId]:
+    return [(socket.gethostname(), address) for address in pci_addresses()]
+
+
+def _free_gpu(visible: list[list[GpuId]], rank: int) -> int:
+    """Each rank in turn takes the first free GPU that it sees. With none, it is past the last."""
+    taken: set[GpuId] = set()
+    for gpus in visible[: rank + 1]:
+        ordinal = next((at for at, gpu in enumerate(gpus) if gpu not in taken), len(gpus))
+        taken.update(gpus[ordinal : ordinal + 1])
+    return ordinal
 
 
 def nccl_sum(ranks: Ranks, gpu: Any) -> Callable[[Any], None]:
