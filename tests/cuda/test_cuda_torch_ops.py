@@ -16,7 +16,7 @@ CUDA, ORDINAL = 2, 1
 
 
 @pytest.fixture
-def stream(cupy, monkeypatch):
+def stream(cupy, machine, monkeypatch):
     """PyTorch's current stream, of which CuPy knows nothing."""
     with cupy.cuda.Device(ORDINAL):
         stream = cupy.cuda.Stream(non_blocking=True)
@@ -25,6 +25,7 @@ def stream(cupy, monkeypatch):
         nbytes = tensor.nbytes
         data = np.frombuffer((ctypes.c_char * nbytes).from_address(tensor.data_ptr()), np.uint8)
         mapped = sim.Allocation.within(Storage.over(data), 0, nbytes)
+        machine.blocks[mapped] = ORDINAL
         block = cupy.cuda.UnownedMemory(mapped.address, nbytes, (mapped, tensor), ORDINAL)
         dtype = str(tensor.dtype).removeprefix("torch.")
         strides = [stride * tensor.itemsize for stride in tensor.stride()]

@@ -58,13 +58,14 @@ def install():
         pass
     if "cupy" in sys.modules:
         raise RuntimeError("CuPy has been imported already, so its calls cannot be diverted.")
-    names = [*_RELEASES, *(name for name in vars(CupyApi) if not name.startswith("__"))]
-    modules = {name: runtime if name in runtime.__pyx_capi__ else driver for name in names}
+    modules = {name: module for module in (runtime, driver) for name in module.__pyx_capi__}
+    names = [name for name in (*_RELEASES, *vars(CupyApi)) if name in modules]
     signatures = {name: _capsule_name(modules[name].__pyx_capi__[name]) for name in names}
     functions = "".join(_c_function(name, signatures[name].decode()) for name in names)
     source = f'#include <Python.h>\nextern "C" {{{functions}}}'
     library = ctypes.CDLL(shared_library.build("cupy_hooks.so", source))
-    for name, module in modules.items():
+    for name in names:
+        module = modules[name]
         # _ensure_context has no Python form. With no GPU, it fails as getDevice does.
         real = getattr(module, name, runtime.getDevice)
         target = release if name in _RELEASES else _diverted(name, real)
