@@ -1,75 +1,119 @@
-"""Runs a device's checks in worker processes: side by side, and safe from a GPU's faults."""
+"""Runs a device's checks in worker processes: side by side, and safe from a GPU's faults.
+
+Each plan is a check of its own. So all cores compile at once, and a plan that crashes or hangs is
+named and costs no other.
+"""
 
 import os
-from collections.abc import Collection, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from queue import SimpleQueue
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from pycnn.backends import get_device
+from pycnn.backends import Device, get_device
 from pycnn.bench.catalogue import choose
 from pycnn.bench.worker import Worker, WorkerError
-from pycnn.check import Outcome, cases, check_case
+from pycnn.check import Outcome, PlanCheck, cases, plan_checks
+from pycnn.core.precision import fastest_precision
 from pycnn.dtypes import FLOATS
 from pycnn.nn.gradient_checks import GRADIENT_CHECKS, check_gradient
 
 _DTYPES = {dtype.name: dtype for dtype in FLOATS}
 # Each worker holds a context on the GPU.
 _MOST_JOBS = 16
+# A kernel that waits on a barrier for ever raises no error on a GPU.
+_GPU_TIMEOUT_SECONDS = 30
 
 
-class Check(NamedTuple):
-    name: str
-    dtype: str | None  # None: an op's gradient, against finite differences
+class GradientCheck(NamedTuple):
+    """An op's gradient, against finite differences."""
 
-    def __str__(self) -> str:
-        return f"{self.name} {self.dtype or 'gradient'}"
+    op: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.op} gradient"
+
+    def run(self, device: Device) -> None:
+        check_gradient(self.op, device)
 
 
-def select(dtypes: Collection[str] = (), only: str = "", gradients: bool = True) -> list[Check]:
-    """The checks whose names contain `only`, in those types or else in all."""
-    found = [
-        Check(name, dtype)
-        for dtype in dtypes or _DTYPES
-        for name in cases(choose("dtype", dtype, _DTYPES))
+Check = PlanCheck | GradientCheck
+
+
+def select(
+    device: Device,
+    dtypes: Collection[str] = (),
+    only: str = "",
+    gradients: bool = True,
+    all_plans: bool = False,
+) -> list[Check]:
+    """The checks whose names contain `only`. The types that training uses come first."""
+    known = {"auto": _DTYPES[fastest_precision(device)]} | _DTYPES
+    chosen = [choose("dtype", name, known) for name in dtypes or ("auto", "float32", *_DTYPES)]
+    found: list[Check] = [
+        check
+        for dtype in dict.fromkeys(chosen)
+        for name, problem in cases(dtype, wide=all_plans).items()
+        for check in plan_checks(device, f"{name} {dtype}", problem, all_plans)
     ]
-    found += [Check(name, None) for name in GRADIENT_CHECKS if gradients]
-    if matching := [check for check in found if only.lower() in str(check).lower()]:
+    found += [GradientCheck(op) for op in GRADIENT_CHECKS if gradients]
+    if matching := [check for check in found if only.lower() in check.name.lower()]:
         return matching
     raise ValueError(f"No check has {only!r} in its name. Try a problem, such as Conv or Softmax.")
 
 
-def run(device: str, checks: list[Check], jobs: int | None = None) -> Iterator[list[Outcome]]:
-    """Each check's outcomes, in order. The CPU's kernels use every core, so they get one job."""
-    jobs = jobs or (1 if device == "cpu" else min(os.cpu_count() or 1, _MOST_JOBS))
+def run(
+    device: Device, checks: Sequence[Check], jobs: int | None = None
+) -> Iterator[list[Outcome]]:
+    """The outcomes that have come in since the last were taken."""
+    # The CPU's kernels use every core.
+    jobs = jobs or (1 if device.type == "cpu" else min(os.cpu_count() or 1, _MOST_JOBS))
+    timeout = _GPU_TIMEOUT_SECONDS if device.type == "cuda" else None
     idle: SimpleQueue[Worker] = SimpleQueue()
     for _ in range(min(jobs, len(checks))):
         idle.put(Worker())
 
-    def in_worker(check: Check) -> list[Outcome]:
+    def in_worker(check: Check) -> Outcome:
         worker = idle.get()
         try:
-            outcomes = worker.call(_outcomes, device, check)
+            worker.call(_open, device.name)  # a slow start must not count as a hang
+            worker.call(_run, device.name, check, timeout=timeout)
         except WorkerError as error:
-            outcomes = [Outcome(str(check), str(error))]
-        if any(outcome.error for outcome in outcomes):
             worker.close()  # an error on a GPU poisons its process
             worker = Worker()
-        idle.put(worker)
-        return outcomes
+            return Outcome(check.name, str(error))
+        finally:
+            idle.put(worker)
+        return Outcome(check.name, None)
 
     pool = ThreadPoolExecutor(jobs)
     try:
-        yield from pool.map(in_worker, checks)
+        pending = {pool.submit(in_worker, check) for check in checks}
+        while pending:
+            done, pending = wait(pending, return_when=FIRST_COMPLETED)
+            yield [future.result() for future in done]
     finally:
         pool.shutdown(cancel_futures=True)
         while not idle.empty():
             idle.get().close()
 
 
-def _outcomes(device: str, check: Check) -> list[Outcome]:
-    if check.dtype is None:
-        check_gradient(check.name, device)
-        return [Outcome(str(check), None)]
-    problem = cases(_DTYPES[check.dtype])[check.name]
-    return list(check_case(get_device(device), str(check), problem))
+def tally(device: Device, checks: Sequence[Check], errors: dict[str, str | None]) -> dict[str, Any]:
+    """The result so far, given each finished check's error by its name."""
+    failures = {name: error for name, error in errors.items() if error}
+    return {
+        "device": device.name,
+        "passed": len(errors) - len(failures),
+        "failed": len(failures),
+        "failures": failures,
+        "unfinished": [check.name for check in checks if check.name not in errors],
+    }
+
+
+def _open(device: str) -> None:
+    get_device(device)
+
+
+def _run(device: str, check: Check) -> None:
+    check.run(get_device(device))

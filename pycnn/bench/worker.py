@@ -35,9 +35,13 @@ class Worker:
                 stdout=2,  # standard output is kept for the results
             )
 
-    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+    def call(self, function: Callable[..., Any], *args: Any, timeout: float | None = None) -> Any:
+        """A worker that takes longer than `timeout` seconds is killed."""
         try:
             self._connection.send((function, args))
+            if not self._connection.poll(timeout):
+                self._process.kill()
+                raise WorkerError(f"it had not ended after {timeout} s")
             result, error = self._connection.recv()
         except (EOFError, ConnectionError):
             raise WorkerError(f"its process ended with status {self._process.wait()}") from None

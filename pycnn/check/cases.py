@@ -61,12 +61,17 @@ _WINDOWS = {
 }
 
 
-def cases(dtype: DType) -> dict[str, Problem]:
-    """The cases in one floating-point type. Those that have no such type come with float32."""
+def cases(dtype: DType, wide: bool = False) -> dict[str, Problem]:
+    """The cases in one floating-point type. Those that have no such type come with float32.
+
+    `wide` adds a layer that is slow to simulate, but is offered the tiles that real models use.
+    """
     tables = [_convolution, _fused, _pooling, _rows, _normalisation, _maps, _sampling, _updates]
     named = [case for table in tables for case in table(dtype)]
     if dtype == float32:
         named += _untyped()
+    if wide:
+        named += _wide(dtype)
     return {f"{type(problem).__name__}-{name}": problem for name, problem in named}
 
 
@@ -75,6 +80,15 @@ def _convolution(dtype: DType) -> Named:
         yield name, Conv(shape, dtype, epilogue=Epilogue(bias=True))
         yield name, ConvDgrad(shape, dtype)
         yield name, ConvWgrad(shape, dtype, bias=True)
+
+
+def _wide(dtype: DType) -> Named:
+    # Planners drop a tile that is half empty, so the largest need over 128 rows and columns.
+    shape = ConvShape.checked((3, 136, 13, 9), (136, 136, 3, 2), (2, 1), (1, 0))
+    yield "wide", Conv(shape, dtype)
+    yield "wide_statistics", Conv(shape, dtype, epilogue=Epilogue(statistics=True))
+    yield "wide", ConvDgrad(shape, dtype)
+    yield "wide", ConvWgrad(shape, dtype)
 
 
 def _fused(dtype: DType) -> Named:

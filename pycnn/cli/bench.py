@@ -19,7 +19,9 @@ _SUITES = (
 def bench(
     kind: Annotated[
         str,
-        typer.Argument(help="conv, pool, relu, softmax, gemm, block, step, or ops for the rest."),
+        typer.Argument(
+            help="conv, pool, relu, softmax, ops (the rest), gemm, block, step, probes."
+        ),
     ] = "conv",
     shape: Annotated[
         str | None,
@@ -30,13 +32,17 @@ def bench(
     batch_size: Annotated[int | None, Option(min=1, help="For step.")] = None,
     passes: Annotated[str, Option("--pass", help="Only these, such as forward,wgrad.")] = "",
     algorithm: Annotated[str, Option(help="direct, im2col, implicit, winograd or wgmma.")] = "auto",
-    precision: Annotated[str, Option(help="float32, tf32, bfloat16 or float16.")] = "float32",
+    precision: Annotated[str, Option(help="float32, tf32, bfloat16, float16 or auto.")] = "float32",
     against: Annotated[
         str | None, Option(help="torch,numba,numpy, or none.", show_default="torch, if installed")
     ] = None,
     torch_modes: Annotated[
-        str, Option(help="PyTorch's fastest of these counts; compile is slow to warm up.")
-    ] = "nchw,channels-last,compile",
+        str,
+        Option(
+            help="PyTorch's fastest counts; compile is slow to warm up. default, which is PyTorch "
+            "with no settings, gets a row of its own."
+        ),
+    ] = "nchw,channels-last,compile,default",
     cache: Annotated[str, Option(help="warm, or cold: kernels rotate through buffers.")] = "warm",
     rounds: Annotated[int, Option(min=1, help="Turns for each contender.")] = 5,
     roofline: Annotated[bool, Option(help="Measure the peak arithmetic and bandwidth.")] = True,
@@ -53,9 +59,7 @@ def bench(
     from pycnn.bench import catalogue, display, results
     from pycnn.bench.session import Session, checked_setup
 
-    for path in filter(None, (save, csv, plot)):
-        if path.is_dir() or not path.parent.is_dir():
-            raise ValueError(f"{path} must be a file in a folder that exists.")
+    require_writable(save, csv, plot)
     setup = checked_setup(device, precision, algorithm, cache)
     cases = catalogue.cases(kind, setup, suite, shape, split(model), batch_size, split(passes))
     if plot and (setup.simulated or not roofline or kind not in ("conv", "gemm", "block")):
@@ -63,7 +67,7 @@ def bench(
     if against is None:
         against = "torch" if find_spec("torch") and not setup.simulated else "none"
     peers = [] if against == "none" else split(against)
-    saved = results.read_saved(compare, kind, precision) if compare else ()
+    saved = results.read_saved(compare, kind, setup.precision) if compare else ()
     session = Session(kind, setup, peers, split(torch_modes), rounds, saved)
     finished = session.run_memory(cases, steps) if memory else session.run(cases, roofline)
     for count, case in enumerate(finished, 1):
@@ -78,6 +82,12 @@ def bench(
         display.plot_roofline(report, plot)
     if session.failures:
         raise typer.Exit(1)
+
+
+def require_writable(*paths: Path | None) -> None:
+    for path in filter(None, paths):
+        if path.is_dir() or not path.parent.is_dir():
+            raise ValueError(f"{path} must be a file in a folder that exists.")
 
 
 def split(text: str) -> list[str]:
