@@ -35,10 +35,13 @@ class Standard(NamedTuple):
         names = [name for name in self.values if ours or name in results]
         if not names:
             return "it gave nothing to check"
+        setups = case.setup, contender.setup(case)
         for name in names:
-            allowed = case.setup.tolerance * (1 if ours else _PEER_LEEWAY)
             if isinstance(case, Step):
-                allowed = _PROGRESS_TOLERANCE[case.setup.precision] / (5 if name == "loss" else 1)
+                progress = max(_PROGRESS_TOLERANCE[setup.precision] for setup in setups)
+                allowed = progress / (5 if name == "loss" else 1)
+            else:
+                allowed = max(setup.tolerance for setup in setups) * (1 if ours else _PEER_LEEWAY)
             error = max(relative_error(part, self.values[name]) for part in results[name])
             if not error <= allowed:
                 return f"{name} differs from {self.source} by {error:.1e} (limit {allowed:.0e})"
@@ -58,20 +61,20 @@ class Arena:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._close()
+        self._close(set(self._workers.values()))
 
     def run(self, case: Case, peers: Collection[str]) -> tuple[list[Row], list[Failure]]:
         verdicts = dict(self._check(case, peers))
         failures = [Failure.of(case, str(each), why) for each, why in verdicts.items() if why]
+        rows, failed = [], {self._worker(each) for each, why in verdicts.items() if why}
         try:
             rows = self._measure(case, [each for each, why in verdicts.items() if not why])
-            for worker in self._workers.values():
-                worker.call(contenders.finish)
+            for worker in set(self._workers.values()) - failed:
+                worker.call(contenders.finish, case)
         except WorkerError as error:
-            rows = []
             failures.append(Failure.of(case, "the race", str(error)))
-        if failures:
-            self._close()  # an error on a GPU poisons its process
+            failed = set(self._workers.values())
+        self._close(failed)  # an error on a GPU poisons its process
         return rows, failures
 
     def _check(self, case: Case, peers: Collection[str]) -> Iterator[tuple[Contender, str | None]]:
@@ -95,7 +98,9 @@ class Arena:
         if not case.setup.simulated:
             timings = self._race(case, sound)
             for name, row in rows.items():
-                row |= timed_row(case, {c.mode: t for c, t in timings.items() if c.name == name})
+                modes = {c.mode: t for c, t in timings.items() if c.name == name}
+                # A row in another precision has no place under this one's roofline.
+                row |= timed_row(case, modes, rates="default" not in modes)
         for each in sound:
             if each.library == "pycnn":
                 rows[each.name] |= self._worker(each).call(contenders.facts, each, case)
@@ -112,8 +117,7 @@ class Arena:
         worker = self._worker(contender)
         if self._busy and self._busy is not worker:
             self._busy.call(settle)
-        on_gpu = case.setup.on_gpu and contender.library in ("pycnn", "torch")
-        self._busy = None if on_gpu else worker
+        self._busy = None if contender.on_gpu(case) else worker
         return worker.call(contenders.seconds, contender, calls)
 
     def _worker(self, contender: Contender) -> Worker:
@@ -122,6 +126,7 @@ class Arena:
             self._workers[key] = Worker(contender.environment)
         return self._workers[key]
 
-    def _close(self) -> None:
-        while self._workers:
-            self._workers.popitem()[1].close()
+    def _close(self, workers: set[Worker]) -> None:
+        self._workers = {key: each for key, each in self._workers.items() if each not in workers}
+        for worker in workers:
+            worker.close()

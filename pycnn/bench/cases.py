@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
 from pycnn.backends.plan import ceil_div
 from pycnn.check import sample
-from pycnn.dtypes import Array, DType, bfloat16, float16, float32
+from pycnn.core.precision import PRECISIONS
+from pycnn.dtypes import Array, DType
 from pycnn.problems import (
     Conv,
     ConvDgrad,
@@ -24,7 +25,6 @@ from pycnn.problems import (
 from pycnn.problems.base import KEY
 from pycnn.reference import Values, solve, tolerance
 
-PRECISIONS = {"float32": float32, "tf32": float32, "bfloat16": bfloat16, "float16": float16}
 BLOCK = Epilogue(bias=True, pool=True, activation="relu")
 
 # What the reference can do in a fraction of a second.
@@ -57,6 +57,11 @@ class Setup(NamedTuple):
     @property
     def tolerance(self) -> float:
         return tolerance(self.conv(Conv, ConvShape.dense(1, 1, 1)), self.dtype)
+
+    @property
+    def torch_default(self) -> Self:
+        """How PyTorch convolves when it is given no settings."""
+        return self._replace(precision="tf32" if self.on_gpu else "float32")
 
     def conv(self, kind: type[ConvPass], shape: ConvShape, **options: Any) -> ConvPass:
         return kind(shape, self.dtype, self.algorithm, self.precision == "tf32", **options)
@@ -172,6 +177,21 @@ class Kernel(Batched):
 
 
 @dataclass(frozen=True)
+class Chain(Kernel):
+    """One kernel's calls in a graph. In the pass `overlap`, each may start as the last ends."""
+
+    LENGTH: ClassVar[int] = 20
+
+    @property
+    def sets(self) -> int:
+        return 1
+
+    @property
+    def burst(self) -> int:
+        return self.LENGTH
+
+
+@dataclass(frozen=True)
 class Layer(Batched):
     """A convolution and both its gradients through autograd.
 
@@ -200,7 +220,8 @@ class Layer(Batched):
         solved = solve(forward, values)
         passed = {}
         if self.block:
-            slack = 2 * self.setup.tolerance * solved["y"].max()
+            coarsest = max(self.setup.tolerance, self.setup.torch_default.tolerance)
+            slack = 2 * coarsest * solved["y"].max()
             values["dy"][_undecided(solved["unpooled"], slack)] = 0
             passed = {"mask": solved["mask"], "dy": np.where(solved["y"] > 0, values["dy"], 0)}
         gradients = solve(dgrad, values | passed) | solve(wgrad, values | passed)

@@ -8,12 +8,14 @@ from typing import TypeVar
 from pycnn.bench import dimensions, ops
 from pycnn.bench.cases import Case, Kernel, Layer, Setup, conv_passes
 from pycnn.bench.nets import NET_SUITES, NETS, Step
+from pycnn.bench.probes import probes
 from pycnn.bench.suites import SUITES, label
 from pycnn.problems import ConvShape, PoolShape, Problem, Window
 
 T = TypeVar("T")
 
 _TABLES = {"pool": ops.pool, "relu": ops.relu, "softmax": ops.softmax, "ops": ops.others}
+# Those that any device runs. The kind "probes" is for CUDA alone.
 KINDS = ("conv", "gemm", "block", *_TABLES, "step")
 
 # "large" is at least 256 MiB in a 16-bit type, and "tiny" suits the simulator.
@@ -39,7 +41,7 @@ def cases(
     batch_size: int | None = None,
     passes: Collection[str] = (),
 ) -> list[Case]:
-    choose("benchmark", kind, dict.fromkeys(KINDS))
+    choose("benchmark", kind, dict.fromkeys((*KINDS, "probes")))
     if sum(map(bool, (suite, shape is not None, models))) > 1:
         raise ValueError("Give only one of --suite, --shape and --model.")
     if kind == "step":
@@ -50,6 +52,12 @@ def cases(
         found = _steps(setup, suite, models, batch_size)
     elif models or batch_size:
         raise ValueError("--model and --batch-size are for `step`; use --suite or --shape.")
+    elif kind == "probes":
+        if suite or shape is not None:
+            raise ValueError(
+                "The probes have their own shapes, so they take no --suite or --shape."
+            )
+        found = probes(setup)
     elif kind in _TABLES:
         found = _memory_bound(kind, setup, suite, shape)
     else:

@@ -10,7 +10,7 @@ from rich.table import Table
 
 from pycnn.bench.results import Row
 
-_WIDEST = 400
+_WIDEST = 600
 
 
 def duration(seconds: float) -> str:
@@ -26,6 +26,10 @@ def _modes(seconds: dict[str, float]) -> str:
     ranked = sorted(seconds, key=seconds.__getitem__)
     slower = ", ".join(f"{mode} {duration(seconds[mode])}" for mode in ranked[1:])
     return f"{ranked[0]} ({slower})" if slower else ranked[0]
+
+
+def _candidates(seconds: dict[str, float]) -> str:
+    return ", ".join(f"{plan} {duration(each)}" for plan, each in seconds.items())
 
 
 def _mebibytes(count: int) -> str:
@@ -61,8 +65,19 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "minimum_at": ("at", str),
     "modes": ("mode", _modes),
     "plan": ("plan", str),
+    "candidates": ("as the tuner timed them", _candidates),
 }
-_WORDS = ("name", "pass", "contender", "speedup", "peer", "minimum_at", "modes", "plan")
+_WORDS = (
+    "name",
+    "pass",
+    "contender",
+    "speedup",
+    "peer",
+    "minimum_at",
+    "modes",
+    "plan",
+    "candidates",
+)
 
 
 def table(rows: Sequence[Row]) -> str:
@@ -119,7 +134,7 @@ def plot_roofline(report: dict[str, Any], path: Path) -> None:
     axes.set(
         title=f"{report['kind']} in {report['precision']} on {report['hardware'].get('name', '')}",
         xlabel="FLOP per byte",
-        ylabel="TFLOP/s, counting the plain algorithm's arithmetic",
+        ylabel="TFLOP/s, counting the plain algorithm's arithmetic without padding",
     )
     axes.grid(alpha=0.3)
     figure.legend(loc="outside lower center", ncols=4, frameon=False)

@@ -49,7 +49,7 @@ def survey(device: str | None = None) -> dict[str, Any]:
 def _described(name: str) -> dict[str, Any]:
     try:
         return {"available": True, **get_device(name).describe()}
-    except DeviceUnavailable as error:
+    except (DeviceUnavailable, ImportError) as error:  # such as a Numba too old for NumPy
         return {"available": False, "reason": str(error)}
 
 

@@ -9,6 +9,7 @@ from statistics import geometric_mean
 from typing import Any, NamedTuple, Self
 
 from pycnn.bench.cases import Case
+from pycnn.bench.roofline import Roofline, useful_flops
 from pycnn.bench.timing import Timing
 from pycnn.files import replacing
 
@@ -32,27 +33,17 @@ class Failure(NamedTuple):
         return f"{self.name} {self.pass_name}, {self.contender}: {self.reason}"
 
 
-class Roofline(NamedTuple):
-    """The most that any contender reached on a large matrix product and on a large copy."""
-
-    tflops: float
-    gb_per_s: float
-
-    def share(self, row: Row) -> float:
-        return max(row["tflops"] / self.tflops, row["gb_per_s"] / self.gb_per_s)
-
-
 def row_of(case: Case, contender: str) -> Row:
     return {"name": case.name, "pass": case.pass_name, "contender": contender}
 
 
-def timed_row(case: Case, modes: dict[str, Timing]) -> Row:
+def timed_row(case: Case, modes: dict[str, Timing], rates: bool = True) -> Row:
     """The figures of a contender's fastest mode."""
     each = {mode: timing.seconds / case.burst for mode, timing in modes.items()}
     mode = min(each, key=each.__getitem__)
     row = {"seconds": each[mode], "spread": modes[mode].spread, "mode": mode, "modes": each}
-    if case.problems:
-        row["tflops"] = sum(problem.flops for problem in case.problems) / each[mode] / 1e12
+    if case.problems and rates:
+        row["tflops"] = sum(map(useful_flops, case.problems)) / each[mode] / 1e12
         row["gb_per_s"] = sum(problem.traffic for problem in case.problems) / each[mode] / 1e9
         row["cache"] = "cold" if case.cold else "warm"
     return row
@@ -68,7 +59,7 @@ def add_ratios(rows: Sequence[Row], roofline: Roofline | None, saved: Iterable[R
     before = {_identity(row): row["seconds"] for row in saved}
     for row in rows:
         if roofline and "tflops" in row:
-            row["roofline"] = roofline.share(row)
+            row["roofline"] = roofline.share(row["tflops"], row["gb_per_s"])
         if is_ours(row):
             earlier = {"saved": before[_identity(row)]} if _identity(row) in before else {}
             row["speedup"] = {who: each / row["seconds"] for who, each in (peers | earlier).items()}

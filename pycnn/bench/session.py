@@ -1,36 +1,34 @@
 """A whole run of `pycnn bench`: the roofline, then each case in turn."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from pycnn.backends import get_device
 from pycnn.bench import contenders, memory, results
 from pycnn.bench.arena import Arena
-from pycnn.bench.cases import PRECISIONS, Case, Kernel, Setup
+from pycnn.bench.cases import Case, Setup
 from pycnn.bench.catalogue import choose
 from pycnn.bench.machine import versions
 from pycnn.bench.nets import Step
-from pycnn.bench.results import Failure, Roofline, Row
-from pycnn.problems import Conv, ConvShape, Map, Problem
+from pycnn.bench.results import Failure, Row
+from pycnn.bench.roofline import Roofline, peak_cases
+from pycnn.core.precision import PRECISIONS, fastest_precision
+from pycnn.problems import Conv
 from pycnn.problems.conv import ALGORITHMS
-
-# Rows, and the size of the square matrix: enough to reach the peak, and quickly done.
-_CPU_PRODUCT, _GPU_PRODUCT = (4096, 1024), (16384, 4096)
-_CPU_COPY_BYTES, _GPU_COPY_BYTES = 2**28, 2**29
-_COPY_ROW = 2**18
 
 
 def checked_setup(
     device: str | None, precision: str = "float32", algorithm: str = "auto", cache: str = "warm"
 ) -> Setup:
-    choose("precision", precision, PRECISIONS)
+    choose("precision", precision, dict.fromkeys(("auto", *PRECISIONS)))
     choose("algorithm", algorithm, dict.fromkeys(ALGORITHMS))
     cold = choose("cache state", cache, {"warm": False, "cold": True})
-    setup = Setup(get_device(device).name, precision, algorithm, cold)
-    if setup.device == "cpu" and precision != "float32":
+    chosen = get_device(device)
+    precision = fastest_precision(chosen) if precision == "auto" else precision
+    if chosen.type == "cpu" and precision != "float32":
         raise ValueError(f"The CPU computes in float32, so there is no {precision} to time on it.")
-    return setup
+    return Setup(chosen.name, precision, algorithm, cold)
 
 
 @dataclass
@@ -56,6 +54,8 @@ class Session:
     def run(self, cases: Sequence[Case], roofline: bool = True) -> Iterator[Case]:
         """Yields each case as it ends."""
         cases = self._applicable(cases)
+        if self.setup.on_gpu:
+            self._compile_ahead(cases)
         with Arena(self.torch_modes, self.rounds) as arena:
             if roofline and not self.setup.simulated and any(case.problems for case in cases):
                 self.roofline = self._measure_roofline(arena)
@@ -103,30 +103,21 @@ class Session:
             raise ValueError(self.skipped[0].reason)
         return kept
 
+    def _compile_ahead(self, cases: Sequence[Case]) -> None:
+        """Fills the kernel cache on every core. Case by case, most of them would idle."""
+        gpu: Any = get_device(self.setup.device)
+        problems = {problem for case in cases for problem in case.problems}
+        gpu.compile(plan for problem in problems for plan in gpu.tuner.needed_for(problem))
+
     def _measure_roofline(self, arena: Arena) -> Roofline | None:
-        """The best of pycnn and a vendor's library, so that slow kernels cannot lower the roof."""
-        setup = Setup(self.setup.device, self.setup.precision)
+        """The best of pycnn and the vendors' libraries, so that slow kernels cannot lower it."""
         vendors = [peer for peer in self.peers if peer == "torch"]
-        rows, size = _GPU_PRODUCT if setup.on_gpu else _CPU_PRODUCT
-        copied = (_GPU_COPY_BYTES if setup.on_gpu else _CPU_COPY_BYTES) // setup.dtype.itemsize
-
-        def best(figure: str, n: int, build: Callable[[int], Problem], peers: list[str]) -> float:
-            timed, failures = arena.run(Kernel.of("roofline", figure, setup, n, build), peers)
+        best = dict.fromkeys(Roofline._fields, 0.0)
+        for case in peak_cases(self.setup):
+            figure = case.pass_name
+            blas = isinstance(case.problem, Conv) and case.problem.shape.pointwise
+            peers = [*vendors, "numpy"] if blas and not self.setup.on_gpu else vendors
+            rows, failures = arena.run(case, peers)
             self.failures += failures
-            return max((row[figure] for row in timed), default=0.0)
-
-        roofline = Roofline(
-            best(
-                "tflops",
-                rows,
-                lambda n: setup.conv(Conv, ConvShape.dense(n, size, size)),
-                vendors if setup.on_gpu else [*vendors, "numpy"],
-            ),
-            best(
-                "gb_per_s",
-                copied // _COPY_ROW,
-                lambda n: Map.dense("copy", n * _COPY_ROW, setup.dtype),
-                vendors,
-            ),
-        )
-        return roofline if all(roofline) else None
+            best[figure] = max([best[figure], *(row[figure] for row in rows if figure in row)])
+        return Roofline(**best) if all(best.values()) else None

@@ -1,6 +1,7 @@
 """The cases, the shapes that name them, and the check that comes before any timing."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,10 +12,11 @@ import pycnn
 from pycnn import problems
 from pycnn.bench import cases, catalogue, contenders
 from pycnn.bench.arena import Standard
-from pycnn.bench.cases import Kernel, Setup
+from pycnn.bench.cases import Chain, Kernel, Setup
 from pycnn.bench.contenders import Contender
 from pycnn.bench.nets import NETS, UNTUNED, Step
 from pycnn.bench.suites import SUITES, label, layer
+from pycnn.dtypes import bfloat16
 
 CPU = Setup("cpu")
 RAGGED = "n=6,c=6,h=11,w=9,k=10,r=3,s=2,stride=2,pad=1,groups=2"
@@ -30,10 +32,12 @@ def repeated(monkeypatch):
 
 def objections(kind, library, setup=CPU):
     """For each case and mode that the library has, what is wrong with its results."""
+    if library == "torch":
+        pytest.importorskip("torch")
     found = {}
     for case in catalogue.cases(kind, setup, shape=RAGGED):
         values, expected = case.prepare()
-        for each in contenders.lineup(case, contenders.PEERS, ("nchw", "channels-last")):
+        for each in contenders.lineup(case, contenders.PEERS, ("nchw", "channels-last", "default")):
             if each.library == library and (trial := contenders.trial(each, case, values)):
                 trial.run()
                 objection = Standard("it", expected).objection(case, each, trial.results)
@@ -96,6 +100,7 @@ def test_a_peer_that_gives_nothing_is_refused():
 
 @pytest.mark.parametrize("name", UNTUNED)
 def test_steps_agree_with_torch(name):
+    pytest.importorskip("torch")
     case = Step(name, "step", CPU, batch_size=3)
     values, _ = case.prepare()
     peer, *ours = contenders.lineup(case, ["torch"], ["channels-last"])
@@ -107,6 +112,7 @@ def test_steps_agree_with_torch(name):
 
 def test_warming_up_for_a_graph_leaves_torch_untrained(monkeypatch):
     """The capture itself needs a GPU, so here a replay is a plain call."""
+    pytest.importorskip("torch")
     case, peer = Step("mnist-bn", "step", CPU, batch_size=4), Contender("torch", "nchw")
     values, _ = case.prepare()
     plain = contenders.trial(peer, case, values).results["loss"]
@@ -117,6 +123,54 @@ def test_warming_up_for_a_graph_leaves_torch_untrained(monkeypatch):
 
     monkeypatch.setattr(peer.module().Library, "whole", warmed)
     np.testing.assert_array_equal(contenders.trial(peer, case, values).results["loss"], plain)
+
+
+@pytest.mark.parametrize("mode", ["default", "channels-last"])
+def test_only_the_default_row_leaves_pytorch_as_it_comes_on_a_gpu(mode, monkeypatch, request):
+    torch = pytest.importorskip("torch")
+    for function in ("set_device", "set_stream", "Stream"):
+        monkeypatch.setattr(torch.cuda, function, lambda *_: None)
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    settings = (cudnn, "benchmark"), (cudnn, "allow_tf32"), (matmul, "allow_tf32")
+    for owner, name in settings:
+        request.addfinalizer(partial(setattr, owner, name, getattr(owner, name)))
+    library = Contender("torch").module().Library(Setup("cuda:0", "bfloat16"), mode)
+    library.setup = Setup("cpu", "bfloat16")
+    model = library.place(torch.nn.Conv2d(2, 2, 3))
+    with library.precision():
+        y = model(library.tensor(np.ones((1, 2, 5, 5), bfloat16)))
+    fused = library.adam(model, 0.1).defaults["fused"]
+    assert [*(getattr(*each) for each in settings), y.dtype, y.is_contiguous(), fused] == {
+        "default": [False, True, False, torch.float32, True, None],
+        "channels-last": [True, False, False, torch.bfloat16, False, True],
+    }[mode]
+
+
+def test_the_default_row_alone_may_round_as_tf32_does():
+    [case] = catalogue.cases("conv", Setup("cuda:0"), shape=RAGGED, passes=["forward"])
+    standard = Standard("it", case.prepare()[1])
+    results = {"y": [standard.values["y"] * 1.001]}
+    lineup = contenders.lineup(case, ["torch"], ["nchw", "default"])
+    assert [each.name for each in lineup if not standard.objection(case, each, results)] == [
+        "torch-default"
+    ]
+
+
+def test_pycnn_takes_the_probes_on_a_gpu(machine):
+    """The simulator's small shapes, by a GPU's path: tuned, in graphs and between events."""
+    for case in catalogue.cases("probes", Setup("sim", "bfloat16")):
+        case = replace(case, setup=Setup("cuda:0", "bfloat16"))
+        values, expected = case.prepare()
+        results = contenders.start(OURS, case, values)
+        assert Standard("it", expected).objection(case, OURS, results) is None
+        facts = contenders.facts(OURS, case)
+        if isinstance(case, Chain):
+            assert contenders.seconds(OURS, 1) > 0
+            graph = [(each.overlap, each.runs) for each in machine.launches[-20:]]
+            assert graph == [(case.pass_name == "overlap", 1)] * 20
+        else:
+            assert facts["plan"] in facts["candidates"]
+        contenders.finish(case)
 
 
 def test_a_step_that_leaves_a_layer_untrained_is_refused(monkeypatch):

@@ -4,15 +4,21 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import pytest
 from PIL import Image
 from typer.testing import CliRunner
 
-from pycnn.bench import checking, session
+from pycnn.backends import get_device
+from pycnn.backends.cuda.conv import tiles, wgmma
+from pycnn.bench import checking, roofline
 from pycnn.bench.suites import SUITES, layer
+from pycnn.check import PlanCheck, cases
 from pycnn.cli import app
+from pycnn.dtypes import bfloat16, float16
 
 SHAPE = "n=6,c=21,h=19,w=23,k=35,r=3,s=5"
 
@@ -28,17 +34,21 @@ def bench(*args):
 
 
 def test_conv_beside_its_peers(tmp_path, monkeypatch):
-    monkeypatch.setattr(session, "_CPU_PRODUCT", (64, 64))
-    monkeypatch.setattr(session, "_CPU_COPY_BYTES", 2**21)
+    pytest.importorskip("torch")
+    monkeypatch.setattr(roofline, "_CPU_PRODUCT", (64, 64))
+    monkeypatch.setattr(roofline, "_CPU_LAYER", layer(1, 8, 8, 8, 3))
+    monkeypatch.setattr(roofline, "_CPU_COPY_BYTES", 2**21)
     saved, plot = tmp_path / "run.json", tmp_path / "roof.png"
     files = "--save", saved, "--plot", plot, "--csv", tmp_path / "rows.csv"
     report = bench("conv", "--shape", SHAPE, "--against", "torch,numpy", *files)
     rows = {(row["pass"], row["contender"]): row for row in report["results"]}
-    kernels = {(p, c) for p in ("forward", "dgrad", "wgrad") for c in ("torch", "numpy", "pycnn")}
-    assert rows.keys() == kernels | {("eager", "torch"), ("eager", "pycnn")}
+    passes, names = ("forward", "dgrad", "wgrad", "eager"), ("torch", "torch-default", "pycnn")
+    assert rows.keys() == {*product(passes, names), *product(passes[:3], ["numpy"])}
     ours, peer = rows["wgrad", "pycnn"], rows["wgrad", "torch"]
     assert peer["seconds"] == min(peer["modes"]["nchw"], peer["modes"]["channels-last"])
     assert ours["speedup"]["torch"] == pytest.approx(peer["seconds"] / ours["seconds"])
+    default = rows["wgrad", "torch-default"]
+    assert ours["speedup"]["torch-default"] == pytest.approx(default["seconds"] / ours["seconds"])
     assert ours["tflops"] * ours["seconds"] == pytest.approx(2e-12 * 6 * 17 * 19 * 35 * 21 * 15)
     assert ours["roofline"] > 0
     assert json.loads(saved.read_text())["results"] == report["results"]
@@ -72,6 +82,7 @@ def test_a_step_is_timed_eager_and_compiled():
 
 @pytest.mark.exhaustive
 def test_torch_compile_takes_part():
+    pytest.importorskip("torch")
     peer = bench("step", "--model", "lenet5", "--against", "torch")["results"][0]
     assert list(peer["modes"]) == ["nchw", "channels-last", "compile"]
 
@@ -96,7 +107,8 @@ def test_the_simulator_gives_counts_and_no_times():
         (("--precision", "bfloat16"), "CPU computes in float32"),
         (("--against", "jax"), "no peer 'jax'"),
         (("--torch-modes", "fast"), "no PyTorch mode 'fast'"),
-        (("--device", "sim", "--against", "torch"), "counts, never times"),
+        (("--device", "sim", "--against", "numpy"), "counts, never times"),
+        (("probes",), "time CUDA kernels"),
         (("--algorithm", "wgmma"), "wgmma"),
         (("--memory",), "is for `pycnn bench step`"),
         (("step", "--cache", "cold"), "is for single kernels"),
@@ -110,30 +122,62 @@ def test_bench_names_a_mistake_before_any_work(args, message):
 
 
 def test_check_passes_on_the_cpu():
-    result = json.loads(invoke("check", "--json"))
-    assert result["failed"] == 0
-    assert result["passed"] >= len(checking.select()) > len(checking.select(gradients=False))
+    result = json.loads(invoke("check", "--all-plans", "--json"))
+    assert (result["failed"], result["unfinished"]) == (0, [])
+    usual, kernels = (checking.select(get_device("cpu"), gradients=each) for each in (True, False))
+    assert result["passed"] > len(usual) > len(kernels)
 
 
-def broken(device, check):
-    """Runs in a worker, where it makes the ReLU case crash and every other kernel look wrong."""
-    if check.name == "Map-relu":
+def test_all_plans_are_all_that_the_planner_offers_and_reach_every_tile():
+    hopper = get_device("sim:sm_90a")
+    checks = checking.select(hopper, ["auto", "float32"], gradients=False, all_plans=True)
+    plans, names = [check.plan for check in checks], {check.name for check in checks}
+    assert len(names) == len(checks)
+    for algorithm in ("auto", "direct", "im2col", "implicit", "wgmma"):
+        problem = replace(cases(bfloat16)["ConvWgrad-whole_tiles"], algorithm=algorithm)
+        assert all(plan in plans for plan in hopper.plans(problem))
+    wanted = [f"bfloat16 auto (implicit {tile}" for tile in tiles.TILES]
+    wanted += [f"bfloat16 wgmma (wgmma {rows}x{cols}" for rows, cols in wgmma.TILES]
+    wanted += ["float32 tf32 auto (implicit mma"]
+    assert [each for each in wanted if not any(each in name for name in names)] == []
+
+
+def test_a_failure_names_the_plan_and_the_others_pass(monkeypatch):
+    device = get_device("sim")
+    honest = device.plans
+
+    def second_does_nothing(problem):
+        first, *others = honest(problem)
+        return [first, *(replace(plan, launches=()) for plan in others[:1])]
+
+    monkeypatch.setattr(device, "plans", second_does_nothing)
+    options = "--device", "sim", "--only", "Conv-dense float16 auto", "--jobs", 1, "--json"
+    assert json.loads(invoke("check", *options))["passed"] == 1
+    result = json.loads(invoke("check", "--all-plans", *options, code=1))
+    second = honest(cases(float16)["Conv-dense"])[1]
+    assert result["passed"] == 1
+    assert [*result["failures"]] == [f"Conv-dense float16 auto ({second.name})"]
+
+
+class Crash(PlanCheck):
+    def run(self, device):
         os._exit(3)
-    sys.modules["pycnn.check.verify"].tolerance = lambda *_: -1
-    return OUTCOMES(device, check)
 
 
-OUTCOMES = checking._outcomes
+def test_check_outlives_a_crash_and_saves_as_it_goes(monkeypatch, tmp_path):
+    first, second, third = checking.select(get_device("cpu"), only="Map-relu")[:3]
+    monkeypatch.setattr(checking, "select", lambda *_: [Crash(*first), second, third])
+    run = checking.run
 
+    def killed_before_the_third(device, checks, jobs):
+        yield from run(device, checks[:2], jobs)
+        raise KeyboardInterrupt
 
-def test_check_outlives_a_crash_and_fails(monkeypatch):
-    monkeypatch.setattr(checking, "_outcomes", broken)
-    result = json.loads(
-        invoke("check", "--only", "Map-relu", "--dtype", "float32", "--json", code=1)
-    )
-    assert (result["passed"], result["failed"]) == (0, 4)
-    assert "ended with status 3" in result["failures"]["Map-relu float32"]
-    assert "y is off by" in result["failures"]["Map-relu6 float32"]
+    monkeypatch.setattr(checking, "run", killed_before_the_third)
+    invoke("check", "--save", tmp_path / "so-far.json", code=130)
+    result = json.loads((tmp_path / "so-far.json").read_text())
+    assert (result["passed"], result["unfinished"]) == (1, [third.name])
+    assert result["failures"] == {first.name: "its process ended with status 3"}
 
 
 def test_check_refuses_to_check_nothing():
@@ -147,6 +191,13 @@ def test_info_says_why_a_device_is_missing():
     assert facts["devices"]["cpu"]["instruction_set"]
     assert facts["devices"]["cuda"]["available"] or facts["devices"]["cuda"]["reason"]
     assert f"folder: {facts['cache']['folder']}" in invoke("info")
+
+
+def test_info_outlives_a_package_that_fails_to_import(tmp_path):
+    (tmp_path / "numba.py").write_text("raise ImportError('Numba needs an older NumPy')")
+    command = [sys.executable, "-m", "pycnn", "info", "--json"]
+    facts = json.loads(subprocess.check_output(command, cwd=tmp_path))
+    assert "older NumPy" in facts["devices"]["sim"]["reason"]
 
 
 def test_the_pytest_benchmark_suite_runs(tmp_path, monkeypatch):

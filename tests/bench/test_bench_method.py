@@ -4,14 +4,19 @@ import csv
 import os
 import time
 
+import numpy as np
 import pytest
 
 from pycnn.bench import catalogue, contenders, display, results, worker
 from pycnn.bench.arena import Arena
 from pycnn.bench.cases import Setup
-from pycnn.bench.results import Roofline
+from pycnn.bench.roofline import Roofline, useful_flops
+from pycnn.bench.suites import layer
 from pycnn.bench.timing import Timing, race
 from pycnn.bench.worker import Worker, WorkerError
+from pycnn.dtypes import float64
+from pycnn.problems import Conv
+from pycnn.reference import solve
 
 CPU = Setup("cpu")
 
@@ -46,6 +51,14 @@ def test_a_worker_has_its_own_environment_and_reports_errors_and_death():
             child.call(int, "x")
         with pytest.raises(WorkerError, match="ended with status 7"):
             child.call(os._exit, 7)
+
+
+def test_a_worker_that_hangs_is_killed():
+    with Worker() as child:
+        with pytest.raises(WorkerError, match=r"had not ended after 0\.1 s"):
+            child.call(time.sleep, 1000, timeout=0.1)
+        with pytest.raises(WorkerError, match="ended with status -9"):
+            child.call(int)
 
 
 def test_settling_refuses_a_thread_that_never_sleeps(monkeypatch):
@@ -90,21 +103,21 @@ def test_a_wrong_contender_is_reported_and_never_timed(monkeypatch):
             "cpu",
             "step",
             "step",
-            "torch nchw, torch channels-last, torch compile, pycnn-eager eager",
+            "torch nchw, torch channels-last, torch compile, torch-default, pycnn-eager eager",
         ),
-        ("cpu", "gemm", "forward", "torch eager"),
+        ("cpu", "gemm", "forward", "torch eager, torch-default"),
         (
             "cuda:0",
             "conv",
             "eager",
-            "torch nchw, torch channels-last, pycnn eager, pycnn-cupy eager",
+            "torch nchw, torch channels-last, torch-default, pycnn eager, pycnn-cupy eager",
         ),
         (
             "cuda:0",
             "block",
             "compiled",
             "torch nchw, torch channels-last, torch nchw+graph, torch channels-last+graph, "
-            "torch compile+graph",
+            "torch compile+graph, torch-default",
         ),
     ],
 )
@@ -128,8 +141,18 @@ def test_a_row_holds_the_fastest_mode():
     row = results.timed_row(case, {"nchw": Timing(4e-9, 0.3), "compile": Timing(2e-9, 0.1)})
     assert (row["mode"], row["seconds"], row["spread"]) == ("compile", 2e-9, 0.1)
     assert (row["tflops"], row["gb_per_s"]) == pytest.approx((1, 4 * (50 + 100 + 200) / 2))
-    assert Roofline(tflops=4, gb_per_s=1400).share(row) == pytest.approx(0.5)
-    assert Roofline(tflops=1.25, gb_per_s=1400).share(row) == pytest.approx(0.8)
+    assert Roofline(tflops=4, gb_per_s=1400).share(1, 700) == pytest.approx(0.5)
+    assert Roofline(tflops=1.25, gb_per_s=1400).share(1, 700) == pytest.approx(0.8)
+
+
+@pytest.mark.parametrize(
+    "shape", [layer(2, 3, 14, 4, 5), layer(1, 6, (9, 8), 4, (3, 2), (2, 1), (4, 1), 2, (3, 1))]
+)
+def test_rates_count_no_product_with_padding(shape):
+    """On ones, a convolution's outputs add up to the number of its products with real pixels."""
+    problem = Conv(shape, float64)
+    products = solve(problem, {"x": np.ones(shape.x), "w": np.ones(shape.w)})["y"].sum()
+    assert useful_flops(problem) == 2 * products < problem.flops
 
 
 def test_speedups_their_summary_and_the_csv(tmp_path):

@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from pycnn.bench import programs
-from pycnn.bench.cases import Case, Kernel, Layer
+from pycnn.bench.cases import Case, Chain, Kernel, Layer, Setup
 from pycnn.bench.contenders.trials import Trial
 from pycnn.bench.nets import Step
 from pycnn.bench.programs import Results
@@ -17,7 +17,7 @@ from pycnn.problems import ConvPass
 from pycnn.reference import Values
 
 PEERS = ("torch", "numba", "numpy")
-TORCH_MODES = ("nchw", "channels-last", "compile")
+TORCH_MODES = ("nchw", "channels-last", "compile", "default")
 
 # PyTorch allocates every result afresh, and by default glibc returns large blocks to the system,
 # so each step would fault its pages in again. glibc reads this only as a process starts.
@@ -35,11 +35,22 @@ class Contender(NamedTuple):
     def library(self) -> str:
         return self.name.partition("-")[0]
 
+    @property
+    def is_default(self) -> bool:
+        """Whether this is PyTorch with no settings, which keeps to its own precision."""
+        return self.mode == "default"
+
+    def setup(self, case: Case) -> Setup:
+        return case.setup.torch_default if self.is_default else case.setup
+
+    def on_gpu(self, case: Case) -> bool:
+        return case.setup.on_gpu and self.library in ("pycnn", "torch")
+
     def module(self) -> ModuleType:
         return import_module(f"{__name__}.with_{self.library}")
 
     def __str__(self) -> str:
-        return f"{self.name} {self.mode}".strip()
+        return self.name if self.is_default else f"{self.name} {self.mode}".strip()
 
 
 def require(peers: Collection[str], torch_modes: Collection[str]) -> None:
@@ -53,9 +64,12 @@ def require(peers: Collection[str], torch_modes: Collection[str]) -> None:
 
 def lineup(case: Case, peers: Collection[str], torch_modes: Collection[str]) -> Iterator[Contender]:
     """The peers, then pycnn. Without a reference, the first is what the others must agree with."""
-    for peer in peers:
+    for peer in () if isinstance(case, Chain) else peers:
         if peer == "torch":
-            yield from (Contender(peer, mode, _KEEP_PAGES) for mode in _modes(case, torch_modes))
+            tuned = [mode for mode in torch_modes if mode != "default"]
+            yield from (Contender(peer, mode, _KEEP_PAGES) for mode in _modes(case, tuned))
+            if "default" in torch_modes:  # its own environment gets it a process with no settings
+                yield Contender("torch-default", "default")
         elif isinstance(case, Kernel):
             yield Contender(peer)
     if isinstance(case, Step):
@@ -100,7 +114,7 @@ _trials: dict[Contender, Trial] = {}
 
 def start(contender: Contender, case: Case, values: Values) -> Results | None:
     """Gives a trial's results, and keeps it for timing."""
-    if contender.library == "torch":
+    if contender.name == "torch":
         contender.module().flush_denormals()
     if started := trial(contender, case, values):
         _trials[contender] = started
@@ -122,6 +136,9 @@ def seconds(contender: Contender, calls: int) -> float:
     return clock(work)
 
 
-def finish() -> None:
+def finish(case: Case) -> None:
+    on_gpu = {contender.module() for contender in _trials if contender.on_gpu(case)}
     _trials.clear()
     gc.collect()
+    for library in on_gpu:  # or what each process keeps for reuse would add up to the whole GPU
+        library.empty_cache(case.setup.device)

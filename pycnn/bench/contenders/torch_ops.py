@@ -34,7 +34,9 @@ _ELEMENTWISE = {
 
 
 def has(problem: Problem) -> bool:
-    """PyTorch has no gradient from a pooled source, and its random numbers cannot be checked."""
+    """PyTorch fuses no statistics or unpooling, and its random numbers cannot be checked."""
+    if isinstance(problem, problems.Conv):
+        return not problem.epilogue.statistics
     return type(problem) in _SOLVERS and not getattr(problem, "pooled", False)
 
 

@@ -3,18 +3,25 @@
 from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import pycnn
 from pycnn.backends import Call, get_device
 from pycnn.bench import programs
-from pycnn.bench.cases import Case, Kernel
+from pycnn.bench.cases import Case, Chain, Kernel
 from pycnn.bench.contenders.trials import Trial, burst
 from pycnn.dtypes import Array
+from pycnn.problems import ConvPass
 from pycnn.reference import Values
 
 _COUNTED = ("instructions", "bank_conflicts", "global_sectors", "global_bytes_used")
+
+
+def empty_cache(device: str) -> None:
+    gpu: Any = get_device(device)
+    gpu.empty_cache()
 
 
 def kernel(case: Kernel, values: Values, mode: str) -> Trial:
@@ -38,6 +45,8 @@ def kernel(case: Kernel, values: Values, mode: str) -> Trial:
         if each.access != "read"
     }
     turns = burst(case, calls)
+    if isinstance(case, Chain):
+        return Trial(_chained(device, case, turns), device.seconds, results)
 
     def one_by_one() -> None:
         """Each call is made from Python, as a peer's is."""
@@ -49,10 +58,20 @@ def kernel(case: Kernel, values: Values, mode: str) -> Trial:
     )
 
 
+def _chained(gpu: Any, case: Chain, calls: list[Call]) -> Callable[[], None]:
+    plan, overlap = gpu.plan(case.problem), case.pass_name == "overlap"
+    launches = tuple(replace(launch, overlap=overlap) for launch in plan.launches)
+    return gpu.planned_sequence(calls, {case.problem: replace(plan, launches=launches)})
+
+
 def facts(case: Case, run: Callable[[], object]) -> dict[str, Any]:
-    device = get_device(case.setup.device)
-    plan = {"plan": device.plan(case.problem).name} if isinstance(case, Kernel) else {}
-    return plan | _counts(device, run) if case.setup.simulated else plan
+    device: Any = get_device(case.setup.device)
+    found = {}
+    if isinstance(case, Kernel):
+        found["plan"] = device.plan(case.problem).name
+        if case.setup.on_gpu and isinstance(case.problem, ConvPass):
+            found["candidates"] = device.tuner.timings(case.problem)
+    return found | _counts(device, run) if case.setup.simulated else found
 
 
 def _counts(simulator: Any, run: Callable[[], object]) -> dict[str, Any]:

@@ -1,4 +1,7 @@
-"""PyTorch at its best settings. A mode is a layout or `compile`, with `+graph` for a CUDA graph."""
+"""PyTorch at its best settings, or in the mode `default` with none.
+
+Any other mode is a layout or `compile`, with `+graph` for a CUDA graph.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -12,8 +15,8 @@ from pycnn.bench import programs
 from pycnn.bench.cases import Kernel, Setup
 from pycnn.bench.contenders import torch_ops
 from pycnn.bench.contenders.trials import Trial, in_turn, wall_clock
-from pycnn.dtypes import HALVES, Array, bfloat16
-from pycnn.problems import MaxPoolGrad, PoolIndices
+from pycnn.dtypes import HALVES, Array, bfloat16, float32
+from pycnn.problems import MaxPoolGrad, PoolIndices, Update
 from pycnn.reference import Values, solve
 
 _GRAPH_WARM_UP = 3
@@ -24,10 +27,17 @@ def flush_denormals() -> None:
     torch.set_flush_denormal(True)
 
 
+def empty_cache(device: str) -> None:
+    torch.cuda.empty_cache()
+
+
 def kernel(case: Kernel, values: Values, mode: str) -> Trial | None:
     if not torch_ops.has(case.problem):
         return None
-    library = Library(case.setup, f"{mode}+graph" if case.setup.on_gpu else mode)
+    if mode == "default" and isinstance(case.problem, Update):  # the solver is a fused optimiser
+        return None
+    graphed = case.setup.on_gpu and mode != "default"
+    library = Library(case.setup, f"{mode}+graph" if graphed else mode)
     miniatures = {name: library.miniature(array) for name, array in values.items()}
     if isinstance(case.miniature, MaxPoolGrad):
         indices = solve(PoolIndices(case.miniature.shape), values)["indices"]
@@ -54,8 +64,7 @@ def _repeated(tensor: Any, copies: int) -> Any:
 
 
 @cache
-def _prepare_gpu(device: str) -> None:
-    torch.cuda.set_device(device)
+def _tune_gpu() -> None:
     # The default stream cannot be captured, and autograd returns to the stream on which a tensor
     # was made. So everything happens on one other stream.
     torch.cuda.set_stream(torch.cuda.Stream())
@@ -67,10 +76,14 @@ class Library(programs.Library):
 
     def __init__(self, setup: Setup, mode: str) -> None:
         super().__init__(setup, mode)
-        self._format = torch.contiguous_format if mode.startswith("nchw") else torch.channels_last
+        self._tuned = mode != "default"
+        nchw = mode.startswith(("nchw", "default"))
+        self._format = torch.contiguous_format if nchw else torch.channels_last
         self._trained: tuple[Any, Any] | None = None
         if setup.on_gpu:
-            _prepare_gpu(setup.device)
+            torch.cuda.set_device(setup.device)
+        if setup.on_gpu and self._tuned:
+            _tune_gpu()
             # The newer fp32_precision settings make these flags raise, should anything read them.
             tf32 = setup.precision == "tf32"
             torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = tf32
@@ -84,6 +97,8 @@ class Library(programs.Library):
         return tensor.clone(memory_format=self._format) if tensor.ndim == 4 else tensor
 
     def tensor(self, array: Array, requires_grad: bool = False) -> Any:
+        if array.dtype in HALVES and not self._tuned:
+            array = array.astype(float32)
         if array.dtype == bfloat16:
             host = torch.tensor(array.view(np.int16)).view(torch.bfloat16)
         else:
@@ -100,13 +115,13 @@ class Library(programs.Library):
         return model.to(self.setup.device, memory_format=self._format)
 
     def adam(self, model: Any, rate: float) -> Any:
-        graphed = self.mode.endswith("+graph")
-        optimiser = torch.optim.Adam(model.parameters(), rate, fused=True, capturable=graphed)
+        settings = {"fused": True, "capturable": self.mode.endswith("+graph")}
+        optimiser = torch.optim.Adam(model.parameters(), rate, **(settings if self._tuned else {}))
         self._trained = model, optimiser
         return optimiser
 
     def precision(self) -> AbstractContextManager[Any]:
-        if self.setup.dtype not in HALVES:
+        if self.setup.dtype not in HALVES or not self._tuned:
             return nullcontext()
         kind, dtype = torch.device(self.setup.device).type, getattr(torch, self.setup.precision)
         return torch.autocast(kind, dtype, cache_enabled=False)  # a graph cannot use that cache
