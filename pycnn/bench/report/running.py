@@ -13,18 +13,15 @@ from typing import IO, Any
 from pycnn.bench.report.stages import Result, Stage
 
 _KEPT_CHARACTERS = 4000
-_SHORTEST_USEFUL_SECONDS = 10
 
 
-def run(stage: Stage, seconds_left: float, folder: Path, environment: dict[str, str]) -> Result:
-    """The stage's status, its result if it gave any, its goals, and its output if it went wrong."""
+def run(stage: Stage, folder: Path, environment: dict[str, str]) -> Result:
+    """The stage's status, its output, and as much of its result and goals as it gave."""
     if stage.skipped:
         return {"status": "skipped", "reason": stage.skipped}
-    if seconds_left < min(stage.limit, _SHORTEST_USEFUL_SECONDS):
-        return {"status": "not run", "reason": f"out of time; run it with --stages {stage.name}"}
     started = time.monotonic()
     with tempfile.TemporaryFile("w+", errors="replace") as log:
-        code = _exit_code(stage, min(stage.limit, seconds_left), folder, environment, log)
+        code = _exit_code(stage, folder, environment, log)
         log.seek(0)
         output = log.read()
     status = "passed" if code == 0 else "timed out" if code is None else "failed"
@@ -37,13 +34,11 @@ def run(stage: Stage, seconds_left: float, folder: Path, environment: dict[str, 
         "command": stage.command,
         "result": result,
         "goals": _goals(stage, result, complete=status == "passed") if result else [],
-        **({} if status == "passed" else {"output": _excerpt(output)}),
+        "output": _excerpt(output),
     }
 
 
-def _exit_code(
-    stage: Stage, limit: float, folder: Path, environment: dict[str, str], log: IO[str]
-) -> int | None:
+def _exit_code(stage: Stage, folder: Path, environment: dict[str, str], log: IO[str]) -> int | None:
     process = subprocess.Popen(
         stage.command,
         cwd=folder,
@@ -54,7 +49,7 @@ def _exit_code(
         start_new_session=True,
     )
     try:
-        return process.wait(limit)
+        return process.wait(stage.limit)
     except subprocess.TimeoutExpired:
         return None
     finally:
@@ -89,6 +84,7 @@ def _goals(stage: Stage, result: Result, complete: bool) -> list[dict[str, Any]]
 
 def _excerpt(output: str) -> str:
     """The first error is often the cause, and the last lines say where things stopped."""
+    output = "\n".join(line for line in output.splitlines() if not line.startswith('{"'))
     if len(output) <= 2 * _KEPT_CHARACTERS:
         return output
     return f"{output[:_KEPT_CHARACTERS]}\n[...]\n{output[-_KEPT_CHARACTERS:]}"
