@@ -157,9 +157,13 @@ class Decoder:
     def type(self, types: Mapping[str, np.dtype]) -> np.dtype:
         return types[self.choice(*types)]
 
+    @property
+    def architecture(self) -> int:
+        return int(re.sub(r"\D", "", self.linked.module.target) or 0)
+
     def needs_architecture(self, minimum: int) -> None:
-        target = self.linked.module.target
-        if int(re.sub(r"\D", "", target) or 0) < minimum:
+        if self.architecture < minimum:
+            target = self.linked.module.target
             raise Unsupported(f"it needs sm_{minimum}, but the target is {target}")
 
     def operand(self) -> str:

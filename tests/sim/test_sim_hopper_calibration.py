@@ -93,8 +93,12 @@ def test_a_misread_descriptor_fails(spoil, monkeypatch):
 
 
 def test_strict_mode_wants_a_proxy_fence_after_cp_async():
+    def unfenced(ptx):
+        return re.sub(r"fence\.proxy\.async[^;]*;", "", ptx)
+
+    kernels.check_matmul(90, *PRODUCTS["k_major_64"], edit=unfenced)
     with pytest.raises(sim.Fault, match=r"fence\.proxy\.async"):
-        kernels.check_matmul(90, *PRODUCTS["k_major_64"], strict=True)
+        kernels.check_matmul(90, *PRODUCTS["k_major_64"], edit=unfenced, strict=True)
 
 
 @pytest.mark.parametrize(

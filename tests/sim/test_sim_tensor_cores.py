@@ -31,12 +31,18 @@ def test_tritons_reductions_pass_the_checks(width):
     triton_kernels.check_softmax(width)
 
 
-def test_two_turing_steps_make_one_of_ampere():
-    """Triton emits no m16n8k8 for float16, so split its m16n8k16 along k."""
-    whole = r"m16n8k16(\S+) (\{[^}]*\}), \{(.+?,.+?),(.+?)\}, \{(.+?),(.+?)\}, (\{[^}]*\});"
-    halves = r"m16n8k8\1 \2, {\3}, {\5}, \7; mma.sync.aligned.m16n8k8\1 \2, {\4}, {\6}, \2;"
-    counts = check_matmul(edit=lambda ptx: re.sub(whole, halves, ptx))
-    assert counts.opcode("mma.sync.aligned.m16n8k8").instructions == counts.mix["mma"] > 0
+def test_tritons_turing_matmul_is_exact():
+    counts = triton_kernels.check_turing_matmul()
+    turing = counts.opcode("mma.sync.aligned.m16n8k8.row.col.f32.f16")
+    assert turing.instructions == counts.mix["mma"] > 0
+
+
+@pytest.mark.parametrize("function", ["a_fragment", "b_fragment", "accumulator"])
+def test_a_wrong_turing_layout_gives_a_wrong_product(function, monkeypatch):
+    right = getattr(layouts, function)
+    monkeypatch.setattr(layouts, function, lambda *args: right(*args)[::-1, :, ::-1].copy())
+    with pytest.raises(AssertionError, match="Mismatched"):
+        triton_kernels.check_turing_matmul(lambda ptx: f"{ptx}// decoded afresh for {function}")
 
 
 WRONG_LAYOUTS = {

@@ -12,6 +12,7 @@ from triton.compiler import ASTSource
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon._runtime import GluonASTSource
+from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
@@ -91,6 +92,34 @@ def check_matmul(
     c = np.full((m, n), np.nan, np.float32)
     args = [*stored, c, *np.int32([m, n, k])]
     counts = launch_triton(compiled, (2, 2), args, edit(compiled.asm["ptx"]), **options)
+    np.testing.assert_array_equal(c, a.astype(float) @ b.astype(float))
+    return counts
+
+
+@builtin
+def dot(a, b, c, _semantic=None):
+    """Gluon's own `mma_v2` refuses Turing's layout, which its compiler still lowers."""
+    return gl.tensor(_semantic.dot(a, b, c, None, None, c.dtype).handle, c.type)
+
+
+@gluon.jit
+def turing_matmul(a, b, c, N: gl.constexpr):
+    mma: gl.constexpr = gl.NVMMADistributedLayout([2, 1], [2, 2], [16, 8])
+    plain: gl.constexpr = gl.BlockedLayout([1, 8], [8, 4], [4, 1], [1, 0])
+    rows = gl.arange(0, N, gl.SliceLayout(1, plain))[:, None]
+    at = rows * N + gl.arange(0, N, gl.SliceLayout(0, plain))[None, :]
+    left = gl.convert_layout(gl.load(a + at), gl.DotOperandLayout(0, mma, 2))
+    right = gl.convert_layout(gl.load(b + at), gl.DotOperandLayout(1, mma, 2))
+    total = dot(left, right, gl.zeros([N, N], gl.float32, mma))
+    gl.store(c + at, gl.convert_layout(total, plain))
+
+
+def check_turing_matmul(edit=str, n=64):
+    signature = {"a": "*fp16", "b": "*fp16", "c": "*fp32"}
+    compiled = compile_triton(turing_matmul, signature, {"N": n}, 75, GluonASTSource, num_warps=4)
+    a, b = (small_integers((n, n), np.float16, seed) for seed in (0, 1))
+    c = np.full((n, n), np.nan, np.float32)
+    counts = launch_triton(compiled, 1, [a, b, c], edit(compiled.asm["ptx"]))
     np.testing.assert_array_equal(c, a.astype(float) @ b.astype(float))
     return counts
 

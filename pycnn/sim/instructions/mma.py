@@ -1,8 +1,4 @@
-"""mma.sync, and ldmatrix and stmatrix, which move its fragments.
-
-Products are summed in float32 and TF32 operands are truncated. The hardware's order and rounding
-of the sum are not documented, so only results that are exact in any order match bit for bit.
-"""
+"""mma.sync, and ldmatrix and stmatrix, which move its fragments."""
 
 from functools import lru_cache
 
@@ -16,7 +12,7 @@ from pycnn.sim.instructions.warp import gather_whole
 from pycnn.sim.lanes import Lanes
 from pycnn.sim.machine import Machine
 from pycnn.sim.memory import Access
-from pycnn.sim.tensor_core import ELEMENTS_PER_REGISTER, multiply_fragments
+from pycnn.sim.tensor_core import ELEMENTS_PER_REGISTER, Adder, multiply_fragments
 from pycnn.sim.types import U16, U32, WARP
 
 # The oldest architecture for each shape and operand type.
@@ -51,12 +47,12 @@ def multiply_accumulate(decoder: Decoder) -> Run:
         layouts.b_fragment(k, elements),
         layouts.accumulator(8),
     )
-    targets = decoder.targets(U32, 4)
+    adder, targets = Adder.of(decoder.architecture, operand), decoder.targets(U32, 4)
     sources = [slot for layout in fragments for slot in decoder.sources(U32, len(layout))]
 
     def run(machine: Machine) -> None:
         registers = machine.read_all(sources, U32)
-        machine.write_all(targets, multiply_fragments(registers, operand, *fragments))
+        machine.write_all(targets, multiply_fragments(registers, operand, adder, *fragments))
 
     return run
 

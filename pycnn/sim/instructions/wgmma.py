@@ -11,7 +11,7 @@ from pycnn.sim.fault import LaneFault, Unsupported
 from pycnn.sim.instructions.warp import gather_whole
 from pycnn.sim.machine import Machine
 from pycnn.sim.memory import Access
-from pycnn.sim.tensor_core import ELEMENTS_PER_REGISTER, operand_values
+from pycnn.sim.tensor_core import ELEMENTS_PER_REGISTER, Adder, multiply_matrices, operand_values
 from pycnn.sim.types import F32, PRED, U32, U64, WARP
 from pycnn.sim.warpgroups import WARPGROUP, Warpgroup, Warpgroups
 
@@ -84,6 +84,7 @@ class _Product:
         decoder.modifiers.clear()
         n, self.k, self.operand, step = int(form[1]), int(form[2]), form[3], decoder.step
         self.access = Access(step.instruction, "read", "shared", 4, 4, uses_banks=False)
+        self.adder = Adder.of(decoder.architecture, self.operand)
         self.sum_places = _in_warpgroup(layouts.accumulator(n))
         self.a_places = _in_warpgroup(layouts.a_fragment(self.k, ELEMENTS_PER_REGISTER[form[3]]))
 
@@ -104,10 +105,11 @@ class _Product:
         sums = machine.read_all(self.sums, F32)
         for warpgroup in machine.unit(Warpgroups).active():
             a = self._read(warpgroup, self.a) if self.a else self._gather_a(warpgroup)
-            product = (a @ self._read(warpgroup, self.b).T).take(self.sum_places) * self.sign
+            b, c = self._read(warpgroup, self.b).T, np.zeros((ROWS, self.b.extent), F32)
             if _uniform(warpgroup, self.accumulates, PRED):
-                product += sums[:, warpgroup.span]
-            sums[:, warpgroup.span] = product
+                c.put(self.sum_places, sums[:, warpgroup.span])
+            product = multiply_matrices(a * self.sign, b, c, self.adder)
+            sums[:, warpgroup.span] = product.take(self.sum_places)
             warpgroup.issue(self.sums, self.a_registers)
         machine.write_all(self.sums, sums)
 
