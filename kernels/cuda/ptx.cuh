@@ -25,7 +25,33 @@ PYCNN_INLINE unsigned prmt(unsigned word, unsigned selector) {
   return picked;
 }
 
-// ---- From sm_80 on ----
+// Loads four matrices of 8 rows x 16 bytes. Lanes 8i to 8i + 7 address the rows of matrix i.
+template <bool kTransposed>
+PYCNN_INLINE uint4 ldmatrix_x4(const void* row) {
+  uint4 m;
+  if constexpr (kTransposed)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+                 : "r"(shared_address(row))
+                 : "memory");
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+                 : "r"(shared_address(row))
+                 : "memory");
+  return m;
+}
+
+// sums (16 x 8) += a (16 x 8) times the transpose of b (8 x 8), from float16.
+PYCNN_INLINE void mma_sync_m16n8k8(float (&sums)[4], uint2 a, unsigned b) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a.x), "r"(a.y), "r"(b));
+}
+
+// ---- From sm_80 on, but for mma_sync<half> ----
 
 // Starts a 16-byte global-to-shared copy, or writes zeros if !inside: padding needs no branch.
 // Other threads may read `to` only after this one commits and waits, and a barrier follows.
@@ -50,23 +76,6 @@ PYCNN_INLINE void cp_async_wait_group() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-// Loads four matrices of 8 rows x 16 bytes. Lanes 8i to 8i + 7 address the rows of matrix i.
-template <bool kTransposed>
-PYCNN_INLINE uint4 ldmatrix_x4(const void* row) {
-  uint4 m;
-  if constexpr (kTransposed)
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
-                 : "r"(shared_address(row))
-                 : "memory");
-  else
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
-                 : "r"(shared_address(row))
-                 : "memory");
-  return m;
-}
-
 // Rounds a float's bits to nearest. Tensor cores would truncate, which shrinks every product.
 PYCNN_INLINE unsigned cvt_tf32(unsigned bits) {
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
@@ -82,12 +91,16 @@ PYCNN_INLINE void mma_sync(float (&sums)[4], uint4 a, uint2 b) {
                "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
                : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])      \
                : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y))
-  if constexpr (kSame<T, half>)
+  if constexpr (kSame<T, half> && __CUDA_ARCH__ < 800) {  // Turing takes half of K at a time
+    mma_sync_m16n8k8(sums, {a.x, a.y}, b.x);
+    mma_sync_m16n8k8(sums, {a.z, a.w}, b.y);
+  } else if constexpr (kSame<T, half>) {
     PYCNN_MMA("m16n8k16", "f16");
-  else if constexpr (kSame<T, bfloat16>)
+  } else if constexpr (kSame<T, bfloat16>) {
     PYCNN_MMA("m16n8k16", "bf16");
-  else
+  } else {
     PYCNN_MMA("m16n8k8", "tf32");
+  }
 #undef PYCNN_MMA
 }
 

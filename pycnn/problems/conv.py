@@ -123,6 +123,11 @@ class ConvPass(Problem):
             raise TypeError(f"conv2d: TF32 applies to float32, not {self.dtype}.")
 
     @property
+    def precision(self) -> str:
+        """The name of the type in which factors are multiplied."""
+        return "tf32" if self.tf32 else self.dtype.name
+
+    @property
     def flops(self) -> int:
         return 2 * prod(self.shape.y) * self.shape.window.taps * self.shape.group_c
 

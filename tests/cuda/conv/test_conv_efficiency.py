@@ -13,10 +13,11 @@ from pycnn.backends.cuda.conv.fold import Forest
 from pycnn.backends.cuda.launch import Plan
 from pycnn.backends.plan import ceil_div
 from pycnn.bench.suites import SUITES
-from pycnn.dtypes import bfloat16, float32
+from pycnn.dtypes import bfloat16, float16, float32
 from pycnn.problems import ConvPass
 
 ARCH = "sm_90a"
+TURING = "sm_75"
 # Enough for two of any tile, or several steps of any wgrad.
 PIXELS = 512
 
@@ -25,29 +26,29 @@ class Case(NamedTuple):
     kind: str
     problem: ConvPass
     plan: Plan
+    arch: str
 
 
 def cases():
     found = {}
-    for suites, dtype, options in (
-        (
-            ("models", "speedrun", "resnet50", "vgg16", "deepbench", "dense", "untuned"),
-            bfloat16,
-            {},
-        ),
-        (("small",), bfloat16, {"fused": True}),
-        (("models",), float32, {"tf32": True}),
+    every = "models", "speedrun", "resnet50", "vgg16", "deepbench", "dense", "untuned"
+    for arch, suites, dtype, options in (
+        (ARCH, every, bfloat16, {}),
+        (ARCH, ("small",), bfloat16, {"fused": True}),
+        (ARCH, ("models",), float32, {"tf32": True}),
+        (TURING, every, float16, {}),
+        (TURING, ("small",), float16, {"fused": True}),
     ):
         for label, shape in (layer for suite in suites for layer in SUITES[suite].items()):
             for kind, problem in passes(shape, dtype, algorithm="implicit", **options).items():
                 name = "-".join([label, kind, str(dtype), *options])
-                found[name] = Case(kind, problem, conv.plans(problem, ARCHS[ARCH])[0])
+                found[name] = Case(kind, problem, conv.plans(problem, ARCHS[arch])[0], arch)
     return found
 
 
 def features(case):
     _, _, layer, tile, *_ = case.plan.launches[0].constants
-    yield tile.rows, tile.cols, tile.warps_down
+    yield tile.rows, tile.cols, tile.warps_down, case.arch
     yield case.kind, case.problem.dtype, layer.pool
     yield case.kind, layer.c % 8 == 0
     yield case.kind, layer.window.rows.stride > 1, tile.rows * tile.cols // tile.threads > 64
@@ -78,7 +79,7 @@ def run_a_little(case):
         phases = shape.window.rows.stride * shape.window.cols.stride
         wanted = phases * ceil_div(shape.group_c, launch.constants[3].cols)
     launch = replace(launch, args=(arguments, *columns), grid=(min(wanted, tiles), 1))
-    device = simulator(ARCH)
+    device = simulator(case.arch)
     buffers = [device.upload(np.zeros(each.nbytes, np.uint8)) for each in problem.operands]
     with device.counting() as activity:
         device.prepare(problem, Plan("excerpt", (launch,)))(*buffers)
@@ -92,7 +93,7 @@ def in_main_loop(row):
 
 @pytest.mark.parametrize("case", covering(cases(), features))
 def test_default_plan_is_efficient(case):
-    compiled = compiler.compile_kernel(case.plan.launches[0].unit, ARCH, cubin=True)
+    compiled = compiler.compile_kernel(case.plan.launches[0].unit, case.arch, cubin=True)
     assert compiled.local_bytes == 0
     assert "HMMA" in compiler.sass(compiled)
 

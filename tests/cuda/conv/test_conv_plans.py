@@ -22,6 +22,7 @@ ARITHMETIC = {  # architecture, type, TF32
     "float32": ("sm_80", float32, False),
     "float64": ("sm_80", float64, False),
     "turing": ("sm_75", float16, False),
+    "turing_fma": ("sm_75", bfloat16, False),
 }
 
 # Just over the widest tile each way, and deep enough to wrap every pipeline.
