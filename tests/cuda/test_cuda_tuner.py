@@ -1,5 +1,6 @@
-"""The tuner, on the stand-in GPU, whose time is the number of instructions run."""
+"""The tuner, on the simulated GPU, whose time is the number of instructions run."""
 
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -29,6 +30,9 @@ def offer(machine, monkeypatch, tmp_path):
         "slow": replace(plain, launches=plain.launches * 2),
         "idle": replace(plain, launches=()),
         "inexact": followed_by(plain, "mul", PROBLEM.operand("y"), 1.001, machine.arch),
+        "inexact_too": followed_by(plain, "mul", PROBLEM.operand("y"), 1.001, machine.arch),
+        "drifting": followed_by(plain, "mul", PROBLEM.operand("y"), 0.99975, machine.arch),
+        "drifting_too": followed_by(plain, "mul", PROBLEM.operand("y"), 0.99976, machine.arch),
         "bad_mask": followed_by(plain, "mul", PROBLEM.operand("mask"), 0, machine.arch),
         "unfit": replace(plain, launches=(replace(plain.launches[0], shared=2**20),)),
         "hungry": replace(plain, launches=(replace(plain.launches[0], shared=HUNGRY),)),
@@ -126,15 +130,79 @@ def test_a_plan_that_the_driver_refuses_is_dropped(refusing):
         assert refusing.plan(PROBLEM).name == "slow"
 
 
-def test_a_plan_that_spoils_the_context_is_named(refusing, monkeypatch):
-    monkeypatch.setattr(refusing, "synchronize", refuse)
-    with pytest.raises(RuntimeError, match=r"IllegalAddress.*\n.* the plan hungry"):
-        refusing.plan(PROBLEM)
+def test_a_plan_that_spoils_the_context_is_named(offer, machine, monkeypatch):
+    gpu, allow = offer("slow", "hungry"), machine.allow_shared
+
+    def spoiling(function, nbytes):
+        if nbytes == HUNGRY:
+            monkeypatch.setattr(gpu, "synchronize", refuse)
+        allow(function, nbytes)
+
+    monkeypatch.setattr(machine, "allow_shared", spoiling)
+    with pytest.raises(trial.KernelFault, match=r"IllegalAddress.* the plan hungry"):
+        gpu.plan(PROBLEM)
 
 
 def test_if_all_are_wrong_the_direct_kernel_runs(offer):
     with pytest.warns(RuntimeWarning):
         verify(offer("idle", "inexact"), PROBLEM)
+
+
+def test_plans_that_drift_alike_beat_the_direct_kernel(offer):
+    with pytest.warns(RuntimeWarning) as caught:
+        gpu = offer("drifting", "inexact", "drifting_too")
+        assert gpu.plan(PROBLEM).name.startswith("drifting")
+    assert [" is kept" in str(each.message) for each in caught] == [True, False, True]
+    assert gpu.tuner.timings(PROBLEM).keys() == {"drifting", "drifting_too"}
+
+
+def test_plans_that_share_a_fault_do_not(offer):
+    with pytest.warns(RuntimeWarning, match="is dropped"):
+        assert offer("inexact", "inexact_too").plan(PROBLEM).name.startswith("direct")
+
+
+def test_a_wrong_direct_kernel_does_not_outvote_right_plans(machine, edit_source):
+    problem = Conv(ConvShape.checked((3, 8, 6, 6), (8, 8, 3, 3)), float32)
+    edit_source("cuda/conv/direct.cu", "column, own[j]);", "column, own[0]);")
+    gpu = open_device("cuda:0")
+    with pytest.warns(RuntimeWarning, match="is kept"):
+        verify(gpu, problem)
+
+
+def test_plans_take_turns_and_each_timed_replay_follows_a_warm_one(offer, machine, monkeypatch):
+    gpu, timed, replays = offer("slow", "fast"), [], [0]
+    seconds = gpu.seconds
+
+    def noting(work):
+        assert machine.graph_launches == replays[0] + 1
+        timed.append(seconds(work))
+        replays[0] = machine.graph_launches
+        return timed[-1]
+
+    monkeypatch.setattr(gpu, "seconds", noting)
+    gpu.plan(PROBLEM)
+    assert timed[2:] == pytest.approx([timed[2], timed[2] / 2] * 3)
+
+
+def test_disturbed_timings_are_not_stored(offer, monkeypatch, tmp_path):
+    gpu, delays = offer("slow", "fast"), itertools.count(1)
+    seconds = gpu.seconds
+    monkeypatch.setattr(gpu, "seconds", lambda work: seconds(work) * next(delays))
+    assert gpu.plan(PROBLEM).name == "fast" and gpu.tuner.timings(PROBLEM)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_record_does_not_outlive_a_change_of_driver(offer, machine):
+    offer("slow", "fast").plan(PROBLEM)
+    machine.driver_version += 10
+    assert not offer("slow", "fast").tuner.timings(PROBLEM)
+
+
+def test_a_trial_gives_its_memory_back(offer, machine):
+    gpu = offer("slow", "roomy")
+    before = machine.allocated
+    gpu.plan(PROBLEM)
+    assert machine.allocated == before
 
 
 def test_with_one_candidate_nothing_is_timed(offer, machine, monkeypatch):

@@ -89,6 +89,11 @@ class Binding:
             f"{threads} threads of {compiled.registers} registers do not fit in one SM",
         )
         _require(
+            not compiled.cubin or compiled.registers >= launch.min_registers,
+            f"it was compiled to {compiled.registers} registers, and would hang with fewer than "
+            f"{launch.min_registers}",
+        )
+        _require(
             signature.waits or not self.overlap,
             "to overlap, it must open with wait_for_earlier_kernels and use no __restrict__",
         )

@@ -160,7 +160,10 @@ def compile_all(kernels: Iterable[Kernel], target: str, cubin: bool) -> None:
 
 def sass(compiled: Compiled) -> str:
     """The machine code, disassembled by the package nvidia-cuda-nvdisasm."""
-    files = metadata.files("nvidia-cuda-nvdisasm") or []
+    try:
+        files = metadata.files("nvidia-cuda-nvdisasm") or []
+    except metadata.PackageNotFoundError as error:
+        raise ImportError("Disassembling needs nvdisasm: `pip install 'pycnn[sim]'`.") from error
     tool = next(file.locate() for file in files if file.name == "nvdisasm")
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(compiled.cubin)

@@ -62,6 +62,8 @@ class Launch(plan.Launch):
     block: tuple[int, ...]
     shared: int = 0  # bytes of dynamic shared memory
     overlap: bool = False  # may start early, as it opens with `wait_for_earlier_kernels()`
+    min_registers: int = 0  # a thread; with fewer, its `setmaxnreg` would wait for ever
+    mma_terms: int = 0  # the longest sum that a tensor core accumulates, truncating as it goes
 
     @property
     def unit(self) -> Kernel:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from math import prod, sqrt
+from collections.abc import Callable, Sequence
+from math import ceil, prod, sqrt
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,10 +11,10 @@ import numpy as np
 from pycnn.backends import Call, Memory
 from pycnn.backends.cuda.launch import Plan
 from pycnn.backends.plan import ceil_div
-from pycnn.dtypes import FLOATS, accumulator, float32
+from pycnn.dtypes import FLOATS, DType, accumulator, float32
 from pycnn.problems import ConvPass, Map, Operand, Reduce, View
 from pycnn.problems.rows import ReduceOp
-from pycnn.reference import tolerance
+from pycnn.reference import Values, relative_error, solve, tolerance
 
 if TYPE_CHECKING:
     from pycnn.backends.cuda.device import CudaDevice
@@ -22,45 +23,82 @@ if TYPE_CHECKING:
 PERIOD = 65_521
 # Rounding may break a pool's near ties either way. A wrong mask differs far more often.
 _MOST_MASK_CHANGES = 0.05
+# Tensor cores shrink a sum of random terms by up to 4e-9 of its size for each term.
+_DRIFT_PER_TERM = 6e-9
 # A graph is timed, so that launches cost what they will in a compiled step.
-_GRAPH_SECONDS, MOST_REPEATS, _REPLAYS = 1e-3, 32, 3
+_GRAPH_SECONDS, MOST_REPEATS, _ROUNDS = 1e-3, 32, 3
+
+
+class KernelFault(RuntimeError):
+    """A kernel has faulted, which spoils the GPU's context for good."""
+
+
+def allowed_difference(problem: ConvPass, dtype: DType, *plans: Plan) -> float:
+    """Between an output of two right plans. Both round, and both drift toward zero."""
+    terms = max((launch.mma_terms for plan in plans for launch in plan.launches), default=0)
+    return 2 * tolerance(problem, dtype) + _DRIFT_PER_TERM * terms
 
 
 class Trial:
-    def __init__(self, device: CudaDevice, problem: ConvPass, plain: Plan) -> None:
-        self.problem, self._device = problem, device
+    def __init__(self, device: CudaDevice, problem: ConvPass, direct: Plan) -> None:
+        self.problem, self.direct, self._device = problem, direct, device
         rng = np.random.default_rng(0)
         self._inputs = [self._random(operand, rng) for operand in problem.inputs]
-        self._expected = self._results(plain)
+        self._expected = self._results(direct)
 
-    def difference(self, plan: Plan) -> str | None:
-        """How the plan's results differ from the plain kernel's, if they do."""
-        results = zip(self.problem.outputs, self._results(plan), self._expected, strict=True)
+    def mismatch(self, plan: Plan, other: Plan | None = None, slack: float = 0) -> str | None:
+        """How the plan's results differ from another's or the direct kernel's, if they do."""
+        expected_results = self._results(other) if other else self._expected
+        other = other or self.direct
+        results = zip(self.problem.outputs, self._results(plan), expected_results, strict=True)
         for operand, got, expected in results:
             if operand.dtype in FLOATS:
                 largest = self._measure("max", "abs", operand, expected)
                 self._device.run(Map.dense("sub", operand.size, operand.dtype), got, expected, got)
                 error = self._measure("max", "abs", operand, got) / (largest or 1)
-                allowed = 2 * tolerance(self.problem, operand.dtype)  # both sides round
+                allowed = allowed_difference(self.problem, operand.dtype, plan, other) + slack
             else:
                 error = self._measure("mean", "ne", operand, got, expected)
                 allowed = _MOST_MASK_CHANGES
             if not error <= allowed:
-                return f"{operand.name} is off by {error:.1e} from the direct kernel's"
+                return f"{operand.name} is off by {error:.1e} from the plan {other.name}"
         return None
 
-    def seconds(self, plan: Plan) -> float:
+    def direct_matches_reference(self) -> bool:
+        """This one runs on the host, so it is for small problems."""
+
+        def fetch(operands: Sequence[Operand], buffers: Sequence[Memory]) -> Values:
+            pairs = zip(operands, buffers, strict=True)
+            return {each.name: self._device.read(at, each.shape, each.dtype) for each, at in pairs}
+
+        expected = solve(self.problem, fetch(self.problem.inputs, self._inputs))
+        return all(
+            relative_error(got, expected[name]) <= tolerance(self.problem, got.dtype)
+            for name, got in fetch(self.problem.outputs, self._expected).items()
+            if got.dtype in FLOATS
+        )
+
+    def seconds(self, plans: Sequence[Plan]) -> dict[str, list[float]]:
+        """Each plan's time in each round. They take turns, so a rising clock favours none."""
         device = self._device
         outputs = (device.allocate(operand.nbytes) for operand in self.problem.outputs)
         call = Call(self.problem, (*self._inputs, *outputs))
 
-        def fastest(repeats: int) -> float:
+        def timer(plan: Plan, repeats: int) -> Callable[[], float]:
             replay = device.planned_sequence([call] * repeats, {self.problem: plan})
-            return min(device.seconds(replay) for _ in range(_REPLAYS)) / repeats
 
-        once = fastest(1)
-        repeats = min(MOST_REPEATS, int(_GRAPH_SECONDS / max(once, 1e-6)))
-        return fastest(repeats) if repeats > 1 else once
+            def measure() -> float:
+                replay()  # a warm-up, during which the host queues the timed replay
+                return device.seconds(replay) / repeats
+
+            return measure
+
+        def repeats_for(plan: Plan) -> int:
+            return min(MOST_REPEATS, ceil(_GRAPH_SECONDS / max(timer(plan, 1)(), 1e-6)))
+
+        timers = {plan.name: timer(plan, repeats_for(plan)) for plan in plans}
+        rounds = [{name: measure() for name, measure in timers.items()} for _ in range(_ROUNDS)]
+        return {name: [each[name] for each in rounds] for name in timers}
 
     def _random(self, operand: Operand, rng: np.random.Generator) -> Memory:
         period, dtype = min(operand.size, PERIOD), operand.dtype
@@ -83,7 +121,15 @@ class Trial:
             unwritten = np.nan if operand.dtype in FLOATS else 99
             view = View(operand.dtype, operand.size, (1,))
             device.run(Map("copy", (operand.size,), (unwritten,), view), outputs[-1])
-        device.prepare(self.problem, plan)(*self._inputs, *outputs)
+        try:
+            device.prepare(self.problem, plan)(*self._inputs, *outputs)
+        finally:
+            try:
+                device.synchronize()
+            except RuntimeError as fault:
+                raise KernelFault(
+                    f"{fault}, from the plan {plan.name} for {self.problem}"
+                ) from fault
         return outputs
 
     def _measure(self, reduction: ReduceOp, op: str, operand: Operand, *buffers: Memory) -> float:

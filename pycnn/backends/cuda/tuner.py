@@ -5,16 +5,23 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import combinations
+from statistics import median
 from typing import TYPE_CHECKING
 
 from pycnn.backends.cuda import cache, compiler
 from pycnn.backends.cuda.binding import LaunchError
 from pycnn.backends.cuda.launch import Plan
-from pycnn.backends.cuda.trial import Trial
+from pycnn.backends.cuda.trial import KernelFault, Trial
+from pycnn.dtypes import float16
 from pycnn.problems import ConvPass, Problem
+from pycnn.reference import tolerance
 
 if TYPE_CHECKING:
     from pycnn.backends.cuda.device import CudaDevice
+
+# Rounds that differ by more were disturbed by other work, so their timings are not stored.
+_MAX_SPREAD = 1.1
 
 
 class Tuner:
@@ -57,7 +64,7 @@ class Tuner:
         plans = self._device.plans(problem)
         if settled := self._settled(problem, plans):
             return [settled]
-        return [*plans[: self.candidates], self._plain(problem)]
+        return [*plans[: self.candidates], self._direct(problem)]
 
     def timings(self, problem: Problem) -> dict[str, float]:
         """The stored seconds of each candidate that was timed and found right."""
@@ -86,48 +93,66 @@ class Tuner:
             for plan in shortlist
             for launch in plan.launches
         ]
-        return cache.digest(device.describe()["name"], problem, shortlist, kernels)
+        facts = device.describe()
+        return cache.digest(facts["name"], facts.get("driver"), problem, shortlist, kernels)
 
-    def _plain(self, problem: Problem) -> Plan:
+    def _direct(self, problem: Problem) -> Plan:
         """The direct kernel, whose results the others must match."""
         assert isinstance(problem, ConvPass)
         return self._device.plans(replace(problem, algorithm="direct"))[0]
 
     def _tune(self, problem: ConvPass, shortlist: list[Plan]) -> Plan:
-        plain = self._plain(problem)
-        self._device.compile([*shortlist, plain])
+        direct = self._direct(problem)
+        self._device.compile([*shortlist, direct])
         try:
-            seconds = self._time(Trial(self._device, problem, plain), shortlist)
+            with self._device.temporary_memory():
+                rounds = self._time(Trial(self._device, problem, direct), shortlist)
         except MemoryError:
             return shortlist[0]  # a trial needs copies of the operands; the work itself may fit
-        if not seconds:
-            return plain
+        if not rounds:
+            return direct
         key = self._key(problem, shortlist)
-        self._timings[key] = seconds
-        cache.store("tuning", key, seconds)
+        seconds = self._timings[key] = {name: min(each) for name, each in rounds.items()}
+        if all(median(each) <= _MAX_SPREAD * min(each) for each in rounds.values()):
+            cache.store("tuning", key, seconds)
         return min(shortlist, key=lambda plan: seconds.get(plan.name, float("inf")))
 
-    def _time(self, trial: Trial, shortlist: list[Plan]) -> dict[str, float]:
-        seconds = {}
+    def _time(self, trial: Trial, shortlist: list[Plan]) -> dict[str, list[float]]:
+        """Of the plans that are right."""
+        faults, running = {}, []
         for plan in shortlist:
-            if objection := self._objection(trial, plan):
+            try:
+                faults[plan.name] = trial.mismatch(plan)
+                running.append(plan)
+            except KernelFault:
+                raise
+            except (LaunchError, RuntimeError) as error:  # from the validator, NVRTC or the driver
+                faults[plan.name] = str(error)
+        right = [plan for plan in running if not faults[plan.name]] or self._agreed(trial, running)
+        for plan in shortlist:
+            if fault := faults[plan.name]:
+                outcome = "kept, as other plans agree with it," if plan in right else "dropped"
                 warnings.warn(
-                    f"The plan {plan.name} is dropped for {trial.problem}, which is worth "
-                    f"reporting: {objection}",
+                    f"The plan {plan.name} is {outcome} for {trial.problem}, which is worth "
+                    f"reporting: {fault}",
                     RuntimeWarning,
                     stacklevel=2,
                 )
-            else:
-                seconds[plan.name] = trial.seconds(plan)
-        return seconds
+        return trial.seconds(right)
 
-    def _objection(self, trial: Trial, plan: Plan) -> str | None:
-        try:
-            return trial.difference(plan)
-        except (LaunchError, RuntimeError) as error:  # from the validator, NVRTC or the driver
-            try:
-                self._device.synchronize()
-            except RuntimeError as lasting:  # a kernel's fault spoils the context for good
-                lasting.add_note(f"This came of trying the plan {plan.name} for {trial.problem}.")
-                raise
-            return str(error)
+    def _agreed(self, trial: Trial, plans: list[Plan]) -> list[Plan]:
+        """Of plans that all differ from the direct kernel, those that agree with another.
+
+        They share code, so they could share a fault. They stand if the difference is small enough
+        to be rounding, or if it is the direct kernel that fails the reference.
+        """
+        pairs = (pair for pair in combinations(plans, 2) if not trial.mismatch(*pair))
+        names = {plan.name for pair in pairs for plan in pair}
+        agreed, problem = [plan for plan in plans if plan.name in names], trial.problem
+        slack = min(tolerance(problem, problem.dtype), tolerance(problem, float16))
+        near = [plan for plan in agreed if not trial.mismatch(plan, slack=slack)]
+        if near or not agreed:
+            return near
+        small = replace(problem, shape=problem.shape._replace(n=min(problem.shape.n, 2)))
+        sound = Trial(self._device, small, self._direct(small)).direct_matches_reference()
+        return [] if sound else agreed

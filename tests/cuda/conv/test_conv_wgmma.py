@@ -1,6 +1,6 @@
 """The Hopper kernels: their results, their synchronisation, their machine code and their gate."""
 
-import sys
+import re
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,11 +8,10 @@ import pytest
 from conv_support import assert_exact, covering, pairs, passes, simulator
 
 from pycnn import sim
-from pycnn.backends.cuda import compiler, conv
+from pycnn.backends.cuda import compiler, conv, open_device
 from pycnn.backends.cuda.arch import ARCHS
-from pycnn.backends.cuda.conv import self_test, wgmma
+from pycnn.backends.cuda.binding import LaunchError
 from pycnn.backends.cuda.launch import Plan
-from pycnn.backends.cuda.simulated import SimulatedGpu
 from pycnn.bench.suites import SUITES, layer
 from pycnn.check import verify
 from pycnn.dtypes import bfloat16, float16, float32
@@ -156,7 +155,17 @@ def test_wgmma_machine_code(case):
     assert compiled.local_bytes == 0
     assert "Performance Loss" not in compiled.log
     # With fewer, the consumers would wait for ever for the registers that they ask for.
-    assert compiled.registers * wgmma.THREADS == (40 + 2 * 232) * 128
+    asked = dict(re.findall(r"setmaxnreg\.(\w+)\S+ (\d+)", compiled.ptx))
+    needed = (int(asked["dec"]) + 2 * int(asked["inc"])) / 3
+    assert compiled.registers == needed == wgmma_launch(case.plan).min_registers
+
+
+def test_a_kernel_that_would_wait_for_registers_is_never_launched(machine, edit_source):
+    edit_source("cuda/conv/wgmma.cu", "__launch_bounds__(3 * kWarpgroup, 1)", "__maxnreg__(160)")
+    problem = Conv(SHAPES["5x5"], bfloat16, "wgmma")
+    with pytest.raises(LaunchError, match="160 registers, and would hang with fewer than 168"):
+        verify(open_device("cuda:0"), problem, conv.plans(problem, HOPPER)[0])
+    assert not machine.launches
 
 
 @pytest.mark.parametrize(
@@ -180,31 +189,3 @@ def test_auto_offers_wgmma_only_on_trust_and_asks_only_for_large_layers():
     assert not any("wgmma" in plan.name for plan in conv.plans(large, HOPPER, lambda: False))
     for shape in SUITES["shapes"].values():
         conv.plans(Conv(shape, bfloat16), HOPPER, lambda: pytest.fail("asked"))
-
-
-def test_the_self_test_passes_in_its_child_once(monkeypatch, tmp_path):
-    monkeypatch.setenv("PYCNN_CACHE_DIR", str(tmp_path))
-    (tmp_path / "pycnn.py").write_text("exit('not the package that the parent runs')")
-    monkeypatch.chdir(tmp_path)
-    assert self_test.passed(SimulatedGpu(HOPPER))
-    monkeypatch.setattr(self_test, "COMMAND", (sys.executable, "-c", "exit(1)"))
-    assert self_test.passed(SimulatedGpu(HOPPER))
-
-
-def test_the_self_test_notices_a_wrong_kernel(edit_source, monkeypatch):
-    monkeypatch.setattr(self_test, "CASES", self_test.CASES[:1])
-    edit_source("cuda/conv/wgmma.cu", "tap.col * S::Cols::kDilation", "0")
-    assert self_test.differences(simulator(HOPPER.name))
-
-
-@pytest.mark.parametrize(
-    ("child", "reason"),
-    [("exit('y is off')", "exit status 1: y is off"), ("import time; time.sleep(60)", "timed out")],
-)
-def test_a_failed_or_hung_self_test_withholds_wgmma(monkeypatch, tmp_path, child, reason):
-    monkeypatch.setenv("PYCNN_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(self_test, "COMMAND", (sys.executable, "-c", child))
-    if "sleep" in child:
-        monkeypatch.setattr(self_test, "MOST_SECONDS", 0.1)
-    with pytest.warns(RuntimeWarning, match=reason):
-        assert not self_test.passed(SimulatedGpu(HOPPER))

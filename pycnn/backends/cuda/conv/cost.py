@@ -25,6 +25,8 @@ _LAUNCH_LATENCY = 10 * LOAD_LATENCY
 _DRAM_BYTES_PER_CYCLE = 14
 # Waiting and working never overlap perfectly.
 _EXPOSED = 0.2
+# Tensor cores shrink a sum by up to 1.4e-8 a term. Splits this short keep that in float16's bound.
+MAX_MMA_TERMS = 2**18
 
 
 def streaming(nbytes: float, arch: Arch) -> float:
@@ -42,6 +44,10 @@ class Work(NamedTuple):
     step_latency: float  # cycles that a step takes with the SM to itself
     tile_bytes: int  # of a tile's sums
     persistent: bool = False  # a block loads its next tile while it stores the last
+    step_mma_terms: int = 0  # that a step adds to a tensor core's accumulator
+
+    def mma_terms(self, splits: Forest) -> int:
+        return ceil_div(self.steps, splits.leaves) * self.step_mma_terms
 
     def cycles(self, splits: Forest, sweep: Sweep) -> float:
         arch, steps = sweep.arch, ceil_div(self.steps, splits.leaves)
@@ -60,7 +66,10 @@ class Work(NamedTuple):
         return total + len(splits.levels) * level
 
     def best_splits(self, sweep: Sweep, folded: bool = True, apart: bool = True) -> Forest:
-        """Splits leave half of the workspace and of the tickets to other uses."""
+        """The fastest of those that keep sums accurate, or else the most accurate.
+
+        Splits leave half of the workspace and of the tickets to other uses.
+        """
         fan_ins = (4, 8, MOST_FAN_IN) * folded + (APART,) * (apart and sweep.kind == "wgrad")
         affordable = (
             splits
@@ -68,13 +77,17 @@ class Work(NamedTuple):
             if 2 * splits.nbytes <= sweep.arch.max_workspace
             and 2 * splits.tickets <= TICKET_COUNTERS.size
         )
-        return min(affordable, key=lambda splits: self.cycles(splits, sweep))
+        return min(
+            affordable,
+            key=lambda each: (max(self.mma_terms(each), MAX_MMA_TERMS), self.cycles(each, sweep)),
+        )
 
     def _splits(self, arch: Arch, fan_ins: tuple[int, ...]) -> Iterator[Forest]:
-        """Those that fill the SMs evenly, or a tree's levels."""
+        """Those that fill the SMs evenly or a tree's levels, and the fewest that are accurate."""
         yield Forest()
         even = {blocks * arch.sms // max(self.tiles, 1) for blocks in (1, 2, 3, 4, 6, 8)}
-        for leaves in sorted(even | {2, 3, 4, 8, 16, 64, 256}):
+        fewest = ceil_div(self.steps, MAX_MMA_TERMS // max(self.step_mma_terms, 1))
+        for leaves in sorted(even | {2, 3, 4, 8, 16, 64, 256, fewest}):
             if 1 < leaves <= min(self.steps, MAX_GRID[1]):
                 for fan_in in fan_ins:
                     yield Forest(self.tiles, leaves, self.tile_bytes, fan_in)

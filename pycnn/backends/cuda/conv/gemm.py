@@ -80,7 +80,7 @@ def _unroll(sweep: Sweep, pixels: range, columns: Operand) -> Launch:
 
 def _multiply(tiling: Tiling, splits: Forest, pixels: range, columns: Operand | None) -> Launch:
     sweep, tile = tiling.sweep, tiling.tile
-    tiles, _ = tiling.counts(len(pixels))
+    work = tiling.work(len(pixels))
     return sweep.launch(
         "implicit:conv_gemm",
         (
@@ -90,7 +90,8 @@ def _multiply(tiling: Tiling, splits: Forest, pixels: range, columns: Operand | 
             tiling.unrolled,
         ),
         (sweep.arguments(splits, _statistics(tiling), pixels), columns and Pointer(columns.name)),
-        (tiles, splits.leaves),
+        (work.tiles, splits.leaves),
         tile.threads,
         tiling.shared,
+        mma_terms=work.mma_terms(splits),
     )

@@ -1,12 +1,15 @@
 """Proves the wgmma kernels on a GPU before `auto` may choose them.
 
 The proof runs in a child process, where a fault cannot spoil this one's context. Its verdict is
-stored for each kind of card and driver, and each version of the kernels.
+stored for each kind of card and driver, and each version of the kernels. A child that times
+out, or finds the card full or taken, reaches no verdict, so the next process tries again.
 """
 
 from __future__ import annotations
 
 import os
+import re
+import shlex
 import subprocess
 import sys
 import warnings
@@ -18,7 +21,7 @@ from pycnn.backends import get_device
 from pycnn.backends.cuda import cache, compiler, conv
 from pycnn.backends.cuda.arch import MIB
 from pycnn.backends.cuda.launch import Plan
-from pycnn.backends.cuda.trial import Trial
+from pycnn.backends.cuda.trial import KernelFault, Trial
 from pycnn.dtypes import bfloat16, float16
 from pycnn.problems import Conv, ConvDgrad, ConvPass, ConvShape, ConvWgrad, Epilogue
 
@@ -28,14 +31,21 @@ if TYPE_CHECKING:
 COMMAND = (sys.executable, "-P", "-m", "pycnn.backends.cuda.conv.self_test")
 MOST_SECONDS = 120
 _KIND = "self-tests"  # of cache entry
+_VERDICT = "wgmma self-test: "
 
 # Ragged, padded, strided one way, and with more steps than any ring has stages.
 _SHAPE = ConvShape.checked((3, 136, 9, 11), (136, 136, 3, 3), (1, 2), (1, 1))
-# Each layout of the operands, and between them each width of the instruction.
+# Strided the other way, in groups that are narrower than a TMA box.
+_NARROW = ConvShape.checked((2, 48, 23, 10), (32, 24, 3, 3), (2, 1), (1, 1), groups=2)
+# Each layout of the operands, and between them each width of the instruction and each way to
+# share a tile between warpgroups.
 CASES: tuple[tuple[ConvPass, str], ...] = (
     (Conv(_SHAPE, bfloat16, epilogue=Epilogue(bias=True, statistics=True)), "256x128"),
     (ConvDgrad(_SHAPE, float16), "128x64"),
     (ConvWgrad(_SHAPE, bfloat16), "128x256"),
+    (Conv(_NARROW, float16, epilogue=Epilogue(pool=True, activation="relu")), "128x64"),
+    (ConvDgrad(_NARROW, bfloat16), "256x64"),
+    (ConvWgrad(_NARROW, float16), "64x256"),
 )
 
 
@@ -45,53 +55,74 @@ def _plans(device: CudaDevice) -> list[tuple[ConvPass, Plan, Plan]]:
 
     def first(problem: ConvPass, algorithm: str, tile: str = "") -> Plan:
         offered = conv.plans(replace(problem, algorithm=algorithm), arch)
-        return next(plan for plan in offered if tile in plan.name)
+        return next(plan for plan in offered if f" {tile}" in plan.name)
 
     return [(each, first(each, "wgmma", tile), first(each, "direct")) for each, tile in CASES]
 
 
-def differences(device: CudaDevice) -> list[str]:
-    """Runs the proof in this process."""
+def _key(device: CudaDevice) -> str:
+    facts = device.describe()
+    kernels = [
+        compiler.key_of(launch.unit, device.arch.name, True)
+        for _, plan, _ in _plans(device)
+        for launch in plan.launches
+    ]
+    return cache.digest(facts["name"], facts.get("driver"), kernels)
+
+
+def failure(device: CudaDevice) -> str:
+    """Runs the proof in this process. An error that says nothing about the kernels is raised."""
     cases = _plans(device)
     device.compile(plan for _, *plans in cases for plan in plans)
-    found = (Trial(device, problem, direct).difference(plan) for problem, plan, direct in cases)
-    return [difference for difference in found if difference]
+    try:
+        found = [Trial(device, problem, direct).mismatch(plan) for problem, plan, direct in cases]
+    except KernelFault as fault:
+        return str(fault)
+    return "; ".join(filter(None, found))
 
 
 @remembered
 def passed(device: CudaDevice) -> bool:
-    facts = device.describe()
-    kernels = [
-        compiler.key_of(plan.launches[0].unit, device.arch.name, True)
-        for _, plan, _ in _plans(device)
-    ]
-    key = cache.digest(facts["name"], facts.get("driver"), kernels)
-    if (failure := cache.load(_KIND, key)) is None:
-        failure = _failure(device.name)
-        cache.store(_KIND, key, failure)
-    if failure:
-        warnings.warn(
-            f"The wgmma kernels failed their self-test on {device} ({failure}), so large layers "
-            f"use slower ones. Please report this. To try again, delete {cache.folder() / _KIND}.",
-            RuntimeWarning,
-            stacklevel=2,
+    verdict = cache.load(_KIND, _key(device))
+    try:
+        verdict = _failure_in_child(device.name) if verdict is None else verdict
+    except (subprocess.TimeoutExpired, OSError) as error:
+        cause = str(error).splitlines()[-1]
+        _warn(
+            f"could not be tested on {device} ({cause})",
+            f"To test them while nothing else uses the GPU: {shlex.join([*COMMAND, device.name])}",
         )
-    return not failure
+        return False
+    if verdict:
+        _warn(
+            f"failed their self-test on {device} ({verdict})",
+            f"Please report this. To try again, delete {cache.folder() / _KIND}.",
+        )
+    return not verdict
 
 
-def _failure(device_name: str) -> str:
-    """The child's last words, or nothing if it passed."""
+def _warn(what: str, advice: str) -> None:
+    message = f"The wgmma kernels {what}, so large layers use slower ones. {advice}"
+    warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+
+def _failure_in_child(device_name: str) -> str:
     # It must import what this process does, and not a namesake in the working folder.
     env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    try:
-        child = subprocess.run(
-            [*COMMAND, device_name], capture_output=True, text=True, env=env, timeout=MOST_SECONDS
-        )
-    except (subprocess.TimeoutExpired, OSError) as error:
-        return str(error)
-    last_line = child.stderr.strip().rpartition("\n")[-1]
-    return f"exit status {child.returncode}: {last_line}" if child.returncode else ""
+    child = subprocess.run(
+        [*COMMAND, device_name], capture_output=True, text=True, env=env, timeout=MOST_SECONDS
+    )
+    # Its status is no guide: after a kernel's fault, freeing memory at exit fails too.
+    if not (said := re.search(f"^{_VERDICT}(.*)", child.stdout, re.MULTILINE)):
+        raise ChildProcessError(child.stderr.strip() or f"exit status {child.returncode}")
+    return said[1].removeprefix("passed")
+
+
+def _main(device: CudaDevice) -> None:
+    key, verdict = _key(device), failure(device)
+    cache.store(_KIND, key, verdict)
+    print(_VERDICT + (verdict or "passed"), flush=True)
 
 
 if __name__ == "__main__":
-    sys.exit("; ".join(differences(cast("CudaDevice", get_device(sys.argv[1])))) or 0)
+    _main(cast("CudaDevice", get_device(sys.argv[1])))

@@ -212,10 +212,12 @@ class Sweep:
         grid: tuple[int, ...],
         threads: int,
         shared: int = 0,
+        **others: int,
     ) -> Launch:
-        """`kernel` is "file:function"."""
+        """`kernel` is "file:function"; `others` are further fields of the Launch."""
         file, name = kernel.split(":")
-        return Launch(name, args, f"conv/{file}.cu", constants, grid, (threads,), shared, True)
+        source = f"conv/{file}.cu"
+        return Launch(name, args, source, constants, grid, (threads,), shared, True, **others)
 
 
 def _fused(problem: ConvPass) -> Epilogue:

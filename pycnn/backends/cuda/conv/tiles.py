@@ -70,7 +70,7 @@ _MOST_REGISTERS, _EPILOGUE_REGISTERS, _SPARE_REGISTERS = 255, 40, 24
 # Longer unrolled steps take long to compile and gain nothing.
 _MOST_FMAS_PER_STEP = 1024
 # Multiply-adds per cycle of an SM, for 16-bit operands on tensor cores and for float32 without.
-_MMA_RATE, _FMA_RATE = 1280, 128
+_MMA_RATE, _TURING_MMA_RATE, _FMA_RATE = 1280, 512, 128
 
 
 class Feed(NamedTuple):
@@ -179,7 +179,9 @@ class Tiling:
         rows, cols, depth = tile.warp_shape
         fragment_bytes = (rows + cols) * depth * itemsize
         if tile.tensor_cores:
-            rate, arithmetic = _MMA_RATE * 2 / itemsize, rows * cols * depth * itemsize / 4096
+            turing = sweep.arch.capability < 80  # whose instruction is half as deep
+            rate = _TURING_MMA_RATE if turing else _MMA_RATE * 2 / itemsize
+            arithmetic = rows * cols * depth * itemsize / (2048 if turing else 4096)
             reads = fragment_bytes / (512 if itemsize == 2 else 128)
         else:
             rate, arithmetic = _FMA_RATE * 4 / sweep.sum_bytes, rows * cols * depth / WARP
@@ -199,7 +201,8 @@ class Tiling:
             latency = busy + cost.LOAD_LATENCY
         tile_bytes = tile.rows * tile.cols * sweep.sum_bytes
         tiles, steps = self.counts(pixels)
-        return cost.Work(tiles, sweep.mean_steps(steps), self.resident, busy, latency, tile_bytes)
+        work = cost.Work(tiles, sweep.mean_steps(steps), self.resident, busy, latency, tile_bytes)
+        return work._replace(step_mma_terms=depth * tile.tensor_cores)
 
 
 def extents(sweep: Sweep, pixels: int) -> tuple[int, int, int]:
@@ -228,7 +231,7 @@ def tilings(sweep: Sweep, unrolled: bool) -> Iterator[Tiling]:
 def adapted(tile: Tile, sweep: Sweep, terms: int | None) -> Tile:
     """With the depth that suits the arithmetic, and no deeper than a sum of so many terms."""
     problem = sweep.problem
-    tensor_cores = sweep.arch.capability >= 80 and (problem.tf32 or problem.dtype in HALVES)
+    tensor_cores = problem.precision in sweep.arch.tensor_core_types
     depth, least = tile.depth, 32 // problem.dtype.itemsize
     if not (tensor_cores and problem.dtype in HALVES):
         depth //= 2

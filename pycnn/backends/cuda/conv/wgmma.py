@@ -16,6 +16,7 @@ from pycnn.dtypes import HALVES
 from pycnn.problems import ConvDgrad, ConvWgrad, Part, Reduce, Shape
 
 THREADS = 384
+_REGISTERS = 168  # the mean of what the kernel's three warpgroups ask for
 _PANEL = 64
 _STAGED_BYTES, _HEADER_BYTES = 32768, 1024
 _MOST_STAGES = 6
@@ -99,7 +100,9 @@ def _offer(sweep: Sweep, rows: int, cols: int) -> Offer:
         2 * stage_bytes / cost.SHARED_BYTES_PER_CYCLE,
         filled * stage_bytes / cost.L2_BYTES_PER_CYCLE,
     )
-    work = cost.Work(tiles, steps, 1, busy, busy, rows * cols * 4, persistent=True)
+    work = cost.Work(
+        tiles, steps, 1, busy, busy, rows * cols * 4, persistent=True, step_mma_terms=_PANEL
+    )
     splits = work.best_splits(sweep, folded=False) if wgrad else Forest()
     statistics = sweep.statistics(rows, _STAGED_BYTES // 4 // rows)
 
@@ -111,6 +114,8 @@ def _offer(sweep: Sweep, rows: int, cols: int) -> Offer:
         (min(tiles * splits.leaves, arch.sms),),
         THREADS,
         tile.stages * stage_bytes + beside,
+        min_registers=_REGISTERS,
+        mma_terms=work.mma_terms(splits),
     )
     name = f"wgmma {rows}x{cols} boxes {sweep.box}"
     return offer(sweep, name, [launch], splits, statistics, work.cycles(splits, sweep))

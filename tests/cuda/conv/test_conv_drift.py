@@ -1,0 +1,97 @@
+"""Tensor cores shrink long sums. The planner bounds that, and the tuner allows for it."""
+
+from dataclasses import replace
+from functools import cache
+from math import prod
+
+import numpy as np
+import pytest
+from conv_support import passes, simulator
+
+from pycnn.backends.cuda import conv, ops
+from pycnn.backends.cuda.arch import ARCHS
+from pycnn.backends.cuda.conv.cost import MAX_MMA_TERMS
+from pycnn.backends.cuda.trial import Trial, allowed_difference
+from pycnn.bench.suites import SUITES, layer
+from pycnn.dtypes import bfloat16, float16, float32
+from pycnn.problems import ConvWgrad, Map, View
+from pycnn.reference import relative_error, tolerance
+from pycnn.sim.tensor_core import Adder, multiply_matrices
+
+OPERANDS = {"float16": (float16, "f16"), "bfloat16": (bfloat16, "bf16"), "tf32": (float32, "tf32")}
+EVERY_TENSOR_CORE = [(name, kind) for name in ARCHS for kind in ARCHS[name].tensor_core_types]
+
+
+@cache
+def drift_per_term(adder, dtype, period, signed=True, terms=2**15):
+    """The simulator's error in a sum of products that repeat, as those of a long trial do."""
+    rng = np.random.default_rng(0)
+    rounded = bfloat16 if dtype == bfloat16 else float16  # which has TF32's digits
+    a, b = rng.standard_normal((2, period, 32)).astype(rounded).astype(float32)
+    a, b = (np.resize(each if signed else abs(each), (terms, 32)) for each in (a, b))
+    sums = multiply_matrices(a.T, b, np.zeros((32, 32), float32), adder)
+    return relative_error(sums, a.T.astype(float) @ b) / terms
+
+
+def longest_sum(plan):
+    return max(launch.mma_terms for launch in plan.launches)
+
+
+@pytest.mark.parametrize(("name", "precision"), EVERY_TENSOR_CORE)
+def test_the_tuner_admits_every_plan_of_the_large_nets(name, precision):
+    arch, (dtype, operand) = ARCHS[name], OPERANDS[precision]
+    adder = Adder.of(arch.capability, operand)
+    drift = max(drift_per_term(adder, dtype, period) for period in (2**10, 2**15))
+    worst_drift = drift_per_term(adder, dtype, 2**15, signed=False)
+    assert 1e-9 < drift < worst_drift
+
+    longest = 0
+    for shape in {*SUITES["vgg16"].values(), *SUITES["resnet50"].values()}:
+        for problem in passes(shape._replace(n=256), dtype, tf32=precision == "tf32").values():
+            result = problem.outputs[0].dtype
+            for plan in conv.plans(problem, arch, lambda: True):
+                terms = longest_sum(plan)
+                rounding = tolerance(problem, result)
+                assert rounding + drift * terms < allowed_difference(problem, result, plan)
+                assert worst_drift * terms < tolerance(problem, float16)
+                longest = max(longest, terms)
+    assert MAX_MMA_TERMS / 2 < longest <= MAX_MMA_TERMS
+
+
+@pytest.mark.parametrize(
+    ("name", "algorithm"),
+    [("sm_75", "implicit"), ("sm_86", "im2col"), ("sm_90a", "wgmma")],
+)
+def test_a_plan_knows_the_length_of_its_sums(name, algorithm):
+    problem = ConvWgrad(layer(24, 32, 16, 32, 1), float16, algorithm)
+    for plan in conv.plans(problem, ARCHS[name]._replace(sms=4)):
+        launch = max(plan.launches, key=lambda launch: launch.mma_terms)
+        splits = launch.args[-1] if algorithm == "wgmma" else launch.grid[1]
+        slices = getattr(launch.constants[3], "slices", 1)
+        assert 1 <= launch.mma_terms * splits * slices / prod(problem.shape.y[:3]) < 2
+
+
+def scaled(plan, problem, factor, arch):
+    dw = problem.operand("dw")
+    view = View(dw.dtype, dw.size, (1,))
+    (launch,) = ops.plan(Map("mul", (dw.size,), (view, factor), view), arch).launches
+    return replace(plan, launches=(*plan.launches, launch.renamed({"x0": "dw", "y": "dw"})))
+
+
+def test_the_widest_tolerance_still_rejects_planted_faults(edit_source):
+    device = simulator("sm_80")
+    problem = ConvWgrad(layer(8, 16, 16, 16, 3), bfloat16)
+    trial = Trial(device, problem, device.plans(replace(problem, algorithm="direct"))[0])
+    plan = device.plans(problem)[0]
+    widest = replace(plan, launches=(replace(plan.launches[0], mma_terms=MAX_MMA_TERMS),))
+    assert not trial.mismatch(scaled(widest, problem, 0.999, device.arch))
+    assert trial.mismatch(scaled(plan, problem, 0.999, device.arch)), "its own sums are short"
+    assert trial.mismatch(scaled(widest, problem, 0.998, device.arch))
+    for file, old, new in (
+        ("implicit.cu", "depth, steps.count)", "depth, steps.count - (job.split == 0))"),
+        ("products.cuh", "{slab.b[j].z, slab.b[j].w}", "{slab.b[j].w, slab.b[j].z}"),
+    ):
+        edit_source(f"cuda/conv/{file}", old, new)
+        assert trial.mismatch(widest)
+        edit_source(f"cuda/conv/{file}", old, old)
+        assert not trial.mismatch(widest)
