@@ -13,7 +13,6 @@ from PIL import Image
 from typer.testing import CliRunner
 
 from pycnn.backends import get_device
-from pycnn.backends.cuda.conv import tiles, wgmma
 from pycnn.bench import checking, roofline
 from pycnn.bench.suites import SUITES, layer
 from pycnn.check import PlanCheck, cases
@@ -130,6 +129,8 @@ def test_check_passes_on_the_cpu():
 
 def test_all_plans_are_all_that_the_planner_offers_and_reach_every_tile():
     hopper = get_device("sim:sm_90a")
+    from pycnn.backends.cuda.conv import tiles, wgmma
+
     checks = checking.select(hopper, ["auto", "float32"], gradients=False, all_plans=True)
     plans, names = [check.plan for check in checks], {check.name for check in checks}
     assert len(names) == len(checks)
@@ -194,6 +195,7 @@ def test_info_says_why_a_device_is_missing():
 
 
 def test_info_outlives_a_package_that_fails_to_import(tmp_path):
+    get_device("sim")  # skips where there is no NVRTC
     (tmp_path / "numba.py").write_text("raise ImportError('Numba needs an older NumPy')")
     command = [sys.executable, "-m", "pycnn", "info", "--json"]
     facts = json.loads(subprocess.check_output(command, cwd=tmp_path))
@@ -201,6 +203,7 @@ def test_info_outlives_a_package_that_fails_to_import(tmp_path):
 
 
 def test_the_pytest_benchmark_suite_runs(tmp_path, monkeypatch):
+    pytest.importorskip("pytest_benchmark")
     monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # it would turn the benchmarks off
     options = ["--kinds", "conv,step", "--suite", "small", "-k", "lenet5 or k6 and wgrad"]
     quick = ["--benchmark-max-time", "0", "--benchmark-json", tmp_path / "out.json"]

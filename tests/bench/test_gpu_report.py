@@ -11,6 +11,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
+from pycnn.backends import get_device
 from pycnn.bench import catalogue
 from pycnn.bench.cases import Setup
 from pycnn.bench.report import budget, building, running, writing
@@ -225,6 +226,7 @@ def test_mistakes_are_named_before_anything_is_written(tmp_path):
     "stages", ["check,probes,memcheck,relu", pytest.param("", marks=pytest.mark.exhaustive)]
 )
 def test_a_rehearsal_on_the_simulator(tmp_path, stages):
+    get_device("sim")  # skips where there is no NVRTC
     command = ["-m", "pycnn", "report", "--device", "sim", "--stages", stages, "--minutes", "60"]
     subprocess.run([sys.executable, *command], env=os.environ | {"OUT": str(tmp_path)}, check=True)
     [report], [text] = tmp_path.glob("*.json"), tmp_path.glob("*.txt")
