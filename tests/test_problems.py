@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import pycnn
 from pycnn.backends import get_device
 from pycnn.check import Mismatch, cases, check_case, sample, variants, verify
 from pycnn.dtypes import FLOATS, bfloat16, float16, float32, float64
@@ -30,9 +31,11 @@ def test_simulated_kernels_match_the_reference(name, problem):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_real_devices_match_the_reference(device, dtype):
-    if device.type == "sim":
-        pytest.skip("the simulator has a test for each case")
+@pytest.mark.parametrize("name", ["cpu", "cuda"])
+def test_real_devices_match_the_reference(name, dtype):
+    if name == "cuda" and not pycnn.cuda.is_available():
+        pytest.skip("needs a GPU")
+    device = get_device(name)
     outcomes = [each for case in cases(dtype).items() for each in check_case(device, *case)]
     assert len(outcomes) > len(cases(dtype))
     assert [outcome for outcome in outcomes if outcome.error] == []

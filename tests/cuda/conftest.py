@@ -1,5 +1,7 @@
 import pytest
 
+pytest.importorskip("cuda.bindings", reason="the CUDA kernels need NVRTC")
+
 from pycnn.backends.cuda import compiler, launchers, open_device
 
 

@@ -4,19 +4,21 @@ from types import SimpleNamespace
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
-import torch
 from frontend_helpers import assert_close
+from peers import optional
 
 import pycnn
 import pycnn.nn.functional as F
 from pycnn import models, nn
 from pycnn.core.storage import Storage
-from pycnn.interop import torch_ops
+
+onnxruntime = optional("onnxruntime")
+torch = optional("torch")
+torch_ops = optional("torch", "pycnn.interop.torch_ops")
 
 
-@pytest.mark.parametrize("library", [np, torch])
+@pytest.mark.parametrize("library", [np, torch], ids=["numpy", "torch"])
 @pytest.mark.parametrize("shape", [(), (0, 3), (5,), (2, 3, 4), (2, 3, 4, 5)])
 def test_dlpack_shares_memory_both_ways(library, shape):
     ours = pycnn.randn(shape)
@@ -85,15 +87,16 @@ def test_cuda_array_interface_describes_channels_last():
     }
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_dlpack_on_a_gpu_keeps_stream_order():
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
     with torch.cuda.stream(torch.cuda.Stream()):
         theirs = torch.rand(64, 32, 64, 64, device="cuda").exp()
         for each in (theirs, theirs.contiguous(memory_format=torch.channels_last)):
             assert torch.equal(torch.from_dlpack(pycnn.from_dlpack(each) * 2), each * 2)
 
 
-def torch_inputs(dtype=torch.float32, bias=True):
+def torch_inputs(dtype=None, bias=True):
     torch.manual_seed(0)
     shapes = [(2, 4, 9, 8), (6, 2, 3, 3), (6,)][: 2 + bias]
     return [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in shapes]
@@ -101,9 +104,10 @@ def torch_inputs(dtype=torch.float32, bias=True):
 
 @pytest.mark.parametrize("block", [False, True])
 @pytest.mark.parametrize(
-    ("dtype", "bias", "tolerance"), [(torch.float32, True, 1e-5), (torch.bfloat16, False, 2e-2)]
+    ("dtype", "bias", "tolerance"), [("float32", True, 1e-5), ("bfloat16", False, 2e-2)]
 )
 def test_custom_op_matches_torch(block, dtype, bias, tolerance):
+    dtype = getattr(torch, dtype)
     inputs, options = torch_inputs(dtype, bias), {"stride": (1, 2), "padding": 1, "groups": 2}
     got = (torch_ops.conv_relu_pool if block else torch_ops.conv2d)(*inputs, **options)
     expected = torch.nn.functional.conv2d(*inputs, **options)

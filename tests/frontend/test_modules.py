@@ -4,12 +4,14 @@ import sys
 
 import numpy as np
 import pytest
-import torch
 from frontend_helpers import assert_close, assert_same_state, small_net
+from peers import optional
 
 import pycnn
 import pycnn.nn.functional as F
 from pycnn import nn
+
+torch = optional("torch")
 
 LAYERS = {  # the arguments of each, given by position so that their order is tested too
     "Conv2d": (4, 6, (3, 2), 2, 1, 1, 2),

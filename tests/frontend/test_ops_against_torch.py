@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
-import torch
 from frontend_helpers import assert_close
 
 import pycnn
 import pycnn.nn.functional
+
+torch = pytest.importorskip("torch")
 
 IMAGES, ROWS, CUBE = (2, 6, 7, 5), (4, 6), (3, 4, 5)
 

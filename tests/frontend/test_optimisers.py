@@ -1,10 +1,12 @@
 import numpy as np
 import pytest
-import torch
 from frontend_helpers import assert_close, assert_same_state, leaf, small_batches, small_net
+from peers import optional
 
 import pycnn
 from pycnn import nn, optim
+
+torch = optional("torch")
 
 OPTIMISERS = {
     "sgd": ("SGD", {"weight_decay": 0.1}),

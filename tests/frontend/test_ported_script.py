@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
-import torch
 from frontend_helpers import assert_close
 
 import pycnn
 from pycnn.utils import data
+
+torch = pytest.importorskip("torch")
 
 
 def script(m, optimiser_name, compiled=lambda step: step):

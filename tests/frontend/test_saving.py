@@ -3,12 +3,14 @@ import os
 
 import numpy as np
 import pytest
-import safetensors.torch
-import torch
+import safetensors.numpy
 from frontend_helpers import assert_close, assert_same_state, small_net
+from peers import optional
 
 import pycnn
 from pycnn import dtypes, nn
+
+torch = optional("torch")
 
 
 @pytest.fixture
@@ -18,11 +20,13 @@ def path(tmp_path):
 
 def test_files_pass_to_and_from_torch(path):
     ours, theirs = small_net(nn), small_net(torch.nn)
+    from safetensors.torch import load_file, save_file
+
     pycnn.save(ours.state_dict(), path)
-    theirs.load_state_dict(safetensors.torch.load_file(path))
+    theirs.load_state_dict(load_file(path))
     assert_same_state(ours, theirs, 0)
     theirs = small_net(torch.nn)
-    safetensors.torch.save_file(theirs.state_dict(), path)
+    save_file(theirs.state_dict(), path)
     ours.load_state_dict(pycnn.load(path))
     assert_same_state(ours, theirs, 0)
 
@@ -66,7 +70,7 @@ def test_a_bad_file_is_named(path, damage):
     if damage == "pickle":
         torch.save({}, path)
     elif damage == "structure":
-        safetensors.torch.save_file({}, path, {"pycnn.structure": '{"tensor": "absent"}'})
+        safetensors.numpy.save_file({}, path, {"pycnn.structure": '{"tensor": "absent"}'})
     else:
         contents = {"cut": path.read_bytes()[:-7], "empty": b"", "absurd_size": b"\x7f" * 64}
         path.write_bytes(contents[damage])

@@ -95,5 +95,7 @@ MISTAKES = {
 
 @pytest.mark.parametrize("message", MISTAKES)
 def test_mistake_is_named(message):
+    if "sim" in message.split(":")[0].split():
+        pytest.importorskip("cuda.bindings", reason="the simulator needs NVRTC")
     with pytest.raises((ValueError, TypeError, IndexError, RuntimeError), match=message):
         MISTAKES[message]()

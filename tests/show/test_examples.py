@@ -49,6 +49,7 @@ def test_hand_set_filters(example):
 
 
 def test_custom_op(example):
+    pytest.importorskip("cuda.bindings", reason="its kernels need NVRTC")
     printed, names = example("custom_op.py")
     assert printed[-1] == "gradcheck passes: True"
     x = np.linspace(-5, 5, 200)  # more than one block

@@ -7,7 +7,7 @@ import pytest
 from pycnn import sim
 from pycnn.sim import layouts
 
-kernels = pytest.importorskip("triton_kernels", reason="Triton runs on Linux only")
+kernels = pytest.importorskip("triton_kernels", reason="needs Triton")
 
 K_MAJOR, MN_MAJOR = (False, True), (True, False)
 

@@ -9,7 +9,7 @@ from sim_support import replaced, run
 from pycnn import sim
 from pycnn.sim import layouts
 
-triton_kernels = pytest.importorskip("triton_kernels", reason="Triton runs on Linux only")
+triton_kernels = pytest.importorskip("triton_kernels", reason="needs Triton")
 check_matmul = triton_kernels.check_matmul
 
 

@@ -6,7 +6,7 @@ import signal
 
 import numpy as np
 import pytest
-import torch
+from peers import optional
 from sample_data import bars, same_weights, write_folders
 
 import pycnn
@@ -18,6 +18,8 @@ from pycnn.models import ARCHITECTURES, Recipe
 from pycnn.train import Run, cross_validate, fit, summarise_folds, trainer
 from pycnn.train.order import Order
 from pycnn.train.step import Step
+
+torch = optional("torch")
 
 pytestmark = pytest.mark.filterwarnings("error:pycnn.compile has recorded")
 

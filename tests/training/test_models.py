@@ -2,13 +2,15 @@ import json
 
 import numpy as np
 import pytest
-import torch
+from peers import optional
 
 import pycnn
 import pycnn.nn.functional as F
 from pycnn.models import ARCHITECTURES, Recipe, create
 from pycnn.models.weights import Weights
 from pycnn.reference import relative_error
+
+torch = optional("torch")
 
 # The classic nets' counts are those of their papers, and the last two are timm's.
 PARAMETERS = {
@@ -78,8 +80,7 @@ def test_a_step_matches_pytorch(name, size, rng):
 
 @pytest.mark.parametrize("name", ["resnet18", "mobilenetv2"])
 def test_weights_saved_by_pytorch_give_its_logits(name, tmp_path, rng):
-    from safetensors.torch import save_file
-
+    save_file = pytest.importorskip("safetensors.torch").save_file
     torch.manual_seed(0)
     twin = ARCHITECTURES[name].build(torch.nn, num_classes=7)
     x = rng.standard_normal((4, 3, 64, 64), np.float32)
@@ -142,6 +143,7 @@ def test_other_classes_get_a_new_head_and_grey_images_the_same_features(saved, r
 
 
 def test_a_hub_name_brings_weights_and_preprocessing(saved, monkeypatch):
+    pytest.importorskip("huggingface_hub")
     original, folder = saved
     config = {"pretrained_cfg": {"mean": [0.1, 0.2, 0.3], "crop_pct": 0.95}}
     (folder / "config.json").write_text(json.dumps(config))

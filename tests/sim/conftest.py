@@ -1,0 +1,3 @@
+import pytest
+
+pytest.importorskip("cuda.bindings", reason="the simulator's tests need NVRTC")
