@@ -1,5 +1,6 @@
 """Results as text for the terminal, and as a roofline plot."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -124,17 +125,18 @@ def plot_roofline(report: dict[str, Any], path: Path) -> None:
     span = np.array([min(*intensities, ridge) / 2, ridge, max(*intensities, ridge) * 2])
     label = f"measured roof: {roof['tflops']:.3g} TFLOP/s, {roof['gb_per_s']:.0f} GB/s"
     axes.loglog(span, np.minimum(span / ridge, 1) * roof["tflops"], color="0.3", label=label)
-    for name in sorted({row["contender"] for row in rows}, key=lambda name: name != "pycnn"):
-        points = [
-            (x, r["tflops"])
-            for x, r in zip(intensities, rows, strict=True)
-            if r["contender"] == name
-        ]
-        axes.plot(*zip(*points, strict=True), "o" if name == "pycnn" else "x", label=name)
+    series: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    for intensity, row in zip(intensities, rows, strict=True):
+        # Winograd does less arithmetic than is counted, so the roof does not bound it.
+        name = row["contender"] + ", Winograd" * ("winograd" in row.get("plan", ""))
+        series[name].append((intensity, row["tflops"]))
+    for name in sorted(series, key=lambda name: (not name.startswith("pycnn"), name)):
+        marker = "^" if "Winograd" in name else "o" if name == "pycnn" else "x"
+        axes.plot(*zip(*series[name], strict=True), marker, label=name)
     axes.set(
         title=f"{report['kind']} in {report['precision']} on {report['hardware'].get('name', '')}",
         xlabel="FLOP per byte",
-        ylabel="TFLOP/s, counting the plain algorithm's arithmetic without padding",
+        ylabel="TFLOP/s of the plain algorithm, less padding",
     )
     axes.grid(alpha=0.3)
     figure.legend(loc="outside lower center", ncols=4, frameon=False)
