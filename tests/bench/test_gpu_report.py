@@ -227,7 +227,7 @@ def test_mistakes_are_named_before_anything_is_written(tmp_path):
 )
 def test_a_rehearsal_on_the_simulator(tmp_path, stages):
     get_device("sim")  # skips where there is no NVRTC
-    command = ["-m", "pycnn", "report", "--device", "sim", "--stages", stages, "--minutes", "60"]
+    command = ["-m", "pycnn", "report", "--device", "sim", "--stages", stages, "--minutes", "240"]
     subprocess.run([sys.executable, *command], env=os.environ | {"OUT": str(tmp_path)}, check=True)
     [report], [text] = tmp_path.glob("*.json"), tmp_path.glob("*.txt")
     outcomes = json.loads(report.read_text())["stages"]

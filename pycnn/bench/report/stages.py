@@ -13,8 +13,6 @@ from pycnn.core.precision import PRECISIONS
 Result = dict[str, Any]
 
 _PYCNN = (sys.executable, "-m", "pycnn")
-# The simulator is thousands of times slower than a GPU, even on miniature work.
-_REHEARSAL_SLOWDOWN = 4
 
 
 class Goal(NamedTuple):
@@ -63,12 +61,7 @@ class Plan(NamedTuple):
         for name in wanted:
             choose("stage", name, dict.fromkeys(stage.name for stage in every))
         chosen = {*wanted, "first-step-cold"} if "first-step-warm" in wanted else wanted
-        slowdown = _REHEARSAL_SLOWDOWN if self.rehearsal else 1
-        return [
-            stage._replace(limit=stage.limit * slowdown)
-            for stage in every
-            if not wanted or stage.name in chosen
-        ]
+        return [stage for stage in every if not wanted or stage.name in chosen]
 
     def _essential(self) -> Iterator[Stage]:
         """What one call has time for: is pycnn right on this GPU, does it train, and is it fast?"""
