@@ -4,17 +4,11 @@ from collections.abc import Callable, Iterator
 from math import prod
 from typing import NamedTuple
 
-from pycnn.backends import get_device
 from pycnn.bench.cases import Kernel, Setup
-from pycnn.bench.suites import layer
 from pycnn.problems import Conv, ConvPass, ConvShape, Map, Problem
 
 # Rows, and the size of the square matrix: enough to reach the peak, and quickly done.
 _CPU_PRODUCT, _GPU_PRODUCT = (4096, 1024), (16384, 4096)
-# A CPU's matrix product loses a tenth of its time to packing and to memory. This layer's long sums
-# stay in the cache, so it does little else than multiply and add.
-_CPU_LAYER = layer(1, 32, 58, 64, 11, pad=0)
-_IMAGES_PER_THREAD = 4
 _CPU_COPY_BYTES, _GPU_COPY_BYTES = 2**28, 2**29
 _COPY_ROW = 2**18
 
@@ -45,10 +39,6 @@ def peak_cases(setup: Setup) -> Iterator[Kernel]:
 
     rows, size = _GPU_PRODUCT if setup.on_gpu else _CPU_PRODUCT
     yield case("tflops", rows, lambda n: setup.conv(Conv, ConvShape.dense(n, size, size)))
-    if not setup.on_gpu:
-        images = _IMAGES_PER_THREAD * get_device(setup.device).describe()["threads"]
-        direct = setup._replace(algorithm="direct")
-        yield case("tflops", images, lambda n: direct.conv(Conv, _CPU_LAYER._replace(n=n)))
     copied = (_GPU_COPY_BYTES if setup.on_gpu else _CPU_COPY_BYTES) // setup.dtype.itemsize
     yield case(
         "gb_per_s", copied // _COPY_ROW, lambda n: Map.dense("copy", n * _COPY_ROW, setup.dtype)

@@ -14,7 +14,6 @@ from pycnn.bench.nets import Step
 from pycnn.bench.results import Failure, Row
 from pycnn.bench.roofline import Roofline, peak_cases
 from pycnn.core.precision import PRECISIONS, fastest_precision
-from pycnn.problems import Conv
 from pycnn.problems.conv import ALGORITHMS
 
 
@@ -113,10 +112,14 @@ class Session:
         """The best of pycnn and the vendors' libraries, so that slow kernels cannot lower it."""
         vendors = [peer for peer in self.peers if peer == "torch"]
         best = dict.fromkeys(Roofline._fields, 0.0)
+        if not self.setup.on_gpu:  # a CPU's matrix product falls a tenth short of its peak
+            from pycnn.backends.cpu.peak import peak_flops
+
+            cpu: Any = get_device("cpu")
+            best["tflops"] = peak_flops(cpu.target) / 1e12
         for case in peak_cases(self.setup):
             figure = case.pass_name
-            blas = isinstance(case.problem, Conv) and case.problem.shape.pointwise
-            peers = [*vendors, "numpy"] if blas and not self.setup.on_gpu else vendors
+            peers = [*vendors, "numpy"] if figure == "tflops" and not self.setup.on_gpu else vendors
             rows, failures = arena.run(case, peers)
             self.failures += failures
             best[figure] = max([best[figure], *(row[figure] for row in rows if figure in row)])

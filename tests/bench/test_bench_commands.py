@@ -35,7 +35,6 @@ def bench(*args):
 def test_conv_beside_its_peers(tmp_path, monkeypatch):
     pytest.importorskip("torch")
     monkeypatch.setattr(roofline, "_CPU_PRODUCT", (64, 64))
-    monkeypatch.setattr(roofline, "_CPU_LAYER", layer(1, 8, 8, 8, 3))
     monkeypatch.setattr(roofline, "_CPU_COPY_BYTES", 2**21)
     saved, plot = tmp_path / "run.json", tmp_path / "roof.png"
     files = "--save", saved, "--plot", plot, "--csv", tmp_path / "rows.csv"

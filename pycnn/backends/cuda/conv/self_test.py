@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from pycnn.backends.cuda.device import CudaDevice
 
 COMMAND = (sys.executable, "-P", "-m", "pycnn.backends.cuda.conv.self_test")
-MOST_SECONDS = 120
+MOST_SECONDS = 60
 _KIND = "self-tests"  # of cache entry
 _VERDICT = "wgmma self-test: "
 
