@@ -80,7 +80,7 @@ def test_batch_norm_gradients(backward, name, rng):
 @pytest.mark.parametrize("loss", cases_of(p.CrossEntropy))
 def test_cross_entropy_slope(loss, rng):
     values = sample(loss, rng)
-    slope = solve(loss, values)["slope"]
+    slope = solve(loss, values)["dx"]
     function = varying(loss, values, "x", "loss")
     assert_is_gradient(function, values["x"], lambda dy: dy[..., None] * slope, rng)
 
@@ -109,7 +109,7 @@ def test_gate_is_the_gradient_of_relu_and_dropout(rng):
     def activated(z):
         return values | {"x": solve(drop, values | {"x": np.maximum(z, 0)})["y"]}
 
-    dgrad = p.ConvDgrad(shape, float64, gate=p.Gate("relu", drop.scale))
+    dgrad = p.ConvDgrad(shape, float64, activation_grad=p.ActivationGrad("relu", drop.scale))
     gradient = varying(dgrad, activated(values["x"]), "dy", "dx")
     assert_is_gradient(lambda z: solve(layer, activated(z))["y"], values["x"], gradient, rng)
 

@@ -13,7 +13,7 @@ from pycnn.problems import Problem, Shape
 from pycnn.problems.base import FAULT
 
 # Constants are part of a problem, so a long run can meet any number of them.
-_MOST_PREPARED = 4096
+_MAX_PREPARED = 4096
 
 
 class Memory(Protocol):
@@ -83,7 +83,7 @@ class Device(ABC):
     def run(self, problem: Problem, *buffers: Memory) -> None:
         prepared = self._prepared.get(problem)
         if prepared is None:
-            if len(self._prepared) >= _MOST_PREPARED:
+            if len(self._prepared) >= _MAX_PREPARED:
                 self.forget_plans()
             prepared = self._prepared[problem] = self.prepare(problem, self.plan(problem))
         prepared(*buffers)

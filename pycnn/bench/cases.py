@@ -32,8 +32,8 @@ _REFERENCE_FLOPS, _REFERENCE_BYTES = 4e9, 2**24
 # Outputs that add up over the batch.
 _SUMS = ("dw", "db", "dgamma", "dbeta", "loss")
 # Several times any last-level cache, and the most sets of buffers that may make it up.
-_COLD_BYTES, _MOST_SETS = 2**28, 4096
-_MOST_CALLS_IN_GRAPH = 64
+_COLD_BYTES, _MAX_SETS = 2**28, 4096
+_MAX_CALLS_IN_GRAPH = 64
 
 
 class Setup(NamedTuple):
@@ -149,14 +149,14 @@ class Kernel(Batched):
     @property
     def sets(self) -> int:
         sets = ceil_div(_COLD_BYTES, self.problem.traffic)
-        return sets if self.setup.cold and sets <= _MOST_SETS else 1
+        return sets if self.setup.cold and sets <= _MAX_SETS else 1
 
     @property
     def burst(self) -> int:
         """A GPU replays many short calls as one graph, or the launch would be what is timed."""
         if self.sets > 1 or not self.setup.on_gpu:
             return self.sets
-        return min(_MOST_CALLS_IN_GRAPH, ceil_div(4 * _COLD_BYTES, self.problem.traffic))
+        return min(_MAX_CALLS_IN_GRAPH, ceil_div(4 * _COLD_BYTES, self.problem.traffic))
 
     def is_repeated(self, name: str) -> bool:
         return self.miniature.operand(name).shape != self.shapes[name]

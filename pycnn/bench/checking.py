@@ -20,7 +20,7 @@ from pycnn.nn.gradient_checks import GRADIENT_CHECKS, check_gradient
 
 _DTYPES = {dtype.name: dtype for dtype in FLOATS}
 # Each worker holds a context on the GPU.
-_MOST_JOBS = 16
+_MAX_JOBS = 16
 # A kernel that waits on a barrier for ever raises no error on a GPU.
 _GPU_TIMEOUT_SECONDS = 30
 
@@ -68,7 +68,7 @@ def run(
 ) -> Iterator[list[Outcome]]:
     """The outcomes that have come in since the last were taken."""
     # The CPU's kernels use every core.
-    jobs = jobs or (1 if device.type == "cpu" else min(os.cpu_count() or 1, _MOST_JOBS))
+    jobs = jobs or (1 if device.type == "cpu" else min(os.cpu_count() or 1, _MAX_JOBS))
     timeout = _GPU_TIMEOUT_SECONDS if device.type == "cuda" else None
     idle: SimpleQueue[Worker] = SimpleQueue()
     for _ in range(min(jobs, len(checks))):

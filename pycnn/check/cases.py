@@ -5,6 +5,7 @@ from typing import Any
 
 from pycnn.dtypes import ALL, DType, bfloat16, bool_, float32, int64, uint8
 from pycnn.problems import (
+    ActivationGrad,
     Augment,
     AvgPool,
     AvgPoolGrad,
@@ -18,7 +19,6 @@ from pycnn.problems import (
     Draw,
     Dropout,
     Epilogue,
-    Gate,
     GatherBatch,
     LocalResponse,
     LocalResponseGrad,
@@ -97,8 +97,8 @@ def _fused(dtype: DType) -> Named:
     yield "block", Conv(odd, dtype, epilogue=Epilogue(True, pool=True, activation="relu"))
     yield "statistics", Conv(odd, dtype, epilogue=Epilogue(statistics=True))
     yield "dropout", Conv(dense, dtype, epilogue=Epilogue(True, activation="tanh", dropout=0.3))
-    yield "pooled", ConvDgrad(odd, dtype, pooled=True, gate=Gate("relu"))
-    yield "gated", ConvDgrad(dense, dtype, gate=Gate("relu", 2.0))
+    yield "pooled", ConvDgrad(odd, dtype, pooled=True, activation_grad=ActivationGrad("relu"))
+    yield "gated", ConvDgrad(dense, dtype, activation_grad=ActivationGrad("relu", 2.0))
     yield "pooled", ConvWgrad(odd, dtype, pooled=True, bias=True)
 
 
@@ -192,7 +192,7 @@ def _updates(dtype: DType) -> Named:
 
 def _untyped() -> Named:
     yield "next", Draw()
-    yield "shadowed", Update("adam", (64, 37), float32, shadow=bfloat16, shadowed=(1,))
+    yield "copied", Update("adam", (64, 37), float32, weight_copy=bfloat16, copied=(1,))
     yield "integers", Map.dense("muladd", 37, int64)
     yield "count", Reduce(2, 300, 1, int64, "sum")
     for other in ALL:

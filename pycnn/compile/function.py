@@ -20,7 +20,7 @@ from pycnn.core import Tensor
 from pycnn.core.context import context
 
 # How many recordings a function keeps, and how many in a row it makes before it warns.
-_MOST_PROGRAMS = 16
+_MAX_PROGRAMS = 16
 _PATIENCE = 8
 
 
@@ -63,7 +63,7 @@ class Compiled:
         # A function that changed Python's own state must run again next time, to do so again.
         if program.guard.holds() and not recording.escaped:
             self._programs.insert(0, (key, program))
-            del self._programs[_MOST_PROGRAMS:]
+            del self._programs[_MAX_PROGRAMS:]
         self.recordings += 1
         self._misses += 1
         if self._misses == _PATIENCE:

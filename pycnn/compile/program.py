@@ -31,10 +31,10 @@ class Program:
         self._replay = self.device.sequence(self.calls) if self.calls else lambda: None
         self.changed = {storage for storage, buffer in recording.outside.items() if buffer.writers}
         self._can_fault = any(FAULT in call.problem.operands for call in self.calls)
-        self._kept_shadows = [
-            (shadow, master)
-            for shadow, master in recording.shadows.items()
-            if shadow.version == master.version
+        self._kept_copies = [
+            (weight_copy, master)
+            for weight_copy, master in recording.weight_copies.items()
+            if weight_copy.version == master.version
         ]
         self._fresh = True
 
@@ -74,8 +74,8 @@ class Program:
         for leaf in recording.grads:
             leaf._grad = None  # so that only a gradient held elsewhere has to move out
         self.arena.reclaim()
-        for shadow, master in recording.shadows.items():
-            shadow.refresh(master)
+        for weight_copy, master in recording.weight_copies.items():
+            weight_copy.refresh(master)
         for prepare in recording.graph.preparations:
             prepare()
         for tensor, buffer in zip(inputs, recording.inputs, strict=True):
@@ -89,8 +89,8 @@ class Program:
         recording, device = self.recording, self.device
         for storage in self.changed:
             storage.version += 1
-        for shadow, master in self._kept_shadows:
-            shadow.version = master.version
+        for weight_copy, master in self._kept_copies:
+            weight_copy.version = master.version
 
         homes = dict(recording.escaped)
         for buffer, storage in homes.items():

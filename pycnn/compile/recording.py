@@ -13,7 +13,7 @@ from pycnn.compile.guard import Guard
 from pycnn.compile.trees import is_trained, mapped
 from pycnn.core import Tensor, tape
 from pycnn.core.context import NotRecordable, setting
-from pycnn.core.precision import Shadow
+from pycnn.core.precision import WeightCopy
 from pycnn.core.storage import Storage
 from pycnn.problems import Problem
 
@@ -64,7 +64,7 @@ class Recording:
         self.device: Device | None = None
         self.before: list[Callable[[], object]] = []
         self.after: list[Callable[[], object]] = []
-        self.shadows: dict[Shadow, Storage] = {}
+        self.weight_copies: dict[WeightCopy, Storage] = {}
         self.outside: dict[Storage, Buffer] = {}
         self.inputs: list[Buffer] = []  # the arguments, then the gradients of `found_grads`
         self.found_grads: list[Tensor] = []  # leaves whose earlier gradient is used

@@ -8,7 +8,7 @@ from pycnn.backends import Call, Plan
 from pycnn.compile.program import Program
 from pycnn.core.storage import copying
 from pycnn.dtypes import uint8
-from pycnn.problems import Conv, Gate, Problem
+from pycnn.problems import ActivationGrad, Conv, Problem
 
 _ROUNDS = 9
 
@@ -51,9 +51,9 @@ def title(problem: Problem) -> str:
     for name, value in options.items():
         if name in ("op", "rule", "activation") and value:
             words.append(value)
-        elif isinstance(value, Gate):
-            words.append(f"{value.activation} gate")
-        elif (value is True and name != "logits") or (name in ("dropout", "shadowed") and value):
+        elif isinstance(value, ActivationGrad):
+            words.append(f"{value.activation}_grad")
+        elif (value is True and name != "logits") or (name in ("dropout", "copied") and value):
             words.append(name)
     return f"{type(problem).__name__} {'+'.join(words)}".strip()
 

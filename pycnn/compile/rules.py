@@ -8,13 +8,13 @@ from typing import Any
 from pycnn.compile.folding import fold_batch_norm
 from pycnn.compile.graph import Buffer, Graph, Step
 from pycnn.problems import (
+    ActivationGrad,
     BatchNorm,
     BatchNormGrad,
     Conv,
     ConvDgrad,
     ConvWgrad,
     Dropout,
-    Gate,
     Map,
     MaxPool,
     MaxPoolGrad,
@@ -46,10 +46,10 @@ def _dense_op(step: Step | None) -> str:
     return problem.op if dense else ""
 
 
-def _halves(pool: PoolShape, shape: Shape) -> bool:
+def _is_two_by_two(pool: PoolShape, shape: Shape) -> bool:
     """Whether this is the pool that can be fused, on an (N, H, W, C) array of that shape."""
     n, h, w, c = shape
-    return min(h, w) > 1 and pool == PoolShape.halving(n, (h, w), c)
+    return min(h, w) > 1 and pool == PoolShape.two_by_two(n, (h, w), c)
 
 
 def skip_copy(graph: Graph, copy: Step) -> None:
@@ -69,43 +69,43 @@ def activate_after_pool(graph: Graph, pool: Step) -> None:
     if not _is(pool, MaxPool):
         return
     activated, pooled, mask = pool["x"], pool["y"], pool["mask"]
-    slopes = [step for step in activated.readers if step is not pool]
-    activate = graph.sole_maker(activated, pool, *slopes)
+    backwards = [step for step in activated.readers if step is not pool]
+    activate = graph.sole_maker(activated, pool, *backwards)
     if activate is None or (op := _dense_op(activate)) not in MONOTONE_ACTIVATIONS:
         return
-    if not all(_dense_op(slope) == f"{op}_grad" for slope in slopes):
+    if not all(_dense_op(backward) == f"{op}_grad" for backward in backwards):
         return
     # The mask breaks ties differently now, so only these gradients may depend on it.
-    spreads: list[Any] = [graph.sole_maker(slope["x0"], slope) for slope in slopes]
-    if set(spreads) != set(mask.readers) or not all(_is(step, MaxPoolGrad) for step in spreads):
+    unpools: list[Any] = [graph.sole_maker(backward["x0"], backward) for backward in backwards]
+    if set(unpools) != set(mask.readers) or not all(_is(step, MaxPoolGrad) for step in unpools):
         return
     if not graph.maker(pooled):
         return
     size, dtype, peak = prod(pool.problem.shape.y), pool.problem.dtype, Buffer(pooled.nbytes)
     graph.replace(activate, pool.problem, {"x": activate["x0"], "y": peak, "mask": mask})
     graph.replace(pool, Map.dense(op, size, dtype), {"x0": peak, "y": pooled})
-    for spread, slope in zip(spreads, slopes, strict=True):
-        gated, gate = Buffer(pooled.nbytes), Map.dense(f"{op}_grad", size, dtype)
-        graph.replace(spread, gate, {"x0": spread["dy"], "x1": pooled, "y": gated})
-        graph.replace(slope, spread.problem, {"dy": gated, "mask": mask, "dx": slope["y"]})
+    for unpool, backward in zip(unpools, backwards, strict=True):
+        dx, fused = Buffer(pooled.nbytes), Map.dense(f"{op}_grad", size, dtype)
+        graph.replace(unpool, fused, {"x0": unpool["dy"], "x1": pooled, "y": dx})
+        graph.replace(backward, unpool.problem, {"dy": dx, "mask": mask, "dx": backward["y"]})
 
 
-def gate_before_unflattening(graph: Graph, slope: Step) -> None:
+def activation_grad_before_unflattening(graph: Graph, backward: Step) -> None:
     """Takes an activation's gradient in Flatten's order, next to the dense layer's own."""
-    if _dense_op(slope) not in _GRADIENTS or not graph.maker(slope["x1"]):
+    if _dense_op(backward) not in _GRADIENTS or not graph.maker(backward["x1"]):
         return
-    back = graph.sole_maker(slope["x0"], slope)
+    back = graph.sole_maker(backward["x0"], backward)
     if back is None or not _is(back, Map) or back.problem.op != "copy":
         return
     (flat,), image = back.problem.args, back.problem.result
     if not isinstance(flat, View) or (flat.dtype, flat.size) != (image.dtype, image.size):
         return
     inverse = Map.strided("copy", back.problem.shape, [image], flat)
-    forth = _earlier_twin(graph, slope["x1"], back, inverse)
+    forth = _earlier_twin(graph, backward["x1"], back, inverse)
     if forth and _is(graph.maker(back["x0"]), ConvDgrad | Dropout):
-        gated = Buffer(slope["y"].nbytes)
-        graph.replace(back, slope.problem, {"x0": back["x0"], "x1": forth["y"], "y": gated})
-        graph.replace(slope, back.problem, {"x0": gated, "y": slope["y"]})
+        dx = Buffer(backward["y"].nbytes)
+        graph.replace(back, backward.problem, {"x0": back["x0"], "x1": forth["y"], "y": dx})
+        graph.replace(backward, back.problem, {"x0": dx, "y": backward["y"]})
 
 
 def _earlier_twin(graph: Graph, buffer: Buffer, before: Step, problem: Problem) -> Step | None:
@@ -114,42 +114,48 @@ def _earlier_twin(graph: Graph, buffer: Buffer, before: Step, problem: Problem) 
     return next((step for step in fitting if graph.maker(step["y"])), None)
 
 
-def gate_input_gradient(graph: Graph, slope: Step) -> None:
-    """An activation's gradient, and that of dropout after a ReLU, become ConvDgrad's Gate."""
-    if (activation := _GRADIENTS.get(_dense_op(slope))) is None:
+def fuse_activation_grad(graph: Graph, backward: Step) -> None:
+    """An activation's gradient, and that of dropout after a ReLU, ride in ConvDgrad."""
+    if (activation := _GRADIENTS.get(_dense_op(backward))) is None:
         return
-    source, gate, x = graph.sole_maker(slope["x0"], slope), Gate(activation), slope["x1"]
+    source, fused, x = (
+        graph.sole_maker(backward["x0"], backward),
+        ActivationGrad(activation),
+        backward["x1"],
+    )
     drop = source if activation == "relu" and _is(source, Dropout) else None
     if drop:
         forward = _earlier_twin(graph, x, drop, drop.problem)
         if forward is None or forward["key"] is not drop["key"] or not graph.maker(x):
             return
         source, x = graph.sole_maker(drop["x"], drop), forward["y"]
-        gate = Gate(activation, drop.problem.scale)
-    if source is None or not _is(source, ConvDgrad) or source.problem.gate:
+        fused = ActivationGrad(activation, drop.problem.scale)
+    if source is None or not _is(source, ConvDgrad) or source.problem.activation_grad:
         return
-    if graph.can_delay(source, slope, skipping=drop):
+    if graph.can_delay(source, backward, skipping=drop):
         for step in filter(None, (source, drop)):
             graph.remove(step)
-        buffers = source.buffers | {"x": x, "dx": slope["y"]}
-        graph.replace(slope, replace(source.problem, gate=gate), buffers)
+        buffers = source.buffers | {"x": x, "dx": backward["y"]}
+        graph.replace(backward, replace(source.problem, activation_grad=fused), buffers)
 
 
-def read_pooled_gradient(graph: Graph, spread: Step) -> None:
+def read_pooled_gradient(graph: Graph, unpool: Step) -> None:
     """Gradients read a max pool's own gradient and its mask, not three quarters of zeros."""
-    if not _is(spread, MaxPoolGrad):
+    if not _is(unpool, MaxPoolGrad):
         return
-    dx, readers = spread["dx"], list(spread["dx"].readers)
+    dx, readers = unpool["dx"], list(unpool["dx"].readers)
     for reader in readers:
         if not _is(reader, ConvDgrad | ConvWgrad | BatchNormGrad) or reader.problem.pooled:
             return
         only_as_dy = [name for name, buffer in reader.buffers.items() if buffer is dx] == ["dy"]
-        if not (only_as_dy and _halves(spread.problem.shape, reader.problem.operand("dy").shape)):
+        if not (
+            only_as_dy and _is_two_by_two(unpool.problem.shape, reader.problem.operand("dy").shape)
+        ):
             return
-    if graph.sole_maker(dx, *readers) and all(w.at < spread.at for w in spread["dy"].writers):
-        graph.remove(spread)
+    if graph.sole_maker(dx, *readers) and all(w.at < unpool.at for w in unpool["dy"].writers):
+        graph.remove(unpool)
         for reader in readers:
-            buffers = reader.buffers | {"dy": spread["dy"], "mask": spread["mask"]}
+            buffers = reader.buffers | {"dy": unpool["dy"], "mask": unpool["mask"]}
             graph.replace(reader, replace(reader.problem, pooled=True), buffers)
 
 
@@ -193,7 +199,7 @@ def extend_epilogue(graph: Graph, step: Step) -> None:
             return
         shape = first.problem.operand("y").shape
         if isinstance(problem, MaxPool):
-            if _halves(problem.shape, shape):
+            if _is_two_by_two(problem.shape, shape):
                 _absorb(graph, step, "x", "pool", True, mask=step["mask"])
         elif problem.channels == shape[3] and (fused := _with_stage(first, "statistics", True)):
             graph.remove(step)
@@ -204,8 +210,8 @@ def extend_epilogue(graph: Graph, step: Step) -> None:
 RULES: tuple[Callable[[Graph, Step], None], ...] = (
     skip_copy,
     activate_after_pool,
-    gate_before_unflattening,
-    gate_input_gradient,
+    activation_grad_before_unflattening,
+    fuse_activation_grad,
     read_pooled_gradient,
     extend_epilogue,
     fold_batch_norm,

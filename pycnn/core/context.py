@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
     from pycnn.backends import Device
-    from pycnn.core.precision import Shadow
+    from pycnn.core.precision import WeightCopy
     from pycnn.core.storage import Storage
     from pycnn.core.tensor import Tensor
     from pycnn.problems import Problem
@@ -26,7 +26,7 @@ class Recorder(Protocol):
     before: list[Callable[[], object]]
     after: list[Callable[[], object]]
     # The master copy of each 16-bit weight that must be current when a replay starts.
-    shadows: dict[Shadow, Storage]
+    weight_copies: dict[WeightCopy, Storage]
 
     def allocate(self, device: Device, nbytes: int) -> Storage:
         """A stand-in for memory."""

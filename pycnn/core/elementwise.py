@@ -102,16 +102,16 @@ def promoted(forms: tuple[_Form, ...]) -> DType:
     return np.result_type(*leading)
 
 
-def _power_slope(dy: Tensor, a: Tensor, b: Value) -> Tensor:
+def _power_grad(dy: Tensor, a: Tensor, b: Value) -> Tensor:
     return compute("where", b == 0, 0.0, dy * b * compute("pow", a, b - 1))
 
 
-def _exponent_slope(dy: Tensor, a: Value, y: Tensor) -> Tensor:
+def _exponent_grad(dy: Tensor, a: Value, y: Tensor) -> Tensor:
     log = a.log() if isinstance(a, Tensor) else math.log(a) if a > 0 else math.nan
     return compute("where", a == 0, 0.0, dy * y * log)
 
 
-def _winner_slope(dy: Tensor, low: Value, high: Value) -> Tensor:
+def _winner_grad(dy: Tensor, low: Value, high: Value) -> Tensor:
     """dy unless `high` is below `low`; a tie gives each side half."""
     share = compute("where", compute("eq", low, high), dy * 0.5, dy)
     return compute("where", compute("lt", high, low), 0.0, share)
@@ -138,9 +138,9 @@ _PARTIALS: dict[str, tuple[Callable[..., Tensor] | None, ...]] = {
     "sub": (lambda dy: dy, lambda dy: -dy),
     "mul": (lambda dy, b: dy * b, lambda dy, a: dy * a),
     "div": (lambda dy, b: dy / b, lambda dy, b, y: -dy * y / b),
-    "pow": (_power_slope, _exponent_slope),
-    "maximum": (lambda dy, a, b: _winner_slope(dy, b, a), lambda dy, a, b: _winner_slope(dy, a, b)),
-    "minimum": (lambda dy, a, b: _winner_slope(dy, a, b), lambda dy, a, b: _winner_slope(dy, b, a)),
+    "pow": (_power_grad, _exponent_grad),
+    "maximum": (lambda dy, a, b: _winner_grad(dy, b, a), lambda dy, a, b: _winner_grad(dy, a, b)),
+    "minimum": (lambda dy, a, b: _winner_grad(dy, a, b), lambda dy, a, b: _winner_grad(dy, b, a)),
     "bce": (lambda dy, a, b: compute("bce_grad", dy, a, b), lambda dy, a: -dy * a),
     "where": (
         None,

@@ -67,7 +67,7 @@ def arithmetic(op: str, x: Tensor, w: Tensor) -> tuple[DType, bool]:
     return x.dtype, False
 
 
-class Shadow:
+class WeightCopy:
     """The 16-bit copy of a float32 parameter, good for one version of it."""
 
     __slots__ = ("cast", "dtype", "storage", "version")
@@ -84,13 +84,13 @@ class Shadow:
             self.version = master.version
 
 
-def current_shadow(master: Storage) -> Shadow | None:
-    shadow = master.shadow
-    if shadow is None or shadow.version != master.version:
+def current_weight_copy(master: Storage) -> WeightCopy | None:
+    weight_copy = master.weight_copy
+    if weight_copy is None or weight_copy.version != master.version:
         return None
     if context.recorder is not None:
-        context.recorder.shadows[shadow] = master
-    return shadow
+        context.recorder.weight_copies[weight_copy] = master
+    return weight_copy
 
 
 def weights_as(w: Tensor, dtype: DType) -> Storage:
@@ -101,10 +101,10 @@ def weights_as(w: Tensor, dtype: DType) -> Storage:
     recorder = context.recorder
     if isinstance(w, Parameter) and not (recorder and recorder.has_written(master)):
         with eagerly():
-            if master.shadow is None or master.shadow.dtype != dtype:
-                master.shadow = Shadow(w, dtype)
-            master.shadow.refresh(master)
-    shadow = current_shadow(master)
-    if shadow is not None and shadow.dtype == dtype:
-        return shadow.storage
+            if master.weight_copy is None or master.weight_copy.dtype != dtype:
+                master.weight_copy = WeightCopy(w, dtype)
+            master.weight_copy.refresh(master)
+    weight_copy = current_weight_copy(master)
+    if weight_copy is not None and weight_copy.dtype == dtype:
+        return weight_copy.storage
     return run(copying(w.numel(), w.dtype, dtype), w.device, master)[0]

@@ -15,7 +15,7 @@ from pycnn.dtypes import Array, DType
 from pycnn.problems import Map, Problem, Shape, View
 
 if TYPE_CHECKING:
-    from pycnn.core.precision import Shadow
+    from pycnn.core.precision import WeightCopy
 
 # Problems are cached by the arguments that they were built from; this many of each kind.
 CACHED = 2048
@@ -23,13 +23,13 @@ _MEMORY = attrgetter("memory")
 
 
 class Storage:
-    __slots__ = ("__weakref__", "device", "is_shared", "memory", "origin", "shadow", "version")
+    __slots__ = ("__weakref__", "device", "is_shared", "memory", "origin", "version", "weight_copy")
 
     def __init__(self, device: Device, memory: Memory) -> None:
         self.device = device
         self.memory = memory
         self.version = 0  # counts the writes since the first
-        self.shadow: Shadow | None = None
+        self.weight_copy: WeightCopy | None = None
         self.origin: ref[Storage] | None = None  # of a copy where PyTorch would give a view
         self.is_shared = False  # other code can write it without the version changing
 

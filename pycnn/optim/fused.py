@@ -10,7 +10,7 @@ from pycnn.backends import Device
 from pycnn.core import Tensor
 from pycnn.core.context import NotRecordable, Recorder, context, eagerly, enable_grad
 from pycnn.core.creation import zeros
-from pycnn.core.precision import current_shadow
+from pycnn.core.precision import current_weight_copy
 from pycnn.core.storage import CACHED, Storage, run
 from pycnn.dtypes import DType, accumulator, float64, int64
 from pycnn.optim.optimizer import Closure, Group, Optimizer
@@ -75,23 +75,29 @@ class FusedOptimizer(Optimizer):
         rule = self._rule(self.param_groups[index])
         params = [param for param, _ in pairs]
         # The 16-bit copies that are in use are rewritten in the same pass.
-        shadows = {at: s for at, p in enumerate(params) if (s := current_shadow(p.storage))}
-        narrow = next((shadow.dtype for shadow in shadows.values()), None)
-        shadows = {at: shadow for at, shadow in shadows.items() if shadow.dtype == narrow}
+        weight_copies = {
+            at: s for at, p in enumerate(params) if (s := current_weight_copy(p.storage))
+        }
+        narrow = next((weight_copy.dtype for weight_copy in weight_copies.values()), None)
+        weight_copies = {
+            at: weight_copy
+            for at, weight_copy in weight_copies.items()
+            if weight_copy.dtype == narrow
+        }
 
         operands = [self._send(index, device), *([] if guard is None else [guard.storage])]
         operands += [grad.storage for _, grad in pairs]
         for param in params:
             operands += self._state_of(param, rule)
-        operands += [shadow.storage for shadow in shadows.values()]
+        operands += [weight_copy.storage for weight_copy in weight_copies.values()]
         sizes = tuple([param.numel() for param in params])
         run(
-            _update(rule, sizes, dtype, guard is not None, narrow, tuple(shadows)),
+            _update(rule, sizes, dtype, guard is not None, narrow, tuple(weight_copies)),
             device,
             *operands,
         )
-        for at, shadow in shadows.items():
-            shadow.version = params[at].storage.version
+        for at, weight_copy in weight_copies.items():
+            weight_copy.version = params[at].storage.version
         if (recorder := context.recorder) is not None:
             recorder.before.append(partial(self._send, index, device))
             recorder.require(lambda: self._rule(self.param_groups[index]) == rule)

@@ -13,7 +13,7 @@ from pycnn.optim.optimizer import Closure, Optimizer
 # The strong Wolfe conditions: the share of the predicted decrease that a step must achieve, and
 # the share of the first slope that may remain.
 _DECREASE, _CURVATURE = 1e-4, 0.9
-_MOST_TRIALS = 25
+_MAX_TRIALS = 25
 
 
 class _Point(NamedTuple):
@@ -141,7 +141,7 @@ class LBFGS(Optimizer):
 def _search(probe: Callable[[float], _Point], start: _Point, step: float) -> _Point:
     """A point that meets the strong Wolfe conditions, or else the lowest that was found."""
     best, beyond = start, None  # once `beyond` is known, such a point lies between the two
-    for _ in range(_MOST_TRIALS):
+    for _ in range(_MAX_TRIALS):
         trial = probe(step)
         if not trial.loss <= min(best.loss, start.loss + _DECREASE * step * start.slope):
             beyond = trial

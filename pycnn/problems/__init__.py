@@ -1,7 +1,15 @@
 """Problems: frozen descriptions of work, which the reference and every back end can carry out."""
 
 from pycnn.problems.base import Operand, Part, Problem, Shape
-from pycnn.problems.conv import Conv, ConvDgrad, ConvPass, ConvShape, ConvWgrad, Epilogue, Gate
+from pycnn.problems.conv import (
+    ActivationGrad,
+    Conv,
+    ConvDgrad,
+    ConvPass,
+    ConvShape,
+    ConvWgrad,
+    Epilogue,
+)
 from pycnn.problems.elementwise import Map, View
 from pycnn.problems.normalisation import (
     BatchNorm,
@@ -26,6 +34,7 @@ from pycnn.problems.sampling import Augment, Draw, Dropout, GatherBatch
 from pycnn.problems.window import Axis, Window
 
 __all__ = [
+    "ActivationGrad",
     "Augment",
     "AvgPool",
     "AvgPoolGrad",
@@ -41,7 +50,6 @@ __all__ = [
     "Draw",
     "Dropout",
     "Epilogue",
-    "Gate",
     "GatherBatch",
     "LocalResponse",
     "LocalResponseGrad",

@@ -83,20 +83,22 @@ class ConvShape(NamedTuple):
 
     @property
     def pool(self) -> PoolShape:
-        return PoolShape.halving(self.n, self.window.out, self.k)
+        return PoolShape.two_by_two(self.n, self.window.out, self.k)
 
 
 class Epilogue(NamedTuple):
     """What happens to a convolution's result before it is stored, in this order."""
 
     bias: bool = False
-    pool: bool = False  # the halving max pool, which compares values rounded to the storage type
+    pool: bool = (
+        False  # the 2x2 stride-2 max pool, which compares values rounded to the storage type
+    )
     activation: str | None = None
     dropout: float = 0.0
     statistics: bool = False  # also give the Moments of what is stored
 
 
-class Gate(NamedTuple):
+class ActivationGrad(NamedTuple):
     """Carries dx back through the activation that made x: `<activation>_grad(dx, x) * scale`.
 
     ReLU then dropout is one gate with dropout's scale, as x is positive just where both pass.
@@ -181,7 +183,9 @@ class Conv(ConvPass):
 
 @problem
 class ConvGradient(ConvPass):
-    pooled: bool = False  # dy is the gradient of the halving max pool that followed, with its mask
+    pooled: bool = (
+        False  # dy is the gradient of the 2x2 stride-2 max pool that followed, with its mask
+    )
 
     def _source(self) -> Iterator[Operand]:
         yield Operand("dy", self.shape.pool.y if self.pooled else self.shape.y, self.dtype)
@@ -198,33 +202,37 @@ class ConvGradient(ConvPass):
 class ConvDgrad(ConvGradient):
     """The gradient of x; also the forward pass of a transposed convolution."""
 
-    gate: Gate | None = None
+    activation_grad: ActivationGrad | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_fusable(self.gate.activation if self.gate else None)
+        require_fusable(self.activation_grad.activation if self.activation_grad else None)
 
     def declare(self) -> Iterator[Operand]:
         yield from self._source()
         yield Operand("w", self.shape.w, self.dtype)
-        if self.gate:
+        if self.activation_grad:
             yield Operand("x", self.shape.x, self.dtype)
         yield Operand("dx", self.shape.x, self.dtype, "write")
 
     def overwritable(self) -> tuple[str, ...]:
-        return ("x",) if self.gate else ()
+        return ("x",) if self.activation_grad else ()
 
     def parts(self) -> tuple[Part, ...]:
         """Peels off the pooled source first, and then the gate."""
-        if self.pooled or not self.gate:
+        if self.pooled or not self.activation_grad:
             return super().parts()
         size = prod(self.shape.x)
         view = View(self.dtype, size, (1,))
-        plain = Part(replace(self, gate=None), {"dx": "ungated"})
-        gate = Map.dense(f"{self.gate.activation}_grad", size, self.dtype)
-        scale = Map("mul", (size,), (view, self.gate.scale), view)
+        plain = Part(replace(self, activation_grad=None), {"dx": "ungated"})
+        gate = Map.dense(f"{self.activation_grad.activation}_grad", size, self.dtype)
+        scale = Map("mul", (size,), (view, self.activation_grad.scale), view)
         parts = plain, Part(gate, {"x0": "ungated", "x1": "x", "y": "dx"})
-        return parts if self.gate.scale == 1 else (*parts, Part(scale, {"x0": "dx", "y": "dx"}))
+        return (
+            parts
+            if self.activation_grad.scale == 1
+            else (*parts, Part(scale, {"x0": "dx", "y": "dx"}))
+        )
 
 
 @problem

@@ -29,7 +29,7 @@ class _OverChannels(Problem):
     @property
     def pool_shape(self) -> PoolShape:
         n, h, w, c = self.shape
-        return PoolShape.halving(n, (h, w), c)
+        return PoolShape.two_by_two(n, (h, w), c)
 
     def _per_channel(self, name: str) -> Operand:
         return Operand(name, (self.channels,), accumulator(self.dtype))
@@ -86,7 +86,9 @@ class BatchNorm(_OverChannels):
 class BatchNormGrad(_OverChannels):
     eps: float = 1e-5
     frozen: bool = False  # mean and var are constants rather than statistics of x
-    pooled: bool = False  # dy is the gradient of the halving max pool that followed, with its mask
+    pooled: bool = (
+        False  # dy is the gradient of the 2x2 stride-2 max pool that followed, with its mask
+    )
 
     def declare(self) -> Iterator[Operand]:
         yield Operand("dy", self.pool_shape.y if self.pooled else self.shape, self.dtype)

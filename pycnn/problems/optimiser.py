@@ -35,8 +35,10 @@ class Update(Problem):
     sizes: tuple[int, ...]
     dtype: DType
     guarded: bool = False  # nothing changes unless the scalar `guard` is finite
-    shadow: DType | None = None  # the type of a copy of each parameter in `shadowed`, kept current
-    shadowed: tuple[int, ...] = ()
+    weight_copy: DType | None = (
+        None  # the type of a copy of each parameter in `copied`, kept current
+    )
+    copied: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         require_float("optimiser", self.dtype)
@@ -52,6 +54,6 @@ class Update(Problem):
             yield Operand(f"steps{i}", (), int64, "update")
             for moment in MOMENTS[self.rule]:
                 yield Operand(f"{moment}{i}", (size,), accumulator(self.dtype), "update")
-        if self.shadow is not None:
-            for i in self.shadowed:
-                yield Operand(f"shadow{i}", (self.sizes[i],), self.shadow, "update")
+        if self.weight_copy is not None:
+            for i in self.copied:
+                yield Operand(f"weight_copy{i}", (self.sizes[i],), self.weight_copy, "update")

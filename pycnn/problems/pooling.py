@@ -31,7 +31,7 @@ class PoolShape(NamedTuple):
         return cls(n, c, window)
 
     @classmethod
-    def halving(cls, n: int, image: Pair, c: int) -> Self:
+    def two_by_two(cls, n: int, image: Pair, c: int) -> Self:
         """The pool that can be fused: 2x2, side by side; an odd last row or column is unread."""
         return cls(n, c, Window.checked("max_pool2d", image, (2, 2), (2, 2)))
 

@@ -67,7 +67,7 @@ class SoftmaxGrad(_Softmax):
 
 @problem
 class CrossEntropy(Problem):
-    """The loss and its `slope`, d loss / d x, in one pass.
+    """The loss and its gradient `dx`, d loss / d x, in one pass.
 
     A row whose label is `ignored` or out of range adds nothing; the latter is also a fault.
     """
@@ -98,4 +98,4 @@ class CrossEntropy(Problem):
             yield Operand("weights", (self.classes,), real)
         yield FAULT
         yield Operand("loss", (self.rows,) if self.reduction == "none" else (), real, "write")
-        yield Operand("slope", (self.rows, self.classes), real, "write")
+        yield Operand("dx", (self.rows, self.classes), real, "write")

@@ -39,4 +39,4 @@ def update(problem: Update, settings: Array, guard: Array | float = 0.0, **value
             problem.rule, Settings(*settings), **{name: values[f"{name}{i}"] for name in names}
         )
         results |= {f"{name}{i}": value for name, value in new.items()}
-    return results | {f"shadow{i}": results[f"param{i}"] for i in problem.shadowed}
+    return results | {f"weight_copy{i}": results[f"param{i}"] for i in problem.copied}

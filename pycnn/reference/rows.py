@@ -55,4 +55,4 @@ def cross_entropy(
         slope = slope + target.sum(1, keepdims=True) * np.exp(log_probability)
     divisor = np.sum(hit * weights) if problem.reduction == "mean" else 1.0
     loss = losses if problem.reduction == "none" else losses.sum() / divisor
-    return {"loss": loss, "slope": np.where(counted, slope / divisor, 0), "fault": fault}
+    return {"loss": loss, "dx": np.where(counted, slope / divisor, 0), "fault": fault}

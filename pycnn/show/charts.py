@@ -13,7 +13,7 @@ from pycnn.dtypes import Array
 
 History = Sequence[Mapping[str, float]]
 
-_MOST_NAMED, _MOST_COUNTED = 50, 20  # classes that still leave room for names, and for counts
+_MAX_NAMED, _MAX_COUNTED = 50, 20  # classes that still leave room for names, and for counts
 _LONGEST_NAME = 24
 
 
@@ -59,14 +59,14 @@ def confusion(matrix: Array, classes: Sequence[str]) -> Figure:
     figure.colorbar(image, format=PercentFormatter(1), label="share of the true class", shrink=0.8)
     correct = matrix.trace() / matrix.sum()
     axes.set(xlabel="predicted", ylabel="true", title=f"{correct:.2%} of {matrix.sum():,} right")
-    if count <= _MOST_NAMED:
+    if count <= _MAX_NAMED:
         names = list(map(_short, classes))
         slant: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
         axes.set_yticks(range(count), names, parse_math=False)
         axes.set_xticks(
             range(count), names, parse_math=False, **(slant if max(map(len, names)) > 2 else {})
         )
-    for true, predicted in np.argwhere(matrix) if count <= _MOST_COUNTED else ():
+    for true, predicted in np.argwhere(matrix) if count <= _MAX_COUNTED else ():
         colour = "white" if shares[true, predicted] > 0.35 else "black"
         axes.text(
             predicted, true, matrix[true, predicted], color=colour, ha="center", va="center", size=9

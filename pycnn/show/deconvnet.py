@@ -11,7 +11,7 @@ import numpy as np
 import pycnn
 from pycnn import Tensor, nn
 from pycnn.dtypes import Array
-from pycnn.show.trunk import ACTIVATIONS, Trunk
+from pycnn.show.backbone import ACTIVATIONS, Backbone
 
 
 class Deconvnet:
@@ -24,8 +24,8 @@ class Deconvnet:
     def __init__(self, model: nn.Module, guided: bool | None = None) -> None:
         pools = sum(isinstance(each, nn.MaxPool2d) for each in model.modules())
         self.guided = pools < 2 if guided is None else guided
-        self._trunk = Trunk(model)
-        for parent in list(self._trunk.model.modules()):
+        self._backbone = Backbone(model)
+        for parent in list(self._backbone.model.modules()):
             for name, layer in list(parent.named_children()):
                 if isinstance(layer, (*ACTIVATIONS, nn.LocalResponseNorm)):
                     setattr(parent, name, _Reversible(layer, self.guided))
@@ -33,7 +33,7 @@ class Deconvnet:
     def project(self, x: Tensor, layer: str, at: tuple[int, int, int]) -> Array:
         """The activation at (map, row, column) of a layer, as pixels (C, H, W)."""
         x = x.detach().requires_grad_()
-        output = self._trunk.taps(x, layer)[-1].output
+        output = self._backbone.taps(x, layer)[-1].output
         alone = np.zeros(output.shape, output.dtype)
         alone[0, *at] = output.numpy()[0, *at]
         (projection,) = pycnn.autograd.grad(output, x, pycnn.tensor(alone, device=x.device))

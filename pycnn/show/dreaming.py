@@ -8,7 +8,7 @@ from PIL import Image
 import pycnn
 from pycnn import nn
 from pycnn.dtypes import Array, float32
-from pycnn.show.trunk import Trunk
+from pycnn.show.backbone import Backbone
 
 _OCTAVES, _OCTAVE_SCALE = 4, 1.4
 _STEP = 0.012  # the deviation of a step, as a share of a pixel's range
@@ -29,7 +29,7 @@ def dream(
 
     The model takes (pixels - mean) / std. By default the layer is its last stage but one.
     """
-    trunk, rng = Trunk(model), np.random.default_rng(seed)
+    backbone, rng = Backbone(model), np.random.default_rng(seed)
     device = next(iter(model.parameters())).device
     centre, scale = (np.array(each, float32)[:, None, None] for each in (mean, std))
 
@@ -40,13 +40,13 @@ def dream(
         """Of the layer's energy. A random shift keeps the net's strides from leaving a grid."""
         shift = rng.integers(-_JITTER, _JITTER + 1, 2)
         x = as_input(np.roll(image, shift, (1, 2)))
-        output = trunk.taps(x, layer)[-1].output
+        output = backbone.taps(x, layer)[-1].output
         (gradient,) = pycnn.autograd.grad(output, x, output.detach())
         return np.roll(gradient.numpy()[0], -shift, (1, 2))
 
     pixels = pixels.astype(float32)
     if layer is None:
-        stages = trunk.chosen(as_input(pixels), None)
+        stages = backbone.chosen(as_input(pixels), None)
         layer = stages[-2 if len(stages) > 3 else -1].name
     detail = np.zeros_like(pixels)
     for octave in reversed(range(_OCTAVES)):

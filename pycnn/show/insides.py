@@ -8,12 +8,12 @@ from matplotlib.figure import Figure
 
 from pycnn import Tensor, nn
 from pycnn.dtypes import Array
+from pycnn.show.backbone import Backbone, Tap
 from pycnn.show.deconvnet import Deconvnet
 from pycnn.show.grids import Section, Tile, around_grey, grid, stretched
-from pycnn.show.trunk import Tap, Trunk
 
 _COLUMNS = 8
-_MOST_MAPS = 64
+_MAX_MAPS = 64
 # A projection is cropped to where it exceeds this share of its peak.
 _VISIBLE = 0.05
 # The percentile at which it saturates, or a few sharp peaks would leave the rest grey.
@@ -35,11 +35,9 @@ def filters(model: nn.Module) -> Figure:
 def features(model: nn.Module, x: Tensor, layer: str | None = None) -> Figure:
     """The liveliest feature maps for one input (1, C, H, W): of one layer, or of each stage."""
     sections = [_input_section(x)]
-    for tap in Trunk(model).chosen(x, layer):
+    for tap in Backbone(model).chosen(x, layer):
         maps = tap.output.numpy()[0]
-        liveliest = np.argsort(-maps.std((1, 2)), kind="stable")[
-            : _MOST_MAPS if layer else _COLUMNS
-        ]
+        liveliest = np.argsort(-maps.std((1, 2)), kind="stable")[: _MAX_MAPS if layer else _COLUMNS]
         tiles = [Tile(stretched(maps[[each]]), f"map {each}", "viridis") for each in liveliest]
         shown = f", the liveliest {len(tiles)}" if len(tiles) < len(maps) else ""
         sections.append(Section(tap.title + shown, tiles))
@@ -54,7 +52,7 @@ def deconv(
     sections = [
         _input_section(x, f"input, for {'guided' if net.guided else 'deconvnet'} projections")
     ]
-    for tap in Trunk(model).chosen(x, layer):
+    for tap in Backbone(model).chosen(x, layer):
         tiles = []
         for at in _strongest(tap, (4 if layer else 1) * _COLUMNS // 2):
             projection = net.project(x, tap.name, at)

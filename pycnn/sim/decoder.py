@@ -26,7 +26,9 @@ if TYPE_CHECKING:
     from pycnn.sim.memory import Access
 
 Run = Callable[["Machine"], None]
-Gate = Callable[["Machine", Lanes], Lanes]  # of the lanes that have arrived, those that may go on
+ActivationGrad = Callable[
+    ["Machine", Lanes], Lanes
+]  # of the lanes that have arrived, those that may go on
 Builder = Callable[["Decoder"], Run]
 
 EXIT = -1
@@ -61,7 +63,7 @@ class Step:
     guard_negated: bool = False
     jumps: list[int] = field(default_factory=list)  # places in the flat body, or EXIT
     selector: int | None = None  # the slot that chooses among several jumps
-    gate: Gate | None = None
+    gate: ActivationGrad | None = None
     gate_key: object = None  # lanes that passed one gate would pass the next with an equal key
     has_effects: bool = False  # on anything but registers
     payload: Collection[int] = ()  # reads that may be undefined without harm

@@ -18,8 +18,8 @@ from pycnn.problems.window import Pair
 from pycnn.train.folder import RunFolder
 from pycnn.train.settings import Settings, changed_recipe
 
-MOST_CLASSES = 10_000
-_FEWEST_STEPS = 200  # on little data, a recipe's epochs would end before the model had learnt
+MAX_CLASSES = 10_000
+_MIN_STEPS = 200  # on little data, a recipe's epochs would end before the model had learnt
 _HELD_OUT = Fold(0, 10)
 _SMALL = 128  # the largest side at which a small model is built for the data's own size
 
@@ -28,9 +28,9 @@ def choose_settings(
     module: nn.Module | None, dataset: Dataset, weights: Weights | None, given: dict[str, Any]
 ) -> Settings:
     """`given` has the options that the user named; `module` is a model of their own."""
-    if not 2 <= len(dataset.classes) <= MOST_CLASSES:
+    if not 2 <= len(dataset.classes) <= MAX_CLASSES:
         raise ValueError(
-            f"{dataset.name} must have from 2 to {MOST_CLASSES} classes, not "
+            f"{dataset.name} must have from 2 to {MAX_CLASSES} classes, not "
             f"{len(dataset.classes)}: {', '.join(dataset.classes[:5])}"
         )
     fold = given.get("fold", None if dataset.test else _HELD_OUT)
@@ -62,7 +62,7 @@ def _for_named_model(
     recipe = changed_recipe(base, given)
     if recipe.epochs and "epochs" not in given and (weights is None or given.get("freeze")):
         steps_per_epoch = ceil(len(dataset.train) / recipe.batch_size)
-        recipe = replace(recipe, epochs=max(recipe.epochs, ceil(_FEWEST_STEPS / steps_per_epoch)))
+        recipe = replace(recipe, epochs=max(recipe.epochs, ceil(_MIN_STEPS / steps_per_epoch)))
 
     size, channels, known = _default_size(chosen, images), images.channels, {}
     if parent:

@@ -11,7 +11,7 @@ from pycnn.backends import Device
 from pycnn.core.precision import resolve_precision
 from pycnn.core.random import manual_seed
 from pycnn.data import Dataset, Fold, Split
-from pycnn.data.feed import MEMORY_LIMIT
+from pycnn.data.loader import MEMORY_LIMIT
 from pycnn.data.sources import Source, as_dataset
 from pycnn.models.weights import Weights
 from pycnn.saving import save
@@ -52,11 +52,11 @@ def fit(
         module = model if isinstance(model, nn.Module) else None
         target = ranks.device(device_of(module) if module is not None and not device else device)
         folder = None if out is None else RunFolder(Path(out))
-        saved, results = ranks.from_first(lambda: _earlier_run(folder, resume, checkpoint_every))
+        saved, results = ranks.on_rank_zero(lambda: _earlier_run(folder, resume, checkpoint_every))
         if resume and not saved:
             monitor.say(f"There is no run to resume in {out}, so one starts there.")
         asked = given.pop("precision", "auto")
-        precision = ranks.from_first(lambda: _precision(asked, saved, target))
+        precision = ranks.on_rank_zero(lambda: _precision(asked, saved, target))
         settings, parts, weights = _prepare(module, data, given, saved, monitor)
         settings = replace(settings, precision=precision)
         if folder and results:
@@ -64,11 +64,11 @@ def fit(
             return Run.load(folder.path, target, module)
 
         net = _start_model(module, settings, weights).to(target)
-        ranks.agree([] if module is None else net.state_dict().values())
+        ranks.broadcast([] if module is None else net.state_dict().values())
         monitor.say(_describe(settings, parts, target, ranks))
         trainer = Trainer(net, parts, settings, ranks, monitor, memory_limit)
         if folder is None and runs is not None:
-            folder = ranks.from_first(lambda: RunFolder.numbered(Path(runs)))
+            folder = ranks.on_rank_zero(lambda: RunFolder.numbered(Path(runs)))
         writing = folder if ranks.rank == 0 else None
         if writing:
             claim.enter_context(writing.claimed(settings, resuming=saved is not None))
@@ -82,7 +82,7 @@ def fit(
             if checkpoint_every is None:
                 writing.checkpoint.unlink(missing_ok=True)
         return Run(
-            net, settings, ranks.from_first(lambda: results), folder.path if folder else None
+            net, settings, ranks.on_rank_zero(lambda: results), folder.path if folder else None
         )
 
 
@@ -108,7 +108,7 @@ def cross_validate(
         say = Monitor(options.get("progress", True) and ranks.rank == 0).say
         dataset = as_dataset(data, options.get("row_shape"), say)
         if out is None and runs is not None:
-            out = ranks.from_first(lambda: RunFolder.numbered(Path(runs)).path)
+            out = ranks.on_rank_zero(lambda: RunFolder.numbered(Path(runs)).path)
     dataset = replace(dataset, notes=())
     return [
         fit(model, dataset, out=out and Path(out, f"fold-{n + 1}"), fold=Fold(n, folds), **options)

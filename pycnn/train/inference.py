@@ -12,7 +12,7 @@ from pycnn.compile import compile
 from pycnn.core.context import no_grad
 from pycnn.core.tensor import Tensor
 from pycnn.data import Split
-from pycnn.data.feed import CHUNK_BYTES, Feed
+from pycnn.data.loader import CHUNK_BYTES, BatchLoader
 from pycnn.data.preprocessing import Preprocessing
 from pycnn.dtypes import Array
 from pycnn.problems import Augment
@@ -41,18 +41,20 @@ class Outputs:
         self._batches = np.split(np.arange(len(split)), range(batch, len(split), batch))
         # A model of whole images gets them shifted, as magnifying them would change their scale.
         border = -(-min(preprocessing.stored) // 32) if ten_crop and preprocessing.crop == 1 else 0
-        self._feed = feed = Feed(split, preprocessing, device, batch, memory_limit, border)
+        self._loader = loader = BatchLoader(
+            split, preprocessing, device, batch, memory_limit, border
+        )
 
         def forward(crop: Augment, indices: Tensor) -> Tensor:
             with no_grad():
-                return model(feed.gather(indices, crop)[0])
+                return model(loader.gather(indices, crop)[0])
 
         self._forwards = [compile(partial(forward, crop)) for crop in preprocessing.crops(ten_crop)]
 
     def compute(self, advance: Callable[[int], None] = lambda images: None) -> Array:
         """An array of (crop, image, output)."""
         batches = []
-        for indices in self._feed.load(self._batches):
+        for indices in self._loader.load(self._batches):
             batches.append([forward(indices).numpy() for forward in self._forwards])
             advance(len(indices))
         return np.concatenate(batches, axis=1)

@@ -35,17 +35,17 @@ class Ranks:
     def device(self, name: str | Device | None) -> Device:
         return get_device(name)
 
-    def from_first(self, work: Callable[[], T]) -> T:
+    def on_rank_zero(self, work: Callable[[], T]) -> T:
         """Only the first rank does the work, and all get its result."""
         return work()
 
     def gather(self, value: T) -> list[T]:
         return [value]
 
-    def agree(self, tensors: Iterable[Tensor]) -> None:
+    def broadcast(self, tensors: Iterable[Tensor]) -> None:
         """Gives every rank the first one's values."""
 
-    def add_up(self, values: Tensor) -> None:
+    def all_reduce(self, values: Tensor) -> None:
         """Replaces each rank's values by the sum over all ranks."""
 
     @contextmanager
@@ -88,20 +88,20 @@ class MpiRanks(Ranks):
                 self._nccl_sum = nccl_sum(self, gpu)
         return device
 
-    def from_first(self, work: Callable[[], T]) -> T:
+    def on_rank_zero(self, work: Callable[[], T]) -> T:
         return self._world.bcast(work() if self.rank == 0 else None)
 
     def gather(self, value: T) -> list[T]:
         return self._world.allgather(value)
 
     @no_grad()
-    def agree(self, tensors: Iterable[Tensor]) -> None:
+    def broadcast(self, tensors: Iterable[Tensor]) -> None:
         for each in tensors:
             data = each.device.fetch(each.memory)
             self._world.Bcast(data)
             each.storage.write(data)
 
-    def add_up(self, values: Tensor) -> None:
+    def all_reduce(self, values: Tensor) -> None:
         if self._nccl_sum is not None:
             return self._nccl_sum(values.memory)
         on_host = values.device.type == "cpu"
@@ -143,16 +143,16 @@ def nccl_sum(ranks: Ranks, gpu: Any) -> Callable[[Any], None]:
 
     if not nccl.available:
         raise ImportError("Several GPUs need NCCL: pip install nvidia-nccl-cu13 (or -cu12).")
-    name = ranks.from_first(nccl.get_unique_id)
+    name = ranks.on_rank_zero(nccl.get_unique_id)
     with gpu.stream():
         communicator = nccl.NcclCommunicator(ranks.size, name, ranks.rank)
 
-    def add_up(memory: Any) -> None:
+    def all_reduce(memory: Any) -> None:
         in_place = memory.address, memory.address, memory.nbytes // 4
         with gpu.stream() as stream:
             communicator.allReduce(*in_place, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, stream.ptr)
 
-    return add_up
+    return all_reduce
 
 
 def _share_cores(ranks: int) -> None:

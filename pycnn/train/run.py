@@ -11,7 +11,7 @@ from pycnn import nn
 from pycnn.backends import Device, get_device
 from pycnn.core.tensor import Tensor
 from pycnn.data import Split
-from pycnn.data.feed import Feed
+from pycnn.data.loader import BatchLoader
 from pycnn.data.preprocessing import Preprocessing
 from pycnn.data.sources import read_inputs
 from pycnn.dtypes import Array
@@ -86,9 +86,9 @@ class Run:
 
     def inputs(self, split: Split) -> Tensor:
         """The model's input for all of a split, as one batch."""
-        feed = Feed(split, self.preprocessing, self.device, len(split))
-        [indices] = feed.load([np.arange(len(split))])
-        return feed.gather(indices, self.preprocessing.crops()[0])[0]
+        loader = BatchLoader(split, self.preprocessing, self.device, len(split))
+        [indices] = loader.load([np.arange(len(split))])
+        return loader.gather(indices, self.preprocessing.crops()[0])[0]
 
 
 def build_model(settings: Settings) -> Any:

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from pycnn.core.precision import PRECISIONS
 from pycnn.data import Fold
-from pycnn.data.feed import is_random
+from pycnn.data.loader import is_random
 from pycnn.data.preprocessing import Preprocessing
 from pycnn.models import Recipe
 from pycnn.models.catalogue import as_pair

@@ -9,7 +9,7 @@ from pycnn.core.creation import zeros
 from pycnn.core.precision import PRECISIONS, precision
 from pycnn.core.shaping import cat
 from pycnn.core.tensor import Tensor
-from pycnn.data.feed import Feed
+from pycnn.data.loader import BatchLoader
 from pycnn.dtypes import float32, int64
 from pycnn.nn.functional import cross_entropy
 from pycnn.problems import Augment
@@ -25,18 +25,23 @@ class Tally(NamedTuple):
     finite_steps: Any  # those before the first NaN or infinite loss
 
 
-class Step:
+class TrainingStep:
     def __init__(
-        self, net: nn.Module, feed: Feed, augment: Augment, settings: Settings, ranks: Ranks
+        self,
+        net: nn.Module,
+        loader: BatchLoader,
+        augment: Augment,
+        settings: Settings,
+        ranks: Ranks,
     ) -> None:
-        self._net, self._feed, self._augment, self._ranks = net, feed, augment, ranks
+        self._net, self._loader, self._augment, self._ranks = net, loader, augment, ranks
         self._precision, self._smoothing = settings.precision, settings.recipe.label_smoothing
         self._dtype = PRECISIONS[settings.precision]
         self._parameters = [each for each in net.parameters() if each.requires_grad]
         self._optimiser = settings.recipe.create_optimiser(optim, self._parameters)
         self._scaler = optim.GradScaler(enabled=settings.precision == "float16")
         self._tally = Tally(
-            *(zeros((), dtype=t, device=feed.device) for t in (float32, int64, int64))
+            *(zeros((), dtype=t, device=loader.device) for t in (float32, int64, int64))
         )
         self._with_gradients: list[Tensor] = []
         self._whole = compile(lambda indices: self._update(*self._differentiate(indices)))
@@ -48,7 +53,7 @@ class Step:
             self._whole(indices)
         else:
             message = self._before_exchange(indices)
-            self._ranks.add_up(message)
+            self._ranks.all_reduce(message)
             self._after_exchange(message)
 
     def read_tally(self) -> Tally:
@@ -72,7 +77,7 @@ class Step:
 
     def _differentiate(self, indices: Tensor) -> tuple[Tensor, Tensor]:
         """This rank's part of the mean loss's gradient; gives its summed loss and its hits."""
-        x, y = self._feed.gather(indices, self._augment, self._dtype)
+        x, y = self._loader.gather(indices, self._augment, self._dtype)
         if self._ranks.size > 1:  # all gather the whole batch, so crops are those of one process
             x, y = (each[self._ranks.share(len(indices))] for each in (x, y))
         self._optimiser.zero_grad()

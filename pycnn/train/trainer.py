@@ -14,7 +14,7 @@ import numpy as np
 from pycnn import nn
 from pycnn.core.random import get_rng_state, set_rng_state
 from pycnn.data import Split
-from pycnn.data.feed import CHUNK_BYTES, Feed
+from pycnn.data.loader import CHUNK_BYTES, BatchLoader
 from pycnn.data.preprocessing import Preprocessing
 from pycnn.dtypes import Array
 from pycnn.problems import Augment
@@ -27,10 +27,10 @@ from pycnn.train.order import Order
 from pycnn.train.ranks import Ranks
 from pycnn.train.run import device_of
 from pycnn.train.settings import Settings
-from pycnn.train.step import Step, Tally
+from pycnn.train.step import Tally, TrainingStep
 
 _CHECKPOINT_SECONDS = 30
-_MOST_TESTS = 30  # a run of very many epochs is not tested after each
+_MAX_TESTS = 30  # a run of very many epochs is not tested after each
 
 
 @dataclass
@@ -66,10 +66,10 @@ class Trainer:
         self._order = _order(net, len(train), settings, ranks)
         largest = self._order.largest_batch
         with monitor.bar("Reading images", 2):
-            self._feed = Feed(train, preprocessing, self._device, largest, memory_limit)
+            self._loader = BatchLoader(train, preprocessing, self._device, largest, memory_limit)
             monitor.advance()
             self._test_outputs = self._outputs(net, self._test, preprocessing, memory_limit)
-        self._step = Step(net, self._feed, augment, settings, ranks)
+        self._step = TrainingStep(net, self._loader, augment, settings, ranks)
         self._progress = Progress()
         self._checkpoint: Path | None = None
         self._started = 0.0
@@ -92,7 +92,7 @@ class Trainer:
         order, progress, recipe = self._order, self._progress, self._settings.recipe
         self._checkpoint, total = checkpoint, order.steps
         record_every = max(1, min(100, total // 100))
-        test_every = order.steps_per_epoch * -(-total // (order.steps_per_epoch * _MOST_TESTS))
+        test_every = order.steps_per_epoch * -(-total // (order.steps_per_epoch * _MAX_TESTS))
         self._learning.train()
         self._started = saved_at = time.perf_counter()
         # Among several ranks Ctrl-C cannot wait: the step would need those that it has ended.
@@ -100,7 +100,7 @@ class Trainer:
             deferred_interrupt(checkpoint is not None and self._ranks.size == 1) as interrupted,
             self._monitor.bar("Training", total, progress.step),
         ):
-            for indices in self._feed.load(order.batches(progress.step)):
+            for indices in self._loader.load(order.batches(progress.step)):
                 self._step.take(indices, recipe.rate(progress.step, total))
                 progress.step += 1
                 progress.tallied_images += len(indices)
@@ -153,7 +153,7 @@ class Trainer:
     def _record_with_test(self) -> Evaluation:
         entry = self._record()
         with self._clock_stopped():
-            self._ranks.agree(self._model.buffers())
+            self._ranks.broadcast(self._model.buffers())
             self._learning.eval()
             logits = self._test_outputs()
             self._learning.train()

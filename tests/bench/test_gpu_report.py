@@ -21,7 +21,7 @@ from pycnn.cli import app
 from pycnn.cli.bench import split
 from pycnn.cli.report import MINUTES
 
-AT_LEAST_TWO = Goal("x", lambda result: result["x"], 2)
+AT_MIN_TWO = Goal("x", lambda result: result["x"], 2)
 
 
 def python(code, **options):
@@ -43,7 +43,7 @@ def report(monkeypatch, out, stages, *options):
 @pytest.mark.parametrize(("x", "met"), [(2, True), (1.9, False)])
 def test_a_result_is_found_among_other_output_and_judged(tmp_path, x, met):
     code = f"""print('a warning'); print('{{"x": {x}}}'); print('ERROR SUMMARY: 0 errors')"""
-    outcome = run(python(code, goals=(AT_LEAST_TWO,)), tmp_path)
+    outcome = run(python(code, goals=(AT_MIN_TWO,)), tmp_path)
     assert outcome["status"] == "passed"
     assert outcome["output"] == "a warning\nERROR SUMMARY: 0 errors"
     assert outcome["goals"] == [{"goal": "x: at least 2", "measured": x, "met": met}]
@@ -51,7 +51,7 @@ def test_a_result_is_found_among_other_output_and_judged(tmp_path, x, met):
 
 def test_a_crash_keeps_what_was_saved_but_meets_no_goal(tmp_path):
     code = """open('part.json', 'w').write('{"x": 3}'); raise SystemExit('illegal address')"""
-    outcome = run(python(code, goals=(AT_LEAST_TWO,), saves=tmp_path / "part.json"), tmp_path)
+    outcome = run(python(code, goals=(AT_MIN_TWO,), saves=tmp_path / "part.json"), tmp_path)
     assert (outcome["status"], outcome["result"]) == ("failed", {"x": 3})
     assert outcome["goals"][0]["met"] is None
     assert "illegal address" in outcome["output"]

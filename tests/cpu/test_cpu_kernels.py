@@ -57,7 +57,12 @@ def random_passes(rng, dtype):
     epilogue = p.Epilogue(bias, pool, "relu" if activate else None, 0.25 * dropout, statistics)
     return (
         p.Conv(shape, dtype, epilogue=epilogue),
-        p.ConvDgrad(shape, dtype, pooled=pool, gate=p.Gate("relu", 2.0) if activate else None),
+        p.ConvDgrad(
+            shape,
+            dtype,
+            pooled=pool,
+            activation_grad=p.ActivationGrad("relu", 2.0) if activate else None,
+        ),
         p.ConvWgrad(shape, dtype, pooled=pool, bias=bias),
     )
 
@@ -79,7 +84,7 @@ def test_sparse_gradients_even_where_they_would_not_be_chosen(seed, eager_thread
     device = CpuDevice(sets[seed % len(sets)], threads=1 + seed % 4)
     while not sparse.applies(shape := random_shape(rng)):
         pass
-    dgrad = p.ConvDgrad(shape, float32, pooled=True, gate=p.Gate("relu"))
+    dgrad = p.ConvDgrad(shape, float32, pooled=True, activation_grad=p.ActivationGrad("relu"))
     wgrad = p.ConvWgrad(shape, float32, pooled=True)
     for problem, planner in [(dgrad, sparse.plan), (wgrad, sparse.plan_wgrad)]:
         values = sample(problem, rng)

@@ -49,7 +49,7 @@ def problems(n, dtype):
         "batch_norm": BatchNorm(image, dtype, residual=True, pool=True, activation="relu"),
         "batch_norm_grad": BatchNormGrad(image, dtype),
         "dropout": Dropout(size, dtype, 0.5),
-        "adam": Update("adam", (size,), float32, shadow=bfloat16, shadowed=(0,)),
+        "adam": Update("adam", (size,), float32, weight_copy=bfloat16, copied=(0,)),
     }
 
 

@@ -45,7 +45,7 @@ def offer(machine, monkeypatch, tmp_path):
         lambda kind, key: tmp_path / key if kind == "tuning" else path_of(kind, key),
     )
     monkeypatch.setattr(trial, "PERIOD", 31)
-    monkeypatch.setattr(trial, "MOST_REPEATS", 2)
+    monkeypatch.setattr(trial, "MAX_REPEATS", 2)
 
     def open_with(*names):
         offered = [replace(variations[name], name=name) for name in names]

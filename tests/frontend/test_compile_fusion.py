@@ -118,12 +118,12 @@ def test_plan_of_a_classic_net():
         "Conv bias",
         "CrossEntropy",
         "ConvWgrad bias",
-        "ConvDgrad relu gate",
+        "ConvDgrad relu_grad",
         "ConvWgrad bias",
-        "ConvDgrad relu gate",
+        "ConvDgrad relu_grad",
         "Map copy",
         "ConvWgrad pooled+bias",
-        "ConvDgrad pooled+relu gate",
+        "ConvDgrad pooled+relu_grad",
         "ConvWgrad pooled+bias",
         "Update adam",
     ]
@@ -252,7 +252,7 @@ def test_deep_mnist_is_at_most_twenty_launches(monkeypatch):
     monkeypatch.setattr(device, "sequence", lambda calls: lambda: None)
     monkeypatch.setattr(device, "run", lambda problem, *buffers: None)
     step, _ = stepped(models.create("deep-mnist"), (50, 1, 28, 28), device, "bfloat16")
-    assert "Update adam+shadowed" in titles(step)
+    assert "Update adam+copied" in titles(step)
     assert step.plan().launches <= 20
 
 

@@ -24,7 +24,7 @@ with simulate() as machine, patch("socket.gethostname", lambda: host), ranks.fai
     with cupy.cuda.Device(gpu.ordinal):
         stream = cupy.cuda.Stream(non_blocking=True).use()
     values = values * (ranks.rank + 1)
-    ranks.add_up(values)
+    ranks.all_reduce(values)
     assert machine.streams[-1] == stream.ptr
     found = ranks.gather({"device": gpu.name, "sum": values.tolist(), "nccl": nccl.sums})
     if ranks.rank == 0:

@@ -12,12 +12,12 @@ from sample_data import bars, same_weights, write_folders
 import pycnn
 from pycnn import nn
 from pycnn.data import Dataset
-from pycnn.data.feed import Feed
+from pycnn.data.loader import BatchLoader
 from pycnn.data.preprocessing import Preprocessing
 from pycnn.models import ARCHITECTURES, Recipe
 from pycnn.train import Run, cross_validate, fit, summarise_folds, trainer
 from pycnn.train.order import Order
-from pycnn.train.step import Step
+from pycnn.train.step import TrainingStep
 
 torch = optional("torch")
 
@@ -85,21 +85,21 @@ def test_a_stream_holds_one_chunk_and_reads_one_ahead(monkeypatch):
         split.images, "read", lambda rows, form: sizes.append(len(rows)) or read(rows, form)
     )
     plain = Preprocessing.plain(split.images, (12, 12), 1)
-    feed = Feed(split, plain, pycnn.device("cpu"), largest_batch=5, memory_limit=144 * 10)
-    batches = feed.load(np.split(np.arange(50), 10))
-    x, _ = feed.gather(next(batches), plain.crops()[0])
+    loader = BatchLoader(split, plain, pycnn.device("cpu"), largest_batch=5, memory_limit=144 * 10)
+    batches = loader.load(np.split(np.arange(50), 10))
+    x, _ = loader.gather(next(batches), plain.crops()[0])
     batches.close()
     np.testing.assert_allclose(x.numpy()[:, 0], DATA[0][:5] / 255, rtol=1e-6)
     assert sizes == [10, 10]
 
 
 def test_held_images_reach_the_device_a_block_at_a_time(device, monkeypatch):
-    monkeypatch.setattr("pycnn.data.feed.CHUNK_BYTES", 1)
+    monkeypatch.setattr("pycnn.data.loader.CHUNK_BYTES", 1)
     images, labels = bars(600, side=7)
     split = Dataset.from_arrays(images, labels).train
     plain, chosen = Preprocessing.plain(split.images, (7, 7), 1), np.array([0, 255, 256, 599])
-    feed = Feed(split, plain, device, largest_batch=4)
-    x, y = feed.gather(next(feed.load([chosen])), plain.crops()[0])
+    loader = BatchLoader(split, plain, device, largest_batch=4)
+    x, y = loader.gather(next(loader.load([chosen])), plain.crops()[0])
     np.testing.assert_allclose(x.numpy()[:, 0], images[chosen] / 255, rtol=1e-6)
     np.testing.assert_array_equal(y.numpy(), split.labels[chosen])
 
@@ -115,14 +115,14 @@ def test_the_host_reads_only_now_and_then(monkeypatch):
 
 def at_step(monkeypatch, number, action):
     """Calls `action` just before that step, counted from 1."""
-    call, calls = Step.take, iter(range(1, 10**9))
+    call, calls = TrainingStep.take, iter(range(1, 10**9))
 
     def interrupted(self, *args):
         if next(calls) == number:
             action()
         call(self, *args)
 
-    monkeypatch.setattr(Step, "take", interrupted)
+    monkeypatch.setattr(TrainingStep, "take", interrupted)
 
 
 def interrupt():

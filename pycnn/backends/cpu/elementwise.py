@@ -8,7 +8,7 @@ from pycnn.backends.plan import Pointer
 from pycnn.dtypes import ALL, int64
 from pycnn.problems import Map, View
 
-_MOST_VIEWS = 4
+_MAX_VIEWS = 4
 
 
 @planner(Map)
@@ -26,8 +26,8 @@ def plan_map(problem: Map, target: Target) -> Plan:
     )
     unused = (0,) * len(problem.shape)
     strides = [arg.strides if isinstance(arg, View) else unused for _, arg in named]
-    strides += [unused] * (_MOST_VIEWS - len(strides))
-    single_row = [(1, *[0] * _MOST_VIEWS)] * (2 - len(problem.shape))
+    strides += [unused] * (_MAX_VIEWS - len(strides))
+    single_row = [(1, *[0] * _MAX_VIEWS)] * (2 - len(problem.shape))
     shape = Span((*single_row, *zip(problem.shape, *strides, strict=True)))
     return target.single(f"map_{problem.op}", views, shape, work=prod(problem.shape))
 

@@ -76,7 +76,7 @@ def plan_cross_entropy(problem: CrossEntropy, target: Target) -> Plan:
         Pointer("x"),
         targets,
         Pointer(losses.name),
-        Pointer("slope"),
+        Pointer("dx"),
         problem.logits,
         problem.reduction == "mean",
         work=rows * (classes * 2 * _EXP_COST + _ROW_COST),

@@ -32,11 +32,11 @@ def plan_gather_batch(problem: GatherBatch, target: Target) -> Plan:
 
 @planner(Update)
 def plan_update(problem: Update, target: Target) -> Plan:
-    if problem.shadowed:
-        plain = Part(replace(problem, shadow=None, shadowed=()), {})
+    if problem.copied:
+        plain = Part(replace(problem, weight_copy=None, copied=()), {})
         copies = (
-            conversion(problem.operand(f"param{i}"), problem.operand(f"shadow{i}"))
-            for i in problem.shadowed
+            conversion(problem.operand(f"param{i}"), problem.operand(f"weight_copy{i}"))
+            for i in problem.copied
         )
         return in_parts(problem, target, (plain, *copies))
 

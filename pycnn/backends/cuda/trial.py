@@ -22,11 +22,11 @@ if TYPE_CHECKING:
 # Inputs repeat this many random numbers: a prime, so that no wrong stride lands on equal values.
 PERIOD = 65_521
 # Rounding may break a pool's near ties either way. A wrong mask differs far more often.
-_MOST_MASK_CHANGES = 0.05
+_MAX_MASK_CHANGES = 0.05
 # Tensor cores shrink a sum of random terms by up to 4e-9 of its size for each term.
 _DRIFT_PER_TERM = 6e-9
 # A graph is timed, so that launches cost what they will in a compiled step.
-_GRAPH_SECONDS, MOST_REPEATS, _ROUNDS = 1e-3, 32, 3
+_GRAPH_SECONDS, MAX_REPEATS, _ROUNDS = 1e-3, 32, 3
 
 
 class KernelFault(RuntimeError):
@@ -59,7 +59,7 @@ class Trial:
                 allowed = allowed_difference(self.problem, operand.dtype, plan, other) + slack
             else:
                 error = self._measure("mean", "ne", operand, got, expected)
-                allowed = _MOST_MASK_CHANGES
+                allowed = _MAX_MASK_CHANGES
             if not error <= allowed:
                 return f"{operand.name} is off by {error:.1e} from the plan {other.name}"
         return None
@@ -94,7 +94,7 @@ class Trial:
             return measure
 
         def repeats_for(plan: Plan) -> int:
-            return min(MOST_REPEATS, ceil(_GRAPH_SECONDS / max(timer(plan, 1)(), 1e-6)))
+            return min(MAX_REPEATS, ceil(_GRAPH_SECONDS / max(timer(plan, 1)(), 1e-6)))
 
         timers = {plan.name: timer(plan, repeats_for(plan)) for plan in plans}
         rounds = [{name: measure() for name, measure in timers.items()} for _ in range(_ROUNDS)]

@@ -152,7 +152,7 @@ def _cross_entropy(problem: problems.CrossEntropy, x: Any, labels: Any) -> Solve
 
     def solve() -> dict[str, Any]:
         loss = F.cross_entropy(x.float(), labels, reduction=problem.reduction)  # as autocast does
-        return {"loss": loss.detach(), "slope": torch.autograd.grad(loss, x)[0]}
+        return {"loss": loss.detach(), "dx": torch.autograd.grad(loss, x)[0]}
 
     return solve
 

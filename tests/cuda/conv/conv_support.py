@@ -8,7 +8,7 @@ import pytest
 from pycnn.backends import get_device
 from pycnn.check import execute, sample
 from pycnn.dtypes import FLOATS
-from pycnn.problems import Conv, ConvDgrad, ConvWgrad, Epilogue, Gate
+from pycnn.problems import ActivationGrad, Conv, ConvDgrad, ConvWgrad, Epilogue
 from pycnn.reference import solve
 
 
@@ -20,10 +20,10 @@ def passes(shape, dtype, fused=False, **options):
     """The three passes by name, plain or with all that the shape lets them fuse."""
     pool = fused and min(shape.window.out) > 1
     epilogue = Epilogue(True, pool, "relu", 0.25, True) if fused else Epilogue()
-    gate = Gate("relu", 2.0) if fused and shape.c > 4 else None  # a first layer has none
+    gate = ActivationGrad("relu", 2.0) if fused and shape.c > 4 else None  # a first layer has none
     return {
         "forward": Conv(shape, dtype, epilogue=epilogue, **options),
-        "dgrad": ConvDgrad(shape, dtype, pooled=pool, gate=gate, **options),
+        "dgrad": ConvDgrad(shape, dtype, pooled=pool, activation_grad=gate, **options),
         "wgrad": ConvWgrad(shape, dtype, pooled=pool, bias=fused, **options),
     }
 

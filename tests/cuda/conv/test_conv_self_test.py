@@ -82,7 +82,7 @@ def test_a_full_card_is_no_verdict(machine, child_runs, tmp_path):
 def test_only_a_pass_admits_wgmma(child, reason, child_runs, monkeypatch):
     child_runs(child)
     if "sleep" in child:
-        monkeypatch.setattr(self_test, "MOST_SECONDS", 0.1)
+        monkeypatch.setattr(self_test, "MAX_SECONDS", 0.1)
     with pytest.warns(RuntimeWarning, match=reason):
         assert not self_test.passed(SimulatedGpu(HOPPER))
     child_runs("print('wgmma self-test: passed')")  # the child alone stores a verdict

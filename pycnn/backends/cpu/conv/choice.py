@@ -17,7 +17,7 @@ _TRANSFORM, _WEIGHT_TRANSFORM, _COL2IM = 7, 40, 10
 # A sparse term loads each vector that it multiplies; listing it, or closing a list, costs this.
 _SPARSE_VECTOR, _SPARSE_TERM, _SPARSE_ROW = 1.3, 5, 5
 # A matrix product cannot split its depth, and that is the pixels in a weight gradient.
-_MOST_GEMM_DEPTH = 512
+_MAX_GEMM_DEPTH = 512
 # For so few pixels, packing so many weights ahead of time only sends them to memory and back.
 _FEW_PIXELS, _MANY_WEIGHTS = 128, 1 << 20
 
@@ -41,7 +41,7 @@ def choose(problem: Pass, target: Target) -> str:
         return "depthwise"
     pooled = is_pooled(problem)
     if asked == "auto" and shape.pointwise and not pooled and shape.groups < shape.c:
-        deep = isinstance(problem, ConvWgrad) and prod(shape.y[:3]) > _MOST_GEMM_DEPTH
+        deep = isinstance(problem, ConvWgrad) and prod(shape.y[:3]) > _MAX_GEMM_DEPTH
         return "direct" if deep else "im2col"
 
     lopsided = prod(shape.y[:3]) <= _FEW_PIXELS and prod(shape.w) >= _MANY_WEIGHTS

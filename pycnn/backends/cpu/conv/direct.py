@@ -16,7 +16,7 @@ from pycnn.problems import Conv, ConvDgrad, ConvWgrad, Operand, Window
 
 # A band's input stays in the second-level cache, beside a panel of weights.
 _BAND_BYTES = 128 << 10
-_MOST_PIXELS, _FEWEST_PIXELS = 1024, 120
+_MAX_PIXELS, _FEWEST_PIXELS = 1024, 120
 # The weight gradient reads a band's dy once for every few weights, so it wants the first level.
 _GRADIENT_BYTES = 32 << 10
 
@@ -28,7 +28,7 @@ def vector_work(target: Target, pixels: int, taps: int, panels: Panels) -> float
 
 def _band_pixels(target: Target, window: Window, channels: int) -> int:
     pixel_bytes = channels * target.real.itemsize * window.rows.stride * window.cols.stride
-    return max(_FEWEST_PIXELS, min(_MOST_PIXELS, _BAND_BYTES // pixel_bytes))
+    return max(_FEWEST_PIXELS, min(_MAX_PIXELS, _BAND_BYTES // pixel_bytes))
 
 
 def plan(problem: Conv | ConvDgrad, target: Target) -> Plan:

@@ -12,7 +12,7 @@ from pycnn.problems import Conv, ConvDgrad, ConvShape, ConvWgrad, Operand
 
 # A chunk's windows are written and read again while they are in each thread's cache. Chunks grow
 # beyond that to keep the launches few, but the workspace stays within one row of the cap.
-_CHUNK_BYTES, _MOST_CHUNKS, WORKSPACE_CAP = 384 << 10, 256, 64 << 20
+_CHUNK_BYTES, _MAX_CHUNKS, WORKSPACE_CAP = 384 << 10, 256, 64 << 20
 # Packing a slice of b takes as long as multiplying this many rows by it.
 _PACKING_ROWS = 8
 # A row that several threads share crosses between their caches, at this share of a panel's time.
@@ -48,7 +48,7 @@ def fuses(problem: Conv | ConvDgrad | ConvWgrad) -> bool:
     if isinstance(problem, Conv):
         _, pool, _, dropout, statistics = problem.epilogue
         return not pool and (problem.shape.pointwise or not (dropout or statistics))
-    gated = isinstance(problem, ConvDgrad) and problem.gate
+    gated = isinstance(problem, ConvDgrad) and problem.activation_grad
     return not problem.pooled and (problem.shape.pointwise or not gated)
 
 
@@ -113,7 +113,7 @@ def _chunks(shape: ConvShape, target: Target, outputs: str) -> Iterator[_Chunk]:
     if not shape.pointwise:
         line_bytes = width * shape.groups * depth * target.real.itemsize
         # Whole images for each thread if the cap allows, as col2im cannot share one out.
-        images = max(_CHUNK_BYTES // (height * line_bytes), ceil_div(shape.n, _MOST_CHUNKS), 1)
+        images = max(_CHUNK_BYTES // (height * line_bytes), ceil_div(shape.n, _MAX_CHUNKS), 1)
         step = max(1, min(images * height * target.threads, WORKSPACE_CAP // line_bytes))
     windows = Matrices(Pointer("x") if shape.pointwise else _WINDOWS, depth, shape.groups * depth)
     for first in range(0, total, step):

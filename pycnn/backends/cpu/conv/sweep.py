@@ -130,9 +130,9 @@ def pooled_part(window: Window) -> Window:
 def epilogue_of(problem: Conv | ConvDgrad) -> EpilogueArgs:
     if isinstance(problem, ConvDgrad):
         plain = EpilogueArgs(Pointer("dx"), problem.shape.c)
-        if not problem.gate:
+        if not problem.activation_grad:
             return plain
-        activation, scale = problem.gate
+        activation, scale = problem.activation_grad
         return plain._replace(
             gate=Pointer("x"), activation=activation_code(activation), scale=float(scale)
         )

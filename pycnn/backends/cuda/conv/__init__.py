@@ -12,7 +12,7 @@ from pycnn.backends.plan import composed
 from pycnn.problems import ConvPass, Problem
 
 # Below this, latency is all that counts.
-_LEAST_WGMMA_FLOPS = 2**29
+_MIN_WGMMA_FLOPS = 2**29
 # By how much the cost model may be wrong between two kinds of kernel.
 _DOUBT = 1.25
 
@@ -71,7 +71,7 @@ def _implicit(sweep: Sweep) -> list[Offer]:
 
 def _best_products(sweep: Sweep, trusts_wgmma: Callable[[], bool]) -> list[Offer]:
     implicit = _implicit(sweep)
-    if sweep.problem.flops < _LEAST_WGMMA_FLOPS or wgmma.obstacle(sweep):
+    if sweep.problem.flops < _MIN_WGMMA_FLOPS or wgmma.obstacle(sweep):
         return implicit
     hopper = _ranked(wgmma.offers(sweep))
     if hopper[0].cycles > _DOUBT * implicit[0].cycles or not trusts_wgmma():

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pycnn.backends.cuda.arch import MAX_GRID, Arch
-from pycnn.backends.cuda.conv.fold import APART, MOST_FAN_IN, Forest
+from pycnn.backends.cuda.conv.fold import APART, MAX_FAN_IN, Forest
 from pycnn.backends.cuda.conv.sweep import Sweep
 from pycnn.backends.cuda.launch import TICKET_COUNTERS
 from pycnn.backends.plan import ceil_div
@@ -70,7 +70,7 @@ class Work(NamedTuple):
 
         Splits leave half of the workspace and of the tickets to other uses.
         """
-        fan_ins = (4, 8, MOST_FAN_IN) * folded + (APART,) * (apart and sweep.kind == "wgrad")
+        fan_ins = (4, 8, MAX_FAN_IN) * folded + (APART,) * (apart and sweep.kind == "wgrad")
         affordable = (
             splits
             for splits in self._splits(sweep.arch, fan_ins)

@@ -15,7 +15,7 @@ _THREADS = 256
 # Eight runs of channels are a cache line, if they are whole.
 _RUNS = 8
 # A thread keeps a row of taps, and the pixels under it, in registers.
-_MOST_TAPS, _MOST_SPAN = 7, 24
+_MAX_TAPS, _MAX_SPAN = 7, 24
 
 
 class DepthwiseTile(NamedTuple):
@@ -33,7 +33,7 @@ def offers(sweep: Sweep) -> Iterator[Offer]:
     span = (_STRIP - 1) * across.stride + (across.taps - 1) * across.dilation + 1
     if not 1 < shape.groups == shape.c == shape.k:
         return
-    if max(shape.window.kernel) > _MOST_TAPS or span > _MOST_SPAN:
+    if max(shape.window.kernel) > _MAX_TAPS or span > _MAX_SPAN:
         return
     sweep = replace(sweep, shape=shape._replace(groups=1))
     yield _wgrad(sweep) if sweep.kind == "wgrad" else _image(sweep)

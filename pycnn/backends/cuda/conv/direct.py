@@ -15,7 +15,7 @@ _FILTER_RUN = 4
 _BOX_PIXELS = 128
 _WGRAD_THREADS = 256
 # A row of taps is unrolled, and wgrad keeps its sums in registers.
-_MOST_TAPS = 8
+_MAX_TAPS = 8
 
 
 class DirectTile(NamedTuple):
@@ -67,7 +67,7 @@ def _box(sweep: Sweep) -> Box:
 
 def _tiles(sweep: Sweep) -> Iterator[DirectTile]:
     """With ever smaller bricks. That of a single element fits whatever the stride and dilation."""
-    rows, cols = (ceil_div(walk.taps, ceil_div(walk.taps, _MOST_TAPS)) for walk in sweep.walks)
+    rows, cols = (ceil_div(walk.taps, ceil_div(walk.taps, _MAX_TAPS)) for walk in sweep.walks)
     strip = min(sweep.box.cols, 4)
     filters = min(max(power_of_two(sweep.result_channels), 8), 8 * strip)
     runs = filters // _FILTER_RUN

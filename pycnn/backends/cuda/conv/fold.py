@@ -7,7 +7,7 @@ from pycnn.backends.plan import Pointer, ceil_div
 from pycnn.dtypes import uint8
 from pycnn.problems import Operand
 
-MOST_FAN_IN = 16
+MAX_FAN_IN = 16
 # In place of a fan-in: each split of wgrad stores a copy of dw, and another kernel adds them up.
 APART = 0
 
@@ -23,7 +23,7 @@ class Forest(NamedTuple):
     @classmethod
     def bushy(cls, trees: int, leaves: int, leaf_bytes: int) -> "Forest":
         """With as few levels as can be, which suits small results."""
-        return cls(trees, leaves, leaf_bytes, MOST_FAN_IN if leaves > 1 else 1)
+        return cls(trees, leaves, leaf_bytes, MAX_FAN_IN if leaves > 1 else 1)
 
     @property
     def levels(self) -> list[int]:

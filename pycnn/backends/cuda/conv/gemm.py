@@ -14,7 +14,7 @@ from pycnn.backends.plan import ALIGNMENT, Pointer, ceil_div, round_up
 from pycnn.problems import Operand
 
 # Enough to keep any card busy between launches.
-_MOST_COLUMN_BYTES = 256 * MIB
+_MAX_COLUMN_BYTES = 256 * MIB
 _IM2COL_THREADS = 256
 # A plan may list thousands of launches, so only the likeliest are written out.
 _IM2COL_PLANS = 4
@@ -60,7 +60,7 @@ def _chunk(tiling: Tiling) -> int:
     room = sweep.arch.max_workspace // 2 - _statistics(tiling).nbytes - 3 * ALIGNMENT
     unit = tiling.tile.depth if sweep.kind == "wgrad" else tiling.tile.rows
     unit_bytes = unit * sweep.parts * _pitch(sweep) * sweep.problem.dtype.itemsize
-    return max(0, min(room // unit_bytes, ceil_div(_MOST_COLUMN_BYTES, unit_bytes))) * unit
+    return max(0, min(room // unit_bytes, ceil_div(_MAX_COLUMN_BYTES, unit_bytes))) * unit
 
 
 def _statistics(tiling: Tiling) -> Forest:

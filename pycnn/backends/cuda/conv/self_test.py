@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from pycnn.backends.cuda.device import CudaDevice
 
 COMMAND = (sys.executable, "-P", "-m", "pycnn.backends.cuda.conv.self_test")
-MOST_SECONDS = 60
+MAX_SECONDS = 60
 _KIND = "self-tests"  # of cache entry
 _VERDICT = "wgmma self-test: "
 
@@ -110,7 +110,7 @@ def _failure_in_child(device_name: str) -> str:
     # It must import what this process does, and not a namesake in the working folder.
     env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     child = subprocess.run(
-        [*COMMAND, device_name], capture_output=True, text=True, env=env, timeout=MOST_SECONDS
+        [*COMMAND, device_name], capture_output=True, text=True, env=env, timeout=MAX_SECONDS
     )
     # Its status is no guide: after a kernel's fault, freeing memory at exit fails too.
     if not (said := re.search(f"^{_VERDICT}(.*)", child.stdout, re.MULTILINE)):

@@ -23,7 +23,7 @@ from pycnn.problems import (
 )
 
 # Kernels count the elements of one filter, and an image's rows and columns, in an int.
-_MOST_PER_AXIS = 2**30
+_MAX_PER_AXIS = 2**30
 
 
 def power_of_two(least: int) -> int:
@@ -93,10 +93,10 @@ class Sweep:
     @classmethod
     def of(cls, problem: ConvPass, arch: Arch) -> Self:
         shape, fused = problem.shape, _fused(problem)
-        if max(shape.window.taps * max(shape.c, shape.k), *shape.window.image) > _MOST_PER_AXIS:
+        if max(shape.window.taps * max(shape.c, shape.k), *shape.window.image) > _MAX_PER_AXIS:
             raise ValueError(
                 f"conv2d: on a GPU, taps times channels and an image's sides may be at most "
-                f"{_MOST_PER_AXIS}, but x is {shape.x} and w is {shape.w} (channels last)."
+                f"{_MAX_PER_AXIS}, but x is {shape.x} and w is {shape.w} (channels last)."
             )
         if shape.pointwise and not fused.pool:
             shape = ConvShape.dense(prod(shape.x[:3]), shape.c, shape.k, shape.groups)
@@ -192,7 +192,7 @@ class Sweep:
         read = ("x", "w", "dy", "" if forward else "mask", "bias", "key")
         written = (*(("y", "mask") if forward else ("dx", "")), "mean", "var", "dw", "db")
         dropout = Dropout(0, problem.dtype, self.fused.dropout)
-        gate = problem.gate if isinstance(problem, ConvDgrad) else None
+        gate = problem.activation_grad if isinstance(problem, ConvDgrad) else None
         return Arguments(
             tuple(pointer_to(problem, name) for name in (*read, *written)),
             splits.argument("splits"),
@@ -222,7 +222,10 @@ class Sweep:
 
 def _fused(problem: ConvPass) -> Epilogue:
     if isinstance(problem, ConvDgrad):
-        return Epilogue(pool=problem.pooled, activation=problem.gate and problem.gate.activation)
+        return Epilogue(
+            pool=problem.pooled,
+            activation=problem.activation_grad and problem.activation_grad.activation,
+        )
     if isinstance(problem, ConvWgrad):
         return Epilogue(problem.bias, problem.pooled)
     assert isinstance(problem, Conv)

@@ -12,11 +12,11 @@ from pycnn.backends.cuda.conv.tiles import Tile, adapted
 from pycnn.backends.plan import ceil_div
 from pycnn.problems import Axis
 
-_MOST_CHANNELS = 4
+_MAX_CHANNELS = 4
 # Rows hold taps, and columns the pixels of dy.
 _TILES = (Tile(32, 256, 32, 1, 8, 1, 3), Tile(64, 256, 32, 1, 8, 1, 3))
 # Of dx in a region, whose sums stay in registers.
-_MOST_SIDE = 48
+_MAX_SIDE = 48
 
 
 class Region(NamedTuple):
@@ -31,7 +31,7 @@ def offers(sweep: Sweep) -> Iterator[Offer]:
     shape = sweep.shape
     if sweep.kind != "dgrad" or sweep.fused.activation or shape.groups > 1:
         return
-    if shape.c > _MOST_CHANNELS or shape.window.taps == 1 or sweep.sum_bytes > 4:
+    if shape.c > _MAX_CHANNELS or shape.window.taps == 1 or sweep.sum_bytes > 4:
         return
     for tile in _TILES:
         region = _region(sweep, tile.cols)
@@ -79,4 +79,4 @@ def _region(sweep: Sweep, readers: int) -> Region | None:
 def _covered(axis: Axis, readers: int) -> int:
     """How many adjacent inputs, wherever they start, are read by at most so many outputs."""
     length = axis.size if readers >= axis.out else readers * axis.stride - axis.span + 1
-    return min(length, axis.size, _MOST_SIDE)
+    return min(length, axis.size, _MAX_SIDE)

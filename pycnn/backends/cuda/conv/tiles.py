@@ -65,10 +65,10 @@ TILES = (
     Tile(16, 32, 256, 1, 1, 8, 3),
 )
 
-_LEAST_EXTENT = 32
-_MOST_REGISTERS, _EPILOGUE_REGISTERS, _SPARE_REGISTERS = 255, 40, 24
+_MIN_EXTENT = 32
+_MAX_REGISTERS, _EPILOGUE_REGISTERS, _SPARE_REGISTERS = 255, 40, 24
 # Longer unrolled steps take long to compile and gain nothing.
-_MOST_FMAS_PER_STEP = 1024
+_MAX_FMAS_PER_STEP = 1024
 # Multiply-adds per cycle of an SM, for 16-bit operands on tensor cores and for float32 without.
 _MMA_RATE, _TURING_MMA_RATE, _FMA_RATE = 1280, 512, 128
 
@@ -170,7 +170,7 @@ class Tiling:
 
     @property
     def fits(self) -> bool:
-        registers = min(_MOST_REGISTERS, REGISTERS_PER_SM // self.tile.threads)
+        registers = min(_MAX_REGISTERS, REGISTERS_PER_SM // self.tile.threads)
         return self.registers <= registers and self.shared <= self.sweep.arch.shared_per_block
 
     def work(self, pixels: int) -> cost.Work:
@@ -214,7 +214,7 @@ def extents(sweep: Sweep, pixels: int) -> tuple[int, int, int]:
 
 def tilings(sweep: Sweep, unrolled: bool) -> Iterator[Tiling]:
     """The tiles that fit the card and are not mostly empty, each adapted to the pass."""
-    rows, cols = (max(2 * extent - 1, _LEAST_EXTENT) for extent in extents(sweep, sweep.pixels)[:2])
+    rows, cols = (max(2 * extent - 1, _MIN_EXTENT) for extent in extents(sweep, sweep.pixels)[:2])
     for tile in TILES:
         if tile.rows > rows or tile.cols > cols:
             continue
@@ -236,7 +236,7 @@ def adapted(tile: Tile, sweep: Sweep, terms: int | None) -> Tile:
     if not (tensor_cores and problem.dtype in HALVES):
         depth //= 2
     if not tensor_cores:
-        depth = min(depth, _MOST_FMAS_PER_STEP * tile.threads // (tile.rows * tile.cols))
+        depth = min(depth, _MAX_FMAS_PER_STEP * tile.threads // (tile.rows * tile.cols))
     stages = tile.stages
     if terms:
         depth = min(depth, power_of_two(terms))

@@ -19,10 +19,10 @@ THREADS = 384
 _REGISTERS = 168  # the mean of what the kernel's three warpgroups ask for
 _PANEL = 64
 _STAGED_BYTES, _HEADER_BYTES = 32768, 1024
-_MOST_STAGES = 6
+_MAX_STAGES = 6
 _RATE = 2048  # multiply-adds per cycle of an SM
 # The copy engine's limits.
-_MOST_STRIDE, _MOST_BOX_SIDE, _MOST_IMAGES, _MOST_IMAGE_BYTES = 8, 256, 2**30, 2**40
+_MAX_STRIDE, _MAX_BOX_SIDE, _MAX_IMAGES, _MAX_IMAGE_BYTES = 8, 256, 2**30, 2**40
 
 # Rows and columns. The flat one is for wgrad with few filters.
 TILES = ((128, 256), (256, 128), (128, 128), (256, 64), (128, 64), (64, 256))
@@ -45,9 +45,9 @@ def obstacle(sweep: Sweep) -> str | None:
         f"a group's channels and filters in eights, not {shape.group_c} and {shape.group_k}": (
             shape.group_c % 8 == shape.group_k % 8 == 0
         ),
-        f"strides up to {_MOST_STRIDE}, not {strides}": max(strides) <= _MOST_STRIDE,
-        f"up to {_MOST_IMAGES} images, each under {_MOST_IMAGE_BYTES} bytes": (
-            shape.n <= _MOST_IMAGES and image_bytes < _MOST_IMAGE_BYTES
+        f"strides up to {_MAX_STRIDE}, not {strides}": max(strides) <= _MAX_STRIDE,
+        f"up to {_MAX_IMAGES} images, each under {_MAX_IMAGE_BYTES} bytes": (
+            shape.n <= _MAX_IMAGES and image_bytes < _MAX_IMAGE_BYTES
         ),
     }
     return next((f"needs {need}" for need, met in needs.items() if not met), None)
@@ -90,7 +90,7 @@ def _offer(sweep: Sweep, rows: int, cols: int) -> Offer:
     sweep = sweep.boxed(_box(sweep, _PANEL if wgrad else rows))
     stage_bytes = (rows + cols) * _PANEL * 2
     beside = _STAGED_BYTES + _HEADER_BYTES
-    tile = WgmmaTile(rows, cols, min((arch.shared_per_block - beside) // stage_bytes, _MOST_STAGES))
+    tile = WgmmaTile(rows, cols, min((arch.shared_per_block - beside) // stage_bytes, _MAX_STAGES))
 
     tiles = prod(map(ceil_div, _extents(sweep), tile)) * sweep.parts
     steps = sweep.pixels // _PANEL if wgrad else sweep.mean_steps(_window_panels(sweep))
@@ -124,7 +124,7 @@ def _offer(sweep: Sweep, rows: int, cols: int) -> Offer:
 def _box(sweep: Sweep, pixels: int) -> Box:
     """The box that overhangs least; among equals, the one with the longest runs in memory."""
     sides = [
-        [2**i for i in range(9) if least <= 2**i <= _MOST_BOX_SIDE // walk.stride]
+        [2**i for i in range(9) if least <= 2**i <= _MAX_BOX_SIDE // walk.stride]
         for least, walk in zip(sweep.box[1:], sweep.walks, strict=True)
     ]
     boxes = (Box(pixels // (r * c), r, c) for r, c in product(*sides) if r * c <= pixels)

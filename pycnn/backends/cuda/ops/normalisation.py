@@ -12,7 +12,7 @@ from pycnn.dtypes import accumulator
 from pycnn.problems import BatchNorm, BatchNormGrad, LocalResponseGrad, Moments
 
 # A thread's square roots and divisions cost about as much as moving this many packs.
-_MOST_PACKS_PER_THREAD = 4 * BATCH
+_MAX_PACKS_PER_THREAD = 4 * BATCH
 # A wider window would no longer fit in registers.
 _WIDEST_UNROLLED_WINDOW = 9
 
@@ -38,7 +38,7 @@ def _sweep(problem: BatchNorm | BatchNormGrad, rows: int, taps: int, arch: Arch)
     """Threads take more rows each only once there are enough of them to fill the GPU."""
     _, height, width, channels = problem.shape
     packs = rows * taps * channels // pack_width(problem.dtype, channels)
-    each = min(max(BATCH, packs // (2 * arch.sms * arch.threads_per_sm)), _MOST_PACKS_PER_THREAD)
+    each = min(max(BATCH, packs // (2 * arch.sms * arch.threads_per_sm)), _MAX_PACKS_PER_THREAD)
     return rows, max(1, ceil_div(rows, each // BATCH * BATCH // taps)), channels, height, width
 
 

@@ -8,14 +8,14 @@ from pycnn.backends.cuda.ops.base import BLOCK, launch, pack_width, plan
 from pycnn.backends.plan import Pointer, ceil_div, pointer_to
 from pycnn.problems import Update
 
-_MOST_TENSORS = 64
-_BUFFERS = ("grad", "param", "steps", "m", "v", "shadow")
+_MAX_TENSORS = 64
+_BUFFERS = ("grad", "param", "steps", "m", "v", "weight_copy")
 
 
 @plan.register
 def _update(problem: Update, arch: Arch) -> Plan:
     numbers = range(len(problem.sizes))
-    groups = (numbers[first : first + _MOST_TENSORS] for first in numbers[::_MOST_TENSORS])
+    groups = (numbers[first : first + _MAX_TENSORS] for first in numbers[::_MAX_TENSORS])
     return Plan("update", tuple(_launch(problem, group) for group in groups))
 
 
@@ -26,13 +26,13 @@ def _launch(problem: Update, group: range) -> Launch:
     *firsts, blocks = accumulate(
         (max(1, ceil_div(problem.sizes[i], per_block)) for i in group), initial=0
     )
-    spare = _MOST_TENSORS - len(group)
+    spare = _MAX_TENSORS - len(group)
     args = (
         (*tensors, *[(None,) * len(_BUFFERS) + (0,)] * spare),
         (*firsts, *[blocks] * spare),
         *(Pointer("settings"), pointer_to(problem, "guard"), TICKETS),
     )
-    shadow = problem.dtype if problem.shadow is None else problem.shadow
+    weight_copy = problem.dtype if problem.weight_copy is None else problem.weight_copy
     return launch(
-        "update:update", (f"Rule::{problem.rule}", problem.dtype, shadow), args, (blocks,)
+        "update:update", (f"Rule::{problem.rule}", problem.dtype, weight_copy), args, (blocks,)
     )

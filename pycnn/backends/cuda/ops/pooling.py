@@ -33,7 +33,7 @@ _KERNELS = {
 
 Pool = MaxPool | MaxPoolGrad | AvgPool | AvgPoolGrad
 # Beyond this many packs, a window or a cell no longer fits in a thread's registers.
-_MOST_PACKS = 9
+_MAX_PACKS = 9
 
 
 @plan.register
@@ -48,7 +48,7 @@ def _pool(problem: Pool, arch: Arch) -> Plan:
         return reduction(total, problem.dtype, divisor, arch)
     cell = prod(axis.stride for axis in window)
     dilated = any(axis.dilation > 1 for axis in window)
-    small = window.taps <= _MOST_PACKS and 0 < cell <= _MOST_PACKS and not dilated
+    small = window.taps <= _MAX_PACKS and 0 < cell <= _MAX_PACKS and not dilated
     return in_turn(_small_window(problem, arch) if small else _any_window(problem, arch))
 
 

@@ -13,7 +13,7 @@ from pycnn.problems import CrossEntropy, Operand, Reduce, Softmax, SoftmaxGrad
 from pycnn.problems.rows import Reduction
 
 # Up to here every block weighs all the labels itself, which saves a launch.
-_MOST_ROWS_IN_ONE_LAUNCH = 2048
+_MAX_ROWS_IN_ONE_LAUNCH = 2048
 _LARGEST_STATE = 16  # a double and its position
 
 
@@ -65,13 +65,13 @@ def _cross_entropy(problem: CrossEntropy, arch: Arch) -> Plan:
     joining = (Pointer("partials") if scratch else None, TICKETS)
 
     weighing, total = [], None
-    if problem.reduction == "mean" and problem.rows > _MOST_ROWS_IN_ONE_LAUNCH:
+    if problem.reduction == "mean" and problem.rows > _MAX_ROWS_IN_ONE_LAUNCH:
         scratch.append(Operand("total_weight", (), real, "update"))
         total, grid = Pointer("total_weight"), (ceil_div(problem.rows, BATCH * BLOCK),)
         weighing = [launch("softmax:weigh_labels", (real,), (labels, total, *joining), grid)]
 
     code = get_args(Reduction).index(problem.reduction)
     criterion = code, problem.logits, problem.smoothing, total
-    args = (Pointer("x"), labels, criterion, *pointers("fault", "loss", "slope"), *joining)
+    args = (Pointer("x"), labels, criterion, *pointers("fault", "loss", "dx"), *joining)
     main = lines.passes("softmax:cross_entropy", (dtype, lines.width), args, dtype.itemsize, arch)
     return in_turn(*weighing, replace(main, grid=(blocks,)), scratch=tuple(scratch))

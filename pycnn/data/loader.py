@@ -23,7 +23,7 @@ MEMORY_LIMIT = 2**31  # bytes of images that are held on the device; more than t
 CHUNK_BYTES = 2**26
 
 
-class Feed:
+class BatchLoader:
     """Its tensors never move, so `gather` can be part of a compiled step."""
 
     def __init__(

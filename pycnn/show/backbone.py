@@ -24,7 +24,7 @@ class Tap(NamedTuple):
         return f"{name} ({type(self.layer).__name__}): {channels} maps of {height}x{width}"
 
 
-class Trunk:
+class Backbone:
     """A frozen copy, so that drawing leaves the model and its gradients as they were."""
 
     def __init__(self, model: nn.Module) -> None:
