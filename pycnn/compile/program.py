@@ -10,7 +10,7 @@ from pycnn.compile.recording import Recording, Result, with_boundary
 from pycnn.compile.rules import fuse
 from pycnn.compile.trees import mapped
 from pycnn.core import Tensor
-from pycnn.core.context import NotRecordable
+from pycnn.core.recorder import NotRecordable
 from pycnn.core.storage import Storage, copying, raise_early
 from pycnn.dtypes import uint8
 from pycnn.problems.base import FAULT

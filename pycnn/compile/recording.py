@@ -12,8 +12,9 @@ from pycnn.compile.graph import Buffer, Graph
 from pycnn.compile.guard import Guard
 from pycnn.compile.trees import is_trained, mapped
 from pycnn.core import Tensor, tape
-from pycnn.core.context import NotRecordable, setting
+from pycnn.core.context import setting
 from pycnn.core.precision import WeightCopy
+from pycnn.core.recorder import NotRecordable
 from pycnn.core.storage import Storage
 from pycnn.problems import Problem
 
@@ -57,7 +58,7 @@ class Result:
 
 
 class Recording:
-    """The `Recorder` of pycnn.core.context, and after `record`, all that it found."""
+    """The `Recorder` of pycnn.core.recorder, and after `record`, all that it found."""
 
     def __init__(self, hurried: bool) -> None:
         self.graph, self.guard = Graph(), Guard(self._is_local)

@@ -11,7 +11,8 @@ import numpy as np
 from pycnn import dtypes
 from pycnn.backends import Device, get_device
 from pycnn.core import layout
-from pycnn.core.context import context, refuse_recording
+from pycnn.core.context import context
+from pycnn.core.recorder import refuse_recording
 from pycnn.core.storage import Storage, allocate, filling, run
 from pycnn.core.tensor import Tensor
 from pycnn.dtypes import Array, DType, float32, float64

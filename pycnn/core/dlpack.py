@@ -9,8 +9,8 @@ import numpy as np
 from pycnn.backends import Device, get_device
 from pycnn.backends.plan import ALIGNMENT
 from pycnn.core import layout
-from pycnn.core.context import refuse_recording
 from pycnn.core.creation import as_dtype, empty
+from pycnn.core.recorder import refuse_recording
 from pycnn.core.storage import Storage
 from pycnn.core.tensor import Tensor
 from pycnn.dtypes import bfloat16

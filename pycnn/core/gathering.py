@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from pycnn.core import creation, layout, shaping
-from pycnn.core.context import refuse_recording
 from pycnn.core.elementwise import cast, compute
 from pycnn.core.precision import precision
+from pycnn.core.recorder import refuse_recording
 from pycnn.core.storage import Storage, run_checked
 from pycnn.core.tape import record
 from pycnn.core.tensor import Tensor

@@ -3,8 +3,9 @@
 from typing import Any
 
 from pycnn.backends import get_device
-from pycnn.core.context import no_grad, refuse_recording
+from pycnn.core.context import no_grad
 from pycnn.core.creation import Where
+from pycnn.core.recorder import refuse_recording
 from pycnn.core.tensor import Tensor
 
 

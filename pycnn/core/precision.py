@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, cast
 
 from pycnn.backends import Device
-from pycnn.core.context import context, eagerly, setting
+from pycnn.core.context import context, setting
+from pycnn.core.recorder import eagerly
 from pycnn.core.storage import Storage, allocate, copying, run
 from pycnn.core.tensor import Parameter, Tensor
 from pycnn.dtypes import HALVES, DType, bfloat16, float16, float32

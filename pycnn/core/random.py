@@ -9,8 +9,8 @@ from typing import Any, Self, Unpack
 import numpy as np
 
 from pycnn.backends import Device, get_device
-from pycnn.core.context import refuse_recording
 from pycnn.core.creation import Options, assign, checked_shape, computed, options_of, tensor
+from pycnn.core.recorder import refuse_recording
 from pycnn.core.storage import Storage, run
 from pycnn.core.tensor import Tensor
 from pycnn.dtypes import int64

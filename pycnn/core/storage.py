@@ -10,7 +10,8 @@ from weakref import ref
 import numpy as np
 
 from pycnn.backends import Device, Memory
-from pycnn.core.context import context, refuse_recording
+from pycnn.core.context import context
+from pycnn.core.recorder import refuse_recording
 from pycnn.dtypes import Array, DType
 from pycnn.problems import Map, Problem, Shape, View
 

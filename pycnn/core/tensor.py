@@ -11,7 +11,8 @@ import numpy as np
 from pycnn import dtypes
 from pycnn.backends import Memory, get_device
 from pycnn.core import layout, tape
-from pycnn.core.context import context, refuse_recording
+from pycnn.core.context import context
+from pycnn.core.recorder import refuse_recording
 from pycnn.core.storage import Storage
 from pycnn.dtypes import Array, DType
 from pycnn.problems import Shape

@@ -7,8 +7,9 @@ from textwrap import indent
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from pycnn.core import Parameter, Tensor
-from pycnn.core.context import context, no_grad, refuse_recording
+from pycnn.core.context import context, no_grad
 from pycnn.core.creation import tensor
+from pycnn.core.recorder import refuse_recording
 from pycnn.dtypes import bfloat16, float16, float32, float64
 
 Hook = Callable[["Module", tuple[Any, ...], Any], Any]

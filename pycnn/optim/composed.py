@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from pycnn.core import Tensor
-from pycnn.core.context import context, eagerly, enable_grad, no_grad
+from pycnn.core.context import context, enable_grad, no_grad
 from pycnn.core.creation import zeros
+from pycnn.core.recorder import eagerly
 from pycnn.dtypes import accumulator
 from pycnn.optim.optimizer import Closure, Group, Optimizer
 

@@ -8,9 +8,10 @@ import numpy as np
 
 from pycnn.backends import Device
 from pycnn.core import Tensor
-from pycnn.core.context import NotRecordable, Recorder, context, eagerly, enable_grad
+from pycnn.core.context import context, enable_grad
 from pycnn.core.creation import zeros
 from pycnn.core.precision import current_weight_copy
+from pycnn.core.recorder import NotRecordable, Recorder, eagerly
 from pycnn.core.storage import CACHED, Storage, run
 from pycnn.dtypes import DType, accumulator, float64, int64
 from pycnn.optim.optimizer import Closure, Group, Optimizer

@@ -5,8 +5,9 @@ from math import copysign, isfinite, sqrt
 from typing import Any, NamedTuple
 
 from pycnn.core import Tensor
-from pycnn.core.context import enable_grad, no_grad, refuse_recording
+from pycnn.core.context import enable_grad, no_grad
 from pycnn.core.creation import zeros_like
+from pycnn.core.recorder import refuse_recording
 from pycnn.core.shaping import cat
 from pycnn.optim.optimizer import Closure, Optimizer
 

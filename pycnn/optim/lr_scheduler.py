@@ -5,7 +5,8 @@ from copy import deepcopy
 from math import cos, inf, pi
 from typing import Any
 
-from pycnn.core.context import context, refuse_recording
+from pycnn.core.context import context
+from pycnn.core.recorder import refuse_recording
 from pycnn.optim.optimizer import Optimizer
 
 

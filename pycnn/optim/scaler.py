@@ -4,9 +4,10 @@ from typing import Any, NamedTuple
 
 from pycnn.backends import Device
 from pycnn.core import Tensor
-from pycnn.core.context import context, eagerly, no_grad
+from pycnn.core.context import context, no_grad
 from pycnn.core.creation import Where, full
 from pycnn.core.elementwise import where
+from pycnn.core.recorder import eagerly
 from pycnn.core.reductions import reduce
 from pycnn.optim.fused import FusedOptimizer
 from pycnn.optim.optimizer import Optimizer

@@ -11,7 +11,7 @@ from frontend_helpers import assert_close, assert_same_state, leaf, small_batche
 import pycnn
 import pycnn.nn.functional as F
 from pycnn import nn, optim
-from pycnn.core.context import NotRecordable
+from pycnn.core.recorder import NotRecordable
 
 
 def descent(w, optimiser):

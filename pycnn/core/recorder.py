@@ -1,0 +1,67 @@
+"""What the tensor layer sees of `pycnn.compile` while it records a function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+from pycnn.core.context import context, setting
+
+if TYPE_CHECKING:
+    from pycnn.backends import Device
+    from pycnn.core.precision import WeightCopy
+    from pycnn.core.storage import Storage
+    from pycnn.core.tensor import Tensor
+    from pycnn.problems import Problem
+
+
+class NotRecordable(RuntimeError):
+    """A compiled function did something that a replay could not repeat."""
+
+
+class Recorder(Protocol):
+    """What `pycnn.compile` puts in place of the device while it records a function."""
+
+    # Host work for each later replay to repeat. The recording itself does it as usual.
+    before: list[Callable[[], object]]
+    after: list[Callable[[], object]]
+    # The master copy of each 16-bit weight that must be current when a replay starts.
+    weight_copies: dict[WeightCopy, Storage]
+
+    def allocate(self, device: Device, nbytes: int) -> Storage:
+        """A stand-in for memory."""
+
+    def add(self, problem: Problem, device: Device, storages: Sequence[Storage]) -> None:
+        """Notes a problem, with a storage for each of its operands."""
+
+    def note(self, name: str, result: Tensor, inputs: Sequence[Any], details: Any) -> None:
+        """Notes the op, as users know it, that the latest problems carried out."""
+
+    def has_written(self, storage: Storage) -> bool:
+        """Whether the storage's value depends on the work noted so far."""
+
+    def watch(self, *things: object) -> None:
+        """Lets replays go on only while these tensors, modules or containers stay as they are."""
+
+    def alias(self, original: Tensor, alias: Tensor) -> None:
+        """Notes a tensor that the function made on the storage of another."""
+
+    def require(self, condition: Callable[[], bool]) -> None:
+        """Lets replays go on only while the condition holds."""
+
+    def get_grad(self, leaf: Tensor) -> Tensor | None: ...
+
+    def set_grad(self, leaf: Tensor, grad: Tensor | None) -> None: ...
+
+
+def eagerly() -> Any:
+    """A context whose work is done once and at once, even while a function is being recorded."""
+    return setting("recorder", None)
+
+
+def refuse_recording(action: str) -> None:
+    if context.recorder is not None:
+        raise NotRecordable(
+            f"pycnn.compile cannot record {action}, because a replay runs no Python. "
+            "Do it outside the compiled function: pass tensors in, and return tensors."
+        )
