@@ -183,6 +183,13 @@ def _sampling(dtype: DType) -> Named:
     yield "shifted", GatherBatch(9, 12, 3, (7, 6), (7, 6), uint8, dtype, Augment(0.5, shift=2))
     jitter = Augment(0.5, zoom=(0.6, 1.5), anchor=None)
     yield "zoomed", GatherBatch(9, 12, 2, (11, 12), (8, 6), uint8, dtype, jitter)
+    turned = Augment(0.5, 1, (0.6, 1.5), None, rotate=180)
+    yield "rotated", GatherBatch(9, 6, 2, (11, 12), (8, 6), uint8, dtype, turned)
+    colours = Augment(brightness=0.4, contrast=0.4, saturation=0.4, hue=0.5)
+    yield "recoloured", GatherBatch(9, 2, 3, (47, 45), (47, 45), uint8, dtype, colours)
+    both = colours._replace(flip=0.5, rotate=30)
+    yield "distorted", GatherBatch(9, 6, 3, (7, 9), (5, 7), float32, dtype, both, (-1.0, 2.0))
+    yield "grey_contrast", GatherBatch(9, 6, 1, (7, 6), (7, 6), uint8, dtype, Augment(contrast=1.5))
 
 
 def _updates(dtype: DType) -> Named:

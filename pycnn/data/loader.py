@@ -48,6 +48,7 @@ class BatchLoader:
         self._affine = [
             tensor(a, device=device) for a in preprocessing.scale_and_offset(split.images)
         ]
+        self._levels = 0.0, preprocessing.white
         self._fixed_key = tensor(0, int64, device)
         self._indices = cache(lambda length: empty(length, dtype=int64, device=device))
         # A block at a time, so that the host holds no second copy.
@@ -69,7 +70,7 @@ class BatchLoader:
         images, size = self._images, self.preprocessing.size
         count, channels, height, width = images.shape
         sizes = count, len(indices), channels, (height, width), size
-        problem = GatherBatch(*sizes, images.dtype, dtype, augment)
+        problem = GatherBatch(*sizes, images.dtype, dtype, augment, self._levels)
         key = draw_key(self.device) if is_random(augment) else self._fixed_key
         x, y = solve(problem, images, self._labels, indices, *self._affine, key)
         return x, y
@@ -101,5 +102,5 @@ class BatchLoader:
 
 
 def is_random(augment: Augment) -> bool:
-    flip, shift, (low, high), anchor = augment
-    return 0 < flip < 1 or shift > 0 or low < high or anchor is None
+    flip, shift, (low, high), anchor, *distortions = augment
+    return 0 < flip < 1 or shift > 0 or low < high or anchor is None or any(distortions)

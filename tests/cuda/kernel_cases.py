@@ -29,6 +29,8 @@ from pycnn.problems import (
     Window,
 )
 
+_DISTORTED = Augment(0.5, rotate=20, contrast=0.3, hue=0.1)
+
 
 def pool(n, c, image, *geometry, **options):
     return PoolShape.checked("pool", n, c, Window.checked("pool", image, *geometry, **options))
@@ -68,6 +70,7 @@ def each_kernel(n):
         "local_response_backward": LocalResponseGrad(image, float32, 3),
         "drop": Dropout(n * 37, float16, 0.5),
         "gather_batch": GatherBatch(9, n, 3, (6, 4), (6, 4), uint8, float32, Augment(0.5, 1)),
+        "distort_batch": GatherBatch(9, n, 3, (6, 4), (6, 4), uint8, float16, _DISTORTED),
         "update": Update("momentum", (n * 37, 5), float32),
         "draw": Draw(),
     }

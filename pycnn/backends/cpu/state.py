@@ -26,6 +26,7 @@ def plan_dropout(problem: Dropout, target: Target) -> Plan:
 @planner(GatherBatch)
 def plan_gather_batch(problem: GatherBatch, target: Target) -> Plan:
     args = (*pointers(problem), problem.count, problem.batch, problem.channels, problem.rule)
+    args += (problem.distortion, problem.augment.recolours)
     work = problem.operand("x").size * _SAMPLE_COST
     return target.single(f"gather_batch_{problem.source}", *args, work=work)
 
