@@ -78,7 +78,7 @@ def _encode(value: Any, name: str, arrays: dict[str, Array]) -> Any:
         if name in arrays:
             raise ValueError(f"save: two tensors would both be named {name!r}.")
         copied = value if isinstance(value, Tensor) else tensor(value, device="cpu")
-        arrays[name] = copied.numpy()
+        arrays[name] = np.array(copied.numpy(), order="C")
         return {"tensor": name}
 
     def inner(key: Any, item: Any) -> Any:

@@ -1,6 +1,7 @@
 """Modules that hold other modules."""
 
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from collections import OrderedDict
+from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from typing import Any, Self
 
 from pycnn.nn.module import Module
@@ -8,25 +9,54 @@ from pycnn.nn.module import Module
 
 class _Chain(Module):
     def __iter__(self) -> Iterator[Module]:
-        return iter([value for value in vars(self).values() if isinstance(value, Module)])
+        return iter(self._modules.values())
 
     def __len__(self) -> int:
-        return len(self._members(Module))
+        return len(self._modules)
 
     def __setitem__(self, index: int, module: Module) -> None:
-        self.add_module(self._members(Module)[index][0], module)
+        self.add_module(list(self._modules)[index], module)
+
+    def __delitem__(self, index: int | slice) -> None:
+        modules = list(self._modules.values())
+        del modules[index]
+        _renumber(self, modules)
+
+    def __iadd__(self, modules: Iterable[Module]) -> Self:
+        return self.extend(modules)
 
     def append(self, module: Module) -> Self:
-        position = len(self)
-        while str(position) in vars(self):  # a slice keeps the names that its layers had
-            position += 1
-        self.add_module(str(position), module)
+        if (name := str(len(self))) in self._modules:
+            raise KeyError(
+                f"append would replace the layer named {name!r}: a slice keeps its layers' names. "
+                "Number them afresh with nn.Sequential(*layers)."
+            )
+        self.add_module(name, module)
         return self
 
     def extend(self, modules: Iterable[Module]) -> Self:
-        for module in modules:
+        for module in list(modules):
             self.append(module)
         return self
+
+    def insert(self, index: int, module: Module) -> Self:
+        if list(self._modules) != list(map(str, range(len(self)))) or abs(index) > len(self):
+            raise IndexError(f"There is no place {index} among layers {list(self._modules)}.")
+        modules = list(self._modules.values())
+        modules.insert(index, module)
+        self.append(module)  # refuses what is not a module
+        _renumber(self, modules)
+        return self
+
+    def pop(self, key: int | slice) -> Any:
+        chosen = self[key]  # type: ignore[index]
+        del self[key]
+        return chosen
+
+
+def _renumber(chain: _Chain, modules: list[Module]) -> None:
+    chain._modules.clear()
+    chain._modules.update((str(at), module) for at, module in enumerate(modules))
 
 
 class Sequential(_Chain):
@@ -39,8 +69,11 @@ class Sequential(_Chain):
             self.add_module(str(name), module)
 
     def __getitem__(self, index: int | slice) -> Any:
-        chosen: Any = self._members(Module)[index]
-        return Sequential(dict(chosen)) if isinstance(index, slice) else chosen[1]
+        chosen: Any = list(self._modules.items())[index]
+        return type(self)(OrderedDict(chosen)) if isinstance(index, slice) else chosen[1]
+
+    def __add__(self, other: "Sequential") -> "Sequential":
+        return Sequential(*self, *other)
 
     def forward(self, input: Any) -> Any:
         for module in self:
@@ -51,36 +84,56 @@ class Sequential(_Chain):
 class ModuleList(_Chain):
     def __init__(self, modules: Iterable[Module] | None = None) -> None:
         super().__init__()
-        self.extend(modules or ())
+        if modules is not None:
+            self.extend(modules)
 
     def __getitem__(self, index: int | slice) -> Any:
-        chosen: Any = list(self)[index]
-        return ModuleList(chosen) if isinstance(index, slice) else chosen
+        chosen: Any = list(self._modules.values())[index]
+        return type(self)(chosen) if isinstance(index, slice) else chosen
+
+    def __add__(self, other: Iterable[Module]) -> "ModuleList":
+        return ModuleList([*self, *other])
 
 
-class ModuleDict(Module, MutableMapping[str, Module]):
-    # A module is itself, whatever it holds.
-    __eq__, __hash__ = object.__eq__, object.__hash__
-
-    def __init__(self, modules: Mapping[str, Module] | None = None) -> None:
+class ModuleDict(Module):
+    def __init__(self, modules: Mapping[str, Module] | Iterable[Any] | None = None) -> None:
         super().__init__()
-        self.update(modules or {})
+        if modules is not None:
+            self.update(modules)
 
-    def __getitem__(self, name: str) -> Module:
-        return dict(self._members(Module))[name]
+    def __getitem__(self, key: str) -> Module:
+        return self._modules[key]
 
-    def __setitem__(self, name: str, module: Module) -> None:
-        if name not in self and hasattr(self, name):
-            raise KeyError(f"{name!r} is an attribute of ModuleDict, so it cannot name a module.")
-        self.add_module(name, module)
+    def __setitem__(self, key: str, module: Module) -> None:
+        self.add_module(key, module)
 
-    def __delitem__(self, name: str) -> None:
-        if name not in self:
-            raise KeyError(name)
-        delattr(self, name)
+    def __delitem__(self, key: str) -> None:
+        del self._modules[key]
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._modules
 
     def __iter__(self) -> Iterator[str]:
-        return (name for name, _ in self._members(Module))
+        return iter(self._modules)
 
     def __len__(self) -> int:
-        return len(self._members(Module))
+        return len(self._modules)
+
+    def keys(self) -> KeysView[str]:
+        return self._modules.keys()
+
+    def values(self) -> ValuesView[Module]:
+        return self._modules.values()
+
+    def items(self) -> ItemsView[str, Module]:
+        return self._modules.items()
+
+    def pop(self, key: str) -> Module:
+        return self._modules.pop(key)
+
+    def clear(self) -> None:
+        self._modules.clear()
+
+    def update(self, modules: Mapping[str, Module] | Iterable[Any]) -> None:
+        for key, module in dict(modules).items():
+            self[key] = module

@@ -1,4 +1,7 @@
-"""Initial values for parameters. Each function changes its tensor in place and returns it."""
+"""Initial values for parameters. Each function changes its tensor in place and returns it.
+
+Random values are drawn on the host, so a seed gives the same weights on every device.
+"""
 
 from math import prod, sqrt
 
@@ -7,7 +10,7 @@ import numpy as np
 from pycnn.core import Tensor
 from pycnn.core.context import no_grad
 from pycnn.core.creation import assign
-from pycnn.core.random import host_generator
+from pycnn.core.random import Generator, host_generator
 
 _GAINS = {
     "linear": 1.0,
@@ -61,18 +64,26 @@ def dirac_(tensor: Tensor, groups: int = 1) -> Tensor:
     return _assign(tensor, values)
 
 
-@no_grad()
-def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0) -> Tensor:
-    return tensor.uniform_(a, b)
+def uniform_(
+    tensor: Tensor, a: float = 0.0, b: float = 1.0, generator: Generator | None = None
+) -> Tensor:
+    return _assign(tensor, host_generator(generator).random(tensor.shape, np.float32) * (b - a) + a)
 
 
-@no_grad()
-def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0) -> Tensor:
-    return tensor.normal_(mean, std)
+def normal_(
+    tensor: Tensor, mean: float = 0.0, std: float = 1.0, generator: Generator | None = None
+) -> Tensor:
+    noise = host_generator(generator).standard_normal(tensor.shape, np.float32)
+    return _assign(tensor, noise * std + mean)
 
 
 def trunc_normal_(
-    tensor: Tensor, mean: float = 0.0, std: float = 1.0, a: float = -2.0, b: float = 2.0
+    tensor: Tensor,
+    mean: float = 0.0,
+    std: float = 1.0,
+    a: float = -2.0,
+    b: float = 2.0,
+    generator: Generator | None = None,
 ) -> Tensor:
     """Normal values within [a, b]; the bounds are absolute, not multiples of `std`."""
     from statistics import NormalDist
@@ -81,59 +92,73 @@ def trunc_normal_(
     low, high = normal.cdf(a), normal.cdf(b)
     if not low < high:
         raise ValueError(f"trunc_normal_: {normal} has no values from {a} to {b}.")
-    generator = host_generator()
-    values = generator.normal(mean, std, tensor.numel())
+    source = host_generator(generator)
+    values = source.normal(mean, std, tensor.numel())
     outside = (values < a) | (values > b)
     # Inverting the distribution is exact for any bounds but slow, so it only redraws the strays.
-    levels = generator.uniform(low, high, outside.sum()).clip(1e-300, 1 - 1e-16)
+    levels = source.uniform(low, high, outside.sum()).clip(1e-300, 1 - 1e-16)
     values[outside] = np.clip([normal.inv_cdf(level) for level in levels.tolist()], a, b)
     return _assign(tensor, values.reshape(tensor.shape))
 
 
-def orthogonal_(tensor: Tensor, gain: float = 1.0) -> Tensor:
-    rows, columns = tensor.shape[0], _fans(tensor)["fan_in"]
-    noise = host_generator().standard_normal((max(rows, columns), min(rows, columns)))
+def orthogonal_(tensor: Tensor, gain: float = 1.0, generator: Generator | None = None) -> Tensor:
+    rows, columns = tensor.shape[0], _calculate_correct_fan(tensor, "fan_in")
+    noise = host_generator(generator).standard_normal((max(rows, columns), min(rows, columns)))
     q, r = np.linalg.qr(noise)
     q *= gain * np.sign(np.diag(r))  # the signs make q uniform among orthogonal matrices
     return _assign(tensor, (q if rows >= columns else q.T).reshape(tensor.shape))
 
 
-def _fans(tensor: Tensor) -> dict[str, int]:
+def _calculate_fan_in_and_fan_out(tensor: Tensor) -> tuple[int, int]:
     if tensor.ndim < 2:
         raise ValueError(f"This initialiser needs two or more dimensions, not {tensor.shape}.")
     outputs, inputs, *kernel = tensor.shape
-    return {"fan_in": inputs * prod(kernel), "fan_out": outputs * prod(kernel)}
+    return inputs * prod(kernel), outputs * prod(kernel)
+
+
+def _calculate_correct_fan(tensor: Tensor, mode: str) -> int:
+    if mode.lower() not in ("fan_in", "fan_out"):
+        raise ValueError(f"The mode is 'fan_in' or 'fan_out', not {mode!r}.")
+    return _calculate_fan_in_and_fan_out(tensor)[mode.lower() == "fan_out"]
 
 
 def _xavier_deviation(tensor: Tensor, gain: float) -> float:
-    return gain * sqrt(2 / sum(_fans(tensor).values()))
+    return gain * sqrt(2 / sum(_calculate_fan_in_and_fan_out(tensor)))
 
 
 def _kaiming_deviation(tensor: Tensor, a: float, mode: str, nonlinearity: str) -> float:
-    if mode not in (fans := _fans(tensor)):
-        raise ValueError(f"The mode is 'fan_in' or 'fan_out', not {mode!r}.")
-    return calculate_gain(nonlinearity, a) / sqrt(fans[mode])
+    return calculate_gain(nonlinearity, a) / sqrt(_calculate_correct_fan(tensor, mode))
 
 
-def _uniform_with(tensor: Tensor, deviation: float) -> Tensor:
-    return uniform_(tensor, -sqrt(3) * deviation, sqrt(3) * deviation)
+def _uniform_with(tensor: Tensor, deviation: float, generator: Generator | None) -> Tensor:
+    return uniform_(tensor, -sqrt(3) * deviation, sqrt(3) * deviation, generator)
 
 
-def xavier_uniform_(tensor: Tensor, gain: float = 1.0) -> Tensor:
-    return _uniform_with(tensor, _xavier_deviation(tensor, gain))
+def xavier_uniform_(
+    tensor: Tensor, gain: float = 1.0, generator: Generator | None = None
+) -> Tensor:
+    return _uniform_with(tensor, _xavier_deviation(tensor, gain), generator)
 
 
-def xavier_normal_(tensor: Tensor, gain: float = 1.0) -> Tensor:
-    return normal_(tensor, 0, _xavier_deviation(tensor, gain))
+def xavier_normal_(tensor: Tensor, gain: float = 1.0, generator: Generator | None = None) -> Tensor:
+    return normal_(tensor, 0, _xavier_deviation(tensor, gain), generator)
 
 
 def kaiming_uniform_(
-    tensor: Tensor, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu"
+    tensor: Tensor,
+    a: float = 0,
+    mode: str = "fan_in",
+    nonlinearity: str = "leaky_relu",
+    generator: Generator | None = None,
 ) -> Tensor:
-    return _uniform_with(tensor, _kaiming_deviation(tensor, a, mode, nonlinearity))
+    return _uniform_with(tensor, _kaiming_deviation(tensor, a, mode, nonlinearity), generator)
 
 
 def kaiming_normal_(
-    tensor: Tensor, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu"
+    tensor: Tensor,
+    a: float = 0,
+    mode: str = "fan_in",
+    nonlinearity: str = "leaky_relu",
+    generator: Generator | None = None,
 ) -> Tensor:
-    return normal_(tensor, 0, _kaiming_deviation(tensor, a, mode, nonlinearity))
+    return normal_(tensor, 0, _kaiming_deviation(tensor, a, mode, nonlinearity), generator)

@@ -1,65 +1,78 @@
-"""The losses as modules."""
-
-from collections.abc import Callable
-from dataclasses import KW_ONLY
+"""The losses as modules. Their weights are buffers, so they move with the module."""
 
 from pycnn.core import Tensor
 from pycnn.nn import functional as F
-from pycnn.nn.stateless import Stateless, layer
+from pycnn.nn.module import Module
 
 
-@layer
-class _Loss(Stateless):
-    """Each field is the keyword of that name of the loss function; tensors move with the module."""
-
-    _: KW_ONLY
-    reduction: str = "mean"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for name, value in self._members(Tensor):
-            self.register_buffer(name, value)
-
-    def _through(self, loss: Callable[..., Tensor], input: Tensor, target: Tensor) -> Tensor:
-        return loss(input, target, **{name: getattr(self, name) for name in self._shown})
+class _Loss(Module):
+    def __init__(self, *, reduction: str = "mean") -> None:
+        super().__init__()
+        self.reduction = reduction
 
 
 class MSELoss(_Loss):
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return self._through(F.mse_loss, input, target)
+        return F.mse_loss(input, target, reduction=self.reduction)
 
 
 class L1Loss(_Loss):
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return self._through(F.l1_loss, input, target)
+        return F.l1_loss(input, target, reduction=self.reduction)
 
 
-@layer
-class NLLLoss(_Loss):
-    weight: Tensor | None = None
-    _: KW_ONLY
-    ignore_index: int = -100
+class _ClassLoss(_Loss):
+    def __init__(
+        self, weight: Tensor | None = None, *, ignore_index: int = -100, reduction: str = "mean"
+    ) -> None:
+        super().__init__(reduction=reduction)
+        self.register_buffer("weight", weight)
+        self.ignore_index = ignore_index
+
+
+class NLLLoss(_ClassLoss):
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return F.nll_loss(
+            input, target, self.weight, ignore_index=self.ignore_index, reduction=self.reduction
+        )
+
+
+class CrossEntropyLoss(_ClassLoss):
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        *,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+    ) -> None:
+        super().__init__(weight, ignore_index=ignore_index, reduction=reduction)
+        self.label_smoothing = label_smoothing
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return self._through(F.nll_loss, input, target)
+        return F.cross_entropy(
+            input,
+            target,
+            self.weight,
+            ignore_index=self.ignore_index,
+            reduction=self.reduction,
+            label_smoothing=self.label_smoothing,
+        )
 
 
-@layer
-class CrossEntropyLoss(_Loss):
-    weight: Tensor | None = None
-    _: KW_ONLY
-    ignore_index: int = -100
-    label_smoothing: float = 0.0
-
-    def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return self._through(F.cross_entropy, input, target)
-
-
-@layer
 class BCEWithLogitsLoss(_Loss):
-    weight: Tensor | None = None
-    _: KW_ONLY
-    pos_weight: Tensor | None = None
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        *,
+        reduction: str = "mean",
+        pos_weight: Tensor | None = None,
+    ) -> None:
+        super().__init__(reduction=reduction)
+        self.register_buffer("weight", weight)
+        self.register_buffer("pos_weight", pos_weight)
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return self._through(F.binary_cross_entropy_with_logits, input, target)
+        return F.binary_cross_entropy_with_logits(
+            input, target, self.weight, reduction=self.reduction, pos_weight=self.pos_weight
+        )

@@ -1,13 +1,13 @@
 """The layers that only hold the arguments of a function."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar, dataclass_transform
 
 from pycnn.core import Tensor
 from pycnn.core.layout import checked_dim
 from pycnn.nn import functional as F
-from pycnn.nn.functional.arguments import Size
+from pycnn.nn.functional.arguments import Size, pair
 from pycnn.nn.module import Module
 
 M = TypeVar("M", bound="Stateless")
@@ -15,18 +15,23 @@ M = TypeVar("M", bound="Stateless")
 
 class Stateless(Module):
     def __post_init__(self) -> None:
-        Module.__init__(self)
+        super().__init__()
+
+    def extra_repr(self) -> str:
+        names = getattr(self, "__dataclass_fields__", ())
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
 
 
 @dataclass_transform(eq_default=False)
 def layer(cls: type[M]) -> type[M]:
     """Makes a layer's annotated fields its arguments."""
-    made: Any = dataclass(eq=False, repr=False)(cls)
-    made._shown = tuple(field.name for field in fields(made))
-    return made
+    return dataclass(eq=False, repr=False)(cls)
 
 
 class Identity(Module):
+    def __init__(self, *ignored: Any, **also_ignored: Any) -> None:
+        super().__init__()
+
     def forward(self, input: Tensor) -> Tensor:
         return input
 
@@ -52,10 +57,16 @@ class Unflatten(Stateless):
 
 @layer
 class ZeroPad2d(Stateless):
-    padding: int | Sequence[int]
+    padding: Any
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.padding = (
+            (*self.padding,) if isinstance(self.padding, Iterable) else (self.padding,) * 4
+        )
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.pad(input, [self.padding] * 4 if isinstance(self.padding, int) else self.padding)
+        return F.pad(input, self.padding)
 
 
 @layer
@@ -210,6 +221,11 @@ class SumPool2d(_Pool):
 
 
 class MaxUnpool2d(_Pool):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("kernel_size", "stride", "padding"):
+            setattr(self, name, pair(name, getattr(self, name)))
+
     def forward(self, input: Tensor, indices: Tensor, output_size: Any = None) -> Tensor:
         return F.max_unpool2d(input, indices, *self._window, output_size)
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 from functools import reduce
-from math import inf
 
 from pycnn.core import Tensor, reductions
 from pycnn.core.context import no_grad
 from pycnn.core.creation import zeros
+from pycnn.core.shaping import stack
 
 
 def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
@@ -28,10 +28,8 @@ def clip_grad_norm_(
     if p == 2:
         squares = (reductions.reduce("sum_squares", grad).reshape(()) for grad in gradients)
         norm = reduce(Tensor.add, squares).sqrt()
-    elif p == inf:
-        norm = reduce(Tensor.maximum, (grad.norm(p) for grad in gradients))
     else:
-        norm = reduce(Tensor.add, (grad.norm(p) ** p for grad in gradients)) ** (1 / p)
+        norm = stack([grad.norm(p) for grad in gradients]).norm(p)
     if error_if_nonfinite and not norm.isfinite():
         raise RuntimeError(f"The gradients cannot be clipped: their norm is {norm.item()}.")
     factor = (max_norm / (norm + 1e-6)).minimum(1.0)
