@@ -41,8 +41,9 @@ function(add_variant name real)
 endfunction()
 
 # The plainest come first: the linker keeps the first copy of any inline function that they share.
-add_variant(integer Index SOURCES kernels/cpu/map.cpp kernels/cpu/reduce.cpp )
-add_variant(float64 double SOURCES ${cpu_kernels} )
+add_variant(integer Index SOURCES kernels/cpu/indexing.cpp kernels/cpu/map.cpp
+            kernels/cpu/reduce.cpp kernels/cpu/sort.cpp)
+add_variant(float64 double SOURCES ${cpu_kernels})
 add_variant(baseline float SOURCES ${cpu_kernels})
 # These are for checking and bookkeeping, so they trade some speed for a shorter build.
 target_compile_options(integer PRIVATE $<$<CONFIG:Release>:-O1>)

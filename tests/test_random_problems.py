@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from pycnn import problems as p
 from pycnn.check import verify
-from pycnn.dtypes import bfloat16, float32, float64
+from pycnn.dtypes import bfloat16, float32, float64, int64
 from pycnn.problems.elementwise import ARITY
 
 dtypes = st.sampled_from([float32, float32, float64, bfloat16])
@@ -75,6 +75,23 @@ def rows(draw):
     return kind(*extent, draw(dtypes), draw(flags))
 
 
+@st.composite
+def sorts(draw):
+    extent = draw(st.integers(0, 5)), draw(st.just(0) | lengths), draw(st.just(1) | widths)
+    assume(prod(extent) < 25_000)
+    return p.Sort(*extent, draw(dtypes | st.just(int64)), draw(flags))
+
+
+@st.composite
+def indexing(draw):
+    n, c, size, count = draw(st.integers(0, 3)), draw(widths), draw(widths), draw(lengths)
+    assume(n * c * count < 25_000)
+    common = n, c, size, draw(st.sampled_from([count, count, 1, 0])), draw(dtypes), draw(flags)
+    if draw(st.integers(0, 3)) == 0:
+        return p.Take(*common, wraps=draw(flags))
+    return p.Scatter(*common, draw(flags), wraps=draw(flags))
+
+
 def losses():
     return st.builds(
         p.CrossEntropy,
@@ -114,6 +131,7 @@ def normalisations():
 
 
 FAMILIES = {"maps": maps, "pools": pools, "rows": rows, "losses": losses, "norms": normalisations}
+FAMILIES |= {"sorts": sorts, "indexing": indexing}
 
 
 @pytest.mark.parametrize("scale", [1, pytest.param(12, marks=pytest.mark.exhaustive)])

@@ -101,6 +101,14 @@ def test_take_is_the_gradient_of_scatter(rng):
     assert_is_gradient(varying(scatter, values, "x"), values["x"], gradient, rng)
 
 
+@pytest.mark.parametrize("scatter", [case for case in cases_of(p.Scatter) if "sums" in case.id])
+def test_an_accumulating_scatter_is_the_gradient_of_take(scatter, rng):
+    extent = scatter.n, scatter.c, scatter.size, scatter.count
+    take = p.Take(*extent, float64, scatter.shared, wraps=scatter.wraps)
+    values = sample(take, rng)
+    assert_is_gradient(varying(take, values, "x"), values["x"], varying(scatter, values, "x"), rng)
+
+
 def test_gate_is_the_gradient_of_relu_and_dropout(rng):
     shape = p.ConvShape.dense(5, 30, 4)
     layer, drop = p.Conv(shape, float64), p.Dropout(150, float64, 0.25)

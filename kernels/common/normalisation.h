@@ -61,16 +61,16 @@ struct BatchNormSlope {
 };
 
 // y = x * damping(base), where base grows with the squares of channels c - before to c + after.
-struct LocalResponse {
+struct ResponseRule {
   int size;
-  double alpha, beta, k;
+  double scale, beta, k;
 
   PYCNN_INLINE constexpr int before() const { return size / 2; }
   PYCNN_INLINE constexpr int after() const { return (size - 1) / 2; }
 
   template <class V>
   PYCNN_INLINE V base(V squares) const {
-    return V(k) + V(alpha / size) * squares;
+    return V(k) + V(scale) * squares;
   }
 
   template <class V>
@@ -81,6 +81,6 @@ struct LocalResponse {
   // dx[c] = dy[c] * damping[c] + x[c] * (sum of feedback over channels c - after to c + before).
   template <class V>
   PYCNN_INLINE V feedback(V dy, V y, V base) const {
-    return V(-2 * alpha * beta / size) * dy * y / base;
+    return V(-2 * scale * beta) * dy * y / base;
   }
 };

@@ -51,3 +51,9 @@ struct Stepper {
     return param - V(rate) * grad;
   }
 };
+
+// Whether the whole step is left out: a scaled loss overflowed, or an index was out of range.
+// Either pointer may be null.
+PYCNN_INLINE bool skips_step(const float* guard, const long long* fault) {
+  return (guard && *guard - *guard != 0) || (fault && *fault);  // x - x is NaN unless x is finite
+}

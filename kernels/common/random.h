@@ -19,10 +19,13 @@ PYCNN_INLINE unsigned scramble(unsigned bits) {
   return bits ^ (bits >> 16);
 }
 
-// Uniform in [0, 2^24).
-PYCNN_INLINE int random24(Key key, unsigned index) {
-  return int(scramble(scramble(index + unsigned(key)) ^ unsigned(key >> 32)) >> 8);
+// Each step can be undone, so no two indices give the same number.
+PYCNN_INLINE unsigned random32(Key key, unsigned index) {
+  return scramble(scramble(index + unsigned(key)) ^ unsigned(key >> 32));
 }
+
+// Uniform in [0, 2^24).
+PYCNN_INLINE int random24(Key key, unsigned index) { return int(random32(key, index) >> 8); }
 
 // Uniform in [0, bound).
 PYCNN_INLINE int random_below(Key key, unsigned index, int bound) {

@@ -1,4 +1,4 @@
-// A device's record of the first index that was out of range.
+// The record of the first index that was out of range.
 #pragma once
 
 #include "kernel.h"

@@ -57,7 +57,7 @@ PYCNN_INLINE auto squaring(const Real* x, const Neighbourhood& squares) {
 }
 
 PYCNN_FLATTEN void local_response(Share share, const Real* x, Real* y, Index pixels, Index channels,
-                                  const LocalResponse rule) {
+                                  const ResponseRule rule) {
   Scratch scratch;
   const Neighbourhood squares(scratch, channels, rule.size);
   in_stages(share, pixels, channels, squaring(x, squares),
@@ -69,7 +69,7 @@ PYCNN_FLATTEN void local_response(Share share, const Real* x, Real* y, Index pix
 }
 
 PYCNN_FLATTEN void local_response_grad(Share share, const Real* dy, const Real* x, Real* dx,
-                                       Index pixels, Index channels, const LocalResponse rule) {
+                                       Index pixels, Index channels, const ResponseRule rule) {
   Scratch scratch;
   const Neighbourhood squares(scratch, channels, rule.size), feedback(scratch, channels, rule.size);
   const auto own_part = [&](Lanes lanes, Index i, Index c, Index at) {

@@ -14,12 +14,10 @@ struct Parameter {
   Real *m, *v;
 };
 
-bool vetoed(const float* guard) { return guard && !std::isfinite(*guard); }
-
 template <Rule rule>
 PYCNN_FLATTEN void update(Share share, const Settings* settings, const float* guard,
-                          std::span<const Parameter> parameters) {
-  if (vetoed(guard)) return;
+                          const Index* fault, std::span<const Parameter> parameters) {
+  if (skips_step(guard, fault)) return;
   for (const Parameter p : parameters) {
     const Stepper<rule, Real> stepper(*settings, *p.steps);
     const Index vectors = ceil_div(p.size, kLanes), first = share.begin(vectors) * kLanes;
@@ -36,8 +34,8 @@ PYCNN_FLATTEN void update(Share share, const Settings* settings, const float* gu
 }
 
 // A launch of its own, because every thread of `update` reads the counts.
-void count_steps(Share, const float* guard, std::span<Index* const> counts) {
-  for (Index* steps : counts) *steps += !vetoed(guard);
+void count_steps(Share, const float* guard, const Index* fault, std::span<Index* const> counts) {
+  for (Index* steps : counts) *steps += !skips_step(guard, fault);
 }
 
 #define RULE(name) KERNEL_AS("update_" #name, update<Rule::name>)

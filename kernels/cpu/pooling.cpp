@@ -1,6 +1,5 @@
-// Pooling, its gradients, and indexing by a pool's indices.
+// Pooling and its gradients.
 #include "bands.h"
-#include "fault.h"
 
 #include "../common/pooling.h"
 
@@ -182,45 +181,12 @@ PYCNN_FLATTEN void avg_pool_grad(Share share, const Real* dy, Real* dx, const Po
   });
 }
 
-// `count` indices into each plane of `size` values.
-struct Indexing {
-  const Index* indices;
-  Fault* fault;
-  Index images, channels, size, count;
-
-  // Calls visit(element among the indices, element that it names or else -1) over one image.
-  template <class Visit>
-  void for_each(Index image, Visit visit) const {
-    for (Index i = image * count * channels; i < (image + 1) * count * channels; i += channels) {
-      for (Index c = 0; c < channels; ++c) {
-        const Index index = indices[i + c];
-        visit(i + c, fault->admits(index, size) ? (image * size + index) * channels + c : -1);
-      }
-    }
-  }
-};
-
-void scatter(Share share, const Real* x, Real* y, Indexing by) {
-  for (const Index image : share.of(by.images)) {
-    std::fill_n(y + image * by.size * by.channels, by.size * by.channels, Real(0));
-    by.for_each(image, [&](Index from, Index to) {
-      if (to >= 0) y[to] = x[from];
-    });
-  }
-}
-
-void take(Share share, const Real* x, Real* y, Indexing by) {
-  for (const Index image : share.of(by.images)) {
-    by.for_each(image, [&](Index to, Index from) { y[to] = from >= 0 ? x[from] : 0; });
-  }
-}
-
 #define WITH_EACH_MASK(name) \
   KERNEL_AS(#name "_uint8", name<uint8_t>), KERNEL_AS(#name "_int32", name<int32_t>)
 
 EXPORT_KERNELS(WITH_EACH_MASK(max_pool), WITH_EACH_MASK(max_pool_grad),
                WITH_EACH_MASK(pool_indices), KERNEL(unpool), KERNEL(avg_pool),
-               KERNEL(avg_pool_grad), KERNEL(scatter), KERNEL(take));
+               KERNEL(avg_pool_grad));
 
 }  // namespace
 }  // namespace VARIANT

@@ -32,7 +32,7 @@ struct Neighbours {
     return packs[at / kWidth][at % kWidth];
   }
 
-  PYCNN_INLINE Real base(const LocalResponse& rule, int i) const {
+  PYCNN_INLINE Real base(const ResponseRule& rule, int i) const {
     Real squares = 0;
 #pragma unroll(kWidth == 1 ? 1 : 2 * kReach + 1)
     for (int j = -rule.before(); j <= rule.after(); ++j) squares += (*this)[i + j] * (*this)[i + j];
@@ -40,11 +40,11 @@ struct Neighbours {
   }
 };
 
-template <class T, int kWidth, LocalResponse kRule, class Index>
+template <class T, int kWidth, ResponseRule kRule, class Index>
 __global__ __launch_bounds__(kBlock) void local_response(Index size, int channels, const T* x,
                                                          T* y) {
   wait_for_earlier_kernels();
-  constexpr LocalResponse rule = kRule;
+  constexpr ResponseRule rule = kRule;
   const Index at = thread_in_grid<Index>() * kWidth;
   if (at >= size) return;
   const Neighbours<T, kWidth, rule.before()> inputs(x + at, at % channels, channels);
@@ -54,12 +54,12 @@ __global__ __launch_bounds__(kBlock) void local_response(Index size, int channel
   Pack<T, kWidth>::of(result).store(y + at);
 }
 
-template <class T, int kWidth, LocalResponse kRule, class Index>
+template <class T, int kWidth, ResponseRule kRule, class Index>
 __global__ __launch_bounds__(kBlock) void local_response_backward(Index size, int channels,
                                                                   const T* dy, const T* x, T* dx) {
   wait_for_earlier_kernels();
   using Real = Accumulator<T>;
-  constexpr LocalResponse rule = kRule;
+  constexpr ResponseRule rule = kRule;
   const Index at = thread_in_grid<Index>() * kWidth;
   if (at >= size) return;
   const Neighbours<T, kWidth, rule.size - 1> inputs(x + at, at % channels, channels);

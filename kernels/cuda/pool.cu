@@ -1,4 +1,4 @@
-// Pooling of NHWC images with any window, its gradients, and indexing by a max pool's indices.
+// Pooling of NHWC images with any window, its gradients, and a max pool's indices.
 // Threads   One for each pack of channels that is written. Gradients gather, so nothing is atomic.
 // Requires  channels % kWidth == 0.
 #include "pixels.cuh"
@@ -123,45 +123,4 @@ __global__ __launch_bounds__(kBlock) void pool_indices(Index size, int channels,
   on_side<kWindow, true, 1>(size, channels, [&](auto& window, auto own, Index image) {
     indices[own.at] = pool_index(window, own.row, own.column, mask[own.at]);
   });
-}
-
-// `count` indices into each channel's `size` values, in arrays of (n, count or size, channels).
-template <class Index>
-struct Planes {
-  Index indices, count, size, channels;
-
-  // Where element `at` of the indices points, or -1 if it is out of range.
-  PYCNN_INLINE Index target(Index at, long long index, long long* fault) const {
-    if (!in_range(index, size, fault)) return -1;
-    return (at / channels / count * size + Index(index)) * channels + at % channels;
-  }
-};
-
-template <class T, class Index>
-__global__ __launch_bounds__(kBlock) void take(Planes<Index> planes, const T* x,
-                                               const long long* indices, long long* fault, T* y) {
-  wait_for_earlier_kernels();
-  const Index at = thread_in_grid<Index>();
-  if (at >= planes.indices) return;
-  const Index from = planes.target(at, indices[at], fault);
-  y[at] = from < 0 ? T(0) : x[from];
-}
-
-// Scatter, in two steps. Each place, at first -1, learns the last element that points to it.
-template <class Index>
-__global__ __launch_bounds__(kBlock) void claim(Planes<Index> planes, const long long* indices,
-                                                long long* fault, Index* winners) {
-  wait_for_earlier_kernels();
-  const Index at = thread_in_grid<Index>();
-  if (at >= planes.indices) return;
-  const Index to = planes.target(at, indices[at], fault);
-  if (to >= 0) atomicMax(winners + to, at);
-}
-
-template <class T, class Index>
-__global__ __launch_bounds__(kBlock) void collect(Index size, const T* x, const Index* winners,
-                                                  T* y) {
-  wait_for_earlier_kernels();
-  const Index at = thread_in_grid<Index>();
-  if (at < size) y[at] = winners[at] < 0 ? T(0) : x[winners[at]];
 }

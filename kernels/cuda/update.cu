@@ -41,13 +41,13 @@ template <Rule kRule, class T, class Shadow>
 __global__ __launch_bounds__(kBlock) void update(const __grid_constant__ Tensors<T, Shadow> tensors,
                                                  const __grid_constant__ FirstBlocks first_blocks,
                                                  const Settings* settings, const float* guard,
-                                                 int* tickets) {
+                                                 const long long* fault, int* tickets) {
   wait_for_earlier_kernels();
   constexpr int kWidth = kPackWidth<T>;
   using L = Lanes<Accumulator<T>, kWidth>;
   using Step = Stepper<kRule, Accumulator<T>>;
   __shared__ Vec<Accumulator<T>, sizeof(Step) / sizeof(Accumulator<T>)> shared_step;
-  if (guard && !isfinite(*guard)) return;
+  if (skips_step(guard, fault)) return;
 
   const int number = first_blocks.owner(blockIdx.x);
   const Tensor<T, Shadow>& tensor = tensors.at[number];

@@ -1,5 +1,6 @@
 """What every device offers: memory, and running problems on it."""
 
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -30,6 +31,10 @@ class Call(NamedTuple):
     buffers: tuple[Memory, ...]  # one for each of the problem's operands
 
 
+class _PerThread(threading.local):
+    fault: Memory | None = None
+
+
 class Device(ABC):
     """Work may run asynchronously, but always in the order in which it was asked for."""
 
@@ -37,7 +42,7 @@ class Device(ABC):
         self.name = name
         self.type = name.partition(":")[0]
         self._prepared: dict[Problem, Callable[..., None]] = {}
-        self._fault: Memory | None = None
+        self._per_thread = _PerThread()
 
     def __str__(self) -> str:
         return self.name
@@ -113,18 +118,18 @@ class Device(ABC):
 
     @property
     def fault(self) -> Memory:
-        """The memory to pass for a problem's `fault` operand."""
-        if self._fault is None:
-            self._fault = self.upload(np.zeros(FAULT.shape, FAULT.dtype))
-        return self._fault
+        """The memory to pass for a problem's `fault` operand. Each thread has its own."""
+        if self._per_thread.fault is None:
+            self._per_thread.fault = self.upload(np.zeros(FAULT.shape, FAULT.dtype))
+        return self._per_thread.fault
 
     def raise_faults(self) -> None:
-        """Raises, once, the error that a kernel has recorded, if any."""
-        if self._fault is None:
+        """Raises, once, the error that a kernel has recorded for this thread, if any."""
+        if (fault := self._per_thread.fault) is None:
             return
-        bound, index = self.fetch(self._fault).view(FAULT.dtype).tolist()
+        bound, index = self.fetch(fault).view(FAULT.dtype).tolist()
         if bound:
-            self.write(self._fault, np.zeros(FAULT.shape, FAULT.dtype))
+            self.write(fault, np.zeros(FAULT.shape, FAULT.dtype))
             raise IndexError(
                 f"The label or index {index} is out of range: it must be from 0 to {bound - 1}."
             )

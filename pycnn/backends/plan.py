@@ -91,7 +91,7 @@ def composed(
         for operand in part.problem.operands:
             if (name := part.name_of(operand)) not in known:
                 known.add(name)
-                scratch.append(operand._replace(name=name))
+                scratch.append(operand._replace(name=name, access="update"))
         plan = planner(part.problem)
         private = {buffer.name: f"{index}.{buffer.name}" for buffer in plan.scratch}
         scratch += [buffer._replace(name=private[buffer.name]) for buffer in plan.scratch]

@@ -167,7 +167,8 @@ class Kernel(Batched):
 
     def prepare(self) -> tuple[Values, Values]:
         values = _sample(self.miniature)
-        if isinstance(self.problem, Scatter):  # as after a pool, no two indices clash
+        if isinstance(self.problem, Scatter) and not self.problem.accumulate:
+            # As after a pool, no two indices are equal.
             values["indices"] = values["indices"] % 4 + 4 * np.arange(self.problem.count)[:, None]
         solved = solve(self.miniature, values)
         names = [each.name for each in self.problem.operands if each.access != "read"]

@@ -85,4 +85,4 @@ class Step(Case):
             "x": rng.random((n, *image), np.float32),
             "labels": rng.integers(0, self.net.num_classes, n),
         }
-        return {name: tensor.numpy() for name, tensor in state.items()} | batch, None
+        return {name: tensor.numpy().copy() for name, tensor in state.items()} | batch, None

@@ -20,10 +20,13 @@ from pycnn.problems import (
     PoolIndices,
     PoolShape,
     Problem,
+    Random,
+    RandomIntegers,
     Reduce,
     Scatter,
     Softmax,
     SoftmaxGrad,
+    Sort,
     Take,
     Update,
     View,
@@ -83,6 +86,7 @@ def _pooling(shape: PoolShape, dtype: DType) -> Rows:
         "pool_indices": PoolIndices(shape),
         "unpool": Scatter(*indexed),
         "unpool_grad": Take(*indexed),
+        "scatter_add": Scatter(*indexed, accumulate=True),
     }
 
 
@@ -102,6 +106,7 @@ def _rows(shape: PoolShape, dtype: DType) -> Rows:
         "sum": Reduce(shape.n, _plane(shape) * shape.c, 1, dtype, "sum"),
         "global_pool": Reduce(shape.n, _plane(shape), shape.c, dtype, "mean"),
         "argmax": Reduce(pixels, shape.c, 1, dtype, "argmax"),
+        "sort": Sort(pixels, shape.c, 1, dtype),
         "log_softmax": Softmax(pixels, shape.c, 1, dtype, log=True),
         "log_softmax_grad": SoftmaxGrad(pixels, shape.c, 1, dtype, log=True),
         "cross_entropy": CrossEntropy(pixels, shape.c, dtype, "sum"),
@@ -114,6 +119,9 @@ def _training(shape: PoolShape, dtype: DType) -> Rows:
     return {
         "draw": Draw(),
         "dropout": Dropout(size, dtype, 0.5),
+        "rand": Random.uniform(size, dtype),
+        "randn": Random.normal(size, dtype),
+        "randint": RandomIntegers(size, 0, 10),
         "batch": GatherBatch(_STORED_IMAGES, shape.n, 3, image, image, uint8, dtype, augment),
         # Parameters are float32 at every precision.
         "momentum": Update("momentum", (size,), float32),

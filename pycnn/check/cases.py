@@ -29,10 +29,13 @@ from pycnn.problems import (
     PoolIndices,
     PoolShape,
     Problem,
+    Random,
+    RandomIntegers,
     Reduce,
     Scatter,
     Softmax,
     SoftmaxGrad,
+    Sort,
     Take,
     Update,
     View,
@@ -66,7 +69,8 @@ def cases(dtype: DType, wide: bool = False) -> dict[str, Problem]:
 
     `wide` adds a layer that is slow to simulate, but is offered the tiles that real models use.
     """
-    tables = [_convolution, _fused, _pooling, _rows, _normalisation, _maps, _sampling, _updates]
+    tables = [_convolution, _fused, _pooling, _indexing, _rows, _normalisation, _maps]
+    tables += [_sampling, _random, _updates]
     named = [case for table in tables for case in table(dtype)]
     if dtype == float32:
         named += _untyped()
@@ -119,8 +123,15 @@ def _pooling(dtype: DType) -> Named:
         shape = PoolShape.checked("pool", 2, 20, _WINDOWS[name])
         yield f"{name}_{divisor}", AvgPool(shape, dtype, divisor)
         yield f"{name}_{divisor}", AvgPoolGrad(shape, dtype, divisor)
-    yield "clashes", Scatter(2, 5, 12, 7, dtype)
+
+
+def _indexing(dtype: DType) -> Named:
     yield "repeats", Take(2, 5, 12, 7, dtype)
+    yield "shared", Take(2, 24, 12, 7, dtype, shared=True, wraps=True)
+    yield "clashes", Scatter(2, 5, 12, 7, dtype)
+    yield "shared", Scatter(2, 24, 12, 7, dtype, shared=True, wraps=True)
+    yield "sums", Scatter(2, 5, 12, 19, dtype, accumulate=True, wraps=True)
+    yield "shared_sums", Scatter(2, 136, 9, 100, dtype, shared=True, accumulate=True)
 
 
 def _rows(dtype: DType) -> Named:
@@ -128,6 +139,7 @@ def _rows(dtype: DType) -> Named:
     for name, extent in extents.items():
         for op in ("sum", "argmax"):
             yield f"{op}_{name}", Reduce(*extent, dtype, op)
+        yield name, Sort(*extent, dtype, descending=name == "strided")
         for log in (False, True):
             yield f"{name}{'_log' * log}", Softmax(*extent, dtype, log)
             yield f"{name}{'_log' * log}", SoftmaxGrad(*extent, dtype, log)
@@ -150,6 +162,8 @@ def _normalisation(dtype: DType) -> Named:
     yield "fused", BatchNorm(odd, dtype, residual=True, pool=True, activation="relu")
     yield "pooled", BatchNormGrad(odd, dtype, pooled=True)
     yield "frozen", BatchNormGrad(odd, dtype, frozen=True)
+    yield "endless", LocalResponse((1, 2, 1, 6), dtype, 2**40, 2.0**40)
+    yield "endless", LocalResponseGrad((1, 2, 1, 6), dtype, 2**40, 2.0**40)
     for size in (4, 5):
         yield f"size{size}", LocalResponse((2, 3, 2, 37), dtype, size, 0.8, 0.75, 2.0)
         yield f"size{size}", LocalResponseGrad((2, 3, 2, 37), dtype, size, 0.8, 0.75, 2.0)
@@ -192,9 +206,17 @@ def _sampling(dtype: DType) -> Named:
     yield "grey_contrast", GatherBatch(9, 6, 1, (7, 6), (7, 6), uint8, dtype, Augment(contrast=1.5))
 
 
+def _random(dtype: DType) -> Named:
+    yield "uniform", Random.uniform(1037, dtype, -1.0, 3.0)
+    yield "normal", Random.normal(1037, dtype, 0.5, 2.0)
+
+
 def _updates(dtype: DType) -> Named:
     for rule in MOMENTS:
-        yield rule, Update(rule, (1037, 1, 64), dtype, guarded=rule == "adamw")
+        yield (
+            rule,
+            Update(rule, (1037, 1, 64), dtype, guarded=rule == "adamw", checked=rule == "adam"),
+        )
 
 
 def _untyped() -> Named:
@@ -202,6 +224,11 @@ def _untyped() -> Named:
     yield "copied", Update("adam", (64, 37), float32, weight_copy=bfloat16, copied=(1,))
     yield "integers", Map.dense("muladd", 37, int64)
     yield "count", Reduce(2, 300, 1, int64, "sum")
+    yield "integers", Sort(2, 300, 1, int64, descending=True)
+    yield "integers", Take(2, 5, 12, 7, int64)
+    yield "integers", Scatter(1, 1, 12, 40, int64, accumulate=True)
+    yield "few", RandomIntegers(1037, -3, 7)
+    yield "nearly_all", RandomIntegers(37, -(2**63), 2**63 - 12345)
     for other in ALL:
         yield f"from_{other}", Map.dense("copy", 37, other, float32)
         yield f"to_{other}", Map.dense("abs", 37, float32, other)

@@ -17,6 +17,7 @@ from pycnn.problems import (
     Reduce,
     Scatter,
     Settings,
+    Sort,
     Take,
 )
 from pycnn.reference import Values, solve
@@ -55,12 +56,15 @@ def _sample(problem: Problem, operand: Operand, rng: np.random.Generator) -> Arr
             labels[3::4] = problem.ignored
             return labels
         case "indices", Scatter() | Take():
-            return rng.integers(0, problem.size, shape)
+            return rng.integers(problem.lowest, problem.size, shape)
         case "indices", GatherBatch():
             return rng.integers(0, problem.count, shape)
     if operand.dtype not in FLOATS:
         low, high = {bool_: (0, 2), uint8: (0, 256)}.get(operand.dtype, (-9, 10))
         return rng.integers(low, high, shape)
+    if isinstance(problem, Sort):  # many ties, and every special value
+        special = rng.choice([np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0], shape)
+        return np.where(rng.random(shape) < 0.1, special, rng.standard_normal(shape).round(2))
     if name in _POSITIVE or (isinstance(problem, Map) and problem.op in ("log", "sqrt", "pow")):
         return rng.uniform(0.1, 2, shape)
     values = rng.standard_normal(shape, np.float64 if operand.dtype.itemsize == 8 else np.float32)

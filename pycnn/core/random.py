@@ -1,87 +1,163 @@
-"""Random numbers. Each generator is a seed and a count of draws, so its state is easy to keep."""
+"""Random numbers. Each generator is a seed and a count of draws, so its state is easy to keep.
+
+Tensors, masks and crops come from a stream in device memory, which a compiled step can advance.
+Initial weights and the order of a data set come from a second stream, on the host.
+"""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import lru_cache
+from math import prod
 from operator import index as as_integer
 from typing import Any, Self, Unpack
 
+import ml_dtypes
 import numpy as np
 
 from pycnn.backends import Device, get_device
-from pycnn.core.creation import Options, assign, checked_shape, computed, options_of, tensor
+from pycnn.core.context import context, no_grad
+from pycnn.core.creation import Options, as_dtype, assign, checked_shape, options_of, tensor
 from pycnn.core.recorder import refuse_recording
-from pycnn.core.storage import Storage, run
+from pycnn.core.storage import CACHED, Storage, run
 from pycnn.core.tensor import Tensor
-from pycnn.dtypes import int64
-from pycnn.problems import Draw
+from pycnn.dtypes import FLOATS, DType, bool_, float32, float64, int64
+from pycnn.problems import Draw, Random, RandomIntegers, Shape, Sort
 
 _DRAW = Draw()
+_uniform, _normal = lru_cache(CACHED)(Random.uniform), lru_cache(CACHED)(Random.normal)
+_integers = lru_cache(CACHED)(RandomIntegers)
 
 
-class Generator:
-    """A stream of random numbers on the host, apart from the one that `manual_seed` restarts."""
+class _Streams:
+    """The host's stream, and a (seed, count of draws) on each device that has asked for one."""
 
-    def __init__(self) -> None:
-        self.seed = int.from_bytes(os.urandom(8)) // 2
-        self.host_draws = 0
-
-    def manual_seed(self, seed: int) -> Self:
-        self.seed, self.host_draws = as_integer(seed) % 2**63, 0
-        return self
-
-
-class _Generators(Generator):
-    """The host's generator, for initial weights, and one on each device, for masks and crops."""
-
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, seed: int | None = None) -> None:
         self.states: dict[Device, Storage] = {}
+        self.restart(_any_seed() if seed is None else seed)
+
+    def restart(self, seed: int) -> None:
+        self.seed, self.host_draws = as_integer(seed) % 2**63, 0
+        for state in self.states.values():
+            state.write(np.array([self.seed, 0], int64))
 
     def on(self, device: Device) -> Storage:
         if device not in self.states:
             self.states[device] = Storage(device, device.upload(np.array([self.seed, 0], int64)))
         return self.states[device]
 
+    def save(self, device: Device) -> Tensor:
+        on_device = self.on(device).read((2,), int64)
+        return tensor([self.seed, self.host_draws, *on_device], int64, "cpu")
 
-_generators = _Generators()
+    def restore(self, state: Tensor, device: Device) -> None:
+        if state.shape != (4,) or state.dtype != int64:
+            raise ValueError(
+                "A generator's state is the four int64 values from get_rng_state or get_state, "
+                f"not {state.shape} {state.dtype}."
+            )
+        self.seed, self.host_draws, *on_device = state.tolist()
+        self.on(device).write(np.array(on_device, int64))
+
+
+def _any_seed() -> int:
+    return int.from_bytes(os.urandom(8)) // 2
+
+
+class Generator:
+    """Random numbers apart from those that `manual_seed` restarts, for tensors on any device."""
+
+    def __init__(self, device: str | Device | None = None) -> None:
+        self.device = get_device(device)
+        self._streams = _Streams()
+
+    def manual_seed(self, seed: int) -> Self:
+        refuse_recording("manual_seed")
+        self._streams.restart(seed)
+        return self
+
+    def seed(self) -> int:
+        """Restarts from a seed that the system picks, and returns it."""
+        return self.manual_seed(_any_seed()).initial_seed()
+
+    def initial_seed(self) -> int:
+        return self._streams.seed
+
+    def get_state(self) -> Tensor:
+        return self._streams.save(self.device)
+
+    def set_state(self, new_state: Tensor) -> Self:
+        self._streams.restore(new_state, self.device)
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.device.name,), self.get_state().tolist()
+
+    def __setstate__(self, state: list[int]) -> None:
+        self.set_state(tensor(state, int64, "cpu"))
+
+
+_global_streams = _Streams()
+_default_streams = ContextVar("default_streams", default=_global_streams)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Gives this thread default generators of its own, and leaves the global ones as they are."""
+    refuse_recording("seeding")
+    token = _default_streams.set(_Streams(seed))
+    try:
+        yield
+    finally:
+        _default_streams.reset(token)
+
+
+def _streams_of(generator: Generator | None) -> _Streams:
+    if generator is None:
+        streams = _default_streams.get()
+        if context.recorder is not None:
+            context.recorder.require(lambda: _default_streams.get() is streams)
+        return streams
+    if not isinstance(generator, Generator):
+        raise TypeError(f"The generator must be a pycnn.Generator, not {type(generator)}.")
+    return generator._streams
 
 
 def manual_seed(seed: int) -> None:
-    """Restarts all generators. One seed gives the same numbers on every device."""
+    """Restarts the default generators. One seed gives the same numbers on every device."""
     refuse_recording("manual_seed")
-    _generators.manual_seed(seed)
-    for state in _generators.states.values():
-        state.write(np.array([_generators.seed, 0], int64))
+    _default_streams.get().restart(seed)
+
+
+def initial_seed() -> int:
+    return _default_streams.get().seed
 
 
 def get_rng_state(device: str | Device | None = None) -> Tensor:
     """The seed and the number of draws so far, of the host's generator and of that device's."""
-    on_device = _generators.on(get_device(device)).read((2,), int64)
-    return tensor([_generators.seed, _generators.host_draws, *on_device], int64, "cpu")
+    return _default_streams.get().save(get_device(device))
 
 
 def set_rng_state(new_state: Tensor, device: str | Device | None = None) -> None:
-    if new_state.shape != (4,) or new_state.dtype != int64:
-        raise ValueError(
-            f"set_rng_state: expected the four int64 values from get_rng_state, "
-            f"not {new_state.shape} {new_state.dtype}."
-        )
-    _generators.seed, _generators.host_draws, *on_device = new_state.tolist()
-    _generators.on(get_device(device)).write(np.array(on_device, int64))
+    _default_streams.get().restore(new_state, get_device(device))
 
 
-def draw_key(device: Device) -> Tensor:
+def draw_key(device: Device, generator: Generator | None = None) -> Tensor:
     """The `key` operand of a random problem: a new one at each call, and at each replay."""
-    return Tensor(run(_DRAW, device, _generators.on(device))[0], (), int64)
+    streams, home = _streams_of(generator), device if generator is None else generator.device
+    key = Tensor(run(_DRAW, home, streams.on(home))[0], (), int64)
+    return key if home is device else key.to(device)
 
 
 def host_generator(generator: Generator | None = None) -> np.random.Generator:
     """NumPy's generator, seeded for one draw."""
     refuse_recording("random numbers made on the host")
-    source = generator or _generators
-    source.host_draws += 1
-    return np.random.default_rng([source.seed, source.host_draws])
+    streams = _streams_of(generator)
+    streams.host_draws += 1
+    return np.random.default_rng([streams.seed, streams.host_draws])
 
 
 def fill_uniform(x: Tensor, low: float, high: float) -> Tensor:
@@ -92,28 +168,157 @@ def fill_normal(x: Tensor, mean: float, std: float) -> Tensor:
     return assign(x, host_generator().standard_normal(x.shape, np.float32) * std + mean)
 
 
-def rand(*size: Any, **options: Unpack[Options]) -> Tensor:
-    return computed(host_generator().random(checked_shape(size), np.float32), **options)
+def _drawn(
+    problem: Random | RandomIntegers, shape: Shape, generator: Generator | None, options: Options
+) -> Tensor:
+    if unknown := options.keys() - Options.__annotations__.keys():
+        raise TypeError(f"A random tensor has no option {min(unknown)!r}.")
+    device = get_device(options.get("device"))
+    (storage,) = run(problem, device, draw_key(device, generator).storage)
+    return _finished(Tensor(storage, shape, problem.outputs[0].dtype), options)
 
 
-def randn(*size: Any, **options: Unpack[Options]) -> Tensor:
-    return computed(host_generator().standard_normal(checked_shape(size), np.float32), **options)
+def _finished(result: Tensor, options: Options) -> Tensor:
+    if (dtype := _dtype(options, result.dtype)) != result.dtype:
+        result = result.to(dtype)
+    return result.requires_grad_(options.get("requires_grad", False))
 
 
-def rand_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
-    return rand(input.shape, **options_of(input, options))
+def _dtype(options: Options, default: DType) -> DType:
+    return default if (dtype := options.get("dtype")) is None else as_dtype(dtype)
 
 
-def randn_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
-    return randn(input.shape, **options_of(input, options))
+def _whole_numbers(dtype: DType) -> range:
+    """The widest range of which the type holds every one."""
+    if dtype in FLOATS:
+        largest = 2 ** (ml_dtypes.finfo(dtype).nmant + 1)
+        return range(-largest, largest + 1)
+    return range(2) if dtype == bool_ else range(np.iinfo(dtype).min, np.iinfo(dtype).max + 1)
 
 
-def randint(low: int, high: Any = None, size: Any = None, **options: Unpack[Options]) -> Tensor:
+def _require_held(op: str, low: int, high: int, dtype: DType) -> None:
+    held = _whole_numbers(dtype)
+    if low < held.start or high > held.stop:
+        raise ValueError(f"{op}: {dtype} does not hold every number from {low} to {high - 1}.")
+
+
+def rand(*size: Any, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
+    shape = checked_shape(size)
+    return _drawn(_uniform(prod(shape), _dtype(options, float32)), shape, generator, options)
+
+
+def randn(*size: Any, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
+    return normal(0.0, 1.0, checked_shape(size), generator=generator, **options)
+
+
+def normal(
+    mean: Tensor | float = 0.0,
+    std: Tensor | float = 1.0,
+    size: Any = None,
+    *,
+    generator: Generator | None = None,
+    **options: Unpack[Options],
+) -> Tensor:
+    """Of two numbers and a size, or of tensors that broadcast; no gradient passes to them."""
+    if isinstance(mean, Tensor) or isinstance(std, Tensor):
+        if size is not None or options:
+            raise TypeError("normal: a tensor for mean or std gives the size, type and device.")
+        tensors = [each for each in (mean, std) if isinstance(each, Tensor)]
+        shape = np.broadcast_shapes(*(each.shape for each in tensors))
+        with no_grad():
+            return randn(shape, generator=generator, **options_of(tensors[0], {})) * std + mean
+    if size is None:
+        raise TypeError("normal: needs a size, unless mean or std is a tensor.")
+    shape = checked_shape((size,))
+    problem = _normal(prod(shape), _dtype(options, float32), mean, std)
+    return _drawn(problem, shape, generator, options)
+
+
+def randint(
+    low: Any = None,
+    high: Any = None,
+    size: Any = None,
+    *,
+    generator: Generator | None = None,
+    **options: Unpack[Options],
+) -> Tensor:
     """Called as randint(high, size) or randint(low, high, size)."""
     if size is None:
         high, size = None, high
-    return computed(host_generator().integers(low, high, checked_shape((size,))), **options)
+    low, high = map(as_integer, (0, low) if high is None else (low or 0, high))
+    _require_held("randint", low, high, _dtype(options, int64))
+    shape = checked_shape((size,))
+    return _drawn(_integers(prod(shape), low, high), shape, generator, options)
 
 
 def randperm(n: int, *, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
-    return computed(host_generator(generator).permutation(n), **options)
+    """The order that sorts random keys. No two of 32 bits are equal, so ties add no bias."""
+    _require_held("randperm", 0, n, _dtype(options, int64))
+    keys = randint(2**32, (n,), generator=generator, device=options.get("device"))
+    _, order = run(Sort(1, keys.numel(), 1, int64), keys.device, keys.storage)
+    return _finished(Tensor(order, keys.shape, int64), options)
+
+
+def rand_like(
+    input: Tensor, *, generator: Generator | None = None, **options: Unpack[Options]
+) -> Tensor:
+    return rand(input.shape, generator=generator, **options_of(input, options))
+
+
+def randn_like(
+    input: Tensor, *, generator: Generator | None = None, **options: Unpack[Options]
+) -> Tensor:
+    return randn(input.shape, generator=generator, **options_of(input, options))
+
+
+def randint_like(
+    input: Tensor,
+    low: int | None = None,
+    high: int | None = None,
+    *,
+    generator: Generator | None = None,
+    **options: Unpack[Options],
+) -> Tensor:
+    return randint(low, high, input.shape, generator=generator, **options_of(input, options))
+
+
+def bernoulli(
+    input: Tensor, p: Tensor | float | None = None, *, generator: Generator | None = None
+) -> Tensor:
+    """Ones with the chances in `p`, or else in the input, which gives the shape and type."""
+    chances = input if p is None else p
+    if not isinstance(chances, Tensor) and not 0 <= chances <= 1:
+        raise ValueError(f"bernoulli: the probability must be from 0 to 1, not {chances}.")
+    real = float64 if input.dtype == float64 else float32
+    return (rand_like(input, generator=generator, dtype=real) < chances).to(input.dtype)
+
+
+def uniform_(
+    x: Tensor, low: float = 0.0, high: float = 1.0, *, generator: Generator | None = None
+) -> Tensor:
+    problem = _uniform(x.numel(), x.dtype, float(low), float(high))
+    return x.copy_(_drawn(problem, x.shape, generator, {"device": x.device}))
+
+
+def normal_(
+    x: Tensor, mean: float = 0.0, std: float = 1.0, *, generator: Generator | None = None
+) -> Tensor:
+    options = options_of(x, {})
+    return x.copy_(normal(float(mean), float(std), x.shape, generator=generator, **options))
+
+
+def bernoulli_(x: Tensor, p: Tensor | float = 0.5, *, generator: Generator | None = None) -> Tensor:
+    return x.copy_(bernoulli(x, p, generator=generator))
+
+
+def random_(
+    x: Tensor,
+    low: int | None = None,
+    high: int | None = None,
+    *,
+    generator: Generator | None = None,
+) -> Tensor:
+    """Called with no bounds for all that the type holds from 0 on, with `high`, or with both."""
+    if low is None and high is None:
+        high = _whole_numbers(x.dtype).stop
+    return x.copy_(randint_like(x, low, high, generator=generator))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from operator import attrgetter
 from typing import TYPE_CHECKING
 from weakref import ref
@@ -106,7 +106,6 @@ def raise_early(device: Device) -> None:
         device.raise_faults()
 
 
-@cache
 def _fault(device: Device) -> Storage:
     return Storage(device, device.fault)
 

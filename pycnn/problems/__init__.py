@@ -11,6 +11,7 @@ from pycnn.problems.conv import (
     Epilogue,
 )
 from pycnn.problems.elementwise import Map, View
+from pycnn.problems.indexing import Scatter, Take
 from pycnn.problems.normalisation import (
     BatchNorm,
     BatchNormGrad,
@@ -26,10 +27,9 @@ from pycnn.problems.pooling import (
     MaxPoolGrad,
     PoolIndices,
     PoolShape,
-    Scatter,
-    Take,
 )
-from pycnn.problems.rows import CrossEntropy, Reduce, Softmax, SoftmaxGrad
+from pycnn.problems.random import Random, RandomIntegers
+from pycnn.problems.rows import CrossEntropy, Reduce, Softmax, SoftmaxGrad, Sort
 from pycnn.problems.sampling import Augment, Draw, Dropout, GatherBatch
 from pycnn.problems.window import Axis, Window
 
@@ -62,12 +62,15 @@ __all__ = [
     "PoolIndices",
     "PoolShape",
     "Problem",
+    "Random",
+    "RandomIntegers",
     "Reduce",
     "Scatter",
     "Settings",
     "Shape",
     "Softmax",
     "SoftmaxGrad",
+    "Sort",
     "Take",
     "Update",
     "View",

@@ -30,7 +30,7 @@ class Operand(NamedTuple):
 
 # The key of one draw from the random generator.
 KEY = Operand("key", (), int64)
-# A device's record of its first out-of-range index: (bound, index), or zeros.
+# A record of the first out-of-range index: (bound, index), or zeros.
 FAULT = Operand("fault", (2,), int64, "update")
 
 

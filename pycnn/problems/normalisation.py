@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from math import prod
+from typing import NamedTuple
 
 from pycnn.dtypes import DType, accumulator
 from pycnn.problems.base import Operand, Part, Problem, Shape, problem, require_float
@@ -86,9 +87,7 @@ class BatchNorm(_OverChannels):
 class BatchNormGrad(_OverChannels):
     eps: float = 1e-5
     frozen: bool = False  # mean and var are constants rather than statistics of x
-    pooled: bool = (
-        False  # dy is the gradient of the 2x2 stride-2 max pool that followed, with its mask
-    )
+    pooled: bool = False  # dy is the gradient of a 2x2 max pool that followed, with its mask
 
     def declare(self) -> Iterator[Operand]:
         yield Operand("dy", self.pool_shape.y if self.pooled else self.shape, self.dtype)
@@ -109,6 +108,15 @@ class BatchNormGrad(_OverChannels):
         return ()
 
 
+class ResponseRule(NamedTuple):
+    """As kernels/common/normalisation.h takes it."""
+
+    size: int
+    scale: float  # of the sum of squares
+    beta: float
+    k: float
+
+
 @problem
 class _LocalResponse(_OverChannels):
     size: int
@@ -120,6 +128,12 @@ class _LocalResponse(_OverChannels):
         super().__post_init__()
         if self.size < 1:
             raise ValueError(f"local_response_norm: the size must be positive, not {self.size}.")
+
+    @property
+    def rule(self) -> ResponseRule:
+        """A window of 2C - 1 already holds all C channels from each of them, so none is wider."""
+        size = min(self.size, max(1, 2 * self.channels - 1))
+        return ResponseRule(size, self.alpha / self.size, float(self.beta), float(self.k))
 
 
 @problem

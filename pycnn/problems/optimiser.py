@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from pycnn.dtypes import DType, accumulator, float32, float64, int64
-from pycnn.problems.base import Operand, Problem, problem, require_float
+from pycnn.problems.base import FAULT, Operand, Problem, problem, require_float
 
 Rule = Literal["sgd", "momentum", "nesterov", "adam", "adamw"]
 # The running averages that each rule keeps for a parameter.
@@ -35,10 +35,9 @@ class Update(Problem):
     sizes: tuple[int, ...]
     dtype: DType
     guarded: bool = False  # nothing changes unless the scalar `guard` is finite
-    weight_copy: DType | None = (
-        None  # the type of a copy of each parameter in `copied`, kept current
-    )
-    copied: tuple[int, ...] = ()
+    weight_copy: DType | None = None  # the type of the copies that are kept current
+    copied: tuple[int, ...] = ()  # the parameters that have one
+    checked: bool = False  # nothing changes while the `fault` record is set
 
     def __post_init__(self) -> None:
         require_float("optimiser", self.dtype)
@@ -47,6 +46,8 @@ class Update(Problem):
         yield Operand("settings", (len(Settings._fields),), float64)
         if self.guarded:
             yield Operand("guard", (), float32)
+        if self.checked:
+            yield FAULT._replace(access="read")
         for i, size in enumerate(self.sizes):
             yield Operand(f"grad{i}", (size,), self.dtype)
         for i, size in enumerate(self.sizes):

@@ -1,10 +1,10 @@
-"""Max and average pooling, and indexing by a max pool's indices."""
+"""Max and average pooling."""
 
 from collections.abc import Iterator
 from typing import Literal, NamedTuple, Self
 
 from pycnn.dtypes import DType, int32, int64, uint8
-from pycnn.problems.base import FAULT, Operand, Problem, Shape, problem, require_float
+from pycnn.problems.base import Operand, Problem, Shape, problem, require_float
 from pycnn.problems.window import Pair, Window
 
 # Kernels carry a tap's number in a float32 lane beside its value.
@@ -119,39 +119,3 @@ class AvgPoolGrad(_Average):
     def declare(self) -> Iterator[Operand]:
         yield Operand("dy", self.shape.y, self.dtype)
         yield Operand("dx", self.shape.x, self.dtype, "write")
-
-
-@problem
-class _Indexed(Problem):
-    """`count` indices into each of the n * c planes of `size` values; a bad one is a fault."""
-
-    n: int
-    c: int
-    size: int
-    count: int
-    dtype: DType
-
-    def __post_init__(self) -> None:
-        require_float("max_unpool2d", self.dtype)
-
-    def _declare(self, read: int, written: int) -> Iterator[Operand]:
-        yield Operand("x", (self.n, read, self.c), self.dtype)
-        yield Operand("indices", (self.n, self.count, self.c), int64)
-        yield FAULT
-        yield Operand("y", (self.n, written, self.c), self.dtype, "write")
-
-
-@problem
-class Scatter(_Indexed):
-    """Max unpooling: y[n, indices[n, j, c], c] = x[n, j, c], else 0. The last j wins a clash."""
-
-    def declare(self) -> Iterator[Operand]:
-        return self._declare(self.count, self.size)
-
-
-@problem
-class Take(_Indexed):
-    """y[n, j, c] = x[n, indices[n, j, c], c], or 0 for a bad index: the gradient of Scatter."""
-
-    def declare(self) -> Iterator[Operand]:
-        return self._declare(self.size, self.count)

@@ -1,4 +1,4 @@
-"""Problems that work along one axis: reductions, softmax and cross-entropy."""
+"""Problems that work along one axis: reductions, sorting, softmax and cross-entropy."""
 
 from collections.abc import Iterator
 from typing import Literal
@@ -40,6 +40,22 @@ class Reduce(_AlongAxis):
         yield Operand("x", self.shape, self.dtype)
         result = int64 if self.op == "argmax" else accumulator(self.dtype)
         yield Operand("y", (self.outer, self.inner), result, "write")
+
+
+@problem
+class Sort(_AlongAxis):
+    """Of floats or int64: y = x[indices]. NaN is the largest, and equal values keep their order."""
+
+    descending: bool = False
+
+    def __post_init__(self) -> None:
+        if self.dtype != int64:
+            require_float("sort", self.dtype)
+
+    def declare(self) -> Iterator[Operand]:
+        yield Operand("x", self.shape, self.dtype)
+        yield Operand("y", self.shape, self.dtype, "write")
+        yield Operand("indices", self.shape, int64, "write")
 
 
 @problem

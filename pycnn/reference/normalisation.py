@@ -46,6 +46,7 @@ def batch_norm_grad(
 
 
 def _neighbour_sums(x: Array, before: int, after: int) -> Array:
+    before, after = min(before, x.shape[3]), min(after, x.shape[3])
     padded = np.pad(x, [(0, 0)] * 3 + [(before, after)])
     return np.lib.stride_tricks.sliding_window_view(padded, before + after + 1, axis=3).sum(-1)
 

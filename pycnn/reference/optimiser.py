@@ -29,8 +29,9 @@ def _step(
 
 
 @reference_for(Update)
-def update(problem: Update, settings: Array, guard: Array | float = 0.0, **values: Array) -> Values:
-    if not np.isfinite(guard):
+def update(problem: Update, settings: Array, **values: Array) -> Values:
+    overflowed = problem.guarded and not np.isfinite(values["guard"])
+    if overflowed or (problem.checked and values["fault"][0]):
         return {each.name: values[each.name] for each in problem.inputs if each.access == "update"}
     results: Values = {}
     for i in range(len(problem.sizes)):

@@ -11,8 +11,6 @@ from pycnn.problems import (
     MaxPool,
     MaxPoolGrad,
     PoolIndices,
-    Scatter,
-    Take,
     Window,
 )
 from pycnn.reference.registry import Values, reference_for
@@ -27,12 +25,6 @@ def _windows(window: Window) -> Iterator[tuple[int, int, list[tuple[int, int, in
             q,
             [(r * cols.taps + s, h, w) for r, h in rows.inside(p) for s, w in cols.inside(q)],
         )
-
-
-def checked_indices(indices: Array, bound: int, fault: Array) -> tuple[Array, Array]:
-    """Which indices are in range, and the fault record after meeting them."""
-    valid = (indices >= 0) & (indices < bound)
-    return valid, fault if fault[0] or valid.all() else np.array([bound, indices[~valid][0]])
 
 
 @reference_for(MaxPool)
@@ -90,19 +82,3 @@ def avg_pool_grad(problem: AvgPoolGrad, dy: Array) -> Values:
         for _, h, w in taps:
             dx[:, h, w] += dy[:, p, q] / _divisor(problem, p, q, len(taps))
     return {"dx": dx}
-
-
-@reference_for(Scatter)
-def scatter(problem: Scatter, x: Array, indices: Array, fault: Array) -> Values:
-    valid, fault = checked_indices(indices, problem.size, fault)
-    y = np.zeros((problem.n, problem.size, problem.c))
-    for j in range(problem.count):
-        n, c = np.nonzero(valid[:, j])
-        y[n, indices[n, j, c], c] = x[n, j, c]
-    return {"y": y, "fault": fault}
-
-
-@reference_for(Take)
-def take(problem: Take, x: Array, indices: Array, fault: Array) -> Values:
-    valid, fault = checked_indices(indices, problem.size, fault)
-    return {"y": np.where(valid, np.take_along_axis(x, indices * valid, 1), 0), "fault": fault}

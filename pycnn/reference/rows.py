@@ -1,10 +1,10 @@
-"""Reductions, softmax and cross-entropy."""
+"""Reductions, sorting, softmax and cross-entropy."""
 
 import numpy as np
 
 from pycnn.dtypes import Array
-from pycnn.problems import CrossEntropy, Reduce, Softmax, SoftmaxGrad
-from pycnn.reference.pooling import checked_indices
+from pycnn.problems import CrossEntropy, Reduce, Softmax, SoftmaxGrad, Sort
+from pycnn.reference.indexing import checked_indices
 from pycnn.reference.registry import Values, reference_for
 
 
@@ -22,6 +22,15 @@ def reduce(problem: Reduce, x: Array) -> Values:
             return {"y": (x * x).sum(1)}
         case op:
             return {"y": getattr(np, op)(x, axis=1)}
+
+
+@reference_for(Sort)
+def sort(problem: Sort, x: Array) -> Values:
+    if problem.descending:
+        indices = problem.length - 1 - x[:, ::-1].argsort(1, kind="stable")[:, ::-1]
+    else:
+        indices = x.argsort(1, kind="stable")
+    return {"y": np.take_along_axis(x, indices, 1), "indices": indices}
 
 
 @reference_for(Softmax)

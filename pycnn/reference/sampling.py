@@ -5,7 +5,7 @@ import numpy as np
 from pycnn.dtypes import Array
 from pycnn.problems import Draw, Dropout, GatherBatch
 from pycnn.problems.sampling import CHANCES, CropRule, DistortionRule
-from pycnn.reference.pooling import checked_indices
+from pycnn.reference.indexing import checked_indices
 from pycnn.reference.registry import Values, reference_for
 
 

@@ -326,7 +326,7 @@ UNRECORDABLE = {
     "reading a tensor's value": lambda x: x.sum().item(),
     "value on the host": lambda x: x if x.sum() > 0 else -x,
     "copy of a NumPy array": lambda x: x + pycnn.tensor(np.ones(2)),
-    "random numbers made on the host": lambda x: x + pycnn.randn(2),
+    "random numbers made on the host": lambda x: x + nn.init.trunc_normal_(pycnn.zeros(2)),
     "direct access": lambda x: x.memory,
     "one device": lambda x: pycnn.ones(1, device="sim"),
 }

@@ -53,7 +53,7 @@ def simulate(arch="sm_90a"):
         stack.enter_context(patch.dict(os.environ, PYCNN_DEVICE="", CUPY_CACHE_IN_MEMORY="1"))
         stack.enter_context(patch("cupy.cuda.compiler._use_ptx", True))  # for its own kernels
         stack.callback(OPEN_GPUS.clear)
-        stack.enter_context(patch.dict(random._generators.states))  # manual_seed writes to each
+        stack.enter_context(patch.dict(random._global_streams.states))  # manual_seed writes to each
         _reset_cupy()  # which also makes it count the GPUs while they are all there
         machine.context = None
         stack.callback(_reset_cupy)

@@ -10,7 +10,16 @@ from typing import Any
 import numpy as np
 
 from pycnn import _native
-from pycnn.backends.cpu import conv, elementwise, normalisation, pooling, rows, state  # noqa: F401
+from pycnn.backends.cpu import (  # noqa: F401
+    conv,
+    elementwise,
+    indexing,
+    normalisation,
+    pooling,
+    random,
+    rows,
+    state,
+)
 from pycnn.backends.cpu.planner import plan_for
 from pycnn.backends.cpu.program import bound_program, reusable_program
 from pycnn.backends.cpu.target import Plan, Target

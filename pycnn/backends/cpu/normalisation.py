@@ -85,12 +85,11 @@ def plan_batch_norm_grad(problem: BatchNormGrad, target: Target) -> Plan:
 @planner(LocalResponse, LocalResponseGrad)
 def plan_local_response(problem: LocalResponse | LocalResponseGrad, target: Target) -> Plan:
     kernel = "local_response" if isinstance(problem, LocalResponse) else "local_response_grad"
-    rule = (problem.size, *map(float, (problem.alpha, problem.beta, problem.k)))
     return target.single(
         kernel,
         *pointers(problem),
         problem.rows,
         problem.channels,
-        rule,
+        problem.rule,
         work=prod(problem.shape) * _POWER_COST,
     )

@@ -1,4 +1,4 @@
-"""Plans for pooling and for indexing by a pool's indices."""
+"""Plans for pooling."""
 
 from math import prod
 
@@ -12,8 +12,6 @@ from pycnn.problems import (
     MaxPool,
     MaxPoolGrad,
     PoolIndices,
-    Scatter,
-    Take,
 )
 
 _KERNELS = {
@@ -22,8 +20,6 @@ _KERNELS = {
     PoolIndices: "pool_indices",
     AvgPool: "avg_pool",
     AvgPoolGrad: "avg_pool_grad",
-    Scatter: "scatter",
-    Take: "take",
 }
 
 
@@ -42,10 +38,3 @@ def plan_max_pool(problem: MaxPool | MaxPoolGrad | PoolIndices, target: Target) 
 def plan_avg_pool(problem: AvgPool | AvgPoolGrad, target: Target) -> Plan:
     args = (*pointers(problem), problem.shape, problem.divisor_code)
     return target.single(_KERNELS[type(problem)], *args, work=prod(problem.shape.x))
-
-
-@planner(Scatter, Take)
-def plan_indexing(problem: Scatter | Take, target: Target) -> Plan:
-    x, indices, fault, y = pointers(problem)
-    indexing = (indices, fault, problem.n, problem.c, problem.size, problem.count)
-    return target.single(_KERNELS[type(problem)], x, y, indexing, work=problem.traffic)

@@ -1,15 +1,15 @@
-"""Plans for reductions, softmax and cross-entropy."""
+"""Plans for reductions, sorting, softmax and cross-entropy."""
 
 from math import prod
 
 from pycnn.backends.cpu.planner import plan_for, planner
 from pycnn.backends.cpu.target import Launch, Plan, Target
 from pycnn.backends.plan import Pointer, ceil_div, pointer_to, pointers
-from pycnn.problems import CrossEntropy, Operand, Reduce, Softmax, SoftmaxGrad
+from pycnn.problems import CrossEntropy, Operand, Reduce, Softmax, SoftmaxGrad, Sort
 from pycnn.problems.rows import ReduceOp
 
-# An exponential, or a short row's bookkeeping, in streamed elements.
-_EXP_COST, _ROW_COST = 3, 200
+# An exponential, sorting one element, and a short row's bookkeeping, in streamed elements.
+_EXP_COST, _SORT_COST, _ROW_COST = 3, 30, 200
 # Up to this length, and given a few of them, rows are worth transposing.
 _SHORT_ROW = 160
 # Lanes that each follow a line stride through memory; within this many elements they share a cache.
@@ -44,6 +44,15 @@ def plan_reduce(problem: Reduce, target: Target) -> Plan:
         ),
         (Operand("partials", (outer, pieces, inner), problem.dtype),),
     )
+
+
+@planner(Sort)
+def plan_sort(problem: Sort, target: Target) -> Plan:
+    threads = min(
+        problem.outer * problem.inner, target.threads_for(prod(problem.shape) * _SORT_COST)
+    )
+    args = (*pointers(problem), problem.shape, problem.descending)
+    return Plan("sort", (target.launch("sort", *args, threads=threads),))
 
 
 @planner(Softmax, SoftmaxGrad)

@@ -48,14 +48,14 @@ def plan_update(problem: Update, target: Target) -> Plan:
             for name in ("grad", "param", "steps", "m", "v")
         ]
 
-    guard = pointer_to(problem, "guard")
+    skip = pointer_to(problem, "guard"), pointer_to(problem, "fault")
     parameters = Span((size, *state(i)) for i, size in enumerate(problem.sizes))
     plan = target.single(
         f"update_{problem.rule}",
         Pointer("settings"),
-        guard,
+        *skip,
         parameters,
         work=3 * sum(problem.sizes),
     )
     counts = Span(Pointer(f"steps{i}") for i in range(len(problem.sizes)))
-    return Plan(plan.name, (*plan.launches, target.launch("count_steps", guard, counts)))
+    return Plan(plan.name, (*plan.launches, target.launch("count_steps", *skip, counts)))

@@ -107,7 +107,8 @@ def _avg_pool_grad(problem: problems.AvgPoolGrad, dy: Any) -> Solver:
 
 
 def _scatter(problem: problems.Scatter, x: Any, indices: Any) -> Solver:
-    return lambda: {"y": x.new_zeros(problem.n, problem.size, problem.c).scatter_(1, indices, x)}
+    op = torch.Tensor.scatter_add_ if problem.accumulate else torch.Tensor.scatter_
+    return lambda: {"y": op(x.new_zeros(problem.n, problem.size, problem.c), 1, indices, x)}
 
 
 def _take(problem: problems.Take, x: Any, indices: Any) -> Solver:
@@ -134,6 +135,11 @@ def _map(problem: problems.Map, y: Any = None, **inputs: Any) -> Solver:
 def _reduce(problem: problems.Reduce, x: Any) -> Solver:
     op, x = getattr(torch, problem.op), x.squeeze(2)
     return lambda: {"y": op(x, 1)}
+
+
+def _sort(problem: problems.Sort, x: Any) -> Solver:
+    x, options = x.squeeze(2), {"dim": 1, "descending": problem.descending, "stable": True}
+    return lambda: dict(zip(("y", "indices"), torch.sort(x, **options), strict=True))
 
 
 def _softmax(problem: problems.Softmax, x: Any) -> Solver:
@@ -224,6 +230,7 @@ _SOLVERS: dict[type[Problem], Callable[..., Solver]] = {
     problems.Take: _take,
     problems.Map: _map,
     problems.Reduce: _reduce,
+    problems.Sort: _sort,
     problems.Softmax: _softmax,
     problems.SoftmaxGrad: _softmax_grad,
     problems.CrossEntropy: _cross_entropy,

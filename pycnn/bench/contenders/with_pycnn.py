@@ -92,7 +92,7 @@ class Library(programs.Library):
         return pycnn.tensor(array, device=self.setup.device, requires_grad=requires_grad)
 
     def array(self, tensor: Any) -> Array:
-        return tensor.numpy()
+        return tensor.numpy().copy()
 
     def place(self, model: Any) -> Any:
         return model.to(self.setup.device)

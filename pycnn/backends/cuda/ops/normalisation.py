@@ -1,29 +1,19 @@
 """Plans for batch norm and local response norm: kernels/cuda/batch_norm.cu, local_response.cu."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
-from pycnn import problems
 from pycnn.backends.cuda.arch import Arch
 from pycnn.backends.cuda.launch import Launch, Plan
 from pycnn.backends.cuda.ops.base import flat, in_turn, index_type, pack_width, plan, pointers
 from pycnn.backends.cuda.ops.lines import BATCH, Lines
 from pycnn.backends.plan import Pointer, ceil_div, pointer_to
 from pycnn.dtypes import accumulator
-from pycnn.problems import BatchNorm, BatchNormGrad, LocalResponseGrad, Moments
+from pycnn.problems import BatchNorm, BatchNormGrad, LocalResponse, LocalResponseGrad, Moments
 
 # A thread's square roots and divisions cost about as much as moving this many packs.
 _MAX_PACKS_PER_THREAD = 4 * BATCH
 # A wider window would no longer fit in registers.
 _WIDEST_UNROLLED_WINDOW = 9
-
-
-class LocalResponse(NamedTuple):
-    """The struct of that name in kernels/common/normalisation.h."""
-
-    size: int
-    alpha: float
-    beta: float
-    k: float
 
 
 def _columns(problem: Moments | BatchNormGrad) -> Lines:
@@ -97,17 +87,16 @@ def _batch_norm_grad(problem: BatchNormGrad, arch: Arch) -> Plan:
 
 
 @plan.register
-def _local_response(problem: problems.LocalResponse | LocalResponseGrad, arch: Arch) -> Plan:
-    unrolled = problem.size <= _WIDEST_UNROLLED_WINDOW
+def _local_response(problem: LocalResponse | LocalResponseGrad, arch: Arch) -> Plan:
+    unrolled = problem.rule.size <= _WIDEST_UNROLLED_WINDOW
     width, size = (
         pack_width(problem.dtype, problem.channels if unrolled else 1),
         problem.rows * problem.channels,
     )
-    rule = LocalResponse(problem.size, *map(float, (problem.alpha, problem.beta, problem.k)))
     suffix = "_backward" if isinstance(problem, LocalResponseGrad) else ""
     only = flat(
         f"local_response:local_response{suffix}",
-        (problem.dtype, width, rule, index_type(problem, arch)),
+        (problem.dtype, width, problem.rule, index_type(problem, arch)),
         (size, problem.channels, *(Pointer(operand.name) for operand in problem.operands)),
         size // width,
     )

@@ -30,7 +30,7 @@ def _launch(problem: Update, group: range) -> Launch:
     args = (
         (*tensors, *[(None,) * len(_BUFFERS) + (0,)] * spare),
         (*firsts, *[blocks] * spare),
-        *(Pointer("settings"), pointer_to(problem, "guard"), TICKETS),
+        *(Pointer("settings"), pointer_to(problem, "guard"), pointer_to(problem, "fault"), TICKETS),
     )
     weight_copy = problem.dtype if problem.weight_copy is None else problem.weight_copy
     return launch(

@@ -1,6 +1,5 @@
-"""Plans for pooling, Scatter and Take: kernels/cuda/pool.cu and small_pool.cu."""
+"""Plans for pooling: kernels/cuda/pool.cu and small_pool.cu."""
 
-from dataclasses import replace
 from math import prod
 
 from pycnn.backends.cuda.arch import Arch
@@ -8,19 +7,13 @@ from pycnn.backends.cuda.launch import Launch, Plan
 from pycnn.backends.cuda.ops.base import flat, in_turn, index_type, pack_width, plan, pointers
 from pycnn.backends.cuda.ops.rows import reduction
 from pycnn.backends.plan import Pointer, ceil_div, pointer_to
-from pycnn.dtypes import int32, int64
 from pycnn.problems import (
     AvgPool,
     AvgPoolGrad,
-    Map,
     MaxPool,
     MaxPoolGrad,
-    Operand,
     PoolIndices,
     Reduce,
-    Scatter,
-    Take,
-    View,
 )
 
 _KERNELS = {
@@ -82,31 +75,3 @@ def _pool_indices(problem: PoolIndices, arch: Arch) -> Plan:
     constants = shape.window, index_type(problem, arch), mask.dtype
     args = (mask.size, shape.c, *pointers("mask", "indices"))
     return in_turn(flat("pool:pool_indices", constants, args, mask.size))
-
-
-def _per_index(
-    problem: Scatter | Take, kernel: str, constants: tuple[object, ...], *buffers: str
-) -> Launch:
-    indices = problem.operand("indices").size
-    planes = indices, problem.count, problem.size, problem.c
-    return flat(kernel, constants, (planes, *pointers(*buffers)), indices)
-
-
-@plan.register
-def _take(problem: Take, arch: Arch) -> Plan:
-    constants = problem.dtype, index_type(problem, arch)
-    return in_turn(_per_index(problem, "pool:take", constants, "x", "indices", "fault", "y"))
-
-
-@plan.register
-def _scatter(problem: Scatter, arch: Arch) -> Plan:
-    index, size = index_type(problem, arch), problem.operand("y").size
-    winners = Operand("winners", (size,), int32 if index == "int" else int64, "update")
-    clear = plan(Map("copy", (size,), (-1,), View(winners.dtype, size, (1,))), arch)
-    collected = (size, *pointers("x", "winners", "y"))
-    launches = (
-        *(launch.renamed({"y": winners.name}) for launch in clear.launches),
-        _per_index(problem, "pool:claim", (index,), "indices", "fault", "winners"),
-        flat("pool:collect", (problem.dtype, index), collected, size),
-    )
-    return replace(in_turn(*launches, scratch=(winners,)), name="scatter")

@@ -1,0 +1,22 @@
+"""Plans for random fills."""
+
+from pycnn.backends.cpu.planner import planner
+from pycnn.backends.cpu.target import Plan, Target
+from pycnn.backends.plan import pointers
+from pycnn.problems import Random, RandomIntegers
+
+# Two hashes and their transform, in streamed elements.
+_TRANSFORM_COST = 4
+
+
+@planner(Random)
+def plan_random(problem: Random, target: Target) -> Plan:
+    kernel, cost = ("normal", _TRANSFORM_COST) if problem.is_normal else ("uniform", 1)
+    args = (*pointers(problem), problem.size, problem.scaling)
+    return target.single(f"random_{kernel}", *args, work=problem.size * cost)
+
+
+@planner(RandomIntegers)
+def plan_random_integers(problem: RandomIntegers, target: Target) -> Plan:
+    args = (*pointers(problem), problem.size, problem.low, problem.high - 1)
+    return target.single("random_integers", *args, work=problem.size * _TRANSFORM_COST)

@@ -1,0 +1,67 @@
+"""Random fills. Element i depends only on the key and on i, so every device makes the same."""
+
+from collections.abc import Iterator
+from math import inf, isfinite
+from typing import NamedTuple, Self
+
+import ml_dtypes
+import numpy as np
+
+from pycnn.dtypes import DType, int64
+from pycnn.problems.base import KEY, Operand, Problem, problem, require_float
+
+
+class RandomScaling(NamedTuple):
+    shift: float
+    scale: float
+    limit: float = inf
+
+
+@problem
+class Random(Problem):
+    """y = min(shift + scale * z, limit), with z standard normal or else uniform in [0, 1)."""
+
+    size: int
+    dtype: DType
+    is_normal: bool
+    scaling: RandomScaling
+
+    def __post_init__(self) -> None:
+        require_float("random numbers", self.dtype)
+
+    @classmethod
+    def uniform(cls, size: int, dtype: DType, low: float = 0.0, high: float = 1.0) -> Self:
+        """In [low, high), also after rounding to the type."""
+        require_float("random numbers", dtype)
+        largest = float(ml_dtypes.finfo(dtype).max)
+        if not (-largest <= low <= high <= largest and high - low <= largest):
+            raise ValueError(f"uniform: {low} to {high} is not a rising range that {dtype} holds.")
+        below = np.nextafter(np.array(high, dtype), np.array(low, dtype))
+        return cls(size, dtype, False, RandomScaling(float(low), float(high - low), float(below)))
+
+    @classmethod
+    def normal(cls, size: int, dtype: DType, mean: float = 0.0, std: float = 1.0) -> Self:
+        if not (isfinite(mean) and 0 <= std < inf):
+            raise ValueError(f"normal: needs a finite mean and std >= 0, not {mean} and {std}.")
+        return cls(size, dtype, True, RandomScaling(float(mean), float(std)))
+
+    def declare(self) -> Iterator[Operand]:
+        yield KEY
+        yield Operand("y", (self.size,), self.dtype, "write")
+
+
+@problem
+class RandomIntegers(Problem):
+    """Uniform in [low, high). For a range of exactly 2^32, no two of the first 2^32 are equal."""
+
+    size: int
+    low: int
+    high: int
+
+    def __post_init__(self) -> None:
+        if not -(2**63) <= self.low < self.high <= 2**63 or self.high - self.low == 2**64:
+            raise ValueError(f"randint: {self.low} to {self.high} is not a rising range of int64.")
+
+    def declare(self) -> Iterator[Operand]:
+        yield KEY
+        yield Operand("y", (self.size,), int64, "write")
