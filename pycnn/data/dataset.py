@@ -1,28 +1,30 @@
-"""Labelled images, their class names, and their division into training and test parts."""
+"""Labelled images, their class names, and their division into parts."""
 
 import hashlib
 import re
-from collections.abc import Sequence
+import unicodedata
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from pycnn.data.images import ArrayImages, Form, Images
+from pycnn.data.names import listed, natural_order
 from pycnn.dtypes import Array, int64
 from pycnn.problems import Shape
 
-_WHOLE_NUMBER = re.compile(r"([+-]?\d{1,18})(\.0*)?")
-
-
-def natural_order(name: object) -> tuple[list[Any], str]:
-    """A sort key that puts "2" before "10"."""
-    pieces = re.split(r"([0-9]{1,18})", str(name).casefold())
-    return [int(piece) if i % 2 else piece for i, piece in enumerate(pieces)], str(name)
+MAX_SKIPPED = 0.05  # the share of a data set's images that may be damaged or missing
 
 
 def are_numbers(classes: Sequence[str]) -> bool:
     return all(name.isascii() and name.isdigit() for name in classes)
+
+
+class Skipped(NamedTuple):
+    file: str
+    reason: str
 
 
 class Fold(NamedTuple):
@@ -55,6 +57,17 @@ class Split:
     def __len__(self) -> int:
         return len(self.rows)
 
+    @property
+    def digests(self) -> Array:
+        """A number for each example, which copies of a picture share."""
+        return self.images.digests[self.rows]
+
+    def counts(self) -> dict[str, int]:
+        """The number of examples of each class."""
+        assert self.labels is not None
+        counts = np.bincount(self.labels, minlength=len(self.classes))
+        return dict(zip(self.classes, counts.tolist(), strict=True))
+
     def take(self, chosen: Array) -> Self:
         labels = None if self.labels is None else self.labels[chosen]
         return replace(self, rows=self.rows[chosen], labels=labels)
@@ -83,37 +96,64 @@ class Split:
         return replace(numbered, classes=tuple(classes))
 
     def in_fold(self, fold: Fold) -> Array:
-        """Which examples the fold has. No seed changes this, so that runs can be compared."""
+        """Which examples the fold has. Copies of a picture stay together, and every class keeps
+        a picture outside the fold."""
+        assert self.labels is not None
+        _, firsts, picture = np.unique(self.digests, return_index=True, return_inverse=True)
+        order = self.dealing_order()
+        held = np.zeros(len(self), bool)
+        held[order[np.isin(order, firsts)][fold.held :: fold.shares]] = True
+        held = held[firsts][picture]
+        untrained = ~np.isin(self.labels, self.labels[~held])
+        return held & ~np.isin(picture, picture[untrained])
+
+    def dealing_order(self) -> Array:
+        """Class by class, and shuffled. No seed changes it, so that runs can be compared."""
         assert self.labels is not None
         # RandomState's stream, unlike Generator's, is the same in every version of NumPy.
         shuffled = np.random.RandomState(0).permutation(len(self))
-        by_class = shuffled[np.argsort(self.labels[shuffled], kind="stable")]
-        chosen = np.zeros(len(self), bool)
-        chosen[by_class[fold.held :: fold.shares]] = True
-        return chosen
+        return shuffled[np.argsort(self.labels[shuffled], kind="stable")]
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """`test` is None where the source has no test part; `fit` then holds one out."""
+    """`test` is the labelled test part, or else the validation part. `val` is set only where
+    there are both. Where there is neither, `fit` holds a part out."""
 
     name: str
     train: Split
     test: Split | None = None
     notes: tuple[str, ...] = ()  # what the user should know about how the files were read
+    val: Split | None = None
+    unlabelled: Split | None = None
+    skipped: tuple[Skipped, ...] = ()
 
     @classmethod
-    def of(cls, name: str, train: Split, test: Split | None, notes: Sequence[str] = ()) -> Self:
-        """Gives both parts one list of classes."""
-        if test is not None and test.labels is None:
-            test, notes = None, [*notes, "The test images have no labels, so they are not used."]
-        if test is None or train.labels is None:
-            return cls(name, train, test, tuple(notes))
-        classes: Sequence[str] = train.classes
-        if unknown := test.unknown_to(classes):
-            notes = [*notes, f"No training image has the test class {', '.join(unknown[:12])}."]
-            classes = sorted([*classes, *unknown], key=natural_order)
-        return cls(name, train.renumbered(classes), test.renumbered(classes), tuple(notes))
+    def of(
+        cls,
+        name: object,
+        parts: Mapping[str, Split],
+        notes: Sequence[str] = (),
+        skipped: Sequence[Skipped] = (),
+    ) -> Self:
+        """From parts called train, val, test and unlabelled, which get one list of classes.
+        The first of train, test and val that there is counts as the training part."""
+        keys = [key for key in ("train", "test", "val", "unlabelled") if key in parts]
+        train, *others = (parts[key] for key in keys)
+        scored = [split for split in others if split.labels is not None]
+        bare = [split for split in others if split.labels is None]
+        notes = [*notes, *report_skipped(name, skipped, sum(map(len, [train, *scored])))]
+        notes += [f"{len(split)} images have no labels, so they are not used." for split in bare]
+        if train.labels is not None:
+            classes: Sequence[str] = train.classes
+            for split in scored:
+                if unknown := split.unknown_to(classes):
+                    notes.append(f"No training image has the test class {listed(unknown)}.")
+                    classes = sorted([*classes, *unknown], key=natural_order)
+            train, *scored = (split.renumbered(classes) for split in (train, *scored))
+        test, val, *_ = (*scored, None, None)
+        unlabelled = bare[0] if bare else None
+        return cls(str(name), train, test, tuple(notes), val, unlabelled, tuple(skipped))
 
     @classmethod
     def from_arrays(
@@ -130,8 +170,8 @@ class Dataset:
             origin = f"{name} ({part} part)"
             return Split.of(ArrayImages(np.asanyarray(x), origin, row_shape), y, origin)
 
-        test = None if x_test is None else split(x_test, y_test, "test")
-        return cls.of(name, split(x_train, y_train, "training"), test)
+        test = {} if x_test is None else {"test": split(x_test, y_test, "test")}
+        return cls.of(name, {"train": split(x_train, y_train, "training"), **test})
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -141,7 +181,8 @@ class Dataset:
         if self.train.labels is None:
             raise ValueError(
                 f"{self.name} has no labels. A CSV file needs a label column, and images need a "
-                "folder for each class; `pycnn predict` takes images without labels."
+                "folder for each class or a table of their names and labels; `pycnn predict` "
+                "takes images without labels."
             )
         return self
 
@@ -153,21 +194,52 @@ class Dataset:
         return replace(self, train=self.train.take(~held), test=self.train.take(held))
 
     def named(self, classes: Sequence[str]) -> Self:
-        test = None if self.test is None else self.test.named(classes)
-        return replace(self, train=self.train.named(classes), test=test)
+        test, val = (part and part.named(classes) for part in (self.test, self.val))
+        return replace(self, train=self.train.named(classes), test=test, val=val)
 
     def fingerprint(self) -> str:
-        """The same for the same training images and labels, wherever they lie."""
-        labels = b"" if self.train.labels is None else self.train.labels.tobytes()
-        return hashlib.sha256(self.train.images.fingerprint().encode() + labels).hexdigest()[:16]
+        """The same for the same images and labels in the same parts, wherever they lie."""
+        state = hashlib.sha256(ascii(self.classes).encode())
+        for part in (self.train, self.val, self.test):
+            state.update(len(part or ()).to_bytes(8))
+            if part:  # a digest is the same for bytes and for bytes / 255, but a range is not
+                for array in (part.digests, part.images.ranges[part.rows], part.labels):
+                    state.update(b"" if array is None else array.tobytes())
+        return state.hexdigest()[:16]
+
+
+def report_skipped(origin: object, skipped: Sequence[Skipped], kept: int) -> list[str]:
+    """Notes that list the files, unless there are too many of them to go on without."""
+    if not skipped:
+        return []
+    lines = [f"  {file}: {reason}" for file, reason in skipped]
+    total = kept + len(skipped)
+    if not kept or len(skipped) > max(1, MAX_SKIPPED * total):
+        head = (
+            f"{origin}: {len(skipped)} of {total} images cannot be read, and at most "
+            f"{MAX_SKIPPED:.0%} may be skipped:"
+        )
+        raise ValueError("\n".join([head, *lines[:20], *["  ..."] * (len(lines) > 20)]))
+    return [f"Skipped {len(skipped)} of {total} images, which cannot be read:", *lines]
+
+
+def from_one_hot(rows: Array, origin: object) -> Array:
+    wrong = ~np.isin(rows, (0, 1)).all(axis=1) | ((rows == 1).sum(axis=1) != 1)
+    if wrong.any():
+        raise ValueError(
+            f"{origin}: image {wrong.argmax() + 1} has the labels "
+            f"{listed(rows[wrong.argmax()], 16)}, which is not a one-hot row. Each image needs "
+            "one class; multi-label data is not supported."
+        )
+    return np.asarray(rows.argmax(axis=1))
 
 
 def _flat(labels: Any, count: int, origin: object) -> Array:
     labels = np.asarray(labels)
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
-    elif labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(axis=1) == 1).all():
-        labels = labels.argmax(axis=1)
+    elif labels.ndim == 2 and len(labels) == count:
+        labels = from_one_hot(labels, origin)
     if labels.shape != (count,):
         raise ValueError(f"{origin}: {count} images need {count} labels, not {labels.shape}.")
     return labels
@@ -176,17 +248,20 @@ def _flat(labels: Any, count: int, origin: object) -> Array:
 def _class_names(values: Array, origin: object) -> tuple[str, ...]:
     if values.dtype.kind == "f" and (odd := values[~np.isfinite(values) | (values % 1 != 0)]).size:
         raise ValueError(f"{origin}: the label {odd[0]} is neither a whole number nor a name.")
-    names = [(each.decode() if isinstance(each, bytes) else str(each)) for each in values.tolist()]
-    numbers = [_WHOLE_NUMBER.fullmatch(name) for name in names]
-    return tuple(str(int(each[1])) for each in numbers if each) if all(numbers) else tuple(names)
+    items = map(int, values) if values.dtype.kind == "f" else values.tolist()
+    return tuple(each.decode() if isinstance(each, bytes) else str(each) for each in items)
 
 
 def _numbering(classes: Sequence[str], names: Sequence[str]) -> list[int]:
-    """The position of each name in `classes`, or -1. Case counts only where it tells two apart."""
+    """The position of each name in `classes`, or -1. Case and leading zeros count only where
+    they tell two names apart."""
     exact = {name: number for number, name in enumerate(classes)}
-    folded: dict[str, int] = {}
-    for name, number in exact.items():
-        folded[name.casefold()] = -1 if name.casefold() in folded else number
-    present = set(names)
-    loose = {key: n for key, n in folded.items() if n >= 0 and classes[n] not in present}
-    return [exact.get(name, loose.get(name.casefold(), -1)) for name in names]
+    own, given = (Counter(map(_loosely, each)) for each in (classes, set(names)))
+    loose = {_loosely(name): number for name, number in exact.items()}
+    loose = {key: number for key, number in loose.items() if own[key] == given[key] == 1}
+    return [exact.get(name, loose.get(_loosely(name), -1)) for name in names]
+
+
+def _loosely(name: str) -> str:
+    number = re.fullmatch(r"([+-]?[0-9]{1,18})(\.0*)?", name)
+    return str(int(number[1])) if number else unicodedata.normalize("NFC", name).casefold()

@@ -1,11 +1,7 @@
-"""Sequences of images, held as one array or as files, and their conversion to one size."""
+"""Sequences of images, those held in an array, and their conversion to one size and scale."""
 
-import hashlib
-import os
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from math import isqrt, prod
 from pathlib import Path
@@ -14,31 +10,44 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageOps
 
+from pycnn.data.decoding import DAMAGE, decode, eight_bit
+from pycnn.data.digests import digests_of
+from pycnn.data.scale import BYTES, Scale, are_bytes, type_of
 from pycnn.dtypes import Array, DType, float32, uint8
 from pycnn.problems import Shape
 from pycnn.problems.window import Pair
 
 LARGEST_SIDE = 16_384
 BLOCK_BYTES = 2**24  # how much is handled at a time, so that data need not fit in memory
-IMAGE_SUFFIX = re.compile(r"\.(avif|bmp|gif|jfif|jpe?g|png|p[bgnp]m|tiff?|webp)", re.IGNORECASE)
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
+_CACHED_VALUES = 2**17  # so many go through several passes without leaving the cache
 _LUMA = np.array([0.299, 0.587, 0.114], float32)
 # Whether an image's channels come first or last is told by which axis has such a length.
 _CHANNEL_COUNTS = (1, 2, 3, 4)
 
 
 class Form(NamedTuple):
-    """What images are converted to: scaled until they cover `size`, then cut at the centre."""
+    """What images are converted to: scaled until they cover `size`, then cut at the centre.
+    With no `scale`, their pixels keep their values."""
 
     size: Pair
     channels: int
     resample: str = "bilinear"
+    scale: Scale | None = None
+
+    @property
+    def is_of_bytes(self) -> bool:
+        return self.scale is None or self.scale.full == BYTES
+
+    @property
+    def is_format_1(self) -> bool:
+        return self.scale is not None and self.scale.type is None
+
+    def dtype(self, images: "Images") -> DType:
+        """Of what `images.read` gives."""
+        return images.dtype if self.is_of_bytes else float32
 
 
 class Images(ABC):
-    dtype: DType = uint8  # of what `read` gives
-    peak: float = 255.0  # the largest magnitude that a pixel has
-
     @abstractmethod
     def __len__(self) -> int: ...
 
@@ -53,37 +62,59 @@ class Images(ABC):
 
     @abstractmethod
     def read(self, rows: Array, form: Form) -> Array:
-        """Those images, as (N, H, W, C)."""
-
-    def fingerprint(self) -> str:
-        """Tells these images from others, without reading all of them."""
-        sample = self.read(spread(len(self), 64), Form(self.size or (1, 1), self.channels))
-        return hashlib.sha256(sample.tobytes()).hexdigest()
+        """Those images, as (N, H, W, C). It may be a view of the source."""
 
     @property
-    def white(self) -> float:
-        """The value of a full pixel. Small floats, standardised or not, are taken as they are."""
-        return max(255.0, self.peak) if self.dtype == uint8 or self.peak > 16 else 1.0
+    def dtype(self) -> DType:
+        """Bytes if they can hold every pixel, whatever type it came in."""
+        return float32
 
+    def name(self, row: int) -> str:
+        return f"image {row + 1}"
 
-def spread(count: int, most: int) -> Array:
-    """Up to `most` positions, evenly spaced among `count`."""
-    return np.linspace(0, count - 1, min(count, most)).astype(np.int64)
+    def blocks(self) -> Iterator[Array]:
+        """All of the images as they are stored, a few at a time."""
+        raise NotImplementedError(f"{type(self).__name__} has no pixels of its own.")
+
+    def scale(self, rows: Array) -> Scale:
+        """The scale for a model that is trained on those images."""
+        return Scale()
+
+    @cached_property
+    def digests(self) -> Array:
+        return np.array([each for block in self.blocks() for each in digests_of(block)], np.uint64)
+
+    @cached_property
+    def ranges(self) -> Array:
+        """The least and the greatest pixel of each image."""
+        return np.concatenate([ranges_of(block) for block in self.blocks()])
 
 
 class ArrayImages(Images):
     """Images in one array, which may be mapped from a file. `origin` names it in errors."""
 
-    def __init__(self, pixels: Array, origin: object, row_shape: Shape | None = None) -> None:
+    def __init__(
+        self,
+        pixels: Array,
+        origin: object,
+        row_shape: Shape | None = None,
+        *,
+        type_: str | None = None,
+        transposed: bool = False,
+    ) -> None:
         if pixels.dtype.kind not in "buif":
             raise ValueError(f"{origin}: pixels must be numbers, not {pixels.dtype}.")
         if pixels.size == 0:
             raise ValueError(f"{origin}: there are no images; the shape is {pixels.shape}.")
-        self.origin = origin
-        self.pixels = _channels_last(pixels, origin, row_shape)
-        if max(self.pixels.shape[1:3]) > LARGEST_SIDE:
+        self.origin, self.type = origin, type_ or type_of(pixels.dtype)
+        self.stored = _channels_last(pixels, origin, row_shape)
+        self.pixels = self.stored.swapaxes(1, 2) if transposed else self.stored
+        if max(self.size) > LARGEST_SIDE:
             raise ValueError(f"{origin}: images of {self.size} exceed {LARGEST_SIDE} a side.")
-        self._measure()
+        if pixels.dtype.kind == "f":
+            finite = (np.abs(self.ranges) <= np.finfo(float32).max).all(axis=1)
+            if not finite.all():
+                raise ValueError(f"{self.name(int(finite.argmin()))} has a NaN or infinite pixel.")
 
     def __len__(self) -> int:
         return len(self.pixels)
@@ -96,53 +127,92 @@ class ArrayImages(Images):
     def channels(self) -> int:
         return self.pixels.shape[3]
 
+    @cached_property
+    def dtype(self) -> DType:
+        bytewise = self.pixels.dtype == uint8 or all(are_bytes(b).all() for b in self.blocks())
+        return uint8 if bytewise else float32
+
+    def name(self, row: int) -> str:
+        return f"{self.origin}, image {row + 1}"
+
+    def blocks(self) -> Iterator[Array]:
+        return (
+            self.pixels[first : first + self._step] for first in range(0, len(self), self._step)
+        )
+
+    def scale(self, rows: Array) -> Scale:
+        return Scale.of(self.type, self.ranges[rows], self.dtype == uint8)
+
     def read(self, rows: Array, form: Form) -> Array:
-        pixels = self._with_channels(self.pixels[rows].astype(self.dtype, copy=False), form)
-        if self.size == form.size:
-            return pixels
-        fitted = np.empty((len(pixels), *form.size, form.channels), self.dtype)
-        for i, channel in np.ndindex(len(pixels), form.channels):
-            fitted[i, ..., channel] = _cover(Image.fromarray(pixels[i, ..., channel]), form)
+        source = self.stored if form.is_format_1 else self.pixels
+        in_order = len(rows) > 0 and rows[0] >= 0 and (np.diff(rows) == 1).all()
+        same = (*form.size, form.channels) == source.shape[1:] and source.dtype == uint8
+        if same and form.is_of_bytes and self.type != "float":
+            return np.ascontiguousarray(
+                source[rows[0] : rows[-1] + 1] if in_order else source[rows]
+            )
+        fitted = np.empty((len(rows), *form.size, form.channels), form.dtype(self))
+        for first in range(0, len(rows), self._step):
+            chosen = rows[first : first + self._step]
+            fitted[first : first + self._step] = fit(
+                source[chosen],
+                self.type,
+                form,
+                lambda i, chosen=chosen: self.name(chosen[i]),  # type: ignore[misc]
+            )
         return fitted
 
-    def _with_channels(self, pixels: Array, form: Form) -> Array:
-        if self.channels == form.channels:
-            return pixels
-        if self.channels == 1:
-            return pixels.repeat(form.channels, axis=3)
-        if (self.channels, form.channels) != (3, 1):
-            raise ValueError(
-                f"{self.origin}: the images have {self.channels} channels, but the model takes "
-                f"{form.channels}."
-            )
-        grey = (pixels @ _LUMA)[..., None]
-        return grey.round().astype(uint8) if self.dtype == uint8 else grey
+    @property
+    def _step(self) -> int:
+        return max(1, _CACHED_VALUES // self.pixels[0].size)
 
-    def _measure(self) -> None:
-        """Finds the peak, and whether bytes can hold the pixels, whatever type they came in."""
-        peak, bytewise = 0.0, True
-        for start, block in self._blocks():
-            if block.dtype != uint8:
-                with np.errstate(over="ignore"):
-                    block = block.astype(float32, copy=False)
-                self._require_finite(start, block)
-                bytewise = bytewise and np.array_equal(block, block.clip(0, 255).astype(uint8))
-            peak = max(peak, float(block.max()), -float(block.min()))
-            if self.pixels.dtype == uint8 and peak == 255:
-                break
-        self.peak = peak
-        self.dtype = uint8 if bytewise and peak > 1 else float32
 
-    def _blocks(self) -> Iterator[tuple[int, Array]]:
-        step = max(1, BLOCK_BYTES // 8 // self.pixels[0].nbytes)
-        for start in range(0, len(self), step):
-            yield start, self.pixels[start : start + step]
+def spread(count: int, most: int) -> Array:
+    """Up to `most` positions, evenly spaced among `count`."""
+    return np.linspace(0, count - 1, min(count, most)).astype(np.int64)
 
-    def _require_finite(self, start: int, block: Array) -> None:
-        finite = np.isfinite(block).all(axis=(1, 2, 3))
-        if not finite.all():
-            number = start + int(finite.argmin()) + 1
-            raise ValueError(f"{self.origin}: image {number} has a NaN or infinite pixel.")
+
+def ranges_of(pixels: Array) -> Array:
+    return np.stack([pixels.min(axis=(1, 2, 3)), pixels.max(axis=(1, 2, 3))], 1).astype(np.float64)
+
+
+def fit(pixels: Array, type_: str, form: Form, name: Callable[[int], str]) -> Array:
+    """Images of (N, H, W, C) in that form, save that grey is left with one channel."""
+    channels = pixels.shape[3]
+    if channels not in (1, form.channels) and (channels, form.channels) != (3, 1):
+        raise ValueError(f"{name(0)} has {channels} channels, but the model takes {form.channels}.")
+    if form.scale:
+        pixels = form.scale.convert(pixels, type_, name)
+    if pixels.shape[1:3] == form.size and channels <= form.channels:
+        return pixels
+    # Bytes are resampled as bytes in whatever type they came, so that the result is the same.
+    pairs = zip(pixels, are_bytes(pixels) & form.is_of_bytes, strict=True)
+    images = (image.astype(uint8 if whole else float32, copy=False) for image, whole in pairs)
+    return np.stack([_resampled(image, form) for image in images])
+
+
+def cover(image: Image.Image, form: Form) -> Array:
+    """One picture as (H, W, C) at the form's size, and grey if the form is."""
+    if image.mode == "RGB" and form.channels == 1:
+        image = image.convert("L")
+    fitted = ImageOps.fit(image, form.size[::-1], Image.Resampling[form.resample.upper()])
+    return np.atleast_3d(np.asarray(fitted))
+
+
+def open_image(path: Path, least_side: int | None = None) -> Image.Image:
+    """The picture as a viewer shows it, in 8-bit grey or RGB."""
+    try:
+        pixels = eight_bit(decode(path.read_bytes(), least_side))
+    except DAMAGE as error:
+        raise ValueError(f"{path}: this image cannot be read: {error}") from error
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+
+
+def _resampled(image: Array, form: Form) -> Array:
+    if image.shape[2] == 3 and image.dtype == uint8:
+        return cover(Image.fromarray(image), form)
+    planes = [image @ _LUMA] if image.shape[2] > form.channels else image.transpose(2, 0, 1)
+    return np.concatenate([cover(Image.fromarray(plane), form) for plane in planes], axis=2)
 
 
 def is_image_length(length: int) -> bool:
@@ -180,87 +250,3 @@ def _shape_of_row(length: int, origin: object, given: Shape | None) -> Shape:
             f"{side}x{side}x3 if each pixel's three are together."
         )
     raise ValueError(f"{origin}: {length} pixel values a row are not a square grey image. {hint}")
-
-
-class FileImages(Images):
-    """Image files, decoded when they are read."""
-
-    def __init__(self, paths: Sequence[Path]) -> None:
-        self.paths = paths
-
-    def __len__(self) -> int:
-        return len(self.paths)
-
-    @cached_property
-    def size(self) -> Pair | None:
-        sample = self._sample()
-        width, height = next(sample).size
-        return (height, width) if all(each.size == (width, height) for each in sample) else None
-
-    @cached_property
-    def channels(self) -> int:
-        """One if the pixels are grey, even where they were saved as colour."""
-        pixels = (np.atleast_3d(np.asarray(image)) for image in self._sample())
-        return 1 if all((each == each[..., :1]).all() for each in pixels) else 3
-
-    def read(self, rows: Array, form: Form) -> Array:
-        if form.channels not in (1, 3):
-            raise ValueError(f"Image files have 1 or 3 channels; the model takes {form.channels}.")
-        pixels = np.empty((len(rows), *form.size, form.channels), uint8)
-
-        def decode(slot: int) -> None:
-            image = open_image(self.paths[rows[slot]], 2 * max(form.size))
-            pixels[slot] = np.atleast_3d(
-                _cover(_as(image, "L" if form.channels == 1 else "RGB"), form)
-            )
-
-        pool = ThreadPoolExecutor(os.cpu_count())  # Pillow decodes and resizes without the GIL
-        try:
-            list(pool.map(decode, range(len(rows))))
-        finally:
-            pool.shutdown(cancel_futures=True)
-        return pixels
-
-    def fingerprint(self) -> str:
-        """Not by their pixels, as decoders of JPEG differ."""
-        listing = [(path.name, path.stat().st_size) for path in self.paths]
-        return hashlib.sha256(ascii(listing).encode()).hexdigest()
-
-    def _sample(self) -> Iterator[Image.Image]:
-        return (open_image(self.paths[row]) for row in spread(len(self), 64))
-
-
-def open_image(path: Path, least_side: int | None = None) -> Image.Image:
-    """The picture as a viewer shows it, in 8-bit grey or RGB, with transparency turned white.
-
-    A JPEG may be decoded at a fraction of its size, though no smaller than `least_side`.
-    """
-    Image.init()
-    try:
-        with Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN]) as image:
-            if least_side:
-                image.draft(None, (least_side, least_side))
-            ImageOps.exif_transpose(image, in_place=True)
-            return _eight_bit(image)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise ValueError(f"{path}: this image cannot be read: {error}") from error
-
-
-def _eight_bit(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):  # Pillow's own conversion would clip these
-        values = np.asarray(image, float32)
-        white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
-        return Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return _as(image, "L" if image.mode in ("1", "L") else "RGB")
-
-
-def _as(image: Image.Image, mode: str) -> Image.Image:
-    """Pillow would copy an image that has this mode already."""
-    image.load()
-    return image if image.mode == mode else image.convert(mode)
-
-
-def _cover(image: Image.Image, form: Form) -> Array:
-    return np.asarray(ImageOps.fit(image, form.size[::-1], Image.Resampling[form.resample.upper()]))

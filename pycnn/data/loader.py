@@ -38,17 +38,15 @@ class BatchLoader:
         self.split, self.preprocessing, self.device = split, preprocessing, device
         self._border = border  # of black pixels, around each image
         height, width = (side + 2 * border for side in preprocessing.stored)
-        shape, dtype = (preprocessing.channels, height, width), split.images.dtype
+        shape, dtype = (preprocessing.channels, height, width), preprocessing.dtype(split.images)
         image_bytes = prod(shape) * dtype.itemsize
         self.streams = len(split) * image_bytes > memory_limit
         self._chunk = max(1, min(CHUNK_BYTES, memory_limit) // (largest_batch * image_bytes))
         slots = self._chunk * largest_batch if self.streams else len(split)
         self._images = empty(slots, *shape, dtype=dtype, device=device)
         self._labels = empty(slots, dtype=int64, device=device)
-        self._affine = [
-            tensor(a, device=device) for a in preprocessing.scale_and_offset(split.images)
-        ]
-        self._levels = 0.0, preprocessing.white
+        self._affine = [tensor(a, device=device) for a in preprocessing.scale_and_offset()]
+        self._levels = 0.0, preprocessing.scale.white - preprocessing.scale.black
         self._fixed_key = tensor(0, int64, device)
         self._indices = cache(lambda length: empty(length, dtype=int64, device=device))
         # A block at a time, so that the host holds no second copy.

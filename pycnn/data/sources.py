@@ -1,32 +1,25 @@
-"""Works out what a name or a path holds, and calls its reader."""
+"""From a name, a path or some arrays to a data set, or to the images that are to be classified."""
 
-import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
+from math import isqrt, prod
 from pathlib import Path
 from typing import Any
 
-from pycnn.data import binary, download, folders
-from pycnn.data.dataset import Dataset, Split
-from pycnn.data.images import ArrayImages, FileImages
+from pycnn.data import download, layouts
+from pycnn.data.dataset import Dataset, Split, report_skipped
+from pycnn.data.image_files import FileImages
+from pycnn.data.images import ArrayImages
+from pycnn.data.label_tables import is_output, named_images
+from pycnn.data.preprocessing import Preprocessing
 from pycnn.data.shapes import shapes
-from pycnn.data.table import read_csv
+from pycnn.data.tree import File, list_folder
+from pycnn.dtypes import Array
 from pycnn.problems import Shape
 
 # A name, a path, (images, labels) or (images, labels, test images, test labels).
 Source = str | Path | Dataset | tuple[Any, ...]
-
-_KINDS = {
-    "csv": r".*\.(csv|tsv)(\.gz)?",
-    "npz": r".*\.npz",
-    "npy": r".*\.npy",
-    "archive": r".*\.(tar|tar\.gz|tgz)",
-    "cifar": binary.CIFAR_BATCH.pattern,
-    "idx": r".*(idx\d?([-._]ubyte)?|ubyte)(\.gz)?",
-}
-# The words that name a part of the data. If several parts could be the test, the first is.
-_TRAIN, _TESTS = "train(ing)?", ("test(ing)?|t10k", "val(id(ation)?)?")
 
 
 def load(
@@ -46,8 +39,7 @@ def load(
     ):
         return shapes() if name == "shapes" else _read_public(name, say)
     path = _existing(name_or_path, f", and is none of shapes, {', '.join(download.SOURCES)}")
-    dataset = _read_folder(path, row_shape) if path.is_dir() else _read_file(path, row_shape)
-    return replace(dataset, name=str(path.absolute()))
+    return replace(_read(path.absolute(), row_shape), name=str(path.absolute()))
 
 
 def as_dataset(data: Source | None, row_shape: Shape | None, say: Callable[[str], None]) -> Dataset:
@@ -64,30 +56,90 @@ def as_dataset(data: Source | None, row_shape: Shape | None, say: Callable[[str]
 
 
 def read_inputs(
-    paths: Sequence[str | Path], row_shape: Shape | None = None
+    paths: Sequence[str | Path],
+    row_shape: Shape | None = None,
+    say: Callable[[str], None] = lambda message: None,
 ) -> Iterator[tuple[list[str] | None, Split]]:
-    """What there is to classify in some files and folders, in order, with the names of files."""
-    for are_tables, group in groupby(map(_existing, paths), lambda path: _kind(path) is not None):
-        if are_tables:
-            for path in group:
-                dataset = _read_file(path, row_shape)
-                yield None, dataset.test or dataset.train
-        else:
-            files = [file for path in group for file in _image_files(path)]
-            yield [str(file) for file in files], Split.of(FileImages(files))
+    """What there is to classify in some files and folders, in order, with the names of files.
+    A damaged image is skipped if it lies in a folder, and is an error if it was named."""
+    sources = [(path, _image_files(path)) for path in map(_existing, paths)]
+    for are_images, group in groupby(sources, lambda source: bool(source[1])):
+        named = list(group)
+        if not are_images:
+            for path, _ in named:
+                dataset = _read(path.absolute(), row_shape)
+                yield None, dataset.unlabelled or dataset.test or dataset.train
+            continue
+        images, skipped = FileImages.intact([file for _, files in named for file in files])
+        given = {str(path) for path, _ in named}
+        for file, reason in skipped:
+            if file in given:
+                raise ValueError(f"{file}: this image cannot be read: {reason}")
+        for note in report_skipped(named[0][0], skipped, len(images)):
+            say(note)
+        yield [file.path for file in images.files], Split.of(images)
+
+
+def read_array(array: Array, preprocessing: Preprocessing, row_shape: Shape | None = None) -> Split:
+    """The images in an array, which may also be a single image."""
+    sizes = preprocessing.size, preprocessing.stored
+    shape, single, unclear = array.shape, False, False
+    if len(shape) == 2 and shape[1] not in map(prod, [row_shape] if row_shape else sizes):
+        could_be_rows = isqrt(shape[1]) ** 2 == shape[1] and shape not in sizes
+        single = not could_be_rows or shape[0] == shape[1]
+        unclear = not single and shape[0] > 1
+    elif len(shape) == 3:
+        single = shape[2] <= 4 and shape[1:] not in sizes
+        unclear = not single and shape[0] == preprocessing.channels > 1
+    if unclear:
+        raise ValueError(
+            f"An array of {shape} could be one image or {shape[0]}. Give it four axes, as "
+            "(N, H, W, C) or (N, C, H, W)."
+        )
+    return Split.of(ArrayImages(array[None] if single else array, "inputs", row_shape))
+
+
+def files_of(name_or_path: str | Path) -> Iterator[Path]:
+    """Every file that reading that source may open."""
+    path = Path(name_or_path).expanduser()
+    files: list[File] = []
+    if path.is_dir():
+        listed = (file for file in list_folder(path).files if file.kind)
+        files = [file for file in listed if not (file.kind == "csv" and is_output(file))]
+    elif path.is_file():
+        file = File(path.absolute())
+        files = [file, *layouts.companions(file)]
+        if file.kind == "csv" and (found := layouts.as_label_table(file)):
+            files += [
+                each
+                for each in list_folder(found[1].root.path).files
+                if each.kind in ("image", "archive")
+            ]
+    return (Path(file.path) for file in files)
+
+
+def _read(path: Path, row_shape: Shape | None) -> Dataset:
+    if path.is_dir():
+        return layouts.read_folder(layouts.with_archives(list_folder(path)), row_shape)
+    return layouts.read_file(File(path), row_shape)
 
 
 def _read_public(name: str, say: Callable[[str], None]) -> Dataset:
-    dataset = replace(_read_folder(download.fetch(name, say), None), name=name)
+    dataset = replace(_read(download.fetch(name, say), None), name=name)
     classes = download.SOURCES[name].classes
     return dataset.named(classes) if classes else dataset
 
 
-def _image_files(path: Path) -> list[Path]:
-    files = list(filter(folders.is_image, folders.files_below(path))) if path.is_dir() else [path]
-    if not files:
-        raise ValueError(f"{path} holds no images.")
-    return files
+def _image_files(path: Path) -> list[File]:
+    """Nothing for a table or an array, or for a folder or an archive that has only those."""
+    if path.is_dir():
+        return list_folder(path).images
+    file = File(path)
+    if file.kind == "archive":
+        return layouts.open_archive(file).images
+    if file.kind == "csv" and (found := layouts.as_label_table(File(path.absolute()))):
+        return named_images(*found)
+    return [file] if file.kind in ("image", None) else []
 
 
 def _existing(name: str | Path, more: str = "") -> Path:
@@ -95,99 +147,3 @@ def _existing(name: str | Path, more: str = "") -> Path:
     if not path.exists():
         raise FileNotFoundError(f"{name} does not exist{more}.")
     return path
-
-
-def _kind(path: Path) -> str | None:
-    return next(
-        (kind for kind, name in _KINDS.items() if re.fullmatch(name, path.name.lower())), None
-    )
-
-
-def _read_file(path: Path, row_shape: Shape | None) -> Dataset:
-    match _kind(path):
-        case "npz":
-            return binary.read_npz(path, row_shape)
-        case "archive":
-            return binary.read_cifar_archive(path)
-        case "cifar":
-            return binary.read_cifar_files(path, [path, *path.parent.glob(binary.CIFAR_NAMES)])
-        case "npy":
-            split = Split.of(ArrayImages(binary.read_npy(path), path, row_shape))
-        case "idx":
-            split = binary.read_idx_split(path, row_shape)
-        case "csv":
-            split = read_csv(path, row_shape)
-        case _:
-            raise ValueError(f"{path} is not named as an IDX, CSV, npz or CIFAR-10 file is.")
-    return Dataset(str(path), split)
-
-
-def _read_folder(folder: Path, row_shape: Shape | None) -> Dataset:
-    folder = _unwrapped(folder)
-    entries = folders.visible(folder)
-    subfolders = [entry for entry in entries if entry.is_dir()]
-    files = [entry for entry in entries if not entry.is_dir() and _is_data(entry)]
-    if any(_kind(file) == "cifar" for file in files):
-        return binary.read_cifar_files(folder, entries)
-    notes: list[str] = []
-    pictured = [each for each in subfolders if _has_images(folders.files_below(each))]
-    if files and not pictured:
-        if len(files) == 1:
-            return _read_file(files[0], row_shape)
-        splits = [_read_file(part, row_shape).train for part in _parts(folder, files, notes)]
-    elif _are_parts(pictured):
-        parts = _parts(folder, pictured, notes)
-        splits = [folders.read_images(_unwrapped(part), notes) for part in parts]
-    else:
-        splits = [folders.read_images(folder, notes)]
-    return Dataset.of(str(folder), splits[0], splits[1] if splits[1:] else None, notes)
-
-
-def _unwrapped(folder: Path) -> Path:
-    """Unpacking an archive often leaves the data in a folder of its own within the folder."""
-    used = [each for each in folders.visible(folder) if _has_data(each)]
-    if len(used) == 1 and used[0].is_dir() and not _has_images(folders.visible(used[0])):
-        return _unwrapped(used[0])
-    return folder
-
-
-def _has_data(path: Path) -> bool:
-    files = folders.files_below(path, (path.parent.resolve(),)) if path.is_dir() else [path]
-    return any(folders.is_image(each) or _is_data(each) for each in files)
-
-
-def _has_images(paths: Iterable[Path]) -> bool:
-    return any(map(folders.is_image, paths))
-
-
-def _are_parts(subfolders: Sequence[Path]) -> bool:
-    """Whether these divide the data. Next to "bus", a "train" full of images is a class."""
-    named = _named(subfolders, "|".join((_TRAIN, *_TESTS)))
-    nested = any(not _has_images(folders.visible(each)) for each in named)
-    return bool(named) and (nested or named == subfolders)
-
-
-def _is_data(path: Path) -> bool:
-    """An IDX file of labels comes with its images, and an unpacked file stands for its original."""
-    unpacked = binary.is_packed(path) and path.with_suffix("").exists()
-    labels = _kind(path) == "idx" and "labels" in path.name.lower()
-    return _kind(path) is not None and not labels and not unpacked
-
-
-def _named(paths: Sequence[Path], word: str) -> list[Path]:
-    pattern = rf"(.*[^a-z])?({word})(set|data)?([^a-z].*)?"
-    return [path for path in paths if re.fullmatch(pattern, path.name.lower())]
-
-
-def _parts(folder: Path, paths: Sequence[Path], notes: list[str]) -> list[Path]:
-    """The training part and the test part, or whichever of them there is."""
-    train = _named(paths, _TRAIN)
-    test = next(filter(None, (_named(paths, word) for word in _TESTS)), [])
-    if len(train) > 1 or len(test) > 1 or not train + test:
-        names = ", ".join(path.name for path in paths[:8])
-        raise ValueError(
-            f"{folder} holds {names}. Give the path of one, or name one 'train' and one 'test'."
-        )
-    if unused := [path.name for path in paths if path not in train + test]:
-        notes.append(f"Not used from {folder}: {', '.join(unused[:8])}.")
-    return train + test

@@ -1,32 +1,30 @@
-"""CSV files in Kaggle's layout: an image a row, with or without a header and a label column."""
+"""CSV files of pixels: an image a row, in a column for each pixel or all in one cell."""
 
 import csv
-import io
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import chain, islice, pairwise
+from itertools import chain, groupby, islice, pairwise
 from math import isfinite, prod
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.lib.recfunctions import structured_to_unstructured
 
-from pycnn.data.binary import naming_damage, open_unpacked, spool
+from pycnn.data import text
 from pycnn.data.dataset import Split
 from pycnn.data.images import BLOCK_BYTES, ArrayImages, is_image_length
+from pycnn.data.names import is_emnist, listed
+from pycnn.data.text import Row, number
+from pycnn.data.tree import File, naming_damage, spool
 from pycnn.dtypes import Array, DType, float32, uint8
 from pycnn.problems import Shape
 
-_SEPARATORS = ",;\t|"
-_LABEL_NAMES = {"label", "labels", "class", "target", "y", "digit", "category"}
 _ID_NAMES = {"", "id", "index", "imageid", "image_id", "unnamed: 0", "filename", "file"}
-_TOTALS = {"total", "totals", "sum", "grand total"}
-_LONGEST_LABEL = 256
-_SAMPLE_LINES = 200
+_MANY_NUMBERS = re.compile(r'(?:(?<![\w.])[-+]?\d[\d.e+-]*+"?[,;|\s]++"?){15}')
+_PIXEL_CELL = re.compile(r"\[?\s*(?:[-+]?\d[\d.e+-]*+[,\s]++){3}[-+]?\d")
+_MAX_NUMBERED_CLASSES = 100  # in a column with no name; pixels take up to 256 values
 
 
 @dataclass(frozen=True)
@@ -37,92 +35,61 @@ class _Layout:
     width: int
     pixels: list[int]
     label: int | None
+    part: int | None = None
+    names: Sequence[str] = ()
+
+    @property
+    def has_pixel_cell(self) -> bool:
+        return len(self.pixels) == 1
 
 
-def read_csv(path: Path, row_shape: Shape | None) -> Split:
-    with naming_damage(path, csv.Error):
-        try:
-            layout = _find_layout(path, row_shape)
-            pixels, labels = _parse(path, layout)
-        except UnicodeDecodeError as error:
-            raise ValueError(f"{path} is not UTF-8 text; save it as CSV UTF-8. {error}") from error
-    if labels and labels[-1].lower() in _TOTALS and labels.count(labels[-1]) == 1:
-        raise ValueError(f"{path}: the last row, {labels[-1]!r}, is not an image. Delete it.")
-    return Split.of(ArrayImages(pixels, path, row_shape), labels or None, path)
+def holds_pixels(file: File) -> bool:
+    """Whether the first rows have many numbers in a row, as no table of names or results has."""
+    with file.unpacked() as stream, naming_damage(file):
+        return bool(_MANY_NUMBERS.search(stream.read(2**20).decode("latin-1")))
 
 
-def _open_text(path: Path) -> io.TextIOWrapper:
-    return io.TextIOWrapper(open_unpacked(path), "utf-8-sig")
+def read_csv(file: File, row_shape: Shape | None) -> dict[str, Split]:
+    """Each part that a column names, or else all of the rows as `train`."""
+    layout = _find_layout(file, row_shape)
+    pixels, cells = _parse(file, layout)
+    type_ = "integer" if pixels.dtype == uint8 or not (pixels % 1).any() else "float"
+    labels = [] if layout.label is None else list(map(cache(text.label_text), cells[layout.label]))
+    text.require_no_total(file, labels)
+    parts = None
+    if layout.part is not None:
+        parts = text.rows_by_part(file, layout.names[layout.part], cells[layout.part])
+    images = ArrayImages(pixels, file, row_shape, type_=type_, transposed=is_emnist(file.name))
+    whole = Split.of(images, labels or None, file)
+    return {part: whole.take(rows) for part, rows in parts.items()} if parts else {"train": whole}
 
 
-def _rows(lines: Iterator[str], separator: str) -> Iterator[tuple[int, list[str]]]:
-    """Each row that is not blank, with the line on which it starts."""
-    reader, line = csv.reader(lines, delimiter=separator), 1
-    for row in reader:
-        if any(cells := [cell.strip() for cell in row]):
-            yield line, cells
-        line = reader.line_num + 1
-
-
-def _number(cell: str, decimal: str = ",") -> float | None:
-    try:
-        return float(cell.replace(decimal, ".").encode())  # as bytes, so only ASCII digits count
-    except ValueError:
-        return None
-
-
-def _find_layout(path: Path, row_shape: Shape | None) -> _Layout:
-    with _open_text(path) as file:
-        lines = list(islice(file, _SAMPLE_LINES))
-    # A separator other than the comma leaves commas free to be decimal marks.
-    counts = {each: max((line.count(each) for line in lines), default=0) for each in _SEPARATORS}
-    separator = max(counts, key=lambda each: counts[each] * (1 if each == "," else 2))
-    separator = separator if counts[separator] >= 3 else " "
-    rows = list(_rows(iter(lines), separator))
-    filled = [sum(map(bool, row)) for _, row in rows]
-    first = next((i for i, cells in enumerate(filled) if _starts_table(rows[i][1], filled)), None)
+def _find_layout(file: File, row_shape: Shape | None) -> _Layout:
+    lines = text.first_lines(file)
+    separator = text.separator_of(lines)
+    with naming_damage(file, csv.Error):
+        rows = list(text.rows_of(lines, separator))
+    if layout := _layout_with_cell(file, rows, separator):
+        return layout
+    filled = [sum(map(bool, row.cells)) for row in rows]
+    first = next((i for i, row in enumerate(rows) if _starts_table(row.cells, max(filled))), None)
     if first is None or max(filled) < 4:
-        raise ValueError(f"{path} has no rows of pixel values.")
-    header = rows[first][1] if _is_header(rows[first][1]) else None
-    body = rows[first + (header is not None) :]
-    if not body:
-        raise ValueError(f"{path} has a header but no images.")
-    widths = Counter(len(row) for _, row in (*body, rows[first]))
-    sample = [row for _, row in body if len(row) == widths.most_common(1)[0][0]]
-    if header is not None and any(header[len(sample[0]) :] + sample[0][len(header) :]):
         raise ValueError(
-            f"{path}, line {body[0][0]}: {len(sample[0])} values under {len(header)} column names."
+            f"{file} has no rows of pixel values, and names no image file that lies beside it."
         )
+    header = rows[first].cells if _is_header(rows[first].cells) else []
+    body = rows[first + bool(header) :]
+    if not body:
+        raise ValueError(f"{file} has a header but no images.")
+    [(width, _)] = Counter(len(row.cells) for row in (*body, rows[first])).most_common(1)
+    sample = [row.cells for row in body if len(row.cells) == width]
+    if header and any(header[width:] + sample[0][len(header) :]):
+        raise ValueError(
+            f"{file}, line {body[0].line}: {width} values under {len(header)} column names."
+        )
+    names, skipped = [name.lower() for name in header], body[0].line - 1
     columns = [i for i, cells in enumerate(zip(*sample, strict=True)) if any(cells)]
-    names = [name.lower() for name in header] if header else None
-    label, pixels = _divide_columns(path, names, columns, sample, row_shape)
-    commas = any("," in row[i] for row in sample for i in pixels)
-    decimal = "," if commas and separator != "," else "."
-    return _Layout(separator, decimal, body[0][0] - 1, len(sample[0]), pixels, label)
-
-
-def _starts_table(row: list[str], filled: list[int]) -> bool:
-    """A title is much shorter than an image. A short row of numbers is damage, not a title."""
-    cells = [cell for cell in row if cell]
-    numbers = len(cells) > 1 and all(_number(cell) is not None for cell in cells)
-    return numbers or 2 * len(cells) > max(filled)
-
-
-def _is_header(row: list[str]) -> bool:
-    inner = [_number(cell) for cell in row[1:-2] if cell]
-    numbers = [number for number in inner if number is not None]
-    counts_up = len(numbers) > 2 and all(b == a + 1 for a, b in pairwise(numbers))
-    return 2 * len(numbers) < len(inner) or counts_up
-
-
-def _divide_columns(
-    path: Path,
-    names: list[str] | None,
-    columns: list[int],
-    sample: list[list[str]],
-    row_shape: Shape | None,
-) -> tuple[int | None, list[int]]:
-    """The label's column, if there is one, and those of the pixels."""
+    part = _part_column(header)
 
     def is_image(length: int) -> bool:
         return is_image_length(length) if row_shape is None else length == prod(row_shape)
@@ -130,19 +97,73 @@ def _divide_columns(
     label = None
     if names:
         # An empty column under a name is kept, so that its missing values are reported.
-        named = [i for i, name in enumerate(names) if name not in _ID_NAMES]
-        labelled = [i for i in named if names[i] in _LABEL_NAMES]
-        if len(labelled) > 1:
-            raise ValueError(f"{path}: columns {[i + 1 for i in labelled]} all look like labels.")
-        label = labelled[0] if labelled and labelled[0] in columns else None
-        columns = [i for i in named if i not in labelled]
+        named = [i for i, name in enumerate(names) if name not in _ID_NAMES and i != part]
+        labelled = _label_column(file, header)
+        label = labelled if labelled in columns else None
+        columns = [i for i in named if i != labelled]
         series = _numbered_columns(names)
         others = sorted(set(columns) - set(series))
-        if is_image(len(series)) and len(others) < len(series) and (labelled or len(others) < 2):
-            return (others[0] if others and not labelled else label), series
+        if is_image(len(series)) and len(others) < len(series):
+            if labelled is None and len(others) > 1:
+                raise _unnamed_label(file, [header[i] for i in others])
+            columns, label = series, others[0] if others and labelled is None else label
     if label is None and not is_image(len(columns)) and is_image(len(columns) - 1):
-        label = _label_end(path, names, columns, sample)
-    return label, [column for column in columns if column != label]
+        ends = _Layout(separator, ",", skipped, width, [columns[0], columns[-1]], None)
+        label = _label_end(file, names, columns, ends)
+    pixels = [column for column in columns if column != label]
+    commas = separator != "," and any("," in row[i] for row in sample for i in pixels)
+    return _Layout(separator, "," if commas else ".", skipped, width, pixels, label, part, header)
+
+
+def _layout_with_cell(file: File, rows: Sequence[Row], separator: str) -> _Layout | None:
+    """As FER2013 has it: a few columns, of which one holds all of the pixels."""
+    narrow = (i for i, row in enumerate(rows) if len(row.cells) < 64)
+    first = next((i for i in narrow if any(map(_PIXEL_CELL.match, rows[i].cells))), None)
+    if first is None:
+        return None
+    line, cells = rows[first]
+    pixels = max(range(len(cells)), key=lambda i: len(cells[i]))
+    header = rows[first - 1].cells if first and len(rows[first - 1].cells) == len(cells) else []
+    part, label = _part_column(header), _label_column(file, header)
+    others = [i for i, cell in enumerate(cells) if cell and i not in (pixels, part)]
+    others = [i for i in others if not header or header[i].lower() not in _ID_NAMES]
+    if label is None and len(others) > 1:
+        raise _unnamed_label(file, [header[i] if header else f"column {i + 1}" for i in others])
+    label = others[0] if label is None and others else label
+    return _Layout(separator, ".", line - 1, len(cells), [pixels], label, part, header)
+
+
+def _starts_table(cells: list[str], widest: int) -> bool:
+    """A title is much shorter than an image. A short row of numbers is damage, not a title."""
+    cells = [cell for cell in cells if cell]
+    numbers = len(cells) > 1 and all(number(cell) is not None for cell in cells)
+    return numbers or 2 * len(cells) > widest
+
+
+def _is_header(cells: list[str]) -> bool:
+    inner = [number(cell) for cell in cells[1:-2] if cell]
+    numbers = [each for each in inner if each is not None]
+    counts_up = len(numbers) > 2 and all(b == a + 1 for a, b in pairwise(numbers))
+    return 2 * len(numbers) < len(inner) or counts_up
+
+
+def _label_column(file: File, header: Sequence[str]) -> int | None:
+    found = [i for i, name in enumerate(header) if name[-1:].isalpha() and text.names_labels(name)]
+    plain = [i for i in found if header[i].lower() == "label"]
+    if len(plain or found) > 1:
+        raise _unnamed_label(file, [header[i] for i in found])
+    return next(iter(plain or found), None)
+
+
+def _part_column(header: Sequence[str]) -> int | None:
+    return next((i for i, n in enumerate(header) if n[-1:].isalpha() and text.names_parts(n)), None)
+
+
+def _unnamed_label(file: File, candidates: Sequence[str]) -> ValueError:
+    return ValueError(
+        f"{file}: the label could be any of {listed(candidates)}. In the header, call one column "
+        "'label'."
+    )
 
 
 def _numbered_columns(names: list[str]) -> list[int]:
@@ -155,99 +176,125 @@ def _numbered_columns(names: list[str]) -> list[int]:
     return [column for _, column in sorted(longest)]
 
 
-def _label_end(
-    path: Path, names: list[str] | None, columns: list[int], sample: list[list[str]]
-) -> int:
-    """Which of the outer columns is the label: the one that is unlike the column beside it."""
-    ends = {columns[0]: columns[1], columns[-1]: columns[-2]}
-    stems = [re.sub(r"\d+", "", name) for name in names or ()]
-    odd_names = [end for end, beside in ends.items() if stems and stems[end] != stems[beside]]
-    words = [end for end in ends if all(_number(row[end]) is None for row in sample)]
-    for found in (odd_names, words):
-        if len(found) == 1:
-            return found[0]
-    values = {
-        i: np.array([_number(row[i]) or 0 for row in sample]) for i in (*ends, *ends.values())
-    }
-    likeness = {end: _likeness(values[end], values[beside]) for end, beside in ends.items()}
-    label, pixel = sorted(ends, key=likeness.__getitem__)
-    if likeness[label] + 0.4 < likeness[pixel] or likeness[label] < likeness[pixel] == 1:
-        return label
-    label, pixel = sorted(ends, key=lambda end: values[end].max())
-    if 0 < 4 * values[label].max() < np.median(values[pixel]):
-        return label
-    raise ValueError(
-        f"{path}: the label could be the first or the last of the {len(columns)} columns. "
-        "Add a header row that calls its column 'label'."
-    )
+def _label_end(file: File, names: list[str], columns: list[int], ends: _Layout) -> int:
+    """The outer column that is named unlike its neighbour, or else that alone can hold labels."""
+    first, last = ends.pixels
+    stems = [re.sub(r"\d+", "", name) for name in names]
+    pairs = (first, columns[1]), (last, columns[-2])
+    found = [end for end, beside in pairs if stems and stems[end] != stems[beside]]
+    if len(found) != 1:
+        values: dict[int, Counter[str]] = {first: Counter(), last: Counter()}
+        with text.open_text(file) as stream:
+            for line in _filled_lines(stream, ends):
+                head = line.split(ends.separator, first + 1)[: first + 1][-1]
+                tail = line.rsplit(ends.separator, ends.width - last)[:2][-1]
+                values[first][head.strip(' "\n')] += 1
+                values[last][tail.strip(' "\n')] += 1
+        found = [end for end in values if all(number(cell) is None for cell in values[end])]
+        found = found or [end for end in values if _are_class_numbers(values[end])]
+    if len(found) != 1:
+        raise ValueError(
+            f"{file}: the label could be the first or the last of the {len(columns)} columns. "
+            "Add a header row that calls its column 'label'."
+        )
+    return found[0]
 
 
-def _likeness(column: Array, beside: Array) -> float:
-    """From 0 for unrelated columns to 1. Labels are whole, so a fraction marks a pixel."""
-    if not np.isfinite([column, beside]).all() or (column % 1).any():
-        return 1.0
-    varied = len(column) >= 16 and column.std() > 0 and beside.std() > 0
-    return max((column == beside).mean(), np.corrcoef(column, beside)[0, 1] if varied else 0)
+def _are_class_numbers(cells: Counter[str]) -> bool:
+    """A corner pixel has one value nearly always, or else a great many values."""
+    counts = {value: n for cell, n in cells.items() if (value := number(cell)) is not None}
+    rows = sum(counts.values())
+    if not 2 <= len(counts) <= _MAX_NUMBERED_CLASSES or not all(v.is_integer() for v in counts):
+        return False
+    consecutive = max(counts) - min(counts) + 1 == len(counts)
+    repeated = sorted(counts.values())[len(counts) // 2] >= 5 and max(counts.values()) <= rows * 0.8
+    return max(counts.values()) <= 0.9 * rows and (consecutive or repeated)
 
 
-def _parse(path: Path, layout: _Layout) -> tuple[Array, list[str]]:
-    """The pixels and the labels. Most files hold bytes, which parse three times as fast."""
+def _parse(file: File, layout: _Layout) -> tuple[Array, dict[int, list[str]]]:
+    """The pixels, and the cells of the label's and the part's columns. Most files hold bytes,
+    which parse three times as fast."""
     for dtype in (uint8, float32):
-        labels: list[str] = []
-        try:
-            values = spool(_pixel_blocks(path, layout, dtype, labels))
-            return values.view(dtype).reshape(-1, len(layout.pixels)), labels
-        except ValueError as error:
-            reason = f": {error}"
-    raise ValueError(f"{path}{_first_fault(path, layout) or reason}")
+        cells: dict[int, list[str]] = {i: [] for i in (layout.label, layout.part) if i is not None}
+        lengths: list[int] = []
+        with text.open_text(file) as stream:
+            try:
+                values = spool(_blocks(stream, layout, dtype, cells, lengths))
+                return values.view(dtype).reshape(-1, lengths[0]), cells
+            except ValueError as error:
+                reason = f": {error}"
+    raise ValueError(f"{file}{_first_fault(file, layout) or reason}")
 
 
-def _pixel_blocks(path: Path, layout: _Layout, dtype: DType, labels: list[str]) -> Iterator[Array]:
-    """Parses the file a block at a time, adding to `labels` as it goes."""
-    types = ["U1"] * layout.width
-    for column in layout.pixels:
-        types[column] = dtype.str
-    if layout.label is not None:
-        types[layout.label] = f"U{_LONGEST_LABEL}"
-    row = np.dtype([(str(column), kind) for column, kind in enumerate(types)])
-    options: dict[str, Any] = {"comments": None, "quotechar": '"', "ndmin": 1}
-    options |= {"delimiter": layout.separator, "max_rows": BLOCK_BYTES // row.itemsize + 1}
-    with _open_text(path) as file:
-        lines = _filled_lines(file, layout)
-        for first in lines:
-            table = np.loadtxt(chain([first], lines), row, **options)
-            pixels = structured_to_unstructured(table[list(map(str, layout.pixels))])
-            cells = [] if layout.label is None else table[str(layout.label)].tolist()
-            if not np.isfinite(pixels).all() or not all(map(str.strip, cells)):
-                raise ValueError("a value is missing or too large")
-            labels += map(cache(_label), cells)
-            yield np.ascontiguousarray(pixels)
+def _blocks(
+    stream: Iterator[str],
+    layout: _Layout,
+    dtype: DType,
+    cells: dict[int, list[str]],
+    lengths: list[int],
+) -> Iterator[Array]:
+    """Parses the file a block at a time, adding to `cells` and `lengths` as it goes."""
+    # Pixels that stand side by side are one field, which is parsed and copied as a whole.
+    pixels = set() if layout.has_pixel_cell else set(layout.pixels)
+    fields: list[tuple[str, Any, Shape]] = []
+    for are_pixels, run in groupby(range(layout.width), pixels.__contains__):
+        columns = list(run)
+        one = [(str(columns[0]), dtype, (len(columns),))]
+        fields += one if are_pixels else [(str(column), object, ()) for column in columns]
+    runs = [name for name, _, shape in fields if shape]
+    order = (
+        None if layout.pixels == sorted(layout.pixels) else np.argsort(np.argsort(layout.pixels))
+    )
+    lines = _filled_lines(stream, layout)
+    if layout.decimal != ".":
+        lines = (line.replace(",", ".") for line in lines)
+    options: dict[str, Any] = {"comments": None, "quotechar": '"', "delimiter": layout.separator}
+    for first in lines:
+        count = BLOCK_BYTES // 4 // len(first) + 1
+        table = np.loadtxt(chain([first], lines), np.dtype(fields), ndmin=1, max_rows=count, **options)
+        if layout.has_pixel_cell:
+            rows = [_spaced(cell) or "empty" for cell in table[str(layout.pixels[0])]]
+            block = np.loadtxt(rows, dtype, comments=None, ndmin=2)
+        else:
+            block = np.concatenate([table[name] for name in runs], axis=1)
+        for column, found in cells.items():
+            found += (stripped := [cell.strip() for cell in table[str(column)]])
+            if not all(stripped):
+                raise ValueError("a value is missing")
+        lengths.append(block.shape[1])
+        if lengths[-1] != lengths[0] or (dtype != uint8 and not np.isfinite(block).all()):
+            raise ValueError("a value is missing or too large")
+        yield np.ascontiguousarray(block if order is None else block[:, order])
 
 
-def _filled_lines(file: Iterator[str], layout: _Layout) -> Iterator[str]:
+def _spaced(cell: str) -> str:
+    return cell.strip("[] \n").replace(",", " ").replace("\n", " ")
+
+
+def _filled_lines(stream: Iterator[str], layout: _Layout) -> Iterator[str]:
     blank = f'{layout.separator} \t"\n'
-    lines = (line for line in islice(file, layout.skipped, None) if line.strip(blank))
-    return lines if layout.decimal == "." else (line.replace(",", ".") for line in lines)
+    return (line for line in islice(stream, layout.skipped, None) if line.lstrip(blank))
 
 
-def _label(cell: str) -> str:
-    """A label as text. A spreadsheet or NumPy may have written 7 as 7.0 or 7.0e+00."""
-    number = _number(cell, ".") if re.search(r"\d\.\d", cell) else None
-    return str(int(number)) if number is not None and number.is_integer() else cell.strip()
-
-
-def _first_fault(path: Path, layout: _Layout) -> str | None:
+def _first_fault(file: File, layout: _Layout) -> str | None:
     """Where and why parsing failed. NumPy counts rows and not lines, so this reads again."""
-    with _open_text(path) as file:
-        for line, row in _rows(file, layout.separator):
+    length = None
+    with text.open_text(file) as stream:
+        for line, row in text.rows_of(stream, layout.separator):
             if line <= layout.skipped:
                 continue
             if len(row) != layout.width:
                 return f", line {line}: {len(row)} values, where other rows have {layout.width}."
-            if layout.label is not None and not row[layout.label]:
-                return f", line {line}: the label is missing."
-            for column in layout.pixels:
-                number = _number(row[column], layout.decimal)
-                if number is None or not isfinite(number):
-                    return f", line {line}, column {column + 1}: {row[column]!r} is not a number."
+            for what, column in (("label", layout.label), ("part", layout.part)):
+                if column is not None and not row[column]:
+                    return f", line {line}: the {what} is missing."
+            pixels = [(column, row[column]) for column in layout.pixels]
+            if layout.has_pixel_cell:
+                pixels = [(layout.pixels[0], each) for each in _spaced(pixels[0][1]).split()]
+            if len(pixels) != (length := length or len(pixels)):
+                return f", line {line}: {len(pixels)} pixels, where earlier rows have {length}."
+            for column, cell in pixels:
+                value = number(cell, layout.decimal)
+                if value is None or not isfinite(value):
+                    return f", line {line}, column {column + 1}: {cell!r} is not a number."
     return None

@@ -52,7 +52,7 @@ class Settings:
     def from_json(cls, values: dict[str, Any]) -> Self:
         values = _with_tuples(values)
         values["classes"] = tuple(map(str, values["classes"]))
-        values["preprocessing"] = Preprocessing(**_with_tuples(values["preprocessing"]))
+        values["preprocessing"] = Preprocessing.from_json(values["preprocessing"])
         values["recipe"] = Recipe(**values["recipe"])
         values["fold"] = values["fold"] and Fold(*values["fold"])
         return cls(**values)

@@ -25,7 +25,7 @@ def features(body, split, preprocessing):
     batches = []
     for rows in np.array_split(np.arange(len(split)), -(-len(split) // 16)):
         pixels = split.read(rows, preprocessing.form)[:, top : top + height, left : left + width]
-        x = torch.tensor(pixels).permute(0, 3, 1, 2) / preprocessing.white
+        x = torch.tensor(pixels).permute(0, 3, 1, 2) / preprocessing.scale.white
         batches.append(body((F.interpolate(x, preprocessing.size, mode="bilinear") - mean) / std))
     return torch.cat(batches), torch.tensor(split.labels)
 

@@ -148,7 +148,7 @@ def test_a_late_value_that_is_not_a_byte_is_kept(value, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("cell", ["{}", "{}.0"])
-def test_dim_images_have_their_own_peak_however_they_are_written(cell, tmp_path):
-    assert (
-        read(tmp_path, with_cells(lambda each: cell.format(min(int(each), 16)))).images.peak == 16
-    )
+def test_whole_numbers_have_one_scale_however_they_are_written(cell, tmp_path):
+    split = read(tmp_path, with_cells(lambda each: cell.format(min(int(each), 16))))
+    scale = split.images.scale(split.rows)
+    assert (scale.white, scale.type, scale.seen) == (255, "integer", (0, 16))

@@ -4,7 +4,9 @@ from PIL import Image
 from sample_data import bars, names_of, pixels_of, write_folders
 
 from pycnn.data import load
-from pycnn.data.images import ArrayImages, FileImages, Form, open_image
+from pycnn.data.image_files import FileImages
+from pycnn.data.images import ArrayImages, Form, open_image
+from pycnn.data.tree import File
 
 IMAGES, LABELS = bars(6)
 RED, BLUE, WHITE = [255, 0, 0], [0, 0, 255], [255, 255, 255]
@@ -42,7 +44,7 @@ def test_exif_rotation(tmp_path):
     pixels, exif = np.zeros((16, 32), np.uint8), Image.Exif()
     pixels[:, :16], exif[0x0112] = 255, 6
     Image.fromarray(pixels).save(tmp_path / "a.jpg", exif=exif)
-    images = FileImages([tmp_path / "a.jpg"])
+    images = FileImages([File(tmp_path / "a.jpg")])
     assert images.size == (32, 16)
     [upright] = images.read(np.arange(1), Form((32, 16), 1))
     assert upright[:16].min() > 250 and upright[16:].max() < 5
@@ -51,7 +53,7 @@ def test_exif_rotation(tmp_path):
 def test_shrinking_does_not_alias(tmp_path):
     stripes = np.tile(np.array([0, 255], np.uint8), (30, 15))
     Image.fromarray(stripes).save(tmp_path / "a.png")
-    for images in (FileImages([tmp_path / "a.png"]), ArrayImages(stripes[None], "stripes")):
+    for images in (FileImages([File(tmp_path / "a.png")]), ArrayImages(stripes[None], "stripes")):
         small = images.read(np.arange(1), Form((10, 10), 1))
         assert (small.min(), small.max()) == (113, 142)
 
@@ -60,7 +62,7 @@ def test_files_and_arrays_are_converted_alike(tmp_path, rng):
     photo = rng.integers(0, 256, (20, 30, 3), np.uint8)
     Image.fromarray(photo).save(tmp_path / "a.png")
     for form in (Form((8, 8), 3), Form((24, 24), 1, "bicubic")):
-        sources = FileImages([tmp_path / "a.png"]), ArrayImages(photo[None], "photo")
+        sources = FileImages([File(tmp_path / "a.png")]), ArrayImages(photo[None], "photo")
         np.testing.assert_allclose(*(each.read(np.arange(1), form) for each in sources), atol=1)
 
 
@@ -85,7 +87,7 @@ def test_stray_files_change_nothing_but_are_mentioned(tmp_path):
     for dataset in (load(root), load(tmp_path)):
         np.testing.assert_array_equal(pixels_of(dataset.train), clean)
         assert names_of(dataset.train) == list("aabbcc")
-        assert "Skipped 1 " in dataset.notes[0] and "notes.txt" in dataset.notes[0]
+        assert "Not used: 1 " in dataset.notes[0] and "notes.txt" in dataset.notes[0]
 
 
 def test_folders_that_only_wrap_the_data_are_looked_through(tmp_path):
@@ -112,13 +114,6 @@ def test_grey_saved_as_colour_is_grey(tmp_path):
         load(write_folders(tmp_path, IMAGES[..., None].repeat(3, 3), LABELS)).train.images.channels
         == 1
     )
-
-
-def test_a_damaged_image_is_named(tmp_path):
-    path = write_folders(tmp_path, IMAGES, LABELS) / "b/4.png"
-    path.write_bytes(path.read_bytes()[:80])
-    with pytest.raises(ValueError, match=r"4\.png: this image cannot be read"):
-        pixels_of(load(tmp_path).train)
 
 
 def test_an_image_cannot_claim_memory(tmp_path):

@@ -1,0 +1,49 @@
+"""A number for each picture, which is the same however the picture is named or stored."""
+
+from hashlib import sha256
+
+import numpy as np
+
+from pycnn.data.scale import are_bytes, type_of
+from pycnn.dtypes import Array, float32, uint8
+
+
+def digest(*pieces: bytes | memoryview) -> int:
+    """64 bits: two of a million pictures share them by chance in one set out of 30 million."""
+    state = sha256()
+    for piece in pieces:
+        state.update(piece)
+    return int.from_bytes(state.digest()[:8])
+
+
+def digests_of(pixels: Array) -> list[int]:
+    """For images of (N, H, W, C). Grey saved as colour counts as grey."""
+    shape = np.array(pixels.shape[1:3], "<i4").tobytes()
+    images = _as_bytes_if_exact(pixels)
+    if pixels.shape[3] == 3:
+        images = [each[..., 0] if is_grey(each) else each for each in images]
+    return [digest(shape, np.ascontiguousarray(each).data) for each in images]
+
+
+def is_grey(image: Array) -> bool:
+    """The middle row settles it for nearly every colour image."""
+    middle = image[len(image) // 2]
+    return all((each == each[..., :1]).all() for each in (middle, image))
+
+
+def _as_bytes_if_exact(pixels: Array) -> list[Array]:
+    """Bytes stay the same picture in a wider type, divided by 255, or stretched to 16 bits."""
+    if pixels.dtype == uint8:
+        return list(pixels)
+    values = pixels.astype("<f4") + float32.type(0)  # the sum makes -0 into 0
+    if type_of(pixels.dtype) == "float":
+        scaled = np.rint(values.clip(0, 1) * 255).astype(uint8)
+        restored = scaled / float32.type(255)
+    else:
+        scaled = (values.clip(0, 65535) / 257).astype(uint8)
+        restored = scaled * float32.type(257)
+    were_scaled = (restored == values).all(axis=(1, 2, 3))
+    return [
+        values[i].astype(uint8) if whole else scaled[i] if were_scaled[i] else values[i]
+        for i, whole in enumerate(are_bytes(values))
+    ]

@@ -1,0 +1,275 @@
+"""CSV files that give a label to each of the image files beside them."""
+
+import csv
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+
+import numpy as np
+
+from pycnn.data import text
+from pycnn.data.dataset import Skipped, from_one_hot
+from pycnn.data.folders import Examples, is_storage
+from pycnn.data.names import last_part, listed, part_of, words
+from pycnn.data.tree import IMAGE_SUFFIX, File, Folder, naming_damage
+
+_SUFFIX = re.compile(rf"{IMAGE_SUFFIX}$", re.IGNORECASE)
+_NAMES_FILES = re.compile(r"\b(ids?|file|img|image|name|path|fname|photo|picture)|(name|path)\b")
+_OUTPUT = re.compile("submission|predictions?")
+
+
+class Finder:
+    """Finds the images that a cell may mean: by name, with or without folders and suffix."""
+
+    def __init__(self, root: Folder) -> None:
+        self.root = root
+
+    def find(self, cell: str) -> list[File]:
+        *folders, name = _folded(cell).replace("\\", "/").split("/")
+        found = self._by_name.get(name) or self._by_name.get(name.lstrip("0") or name[:1], [])
+        for depth in range(len(folders), 0, -1) if len(found) > 1 else ():
+            if closer := self._by_path.get("/".join([*folders[-depth:], _SUFFIX.sub("", name)])):
+                return [each for each in closer if _folded(each.name) == name] or closer
+        return found
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[File]]:
+        index: dict[str, list[File]] = defaultdict(list)
+        unpadded: dict[str, list[File]] = defaultdict(list)  # a spreadsheet turns 007 into 7
+        for image in self.root.images:
+            stem = (name := _folded(image.name)).rpartition(".")[0]
+            index[name].append(image)
+            index[stem].append(image)
+            if stem.isdigit():
+                unpadded[stem.lstrip("0") or "0"].append(image)
+        return unpadded | index
+
+    @cached_property
+    def _by_path(self) -> dict[str, list[File]]:
+        index = defaultdict(list)
+        for image in self.root.images:
+            steps = _folded(image.path).rpartition(".")[0][len(self.root.path) + 1 :].split("/")
+            for start in range(len(steps) - 1):
+                index["/".join(steps[start:])].append(image)
+        return index
+
+
+@dataclass
+class Table:
+    file: File
+    header: list[str]
+    rows: list[text.Row]
+    names: int  # the column of file names
+
+    def column(self, number: int) -> list[str]:
+        return [cells[number] if number < len(cells) else "" for _, cells in self.rows]
+
+    @cached_property
+    def part_column(self) -> int | None:
+        return next((i for i, name in enumerate(self.header) if text.names_parts(name)), None)
+
+
+@dataclass
+class Listing:
+    """What some tables say: the label of each image in each part, and the files that are gone."""
+
+    parts: dict[str, Examples] = field(default_factory=lambda: defaultdict(dict))
+    missing: list[Skipped] = field(default_factory=list)
+    tables: list[File] = field(default_factory=list)
+    divides: bool = False  # whether a table, and not only a folder, says what part an image is in
+
+
+def is_output(file: File) -> bool:
+    """A sample submission, or a file of predictions, has labels that are not the truth."""
+    return bool(_OUTPUT.search(file.name.lower()))
+
+
+def open_table(file: File, finder: Finder) -> Table | None:
+    """None if no column names the images."""
+    lines = text.first_lines(file)
+    separator = text.separator_of(lines)
+    with naming_damage(file, csv.Error):
+        sample = list(text.rows_of(lines, separator))
+    best, most = None, 0.0
+    for column in range(min(64, max((len(row.cells) for row in sample), default=0))):
+        cells = [row.cells[column] if column < len(row.cells) else "" for row in sample]
+        hits = [i for i, cell in enumerate(cells) if cell and finder.find(cell)]
+        if not hits:
+            continue
+        header = _header(sample[: hits[0]], len(sample[hits[0]].cells), column)
+        title = sample[header].cells[column] if header is not None else ""
+        named = bool(_NAMES_FILES.search(" ".join(words(title)))) and not text.names_labels(title)
+        # A column of plain numbers could count anything, so it must be called what it is.
+        plain = all(cells[i].isdigit() for i in hits)
+        score = len({cells[i] for i in hits}) + (not plain) / 2 + named / 4
+        if (named or not plain) and score > most:
+            best, most = (column, header, hits[0]), score
+    if best is None:
+        return None
+    column, header, first = best
+    if header is None:
+        width = len(sample[first].cells)
+        first = next(
+            i
+            for i, row in enumerate(sample)
+            if len(row.cells) == width
+            and row.cells[column]
+            and (i == first or _SUFFIX.search(row.cells[column]))
+        )
+    start = sample[first].line if header is None else sample[header].line + 1
+    with text.open_text(file) as stream:
+        rows = [row for row in text.rows_of(stream, separator) if row.line >= start]
+    return Table(file, [] if header is None else sample[header].cells, rows, column)
+
+
+def read_tables(tables: Sequence[Table], finder: Finder) -> Listing:
+    listing = Listing()
+    said: dict[File, tuple[str, str]] = {}
+    named_parts = any(part_of(table.file.name) for table in tables)
+    for table in tables:
+        images = _images(table, finder)
+        labels = _labels(table, images)
+        if labels is None:
+            continue
+        listing.tables.append(table.file)
+        parts = _parts(table, finder.root)
+        listing.divides |= any(parts)
+        for (line, cells), image, label, part in zip(
+            table.rows, images, labels, parts, strict=True
+        ):
+            where = f"{table.file}, line {line}"
+            if image is None:
+                name = cells[table.names] if table.names < len(cells) else ""
+                listing.missing += [
+                    Skipped(name, f"{where} names it, but there is no such image")
+                ] * bool(label)
+                continue
+            earlier, place = said.setdefault(image, (label, where)) if label else (label, where)
+            if earlier != label:
+                raise ValueError(
+                    f"{image} has the label {earlier!r} in {place} and {label!r} in {where}. Each "
+                    "image needs one class; multi-label data is not supported."
+                )
+            # Beside train.csv and test.csv, a table of everything does not say where images go.
+            part = part or last_part(finder.root.steps_to(image)[:-1]) if label else None
+            if label and (part or not named_parts):
+                listing.parts[part or "train"][image] = label
+            elif label:
+                listing.parts[""][image] = label
+    undivided = listing.parts.pop("", {})
+    if "train" not in listing.parts and undivided:
+        held = {image for examples in listing.parts.values() for image in examples}
+        listing.parts["train"] = {i: label for i, label in undivided.items() if i not in held}
+    return listing
+
+
+def named_images(table: Table, finder: Finder) -> list[File]:
+    """The image of each row, for a table that lists what is to be classified."""
+    images = _images(table, finder)
+    for (line, _), image in zip(table.rows, images, strict=True):
+        if image is None:
+            raise ValueError(f"{table.file}, line {line}: there is no such image.")
+    return list(filter(None, images))
+
+
+def agrees_with_folders(examples: Examples) -> bool:
+    """Whether the images of each label have a folder to themselves."""
+    return _match([_folder_name(image) for image in examples], list(examples.values()))
+
+
+def folders_could_be_classes(examples: Examples) -> list[str]:
+    """The names of the images' folders, unless they only keep or number them."""
+    names = sorted({_folder_name(image) for image in examples})
+    stems = {tuple(words(name)) for name in names}
+    series = len(stems) == 1 and stems != {()}
+    plain = [name for name in names if not (is_storage(name) or part_of(name))]
+    return plain if len(plain) > 1 and not series else []
+
+
+def _header(before: Sequence[text.Row], width: int, column: int) -> int | None:
+    """The first of the rows above the images to be as wide as they are and to name no file."""
+    for i, (_, cells) in enumerate(before):
+        if len(cells) >= width and 2 * sum(map(bool, cells)) > width and cells[column]:
+            return None if _SUFFIX.search(cells[column]) else i
+    return None
+
+
+def _images(table: Table, finder: Finder) -> list[File | None]:
+    beside, images = table.file.path.rpartition("/")[0] + "/", []
+    parts = _parts(table, finder.root)
+    for (line, _), cell, part in zip(table.rows, table.column(table.names), parts, strict=True):
+        found = finder.find(cell) if cell else []
+        if len(found) > 1:
+            found = [each for each in found if each.path.startswith(beside)] or found
+        if len(found) > 1:
+            steps = [(each, last_part(finder.root.steps_to(each)[:-1])) for each in found]
+            found = [each for each, its in steps if its == (part or "train")] or found
+        if len(found) > 1:
+            raise ValueError(
+                f"{table.file}, line {line}: {cell!r} could be {found[0]} or {found[1]}. Put the "
+                "folder's name before it."
+            )
+        images.append(found[0] if found else None)
+    return images
+
+
+def _parts(table: Table, root: Folder) -> list[str | None]:
+    parts = np.full(len(table.rows), last_part(root.steps_to(table.file)), object)
+    if (column := table.part_column) is not None:
+        rows = text.rows_by_part(table.file, table.header[column], table.column(column)) or {}
+        for part, chosen in rows.items():
+            parts[chosen] = part
+    return list(parts)
+
+
+def _labels(table: Table, images: Sequence[File | None]) -> list[str] | None:
+    """None if the table has no labels."""
+    [(width, _)] = Counter(len(row.cells) for row in table.rows).most_common(1)
+    width = len(table.header) or width
+    for line, cells in table.rows:
+        if any(cells[width:]):
+            raise ValueError(f"{table.file}, line {line}: {len(cells)} values, not {width}.")
+    titles = table.header or [f"column {i + 1}" for i in range(width)]
+    columns = {
+        i: list(map(cache(text.label_text), table.column(i)))
+        for i in range(width)
+        if i not in (table.names, table.part_column) and titles[i]
+    }
+    columns = {i: cells for i, cells in columns.items() if any(cells)}
+    named = [i for i in columns if text.names_labels(titles[i])]
+    named = [i for i in named if titles[i].lower() == "label"] or named
+    flags = [i for i, cells in columns.items() if set(cells) <= {"0", "1"}]
+    if not named and len(flags) == len(columns) > 1:
+        rows = np.array([columns[i] for i in flags], int).T
+        return [titles[flags[i]] for i in from_one_hot(rows, table.file)]
+    repeating = [i for i, cells in columns.items() if 2 <= len(set(cells)) <= len(cells) / 2]
+    if not named and len(columns) > 1:
+        # A column that follows the folders shows that they are the classes.
+        folders = [_folder_name(image) if image else None for image in images]
+        if not repeating or any(_match(folders, columns[i]) for i in repeating):
+            return None
+    candidates = named or repeating
+    if len(named) > 1 and all(_match(columns[named[0]], columns[i]) for i in named):
+        candidates = [min(named, key=lambda i: all(map(str.isdigit, columns[i])))]  # names first
+    if len(candidates) > 1 or (candidates and not named and len(columns) > 1):
+        raise ValueError(
+            f"{table.file} names the images, but their label could be any of "
+            f"{listed(titles[i] for i in named or columns)}. In the header, call one "
+            "column 'label'."
+        )
+    return columns[candidates[0]] if candidates else None
+
+
+def _match(first: Sequence[object], second: Sequence[object]) -> bool:
+    return len(set(zip(first, second, strict=True))) == len(set(first)) == len(set(second))
+
+
+def _folder_name(image: File) -> str:
+    return image.path.rsplit("/", 2)[-2]
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).lower()

@@ -1,0 +1,231 @@
+"""Decides which of a folder's files are the data, and reads them."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from pycnn.data import binary, folders, label_tables, table
+from pycnn.data.archives import Allowance, unpack
+from pycnn.data.dataset import Dataset, Skipped, Split
+from pycnn.data.folders import Examples
+from pycnn.data.image_files import FileImages
+from pycnn.data.label_tables import Finder, Listing, Table
+from pycnn.data.names import is_emnist, last_part, listed, part_of
+from pycnn.data.tree import File, Folder, list_folder
+from pycnn.problems import Shape
+
+_DATA_KINDS = ("csv", "npz", "npy", "idx", "cifar")
+_DEEPEST_ARCHIVE = 3
+
+
+def open_archive(archive: File, allowance: Allowance | None = None, depth: int = 1) -> Folder:
+    allowance = allowance or Allowance(archive)
+    folder = unpack(archive, allowance)
+    return folder if depth == _DEEPEST_ARCHIVE else with_archives(folder, allowance, depth + 1)
+
+
+def with_archives(root: Folder, allowance: Allowance | None = None, depth: int = 1) -> Folder:
+    """Archives count as folders where nothing beside them holds pixels."""
+    if root.images or not any(file.kind == "archive" for file in root.files):
+        return root
+    if any(map(_holds_pixels, root.files)):
+        return root
+
+    def opened(entry: File | Folder) -> File | Folder:
+        if isinstance(entry, Folder):
+            return Folder(entry.path, list(map(opened, entry.entries)))
+        return open_archive(entry, allowance, depth) if entry.kind == "archive" else entry
+
+    return Folder(root.path, list(map(opened, root.entries)))
+
+
+def read_folder(root: Folder, row_shape: Shape | None) -> Dataset:
+    data = _data_files(root)
+    if not root.images and not data:
+        raise ValueError(f"{root} holds no images, nor any IDX, CSV, npz or CIFAR-10 files.")
+    finder = Finder(root)
+    tables: list[Table] = []
+    unread = []
+    for file in data if root.images else ():
+        if file.kind == "csv" and not label_tables.is_output(file):
+            try:
+                tables += filter(None, [label_tables.open_table(file, finder)])
+            except ValueError as error:
+                unread.append(error)
+    listing = label_tables.read_tables(tables, finder)
+    if listing.parts:
+        return _read_listing(root, listing)
+    pixels = [file for file in data if _holds_pixels(file)]
+    pictured = {file.path.rpartition("/")[0] for file in root.images}
+    pictured = {path for path in pictured if not folders.is_aside(path.rpartition("/")[2])}
+    if not root.images or (pixels and len(pictured - {root.path}) < 2):
+        return _read_data_files(root, data, row_shape)
+    if pixels:
+        raise ValueError(
+            f"{root} can be read in two ways: as the image files in its folders; or as "
+            f"{listed(file.name for file in pixels)}. Give the path of one, or move the other away."
+        )
+    if unread:  # it may hold the labels
+        raise unread[0]
+    return _read_images(root, folders.examples_by_part(root))
+
+
+def read_file(file: File, row_shape: Shape | None) -> Dataset:
+    """A file that was named by itself, with whatever beside it belongs to it."""
+    if file.kind == "archive":
+        return read_folder(open_archive(file), row_shape)
+    if file.kind not in _DATA_KINDS:
+        raise ValueError(f"{file} is not named as an IDX, CSV, npz, CIFAR-10, zip or tar file is.")
+    if file.kind == "csv" and (found := as_label_table(file)):
+        listing = label_tables.read_tables([found[0]], found[1])
+        if not listing.parts:
+            raise ValueError(f"{file} names image files, but has no column of labels.")
+        return _read_images(found[1].root, listing.parts, listing.missing, [file], whole=False)
+    beside = [file, *companions(file)]
+    if file.kind == "cifar":
+        return binary.read_cifar(file, beside)
+    return Dataset.of(file, _read_parts(file, beside, row_shape), _notes([file]))
+
+
+def as_label_table(file: File) -> tuple[Table, Finder] | None:
+    """A table that names images in its own folder or below it."""
+    if table.holds_pixels(file):
+        return None
+    finder = Finder(with_archives(list_folder(Path(file.path).parent)))
+    found = label_tables.open_table(file, finder)
+    return (found, finder) if found else None
+
+
+def companions(file: File) -> list[File]:
+    """The files beside this one that hold its labels or the names of its classes."""
+    if file.kind not in ("idx", "npy", "cifar"):
+        return []
+    siblings = [File(path) for path in sorted(Path(file.path).parent.iterdir()) if path.is_file()]
+    if file.kind == "cifar":
+        return [each for each in siblings if each.kind == "cifar_names"]
+    return list(filter(None, [binary.labels_beside(file, siblings)]))
+
+
+def _data_files(root: Folder) -> list[File]:
+    """A file of labels comes with its images, and an unpacked file stands for its original."""
+    files = [file for file in root.files if file.kind in _DATA_KINDS]
+    paths = {file.path for file in files}
+    unpacked = (file for file in files if not (file.is_gzipped and file.path[:-3] in paths))
+    return [file for file in unpacked if not binary.holds_labels(file)]
+
+
+def _holds_pixels(file: File) -> bool:
+    if file.kind == "csv":
+        return not label_tables.is_output(file) and table.holds_pixels(file)
+    if file.kind == "npz":
+        return binary.has_images(file)
+    return file.kind in ("idx", "cifar")
+
+
+def _read_data_files(root: Folder, files: list[File], row_shape: Shape | None) -> Dataset:
+    if any(file.kind == "cifar" for file in files):
+        places = sorted({file.path.rpartition("/")[0] for file in files if file.kind == "cifar"})
+        if len(places) > 1:
+            raise ValueError(f"CIFAR-10's batches are in {listed(places)}. Give the path of one.")
+        return binary.read_cifar(root, root.files)
+    wide = [file for file in files if file.kind != "csv" or _holds_pixels(file)]
+    candidates = wide or [file for file in files if not label_tables.is_output(file)] or files
+    if len(candidates) == 1:
+        used, parts = candidates, _read_parts(candidates[0], root.files, row_shape)
+    else:
+        steps = [root.steps_to(file) for file in candidates]
+        names = [next(filter(part_of, reversed(each)), each[-1]) for each in steps]
+        chosen = folders.choose_parts(root, candidates, names)
+        used, parts = list(chosen.values()), {}
+        for part, file in chosen.items():
+            own = _read_parts(file, root.files, row_shape)
+            # A file's own division holds within the part that its name gives.
+            for inner, split in ({part: own.popitem()[1]} if len(own) == 1 else own).items():
+                if parts.setdefault(inner, split) is not split:
+                    raise ValueError(f"{root}: two of {listed(used)} have a {inner} part.")
+    notes = _notes(used)
+    if unused := [file.name for file in files if file not in used]:
+        notes.append(f"Not used from {root}: {listed(unused)}.")
+    if root.images:
+        notes.append(f"Not used from {root}: {len(root.images)} image files.")
+    return Dataset.of(root, parts, notes)
+
+
+def _read_parts(file: File, others: Sequence[File], row_shape: Shape | None) -> dict[str, Split]:
+    if file.kind == "npz":
+        return binary.read_npz(file, row_shape)
+    if file.kind == "csv":
+        return table.read_csv(file, row_shape)
+    place = file.path.rpartition("/")[0]
+    siblings = [each for each in others if each.path.rpartition("/")[0] == place]
+    # Some archives give each file a folder of its own.
+    elsewhere = [each for each in others if part_of(each.name) or place.endswith(file.name)]
+    labels = binary.labels_beside(file, [*siblings, *elsewhere])
+    return {"train": binary.read_array_file(file, labels, row_shape)}
+
+
+def _notes(files: Sequence[File]) -> list[str]:
+    emnist = any(is_emnist(file.name) for file in files)
+    return ["EMNIST's files hold each image transposed, so they are turned upright."] * emnist
+
+
+def _read_listing(root: Folder, listing: Listing) -> Dataset:
+    train = listing.parts.get("train") or next(iter(listing.parts.values()))
+    names = label_tables.folders_could_be_classes(train)
+    if names and not label_tables.agrees_with_folders(train):
+        raise ValueError(
+            f"{root} can be read in two ways: with the labels in {listing.tables[0]}; or with the "
+            f"folders {listed(names)} as classes. For the first, give that table's path. For the "
+            "second, move the table away."
+        )
+    by_folder: dict[str, Examples] = {}
+    with suppress(ValueError):  # the table is there because the folders alone say too little
+        by_folder = folders.examples_by_part(root)
+    labelled = {part: each for part, each in by_folder.items() if any(each.values())}
+    in_tables = {image for examples in listing.parts.values() for image in examples}
+    in_folders = {image for examples in labelled.values() for image in examples}
+    same_parts = not listing.divides or set(listing.parts) <= set(labelled) != {"train"}
+    if label_tables.agrees_with_folders(train) and in_tables <= in_folders and same_parts:
+        return _read_images(root, by_folder)
+    # A part that no table covers, such as train/CLASS beside a table for test/, keeps its folders.
+    kept = {part: each for part, each in labelled.items() if in_tables.isdisjoint(each)}
+    return _read_images(root, kept | listing.parts, listing.missing, listing.tables)
+
+
+def _read_images(
+    root: Folder,
+    parts: Mapping[str, Examples],
+    missing: Sequence[Skipped] = (),
+    tables: Sequence[File] = (),
+    whole: bool = True,
+) -> Dataset:
+    """`whole` says that all of the folder was asked for, so that what is left needs a word."""
+    notes = [f"The labels are from {listed(tables)}."] if tables else []
+    used = {*tables, *(image for examples in parts.values() for image in examples)}
+    if tables and whole:
+        rest = [image for image in root.images if image not in used]
+        held = [i for i in rest if last_part(root.steps_to(i)[:-1]) in ("test", "unlabelled")]
+        parts = {**parts, "unlabelled": dict.fromkeys(held)} if held else parts
+        used.update(held)
+    if whole and (unused := [file for file in root.files if file not in used]):
+        notes.append(
+            f"Not used: {len(unused)} of the files in {root}, such as "
+            f"{'/'.join(root.steps_to(unused[0]))}. They are not images, or have no class or part."
+        )
+    splits, skipped = {}, list(missing)
+    for part, examples in parts.items():
+        files = list(examples)
+        if not any(examples.values()):
+            splits[part] = Split.of(FileImages(files))
+            continue
+        images, damaged = FileImages.intact(files)
+        skipped += damaged
+        labels = [examples[file] for file in images.files]
+        lost = set(examples.values()) - set(labels)
+        for file, reason in damaged if lost and (part == "train" or not labels) else ():
+            if (label := next(examples[each] for each in files if each.path == file)) in lost:
+                raise ValueError(
+                    f"No {part} image of the class {label} can be read. {file}: {reason}"
+                )
+        splits[part] = Split.of(images, labels, root)
+    return Dataset.of(root, splits, notes, skipped)

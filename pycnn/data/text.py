@@ -1,0 +1,111 @@
+"""CSV files as rows of cells, however a person or a spreadsheet has saved them."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+
+from pycnn.data.names import part_of, words
+from pycnn.data.tree import File, naming_damage
+from pycnn.dtypes import Array
+
+MAX_COLUMNS = 2**20
+_SEPARATORS = ",;\t|"
+_SAMPLE_LINES, _SAMPLE_CHARACTERS = 200, 2**21
+_LONGEST_LINE = 32 * MAX_COLUMNS
+_LABEL_WORDS = (
+    "labels?|class(es)?|targets?|y|digit|category|emotion|breed|species|diagnosis|dx|character"
+)
+_PART_COLUMNS = "usage|split|set|part|partition|subset|phase|mode|data ?sets?|is val(id)?|is test"
+_TOTALS = {"total", "totals", "sum", "grand total"}
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+
+@contextmanager
+def open_text(file: File) -> Iterator[io.TextIOWrapper]:
+    with naming_damage(file, csv.Error), file.unpacked() as stream:
+        try:
+            yield io.TextIOWrapper(stream, "utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise ValueError(f"{file} is not UTF-8 text; save it as CSV UTF-8. {error}") from error
+
+
+def first_lines(file: File) -> list[str]:
+    lines: list[str] = []
+    with open_text(file) as text:
+        while len(lines) < _SAMPLE_LINES and (line := text.readline(_LONGEST_LINE)):
+            if len(line) == _LONGEST_LINE or max(map(line.count, f"{_SEPARATORS} ")) >= MAX_COLUMNS:
+                raise ValueError(
+                    f"{file}, line {len(lines) + 1}: a row may have at most {MAX_COLUMNS:,} values."
+                )
+            lines.append(line)
+            if sum(map(len, lines)) > _SAMPLE_CHARACTERS + 2 * len(line):
+                break
+    return lines
+
+
+def separator_of(lines: Sequence[str]) -> str:
+    """The one that the widest rows have most of outside quotes, or else a space."""
+    bare = [re.sub(r'"[^"]*"', "", line) for line in lines if not line.startswith("sep=")]
+    counts = {each: sum(line.count(each) for line in bare) for each in _SEPARATORS}
+    # A separator other than the comma leaves commas free to be decimal marks.
+    separator = max(counts, key=lambda each: counts[each] * (1 if each == "," else 2))
+    return separator if 2 * counts[separator] >= sum(bool(line.strip()) for line in bare) else " "
+
+
+def rows_of(lines: Iterable[str], separator: str) -> Iterator[Row]:
+    """Each row that is not blank, with the line on which it starts."""
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=separator != " ")
+    line = 1
+    for row in reader:
+        if any(cells := [cell.strip() for cell in row]):
+            yield Row(line, cells)
+        line = reader.line_num + 1
+
+
+def number(cell: str, decimal: str = ",") -> float | None:
+    try:
+        return float(cell.replace(decimal, ".").encode())  # as bytes, so only ASCII digits count
+    except ValueError:
+        return None
+
+
+def label_text(cell: str) -> str:
+    """A spreadsheet or NumPy may have written 7 as 7.0 or 7.0e+00."""
+    value = number(cell) if re.search(r"\d[.,]\d", cell) else None
+    return str(int(value)) if value is not None and value.is_integer() else cell.strip()
+
+
+def names_labels(column: str) -> bool:
+    pattern = rf"(true |image )?({_LABEL_WORDS})( ?(name|id|idx|index|label|code))?"
+    return bool(re.fullmatch(pattern, " ".join(words(column)))) and not column[-1].isdigit()
+
+
+def names_parts(column: str) -> bool:
+    return bool(re.fullmatch(_PART_COLUMNS, " ".join(words(column))))
+
+
+def rows_by_part(file: File, column: str, cells: Sequence[str]) -> dict[str, Array] | None:
+    """The rows of each part. None if the column, whatever its name, tells of something else."""
+    parts = {cell: part_of(cell) for cell in set(cells)}
+    if words(column)[0] == "is":
+        parts = {c: part_of(column) if c.lower() in ("1", "true") else "train" for c in parts}
+    if not any(parts.values()):
+        return None
+    for cell in sorted(cell for cell, part in parts.items() if part is None):
+        raise ValueError(f"{file}: {cell!r} in the column {column} is none of train, val and test.")
+    each_row = np.array([parts[cell] for cell in cells])
+    return {part: np.flatnonzero(each_row == part) for part in np.unique(each_row).tolist()}
+
+
+def require_no_total(file: File, labels: Sequence[str]) -> None:
+    if labels and labels[-1].lower() in _TOTALS and labels.count(labels[-1]) == 1:
+        raise ValueError(f"{file}: the last row, {labels[-1]!r}, is not an image. Delete it.")
