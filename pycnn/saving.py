@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,13 +11,19 @@ from typing import Any
 import numpy as np
 
 from pycnn.backends import get_device
-from pycnn.core import Tensor
+from pycnn.core import Parameter, Tensor
 from pycnn.core.creation import Where, tensor
 from pycnn.dtypes import Array
 from pycnn.files import replacing
 
-# The metadata entry that holds, as JSON, all of a nested state but its tensors.
+# The metadata entry that holds, as JSON, all of a state but its tensors.
 _STRUCTURE = "pycnn.structure"
+# The structure's outermost tag. Files of the first format have none.
+_FORMAT = "format 2"
+
+
+class NumberedByAssignment(list[int]):
+    """A group's parameter numbers from a file of the first format; see nn/assignment_order.py."""
 
 
 def save(
@@ -26,16 +33,13 @@ def save(
     from safetensors.numpy import save as serialise
 
     arrays: dict[str, Array] = {}
-    structure = _encode(state, "", arrays)
-    header = dict(metadata or {})
-    plain = isinstance(state, Mapping) and list(state) == list(arrays)
-    if not (plain and all(isinstance(value, Tensor | np.ndarray) for value in state.values())):
-        header[_STRUCTURE] = json.dumps(structure)
+    structure = {_FORMAT: _encode(state, "", arrays)}
+    header = {**(metadata or {}), _STRUCTURE: json.dumps(structure)}
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path}: there is no folder {target.parent}.")
     with replacing(target) as partial:
-        partial.write_bytes(serialise(arrays, header or None))
+        partial.write_bytes(serialise(arrays, header))
 
 
 def load(
@@ -49,7 +53,13 @@ def load(
         names = file.keys()
         tensors = {name: tensor(file.get_tensor(name), device=device) for name in names}
         structure = (file.metadata() or {}).get(_STRUCTURE)
-        return tensors if structure is None else _decode(json.loads(structure), tensors)
+        if structure is None:
+            return tensors
+        if isinstance(nest := json.loads(structure), dict) and _FORMAT in nest:
+            return _decode(nest[_FORMAT], tensors)
+        state = _decode(nest, tensors)
+        _mark_optimiser_groups(state)
+        return state
 
 
 def load_metadata(path: str | os.PathLike[str]) -> dict[str, str]:
@@ -79,13 +89,19 @@ def _encode(value: Any, name: str, arrays: dict[str, Array]) -> Any:
             raise ValueError(f"save: two tensors would both be named {name!r}.")
         copied = value if isinstance(value, Tensor) else tensor(value, device="cpu")
         arrays[name] = np.array(copied.numpy(), order="C")
-        return {"tensor": name}
+        if isinstance(value, Parameter):
+            return {"parameter": [name, value.requires_grad]}
+        return {"leaf" if copied.requires_grad else "tensor": name}
 
     def inner(key: Any, item: Any) -> Any:
         return _encode(item, f"{name}.{key}" if name else str(key), arrays)
 
     if isinstance(value, Mapping):
-        return {"dict": [[inner(key, key), inner(key, item)] for key, item in value.items()]}
+        items = {"dict": [[inner(key, key), inner(key, item)] for key, item in value.items()]}
+        versions = getattr(value, "_metadata", None)  # of the modules that gave a state_dict
+        return items if versions is None else {"state_dict": [items, inner("", versions)]}
+    if isinstance(value, NumberedByAssignment):
+        return {"numbered by assignment": value}
     if isinstance(value, list | tuple):
         kind = "list" if isinstance(value, list) else "tuple"
         return {kind: [inner(*pair) for pair in enumerate(value)]}
@@ -105,6 +121,26 @@ def _decode(value: Any, tensors: dict[str, Tensor]) -> Any:
     ((kind, content),) = value.items()
     if kind == "tensor":
         return tensors[content]
+    if kind == "leaf":
+        return tensors[content].requires_grad_()
+    if kind == "parameter":
+        return Parameter(tensors[content[0]], content[1])
+    if kind == "state_dict":
+        state: Any = OrderedDict(_decode(content[0], tensors))
+        state._metadata = _decode(content[1], tensors)
+        return state
     if kind == "dict":
         return {_decode(key, tensors): _decode(item, tensors) for key, item in content}
-    return {"list": list, "tuple": tuple}[kind](_decode(item, tensors) for item in content)
+    kinds = {"list": list, "tuple": tuple, "numbered by assignment": NumberedByAssignment}
+    return kinds[kind](_decode(item, tensors) for item in content)
+
+
+def _mark_optimiser_groups(value: Any, key: Any = None) -> None:
+    if isinstance(value, dict):
+        if key == "param_groups" and isinstance(value.get("params"), list):
+            value["params"] = NumberedByAssignment(value["params"])
+        for name, item in value.items():
+            _mark_optimiser_groups(item, name)
+    elif isinstance(value, list | tuple):
+        for item in value:
+            _mark_optimiser_groups(item, key)

@@ -5,23 +5,47 @@ from typing import Any
 
 from pycnn.core import Tensor
 from pycnn.core.context import context, enable_grad, no_grad
-from pycnn.core.creation import zeros
+from pycnn.core.creation import full, zeros
 from pycnn.core.recorder import eagerly
-from pycnn.dtypes import accumulator
-from pycnn.optim.optimizer import Closure, Group, Optimizer
+from pycnn.dtypes import accumulator, int64
+from pycnn.optim.optimizer import (
+    Closure,
+    Group,
+    Optimizer,
+    require_supported,
+    restored_moments,
+    unsupported,
+    watch_groups,
+    watch_state,
+)
 
 
 class ComposedOptimizer(Optimizer):
     """A subclass gives the direction in which a parameter moves against its gradient."""
 
+    _option_names: tuple[str, ...]
+
     def _direction(self, param: Tensor, grad: Tensor, group: Group) -> Tensor:
         raise NotImplementedError
 
-    def _validate(self, group: Group) -> None:
-        self._require_supported(group, self._options(group))
+    def _check_param_group(self, group: Group) -> None:
+        require_supported(self, group, self._option_names)
 
-    def _options(self, group: Group) -> list[Any]:
-        return [group[name] for name in self.defaults]
+    def _restore_param_state(self, param: Tensor, saved: Any) -> Any:
+        return restored_moments(param, saved)
+
+    def _constants(self) -> list[Any]:
+        """What the recorded ops of a step depend on. They read a tensor's value as they run."""
+        values = (group[name] for group in self.param_groups for name in self._option_names)
+        constants = [id(value) if isinstance(value, Tensor) else value for value in values]
+        return [*constants, *map(unsupported, self.param_groups)]
+
+    def _count_step(self, param: Tensor) -> None:
+        state = self.state[param]
+        if not isinstance(count := state.get("step", 0), Tensor):
+            with eagerly():
+                state["step"] = full((), count, dtype=int64, device=param.device)
+        state["step"].add_(1)
 
     def _kept(self, param: Tensor, name: str) -> Tensor:
         state = self.state[param]
@@ -37,23 +61,27 @@ class ComposedOptimizer(Optimizer):
 
     def step(self, closure: Closure | None = None) -> Any:
         loss = None if closure is None else enable_grad()(closure)()
-        self._watch_groups()
+        watch_groups(self)
         with no_grad():
             for group in self.param_groups:
+                self._check_param_group(group)
                 for param in group["params"]:
                     if (grad := param.grad) is not None:
+                        self._count_step(param)
                         grad = grad.to(accumulator(param.dtype))
                         if group["weight_decay"]:
                             grad = grad + param * group["weight_decay"]
-                        param.sub_(self._direction(param, grad, group), alpha=group["lr"])
-        self._watch_state()
-        if context.recorder is not None:  # the options are constants of the recorded ops
-            used = list(map(self._options, self.param_groups))
-            context.recorder.require(lambda: list(map(self._options, self.param_groups)) == used)
+                        param.sub_(self._direction(param, grad, group) * group["lr"])
+        watch_state(self)
+        if context.recorder is not None:
+            used = self._constants()
+            context.recorder.require(lambda: self._constants() == used)
         return loss
 
 
 class RMSprop(ComposedOptimizer):
+    _option_names = ("lr", "alpha", "eps", "weight_decay", "momentum", "centered")
+
     def __init__(
         self,
         params: Iterable[Any],
@@ -78,6 +106,8 @@ class RMSprop(ComposedOptimizer):
 
 
 class Adadelta(ComposedOptimizer):
+    _option_names = ("lr", "rho", "eps", "weight_decay")
+
     def __init__(
         self,
         params: Iterable[Any],

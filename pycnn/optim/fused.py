@@ -9,32 +9,33 @@ import numpy as np
 from pycnn.backends import Device
 from pycnn.core import Tensor
 from pycnn.core.context import context, enable_grad
-from pycnn.core.creation import zeros
+from pycnn.core.creation import full, zeros
 from pycnn.core.precision import current_weight_copy
-from pycnn.core.recorder import NotRecordable, Recorder, eagerly
+from pycnn.core.recorder import Recorder, eagerly, refuse_recording
 from pycnn.core.storage import CACHED, Storage, run
 from pycnn.dtypes import DType, accumulator, float64, int64
-from pycnn.optim.optimizer import Closure, Group, Optimizer
+from pycnn.optim.optimizer import (
+    Closure,
+    Group,
+    Optimizer,
+    require_supported,
+    restored_moments,
+    unsupported,
+    watch_groups,
+    watch_state,
+)
 from pycnn.problems import Settings, Update
 from pycnn.problems.optimiser import Rule
 
 _update = lru_cache(CACHED)(Update)
-# PyTorch's names for the running averages of each rule.
-_MOMENTS: dict[Rule, tuple[str, ...]] = {
-    "sgd": (),
-    "momentum": ("momentum_buffer",),
-    "nesterov": ("momentum_buffer",),
-    "adam": ("exp_avg", "exp_avg_sq"),
-    "adamw": ("exp_avg", "exp_avg_sq"),
-}
 
 
 class _DeviceSettings:
     """A group's numbers on one device, rewritten only when they change."""
 
-    def __init__(self, device: Device, settings: Settings) -> None:
-        self.settings = settings
-        self.storage = Storage(device, device.upload(np.array(settings, float64)))
+    def __init__(self, device: Device, numbers: list[float]) -> None:
+        self.numbers = numbers
+        self.storage = Storage(device, device.upload(np.array(numbers, float64)))
 
 
 class FusedOptimizer(Optimizer):
@@ -42,30 +43,45 @@ class FusedOptimizer(Optimizer):
         super().__init__(params, defaults)
         self._sent: dict[tuple[int, Device], _DeviceSettings] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_sent"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        vars(self).setdefault("_sent", {})
+
     def _rule(self, group: Group) -> Rule:
         raise NotImplementedError
 
     def _settings(self, group: Group) -> Settings:
         raise NotImplementedError
 
-    def _validate(self, group: Group) -> None:
-        self._require_supported(group, self._settings(group))
+    def _step_and_moments(self, param: Tensor, rule: Rule) -> list[Tensor]:
+        """A parameter's count of steps and its running averages, made on first use."""
+        raise NotImplementedError
+
+    def _restore_param_state(self, param: Tensor, saved: Any) -> Any:
+        return restored_moments(param, saved)
 
     def step(self, closure: Closure | None = None, *, guard: Tensor | None = None) -> Any:
         """Moves each parameter that has a gradient, unless the scalar `guard` is not finite."""
         loss = None if closure is None else enable_grad()(closure)()
-        self._watch_groups()
+        watch_groups(self)
         for index, group in enumerate(self.param_groups):
-            batches: dict[tuple[Device, DType], list[tuple[Tensor, Tensor]]] = {}
+            if unsupported(group):
+                self._check_param_group(group)
+            batches: dict[tuple[Device, DType, int], list[tuple[Tensor, Tensor]]] = {}
+            turns: dict[Storage, int] = {}  # parameters on the same memory cannot share a launch
             for param in group["params"]:
                 if (grad := param.grad) is not None:
-                    batches.setdefault((param.device, param.dtype), []).append((param, grad))
-            for (device, dtype), pairs in batches.items():
-                self._update(index, device, dtype, pairs, guard)
-        self._watch_state()
+                    turn = turns[param.storage] = turns.get(param.storage, 0) + 1
+                    batches.setdefault((param.device, param.dtype, turn), []).append((param, grad))
+            for (device, dtype, _), pairs in batches.items():
+                self._run_update(index, device, dtype, pairs, guard)
+        watch_state(self)
         return loss
 
-    def _update(
+    def _run_update(
         self,
         index: int,
         device: Device,
@@ -86,10 +102,14 @@ class FusedOptimizer(Optimizer):
             if weight_copy.dtype == narrow
         }
 
-        operands = [self._send(index, device), *([] if guard is None else [guard.storage])]
+        operands = [
+            self._device_settings(index, device),
+            *([] if guard is None else [guard.storage]),
+        ]
         operands += [grad.storage for _, grad in pairs]
         for param in params:
-            operands += self._state_of(param, rule)
+            operands.append(param.storage)
+            operands += [each.storage for each in self._step_and_moments(param, rule)]
         operands += [weight_copy.storage for weight_copy in weight_copies.values()]
         sizes = tuple([param.numel() for param in params])
         run(
@@ -101,36 +121,37 @@ class FusedOptimizer(Optimizer):
             weight_copy.version = params[at].storage.version
         if (recorder := context.recorder) is not None:
             recorder.before.append(partial(self._send, index, device))
-            recorder.require(lambda: self._rule(self.param_groups[index]) == rule)
+            form = self._form(index)
+            recorder.require(lambda: self._form(index) == form)
 
-    def _state_of(self, param: Tensor, rule: Rule) -> list[Storage]:
-        state, names = self.state[param], _MOMENTS[rule]
-        if "step" not in state or (names and names[0] not in state):
-            with eagerly():
-                state["step"] = zeros((), dtype=int64, device=param.device)
-                for name in names:
-                    real = accumulator(param.dtype)
-                    state[name] = zeros(param.shape, dtype=real, device=param.device)
-        for name in names:
-            if state[name].shape != param.shape or state[name].dtype != accumulator(param.dtype):
-                raise RuntimeError(
-                    f"A parameter is now {param.dtype} {param.shape}, but its {name} is "
-                    f"{state[name].dtype} {state[name].shape}. Make a new optimiser."
-                )
-        return [param.storage, state["step"].storage, *[state[name].storage for name in names]]
+    def _form(self, index: int) -> tuple[Any, ...]:
+        """What a group's recorded ops depend on, as against the numbers that they are sent."""
+        group = self.param_groups[index]
+        tensors = [isinstance(value, Tensor) and id(value) for value in self._settings(group)]
+        return self._rule(group), tensors, unsupported(group)
+
+    def _device_settings(self, index: int, device: Device) -> Storage:
+        """The group's settings, with those that are tensors copied in on the device."""
+        storage, settings = self._send(index, device), self._settings(self.param_groups[index])
+        for at, value in enumerate(settings):
+            if isinstance(value, Tensor):
+                whole = Tensor(storage, (len(settings),), float64)
+                whole[at] = value.detach().reshape(()).to(device, float64)
+        return storage
 
     def _send(self, index: int, device: Device) -> Storage:
-        """The group's settings on the device, brought up to date."""
-        group = self.param_groups[index]
-        settings, sent = self._settings(group), self._sent.get((index, device))
+        """The group's Python numbers on the device, brought up to date."""
+        group, sent = self.param_groups[index], self._sent.get((index, device))
+        numbers = [0.0 if isinstance(x, Tensor) else float(x) for x in self._settings(group)]
         if (recorder := context.recorder) is not None:
-            self._require_steady(recorder, sent is None or sent.settings == settings, index, device)
+            self._require_steady(recorder, sent is None or sent.numbers == numbers, index, device)
         if sent is None:
-            sent = self._sent[index, device] = _DeviceSettings(device, settings)
-        elif sent.settings != settings:
-            self._validate(group)
-            device.write(sent.storage.memory, np.array(settings, float64))
-            sent.settings = settings
+            self._check_param_group(group)
+            sent = self._sent[index, device] = _DeviceSettings(device, numbers)
+        elif sent.numbers != numbers:
+            self._check_param_group(group)
+            device.write(sent.storage.memory, np.array(numbers, float64))
+            sent.numbers = numbers
         return sent.storage
 
     def _require_steady(self, recorder: Recorder, same: bool, index: int, device: Device) -> None:
@@ -141,21 +162,25 @@ class FusedOptimizer(Optimizer):
         )
         scheduled = any(getattr(hook, "optimizer", None) is self for hook in recorder.after)
         if scheduled or (stepped and not same):
-            raise NotRecordable(
-                "pycnn.compile cannot record a learning rate that changes ahead of an optimiser's "
-                "step. Step the scheduler after the function's last optimiser step, or outside it."
-            )
+            refuse_recording("a learning rate that changes ahead of an optimiser's step")
 
-    def _restored(self, param: Tensor, saved: Any) -> Any:
-        state = super()._restored(param, saved)
-        for name, value in state.items():
-            if name != "step" and value.shape != param.shape:
-                raise ValueError(
-                    f"The saved {name} has shape {value.shape}, but its parameter {param.shape}."
-                )
-        # PyTorch's SGD keeps no count; a momentum buffer shows that its first step is past.
-        steps = int(state.get("step", bool(state)))
-        return state | {"step": zeros((), dtype=int64, device=param.device).fill_(steps)}
+
+def _count(param: Tensor, steps: Any) -> Tensor:
+    with eagerly():
+        return full((), int(steps), dtype=int64, device=param.device)
+
+
+def _moment(param: Tensor, state: dict[str, Any], name: str) -> Tensor:
+    dtype = accumulator(param.dtype)
+    if (moment := state.get(name)) is None:
+        with eagerly():
+            moment = state[name] = zeros(param.shape, dtype=dtype, device=param.device)
+    elif moment.shape != param.shape or moment.dtype != dtype:
+        raise RuntimeError(
+            f"A parameter is now {param.dtype} {param.shape}, but its {name} is "
+            f"{moment.dtype} {moment.shape}. Make a new optimiser."
+        )
+    return moment
 
 
 class SGD(FusedOptimizer):
@@ -170,14 +195,37 @@ class SGD(FusedOptimizer):
     ) -> None:
         defaults = {"lr": lr, "momentum": momentum, "dampening": dampening}
         super().__init__(params, defaults | {"weight_decay": weight_decay, "nesterov": nesterov})
+        # The kernel counts steps, to know the first. PyTorch's state has only the buffer, so
+        # each count is kept here, with the buffer that it belongs to.
+        self._counts: dict[Tensor, tuple[Tensor | None, Tensor]] = {}
 
-    def _validate(self, group: Group) -> None:
-        super()._validate(group)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        vars(self).setdefault("_counts", {})
+
+    def _restore_param_state(self, param: Tensor, saved: Any) -> Any:
+        state = super()._restore_param_state(param, saved)
+        return state if int(state.pop("step", 1)) else {}  # the first file format has the count
+
+    def _step_and_moments(self, param: Tensor, rule: Rule) -> list[Tensor]:
+        state = {} if rule == "sgd" else self.state[param]
+        started = state.get("momentum_buffer") is not None
+        buffer = None if rule == "sgd" else _moment(param, state, "momentum_buffer")
+        owner, count = self._counts.get(param, (None, None))
+        if count is None or count.device is not param.device or owner is not buffer:
+            count = _count(param, started)
+            self._counts[param] = buffer, count
+        return [count] if buffer is None else [count, buffer]
+
+    def _check_param_group(self, group: Group) -> None:
+        require_supported(self, group, ("lr", "momentum", "dampening", "weight_decay"))
         if group["nesterov"] and (not group["momentum"] or group["dampening"]):
             raise ValueError("SGD: nesterov needs a momentum, and no dampening.")
 
     def _rule(self, group: Group) -> Rule:
-        return "nesterov" if group["nesterov"] else "momentum" if group["momentum"] else "sgd"
+        if not isinstance(group["momentum"], Tensor) and not group["momentum"]:
+            return "sgd"
+        return "nesterov" if group["nesterov"] else "momentum"
 
     def _settings(self, group: Group) -> Settings:
         return Settings(group["lr"], group["weight_decay"], group["momentum"], group["dampening"])
@@ -193,12 +241,20 @@ class Adam(FusedOptimizer):
         weight_decay: float = 0,
     ) -> None:
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        super().__init__(params, defaults)
+        super().__init__(params, defaults | {"decoupled_weight_decay": isinstance(self, AdamW)})
 
-    def _validate(self, group: Group) -> None:
-        super()._validate(group)
-        if max(group["betas"]) >= 1:
-            raise ValueError(f"{type(self).__name__}: betas must be below 1, not {group['betas']}.")
+    def _step_and_moments(self, param: Tensor, rule: Rule) -> list[Tensor]:
+        state = self.state[param]
+        count = state.get("step", 0)
+        if not isinstance(count, Tensor) or (count.dtype, count.device) != (int64, param.device):
+            count = state["step"] = _count(param, count)
+        return [count, _moment(param, state, "exp_avg"), _moment(param, state, "exp_avg_sq")]
+
+    def _check_param_group(self, group: Group) -> None:
+        require_supported(self, group, ("lr", "betas", "eps", "weight_decay"))
+        with eagerly():
+            if max(betas := group["betas"]) >= 1:
+                raise ValueError(f"{type(self).__name__}: betas must be below 1, not {betas}.")
 
     def _rule(self, group: Group) -> Rule:
         return "adamw" if group.get("decoupled_weight_decay") else "adam"
@@ -219,5 +275,7 @@ class AdamW(Adam):
     ) -> None:
         super().__init__(params, lr, betas, eps, weight_decay)
 
-    def _rule(self, group: Group) -> Rule:
-        return "adamw"
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for group in self.param_groups:
+            group["decoupled_weight_decay"] = True

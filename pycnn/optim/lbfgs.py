@@ -1,29 +1,17 @@
 """L-BFGS. Its vectors stay on the device, and its decisions are made on the host."""
 
 from collections.abc import Callable, Iterable
-from math import copysign, isfinite, sqrt
-from typing import Any, NamedTuple
+from typing import Any
 
 from pycnn.core import Tensor
 from pycnn.core.context import enable_grad, no_grad
 from pycnn.core.creation import zeros_like
 from pycnn.core.recorder import refuse_recording
 from pycnn.core.shaping import cat
-from pycnn.optim.optimizer import Closure, Optimizer
-
-# The strong Wolfe conditions: the share of the predicted decrease that a step must achieve, and
-# the share of the first slope that may remain.
-_DECREASE, _CURVATURE = 1e-4, 0.9
-_MAX_TRIALS = 25
-
-
-class _Point(NamedTuple):
-    """The function at one step length along a direction."""
-
-    step: float
-    loss: float
-    slope: float
-    gradient: Tensor
+from pycnn.dtypes import accumulator
+from pycnn.nn.assignment_order import in_assignment_order
+from pycnn.optim.line_search import Point, strong_wolfe
+from pycnn.optim.optimizer import Closure, Optimizer, copied_beside, parameters_of
 
 
 def _dot(a: Tensor, b: Tensor) -> float:
@@ -59,7 +47,7 @@ class LBFGS(Optimizer):
         }
         super().__init__(params, defaults)
 
-    def _validate(self, group: dict[str, Any]) -> None:
+    def _check_param_group(self, group: dict[str, Any]) -> None:
         if self.param_groups and group["params"] is not self.param_groups[0]["params"]:
             raise ValueError("LBFGS takes a single group of parameters.")
 
@@ -79,43 +67,44 @@ class LBFGS(Optimizer):
             return float(losses[-1]), cat([grad.flatten() for grad in grads])
 
         loss, gradient = evaluate()
+        state.setdefault("n_iter", 0)
         for left in reversed(range(options["max_iter"])):
             if _largest(gradient) <= options["tolerance_grad"]:
                 break
-            direction = self._direction(state, gradient)
-            step = options["lr"] * (1 if "move" in state else min(1, 1 / gradient.norm(1).item()))
-            start = _Point(0.0, loss, _dot(gradient, direction), gradient)
+            state["n_iter"] += 1
+            direction = _direction(state, gradient, options["history_size"])
+            step = float(options["lr"])
+            if state["n_iter"] == 1:
+                step *= min(1, 1 / gradient.norm(1).item())
+            state.update(d=direction, t=step, prev_flat_grad=gradient, prev_loss=loss)
+            start = Point(0.0, loss, _dot(gradient, direction), gradient)
             if start.slope > -options["tolerance_change"]:
                 break
+            reach, spare = _largest(direction), options["max_eval"] - len(losses)
             if options["line_search_fn"]:
-                step, loss, _, gradient = _search(self._probe(direction, evaluate), start, step)
-            state["move"], state["gradient"] = direction * step, start.gradient
-            self._shift(state["move"])
+                probe = self._probe(direction, evaluate)
+                state["t"], loss, _, gradient = strong_wolfe(probe, start, step, reach, spare)
+            self._shift(direction * state["t"])
             if left and not options["line_search_fn"]:
                 loss, gradient = evaluate()
-            stalled = min(_largest(state["move"]), abs(loss - start.loss))
-            if len(losses) >= options["max_eval"] or stalled < options["tolerance_change"]:
+            least = options["tolerance_change"]
+            stalled = reach * abs(state["t"]) <= least or abs(loss - start.loss) < least
+            if stalled or len(losses) >= options["max_eval"]:
                 break
+        state["func_evals"] = state.get("func_evals", 0) + len(losses)
         return losses[0]
 
-    def _direction(self, state: dict[str, Any], gradient: Tensor) -> Tensor:
-        """The two-loop recursion, over [move, change of gradient, their product] triples."""
-        history = state.setdefault("history", [])
-        if (previous := state.pop("gradient", None)) is not None:
-            change = gradient - previous
-            if (product := _dot(change, state["move"])) > 1e-10:
-                history.append([state["move"], change, product])
-                del history[: -self.param_groups[0]["history_size"]]
-        direction, weights = -gradient, []
-        for move, change, product in reversed(history):
-            weights.append((move * direction).sum() / product)
-            direction -= change * weights[-1]
-        if history:
-            _, change, product = history[-1]
-            direction *= product / change.square().sum()
-        for (move, change, product), weight in zip(history, reversed(weights), strict=True):
-            direction += move * (weight - (change * direction).sum() / product)
-        return direction
+    def _restore_param_state(self, param: Tensor, saved: Any) -> Any:
+        return copied_beside(param, saved, accumulator(param.dtype))
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if "history" in (saved := state_dict["state"].get(0, {})):
+            (group,) = state_dict["param_groups"]
+            state_dict = {
+                "state": {0: _from_first_format(saved, list(parameters_of(self)))},
+                "param_groups": [group | {"params": list(group["params"])}],
+            }
+        super().load_state_dict(state_dict)
 
     def _shift(self, move: Tensor) -> None:
         params = self.param_groups[0]["params"]
@@ -124,47 +113,57 @@ class LBFGS(Optimizer):
 
     def _probe(
         self, direction: Tensor, evaluate: Callable[[], tuple[float, Tensor]]
-    ) -> Callable[[float], _Point]:
-        origins = [(param, param.clone()) for param in self._parameters()]
+    ) -> Callable[[float], Point]:
+        origins = [(param, param.clone()) for param in parameters_of(self)]
 
-        def at(step: float) -> _Point:
+        def at(step: float) -> Point:
             self._shift(direction * step)
             try:
                 loss, gradient = evaluate()
             finally:
                 for param, origin in origins:
                     param.copy_(origin)
-            return _Point(step, loss, _dot(gradient, direction), gradient)
+            return Point(step, loss, _dot(gradient, direction), gradient)
 
         return at
 
 
-def _search(probe: Callable[[float], _Point], start: _Point, step: float) -> _Point:
-    """A point that meets the strong Wolfe conditions, or else the lowest that was found."""
-    best, beyond = start, None  # once `beyond` is known, such a point lies between the two
-    for _ in range(_MAX_TRIALS):
-        trial = probe(step)
-        if not trial.loss <= min(best.loss, start.loss + _DECREASE * step * start.slope):
-            beyond = trial
-        elif abs(trial.slope) <= -_CURVATURE * start.slope:
-            return trial
-        else:
-            if trial.slope * (step - best.step) >= 0:
-                beyond = best
-            best = trial
-        step = 4 * step if beyond is None else _between(best, beyond)
-        if step == best.step:
-            break
-    return best
+def _direction(state: dict[str, Any], gradient: Tensor, size: int) -> Tensor:
+    """The two-loop recursion, over past moves and the changes of gradient that they brought."""
+    history = [state.setdefault(name, []) for name in ("old_stps", "old_dirs", "ro")]
+    if state["n_iter"] > 1:
+        move, change = state["d"] * state["t"], gradient - state["prev_flat_grad"]
+        if (product := _dot(change, move)) > 1e-10:
+            for kept, latest in zip(history, (move, change, 1 / product), strict=True):
+                kept[:] = [*kept, latest][-size:]
+            state["H_diag"] = product / change.square().sum()
+    direction, weights, triples = -gradient, [], list(zip(*history, strict=True))
+    for move, change, inverse in reversed(triples):
+        weights.append((move * direction).sum() * inverse)
+        direction -= change * weights[-1]
+    direction *= state.setdefault("H_diag", 1)
+    for (move, change, inverse), weight in zip(triples, reversed(weights), strict=True):
+        direction += move * (weight - (change * direction).sum() * inverse)
+    return direction
 
 
-def _between(a: _Point, b: _Point) -> float:
-    """The minimum of the cubic through two points, kept clear of both; failing that, halfway."""
-    width, share = b.step - a.step, 0.5
-    bend = a.slope + b.slope - 3 * (b.loss - a.loss) / width if width else 0.0
-    square = bend * bend - a.slope * b.slope
-    if isfinite(square) and square >= 0:
-        root = copysign(sqrt(square), width)
-        if divisor := b.slope - a.slope + 2 * root:
-            share = 1 - (b.slope + root - bend) / divisor
-    return a.step + width * min(max(share, 0.1), 0.9)
+def _from_first_format(state: dict[str, Any], params: list[Tensor]) -> dict[str, Any]:
+    """That format has [move, change, their product] triples, and a move yet to be added."""
+    if "move" not in state:
+        return {}
+    former, history = in_assignment_order(params), state["history"]
+
+    def reordered(vector: Tensor) -> Tensor:
+        pieces = dict(zip(former, vector.split([p.numel() for p in former]), strict=True))
+        return cat([pieces[param] for param in params])
+
+    return {
+        "n_iter": len(history) + 1,
+        "d": reordered(state["move"]),
+        "t": float("gradient" in state),
+        "prev_flat_grad": reordered(state.get("gradient", state["move"])),
+        "old_stps": [reordered(move) for move, _, _ in history],
+        "old_dirs": [reordered(change) for _, change, _ in history],
+        "ro": [1 / product for _, _, product in history],
+        "H_diag": history[-1][2] / history[-1][1].square().sum() if history else 1,
+    }

@@ -1,67 +1,29 @@
 """Learning-rate schedules. Most change the current rate by a factor, so they can be combined."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from copy import deepcopy
+from itertools import pairwise
 from math import cos, inf, pi
+from types import FunctionType
 from typing import Any
 
-from pycnn.core.context import context
 from pycnn.core.recorder import refuse_recording
 from pycnn.optim.optimizer import Optimizer
+from pycnn.optim.scheduler import LRScheduler, current_rates, require_optimizer, set_rate
+
+_LRScheduler = LRScheduler  # its former name in PyTorch, which most subclasses use
 
 
-class _Stepping:
-    """Steps a scheduler after each replay of the function that stepped it."""
-
-    def __init__(self, scheduler: "LRScheduler") -> None:
-        self.scheduler, self.optimizer = scheduler, scheduler.optimizer
-
-    def __call__(self) -> None:
-        self.scheduler.step()
+def _scaled(scheduler: LRScheduler, factor: float) -> list[Any]:
+    return [group["lr"] * factor for group in scheduler.optimizer.param_groups]
 
 
-class LRScheduler:
-    """A subclass gives `get_lr()`: each group's rate after `last_epoch` steps."""
-
-    def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
-        for group in optimizer.param_groups:
-            if last_epoch != -1 and "initial_lr" not in group:
-                raise ValueError("To resume at last_epoch, load the optimiser's state first.")
-            group.setdefault("initial_lr", group["lr"])
-        self.optimizer, self.last_epoch = optimizer, last_epoch
-        self.base_lrs = [group["initial_lr"] for group in optimizer.param_groups]
-        self.step()
-
-    def get_lr(self) -> list[float]:
-        raise NotImplementedError
-
-    def get_last_lr(self) -> list[float]:
-        return [group["lr"] for group in self.optimizer.param_groups]
-
-    def step(self) -> None:
-        if context.recorder is not None:
-            context.recorder.after.append(_Stepping(self))
-        self.last_epoch += 1
-        for group, rate in zip(self.optimizer.param_groups, self.get_lr(), strict=True):
-            group["lr"] = rate
-
-    def state_dict(self) -> dict[str, Any]:
-        """All but the optimiser, whose own state holds the current rates, and any functions."""
-        kept = {name: value for name, value in vars(self).items() if name[0] != "_"}
-        return deepcopy({name: value for name, value in kept.items() if name != "optimizer"})
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        vars(self).update(deepcopy(state_dict))
-
-    def _scaled(self, factor: float) -> list[float]:
-        return [rate * factor for rate in self.get_last_lr()]
-
-    def _per_group(self, name: str, value: Any, optimizer: Optimizer) -> list[Any]:
-        count = len(optimizer.param_groups)
-        values = list(value) if isinstance(value, Sequence) else [value] * count
-        if len(values) != count:
-            raise ValueError(f"{name} has {len(values)} values for {count} parameter groups.")
-        return values
+def _per_group(name: str, value: Any, optimizer: Optimizer) -> list[Any]:
+    count = len(require_optimizer(optimizer).param_groups)
+    values = list(value) if isinstance(value, Sequence) else [value] * count
+    if len(values) != count:
+        raise ValueError(f"{name} has {len(values)} values for {count} parameter groups.")
+    return values
 
 
 def _positive(name: str, value: Any) -> Any:
@@ -77,12 +39,28 @@ class LambdaLR(LRScheduler):
         lr_lambda: Callable[[int], float] | Sequence[Callable[[int], float]],
         last_epoch: int = -1,
     ) -> None:
-        self._factors = self._per_group("lr_lambda", lr_lambda, optimizer)
+        self.lr_lambdas = _per_group("lr_lambda", lr_lambda, optimizer)
         super().__init__(optimizer, last_epoch)
 
     def get_lr(self) -> list[float]:
-        pairs = zip(self.base_lrs, self._factors, strict=True)
+        pairs = zip(self.base_lrs, self.lr_lambdas, strict=True)
         return [base * factor(self.last_epoch) for base, factor in pairs]
+
+    def state_dict(self) -> dict[str, Any]:
+        """Functions are left out. Of other callables, it has the attributes."""
+        kept = [
+            None if isinstance(each, FunctionType) else dict(getattr(each, "__dict__", {}))
+            for each in self.lr_lambdas
+        ]
+        return super().state_dict() | {"lr_lambdas": kept}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict({**state_dict, "lr_lambdas": self.lr_lambdas})
+        for each, attributes in zip(
+            self.lr_lambdas, state_dict.get("lr_lambdas", ()), strict=False
+        ):
+            if attributes:
+                vars(each).update(attributes)
 
 
 class StepLR(LRScheduler):
@@ -94,12 +72,22 @@ class StepLR(LRScheduler):
 
     def get_lr(self) -> list[float]:
         due = self.last_epoch > 0 and self.last_epoch % self.step_size == 0
-        return self._scaled(self.gamma if due else 1)
+        return _scaled(self, self.gamma if due else 1)
+
+    def _get_closed_form_lr(self) -> list[float]:
+        return [base * self.gamma ** (self.last_epoch // self.step_size) for base in self.base_lrs]
 
 
-class ExponentialLR(StepLR):
+class ExponentialLR(LRScheduler):
     def __init__(self, optimizer: Optimizer, gamma: float, last_epoch: int = -1) -> None:
-        super().__init__(optimizer, 1, gamma, last_epoch)
+        self.gamma = gamma
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[float]:
+        return _scaled(self, 1 if self._is_initial else self.gamma)
+
+    def _get_closed_form_lr(self) -> list[float]:
+        return [base * self.gamma**self.last_epoch for base in self.base_lrs]
 
 
 class MultiStepLR(LRScheduler):
@@ -110,11 +98,15 @@ class MultiStepLR(LRScheduler):
         gamma: float = 0.1,
         last_epoch: int = -1,
     ) -> None:
-        self.milestones, self.gamma = list(milestones), gamma
+        self.milestones, self.gamma = Counter(milestones), gamma
         super().__init__(optimizer, last_epoch)
 
     def get_lr(self) -> list[float]:
-        return self._scaled(self.gamma ** self.milestones.count(self.last_epoch))
+        return _scaled(self, self.gamma ** Counter(self.milestones)[self.last_epoch])
+
+    def _get_closed_form_lr(self) -> list[float]:
+        passed = sum(each <= self.last_epoch for each in Counter(self.milestones).elements())
+        return [base * self.gamma**passed for base in self.base_lrs]
 
 
 class LinearLR(LRScheduler):
@@ -127,18 +119,21 @@ class LinearLR(LRScheduler):
         last_epoch: int = -1,
     ) -> None:
         self.start_factor, self.end_factor = _positive("start_factor", start_factor), end_factor
-        self.total_iters = _positive("total_iters", total_iters)
+        self.total_iters = total_iters
         super().__init__(optimizer, last_epoch)
 
-    def _factor(self, epoch: int) -> float:
-        rise = (self.end_factor - self.start_factor) * epoch / self.total_iters
-        return 1 if epoch < 0 else self.start_factor + rise
+    def _factor_at(self, epoch: int) -> float:
+        progress = min(epoch / self.total_iters, 1)
+        return self.start_factor + (self.end_factor - self.start_factor) * progress
 
     def get_lr(self) -> list[float]:
-        now = self.last_epoch
-        return self._scaled(
-            1 if now > self.total_iters else self._factor(now) / self._factor(now - 1)
-        )
+        if (now := self.last_epoch) == 0:
+            return _scaled(self, self.start_factor)
+        steady = self._is_initial or now > self.total_iters
+        return _scaled(self, 1 if steady else self._factor_at(now) / self._factor_at(now - 1))
+
+    def _get_closed_form_lr(self) -> list[float]:
+        return [base * self._factor_at(self.last_epoch) for base in self.base_lrs]
 
 
 def _cosine(progress: float) -> float:
@@ -151,14 +146,22 @@ class CosineAnnealingLR(LRScheduler):
         self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0, last_epoch: int = -1
     ) -> None:
         self.T_max, self.eta_min = _positive("T_max", T_max), eta_min
-        self._resuming = last_epoch != -1
         super().__init__(optimizer, last_epoch)
 
     def get_lr(self) -> list[float]:
-        now, before = (_cosine(max(self.last_epoch - ago, 0) / self.T_max) for ago in (0, 1))
-        afresh, self._resuming = self._resuming or before == 0, False
-        rates, factor = (self.base_lrs, now) if afresh else (self.get_last_lr(), now / before)
-        return [self.eta_min + (rate - self.eta_min) * factor for rate in rates]
+        rates, floor = current_rates(self.optimizer), self.eta_min
+        if self._is_initial:
+            return rates
+        now, before = (_cosine((self.last_epoch - ago) / self.T_max) for ago in (0, 1))
+        if (self.last_epoch - 1) % (2 * self.T_max) != self.T_max:
+            return [floor + (rate - floor) * (now / before) for rate in rates]
+        # No factor leads up from the bottom.
+        pairs = zip(rates, self.base_lrs, strict=True)
+        return [rate + (base - floor) * now for rate, base in pairs]
+
+    def _get_closed_form_lr(self) -> list[float]:
+        now = _cosine(self.last_epoch / self.T_max)
+        return [self.eta_min + (base - self.eta_min) * now for base in self.base_lrs]
 
 
 class OneCycleLR(LRScheduler):
@@ -178,7 +181,7 @@ class OneCycleLR(LRScheduler):
         max_momentum: float | Sequence[float] = 0.95,
         div_factor: float = 25.0,
         final_div_factor: float = 1e4,
-        *,
+        three_phase: bool = False,
         last_epoch: int = -1,
     ) -> None:
         if total_steps is None and epochs and steps_per_epoch:
@@ -191,37 +194,59 @@ class OneCycleLR(LRScheduler):
         if cycle_momentum and not {"momentum", "betas"} & set(optimizer.defaults):
             raise ValueError("OneCycleLR: this optimiser has no momentum to cycle.")
         self.total_steps = _positive("total_steps, or epochs times steps_per_epoch,", total_steps)
-        self.peak = pct_start * self.total_steps - 1
-        self.anneal_strategy, self.cycle_momentum = anneal_strategy, cycle_momentum
-        # For each group, the values at the start, the peak and the end.
-        self.rates = [
-            (top / div_factor, top, top / div_factor / final_div_factor)
-            for top in self._per_group("max_lr", max_lr, optimizer)
-        ]
-        highs = self._per_group("max_momentum", max_momentum, optimizer)
-        lows = self._per_group("base_momentum", base_momentum, optimizer)
-        self.momenta = list(zip(highs, lows, highs, strict=True))
-        for group, (start, _, _) in zip(optimizer.param_groups, self.rates, strict=True):
-            group["initial_lr"] = start
+        self._anneal_func_type, self.cycle_momentum = anneal_strategy, cycle_momentum
+        self._schedule_phases = _phases(
+            pct_start * self.total_steps - 1, self.total_steps, three_phase
+        )
+        tops = _per_group("max_lr", max_lr, optimizer)
+        highs = _per_group("max_momentum", max_momentum, optimizer)
+        lows = _per_group("base_momentum", base_momentum, optimizer)
+        fresh = optimizer.param_groups if last_epoch == -1 else []
+        for group, top, high, low in zip(fresh, tops, highs, lows, strict=False):
+            start = top / div_factor
+            group.update(initial_lr=start, max_lr=top, min_lr=start / final_div_factor)
+            if cycle_momentum:
+                group.update(max_momentum=high, base_momentum=low)
         super().__init__(optimizer, last_epoch)
 
-    def _now(self, start: float, peak: float, end: float) -> float:
-        rising = self.last_epoch <= self.peak
-        first, last = (0, self.peak) if rising else (self.peak, self.total_steps - 1)
-        source, target = (start, peak) if rising else (peak, end)
-        progress = min((self.last_epoch - first) / (last - first), 1) if last > first else 1
-        left = _cosine(progress) if self.anneal_strategy == "cos" else 1 - progress
-        return target + (source - target) * left
-
     def get_lr(self) -> list[float]:
-        if self.last_epoch > self.total_steps:
+        if (now := self.last_epoch) > self.total_steps:
             raise ValueError(f"OneCycleLR: all of its {self.total_steps} steps have been taken.")
-        for group, momenta in zip(self.optimizer.param_groups, self.momenta, strict=True):
-            if self.cycle_momentum and "betas" in group:
-                group["betas"] = (self._now(*momenta), group["betas"][1])
-            elif self.cycle_momentum:
-                group["momentum"] = self._now(*momenta)
-        return [self._now(*rates) for rates in self.rates]
+        first, (phase, *later) = 0, self._schedule_phases
+        while later and now > phase["end_step"]:
+            first, (phase, *later) = phase["end_step"], later
+        progress = (now - first) / (phase["end_step"] - first) if phase["end_step"] != first else 1
+        left = _cosine(progress) if self._anneal_func_type == "cos" else 1 - progress
+
+        def annealed(group: dict[str, Any], option: str) -> float:
+            start, end = group[phase[f"start_{option}"]], group[phase[f"end_{option}"]]
+            return end + (start - end) * left
+
+        for group in self.optimizer.param_groups if self.cycle_momentum else ():
+            if "betas" in group:
+                group["betas"] = (annealed(group, "momentum"), *group["betas"][1:])
+            else:
+                group["momentum"] = annealed(group, "momentum")
+        return [annealed(group, "lr") for group in self.optimizer.param_groups]
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        state = dict(state_dict)
+        if "peak" in state:  # the first file format kept the bounds here, and not in the groups
+            state["_schedule_phases"] = _phases(state.pop("peak"), state["total_steps"], False)
+            state["_anneal_func_type"] = state.pop("anneal_strategy")
+            bounds = self.optimizer.param_groups, state.pop("rates"), state.pop("momenta")
+            for group, (_, top, end), (high, low, _) in zip(*bounds, strict=True):
+                group.update(max_lr=top, min_lr=end, max_momentum=high, base_momentum=low)
+        super().load_state_dict(state)
+
+
+def _phases(peak: float, total_steps: int, three_phase: bool) -> list[dict[str, Any]]:
+    """For each phase, its last step and the keys of a group's values at its two ends."""
+    start, top = ("initial_lr", "max_momentum"), ("max_lr", "base_momentum")
+    corners = [(0.0, *start), (peak, *top), *[(2 * peak, *start)] * three_phase]
+    corners.append((total_steps - 1, "min_lr", "max_momentum"))
+    names = "start_lr", "start_momentum", "end_step", "end_lr", "end_momentum"
+    return [dict(zip(names, (*a[1:], *b), strict=True)) for a, b in pairwise(corners)]
 
 
 class ReduceLROnPlateau(LRScheduler):
@@ -247,25 +272,41 @@ class ReduceLROnPlateau(LRScheduler):
         self.optimizer, self.mode, self.factor, self.patience = optimizer, mode, factor, patience
         self.threshold, self.threshold_mode = threshold, threshold_mode
         self.cooldown, self.eps = cooldown, eps
-        self.min_lrs = self._per_group("min_lr", min_lr, optimizer)
+        self.min_lrs = _per_group("min_lr", min_lr, optimizer)
+        self.default_min_lr = None if isinstance(min_lr, Sequence) else min_lr
+        self._last_lr = current_rates(optimizer)
         self.best = inf if mode == "min" else -inf
         self.last_epoch = self.num_bad_epochs = self.cooldown_counter = 0
 
-    def _is_better(self, value: float) -> bool:
+    def _is_better(self, a: float, best: float) -> bool:
         margin = -self.threshold if self.mode == "min" else self.threshold
-        bar = self.best * (1 + margin) if self.threshold_mode == "rel" else self.best + margin
-        return value < bar if self.mode == "min" else value > bar
+        bar = best * (1 + margin) if self.threshold_mode == "rel" else best + margin
+        return a < bar if self.mode == "min" else a > bar
 
-    def step(self, metrics: Any) -> None:  # type: ignore[override]
+    @property
+    def in_cooldown(self) -> bool:
+        return self.cooldown_counter > 0
+
+    def step(self, metrics: Any, epoch: int | None = None) -> None:  # type: ignore[override]
         refuse_recording("a step of ReduceLROnPlateau")
-        self.last_epoch += 1
+        value = float(metrics)
+        self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
         self.num_bad_epochs += 1
-        if self._is_better(value := float(metrics)):
+        if self._is_better(value, self.best):
             self.best, self.num_bad_epochs = value, 0
-        if self.cooldown_counter:
+        if self.in_cooldown:
             self.cooldown_counter, self.num_bad_epochs = self.cooldown_counter - 1, 0
         if self.num_bad_epochs > self.patience:
+            self._reduce_lr(self.last_epoch)
             self.cooldown_counter, self.num_bad_epochs = self.cooldown, 0
-            for group, least in zip(self.optimizer.param_groups, self.min_lrs, strict=True):
-                if group["lr"] - (lower := max(group["lr"] * self.factor, least)) > self.eps:
-                    group["lr"] = lower
+        self._last_lr = current_rates(self.optimizer)
+
+    def _reduce_lr(self, epoch: int) -> None:
+        groups = self.optimizer.param_groups
+        if len(groups) != len(self.min_lrs) and self.default_min_lr is not None:
+            self.min_lrs = [self.default_min_lr] * len(groups)
+        floors = _per_group("min_lr", self.min_lrs, self.optimizer)
+        for group, least in zip(groups, floors, strict=True):
+            rate = float(group["lr"])
+            if rate - (lower := max(rate * self.factor, least)) > self.eps:
+                set_rate(group, lower)

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 from pycnn.backends import Device
 from pycnn.core import Tensor
 from pycnn.core.context import context, no_grad
-from pycnn.core.creation import Where, full
+from pycnn.core.creation import Where, as_tensor, full
 from pycnn.core.elementwise import where
 from pycnn.core.recorder import eagerly
 from pycnn.core.reductions import reduce
 from pycnn.optim.fused import FusedOptimizer
-from pycnn.optim.optimizer import Optimizer
+from pycnn.optim.optimizer import Optimizer, parameters_of
 
 
 class _State(NamedTuple):
@@ -43,7 +43,8 @@ class GradScaler:
         self._start = float(init_scale), 0
         self._policy = growth_factor, backoff_factor, growth_interval
         self._state: _State | None = None
-        self._guards: dict[Optimizer, Tensor] = {}
+        # Since the last update: each unscaled optimiser's check, or None once it has stepped.
+        self._guards: dict[Optimizer, Tensor | None] = {}
 
     def _on(self, device: Device) -> _State:
         if self._state is None:
@@ -59,8 +60,13 @@ class GradScaler:
             raise RuntimeError("GradScaler: call scale(loss).backward() first.")
         return self._on(self._state.scale.device)
 
-    def scale(self, outputs: Tensor) -> Tensor:
-        return outputs * self._on(outputs.device).scale if self._enabled else outputs
+    def scale(self, outputs: Any) -> Any:
+        """Takes a tensor, or a list or tuple of them."""
+        if not self._enabled:
+            return outputs
+        if isinstance(outputs, list | tuple):
+            return type(outputs)(map(self.scale, outputs))
+        return outputs * self._on(outputs.device).scale
 
     @no_grad()
     def unscale_(self, optimizer: Optimizer) -> None:
@@ -71,33 +77,46 @@ class GradScaler:
             raise RuntimeError("GradScaler: these gradients have been unscaled already.")
         state = self._started()
         inverse, total = 1 / state.scale, full((), 0.0, device=state.scale.device)
-        for param in optimizer._parameters():
+        for param in parameters_of(optimizer):
             if (grad := param.grad) is not None:
                 total += reduce("sum", grad.mul_(inverse)).reshape(())
         state.check.add_(total)
         self._guards[optimizer] = total
 
-    def step(self, optimizer: Optimizer) -> Any:
+    def step(self, optimizer: Optimizer, *args: Any, **options: Any) -> Any:
         if not self._enabled:
-            return optimizer.step()
+            return optimizer.step(*args, **options)
+        if "closure" in options:
+            raise RuntimeError("GradScaler: a closure's gradients could not be unscaled.")
         if optimizer not in self._guards:
             self.unscale_(optimizer)
-        guard = self._guards.pop(optimizer)
-        if isinstance(optimizer, FusedOptimizer):
-            return optimizer.step(guard=guard)
-        return optimizer.step() if guard.isfinite() else None
+        if (guard := self._guards[optimizer]) is None:
+            raise RuntimeError("GradScaler: call update() between two steps of one optimiser.")
+        self._guards[optimizer] = None
+        # A subclass's own step must not run at all after an overflow, so the host decides for it.
+        if getattr(optimizer.step, "__func__", None) is FusedOptimizer.step:
+            return optimizer.step(*args, **options, guard=guard)  # type: ignore[call-arg]
+        return optimizer.step(*args, **options) if guard.isfinite() else None
 
-    def update(self) -> None:
+    def update(self, new_scale: float | Tensor | None = None) -> None:
         """Lowers the scale after an overflow, and raises it after a long run without one."""
         if not self._enabled:
             return
         scale, streak, check = self._started()
+        if new_scale is not None:
+            scale.copy_(as_tensor(new_scale, device=scale.device).detach().reshape(()))
+        elif self._guards:
+            self._adapt(scale, streak, check)
+        else:
+            raise RuntimeError("GradScaler: update() follows step(optimiser).")
+        check.zero_()
+        self._guards.clear()
+
+    def _adapt(self, scale: Tensor, streak: Tensor, check: Tensor) -> None:
         growth, backoff, interval = self._policy
         finite, grown, due = check.isfinite(), scale * growth, streak + 1 >= interval
         scale.copy_(where(finite, where(due & grown.isfinite(), grown, scale), scale * backoff))
         streak.copy_(where(finite & ~due, streak + 1, 0))
-        check.zero_()
-        self._guards.clear()
 
     def is_enabled(self) -> bool:
         return self._enabled

@@ -1,6 +1,7 @@
 """What the tests of tensors, layers and compilation share."""
 
 import numpy as np
+import pytest
 
 import pycnn
 
@@ -49,3 +50,27 @@ def small_batches(count, size=6):
         (rng.standard_normal((size, 3, 8, 8), np.float32), rng.integers(0, 4, size))
         for _ in range(count)
     ]
+
+
+def assert_alike(got, expected):
+    """Two nests have the same structure and plain values, and close tensors and floats."""
+    if hasattr(expected, "detach") or isinstance(expected, float):
+        assert_close(got, expected)
+    elif isinstance(expected, dict):
+        assert_alike(list(got.items()), list(expected.items()))
+    elif isinstance(expected, list | tuple):
+        assert len(got) == len(expected), (got, expected)
+        for pair in zip(got, expected, strict=True):
+            assert_alike(*pair)
+    else:
+        assert got == expected
+
+
+def as_in_torch(program):
+    """Makes a test of a generator that takes either library: both must yield the same."""
+
+    def test():
+        assert_alike(list(program(pycnn)), expected := list(program(pytest.importorskip("torch"))))
+        assert expected
+
+    return test

@@ -48,6 +48,11 @@ def test_optimiser_matches_torch_across_a_save(case, tmp_path):
     descend(pycnn, second, params, range(3, 6))
     for got, want in zip(params, expected, strict=True):
         assert_close(got, want)
+    ours, theirs = (each.state_dict()["state"] for each in (second, reference))
+    assert {at: set(ours[at]) for at in ours} == {at: set(theirs[at]) for at in theirs}
+    for at, state in theirs.items():
+        for name, value in state.items():
+            assert_close(ours[at][name], value)
 
 
 def test_a_saved_state_must_fit():
@@ -70,13 +75,15 @@ SCHEDULES = {
     "cosine": lambda s, o: s.CosineAnnealingLR(o, 8, 1e-3),
     "one_cycle": lambda s, o: s.OneCycleLR(o, [0.1, 0.2], 12),
     "one_cycle_linear": lambda s, o: s.OneCycleLR(o, 0.1, None, 3, 4, 0.4, "linear"),
+    "three_phase": lambda s, o: s.OneCycleLR(o, 0.1, 12, three_phase=True),
 }
 
 
 @pytest.mark.filterwarnings("ignore:Detected call of")
 @pytest.mark.parametrize("case", ["momentum", "adam"])
 @pytest.mark.parametrize("name", SCHEDULES)
-def test_schedule_matches_torch_across_a_save(name, case, tmp_path):
+@pytest.mark.parametrize("built", ["before the optimiser is loaded", "after"])
+def test_schedule_matches_torch_across_a_save(name, case, built, tmp_path):
     def begin(m):
         optimiser, _ = start(m, case)
         return optimiser, SCHEDULES[name](m.optim.lr_scheduler, optimiser)
@@ -89,9 +96,13 @@ def test_schedule_matches_torch_across_a_save(name, case, tmp_path):
         np.testing.assert_allclose(options(ours), options(theirs), rtol=1e-9)
         if step == 5:
             pycnn.save([ours.state_dict(), schedule.state_dict()], tmp_path / "state")
-            ours, schedule = begin(pycnn)
-            for each, state in zip((ours, schedule), pycnn.load(tmp_path / "state"), strict=True):
-                each.load_state_dict(state)
+            states, (ours, schedule) = pycnn.load(tmp_path / "state"), begin(pycnn)
+            ours.load_state_dict(states[0])
+            if built == "after":
+                schedule = SCHEDULES[name](optim.lr_scheduler, ours)
+            schedule.load_state_dict(states[1])
+            np.testing.assert_allclose(options(ours), options(theirs), rtol=1e-9)
+            np.testing.assert_allclose(schedule.get_last_lr(), reference.get_last_lr())
         schedule.step(), reference.step()
 
 
@@ -108,10 +119,12 @@ def test_plateau_matches_torch(options):
 
 
 def minimise_rosenbrock(m, steps, **options):
+    """Every point that the optimiser tried, and then the one where it ended."""
     x, y = (m.tensor(np.array(v), requires_grad=True) for v in ([-1.2, 0.5], [1.0, 0.0]))
-    optimiser = m.optim.LBFGS([x, y], **options)
+    optimiser, tried = m.optim.LBFGS([x, y], **options), []
 
     def closure():
+        tried.append(m.cat([x, y]).detach())
         optimiser.zero_grad()
         loss = ((1 - x) ** 2 + 100 * (y - x**2) ** 2).sum()
         loss.backward()
@@ -119,16 +132,27 @@ def minimise_rosenbrock(m, steps, **options):
 
     for _ in range(steps):
         optimiser.step(closure)
-    return m.cat([x, y])
+    state = optimiser.state[x]
+    return m.stack([*tried, m.cat([x, y])]), state["n_iter"], state["func_evals"]
 
 
-def test_lbfgs_takes_torchs_steps():
-    options = {"lr": 0.3, "max_iter": 4, "history_size": 3}
-    assert_close(*(minimise_rosenbrock(m, 3, **options) for m in (pycnn, torch)), 1e-8)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"lr": 0.3, "max_iter": 4, "history_size": 3},
+        *({"lr": lr, "max_iter": 6, "line_search_fn": "strong_wolfe"} for lr in (1e-3, 1, 8, 300)),
+        {"lr": 50, "max_eval": 3, "line_search_fn": "strong_wolfe"},
+    ],
+)
+def test_lbfgs_tries_torchs_points(options):
+    ours, theirs = (minimise_rosenbrock(m, 3, **options) for m in (pycnn, torch))
+    assert_close(ours[0], theirs[0], 1e-7)
+    assert ours[1:] == theirs[1:]
 
 
 def test_lbfgs_with_a_line_search_converges():
-    assert_close(minimise_rosenbrock(pycnn, 5, line_search_fn="strong_wolfe"), np.ones(4), 1e-4)
+    points, *_ = minimise_rosenbrock(pycnn, 5, line_search_fn="strong_wolfe")
+    assert_close(points[-1], np.ones(4), 1e-4)
 
 
 @pytest.mark.parametrize("p", [1, 2, np.inf])

@@ -1,6 +1,7 @@
 import errno
 import os
 
+import format_1_states
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -83,3 +84,40 @@ def test_missing_paths_are_named(path):
         pycnn.load(path)
     with pytest.raises(FileNotFoundError, match="no folder"):
         pycnn.save({}, path / "inner")
+
+
+def test_order_versions_and_parameters_survive(path):
+    model = nn.Sequential({"z": nn.BatchNorm1d(2), "a": nn.Linear(2, 2)})
+    pycnn.save(model.state_dict(), path)
+    assert list(loaded := pycnn.load(path)) == list(model.state_dict())
+    assert loaded._metadata == model.state_dict()._metadata
+    pycnn.save([model.a.bias, pycnn.ones(1, requires_grad=True), pycnn.ones(1)], path)
+    assert [(type(x), x.requires_grad) for x in pycnn.load(path)] == [
+        (nn.Parameter, True),
+        (pycnn.Tensor, True),
+        (pycnn.Tensor, False),
+    ]
+
+
+@pytest.mark.parametrize("saved_again", [False, True])
+@pytest.mark.parametrize("case", format_1_states.CASES)
+def test_a_checkpoint_of_the_first_format_resumes(case, saved_again, path):
+    checkpoint, expected = pycnn.load(format_1_states.PATH)[case]
+    if saved_again:
+        pycnn.save(checkpoint, path)
+        checkpoint = pycnn.load(path)
+    net = format_1_states.Net()
+    assert list(net.state_dict()) != list(expected)  # the order has changed since
+    parts = (net, *format_1_states.CASES[case](net))
+    for part, state in zip(parts, checkpoint, strict=True):
+        part.load_state_dict(state)
+    format_1_states.three_steps(*parts)
+    for name, value in net.state_dict().items():
+        assert_close(value, expected[name], 1e-4)
+
+
+def test_a_seed_gives_the_weights_that_it_always_has():
+    pycnn.manual_seed(0)
+    layers = nn.Sequential(nn.Conv2d(1, 2, 2), nn.ConvTranspose2d(2, 1, 2), nn.Linear(2, 2))
+    for name, value in pycnn.load(format_1_states.PATH)["seed 0"].items():
+        assert pycnn.equal(layers.get_parameter(name), value)
