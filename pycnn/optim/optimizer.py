@@ -76,7 +76,8 @@ class Optimizer:
                 if not isinstance(key, Tensor) or key in numbers
             },
             "param_groups": [
-                {**group, "params": [numbers[param] for param in group["params"]]}
+                {name: group[name] for name in group if name != "params"}
+                | {"params": [numbers[param] for param in group["params"]]}
                 for group in self.param_groups
             ],
         }

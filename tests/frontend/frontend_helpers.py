@@ -1,9 +1,13 @@
 """What the tests of tensors, layers and compilation share."""
 
+import copy
+
 import numpy as np
 import pytest
 
 import pycnn
+
+COPIERS = [copy.deepcopy]
 
 
 def host(value):

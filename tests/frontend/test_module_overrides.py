@@ -1,11 +1,10 @@
 """What model code does to modules, and overrides in them, under both libraries."""
 
 import copy
-import pickle
 from collections import OrderedDict
 
 import pytest
-from frontend_helpers import as_in_torch, assert_close, assert_same_state, small_net
+from frontend_helpers import COPIERS, as_in_torch, assert_close, assert_same_state, small_net
 from peers import optional
 
 import pycnn
@@ -236,7 +235,7 @@ def test_printing_and_attributes(m):
     yield loss.double().weight.dtype == m.float64, names(loss)
 
 
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+@pytest.mark.parametrize("clone", COPIERS)
 def test_a_copy_keeps_ties_and_shares_nothing(clone, device):
     net = nn.Sequential(small_net(nn), nn.Linear(4, 4), nn.Linear(4, 4)).to(device).eval()
     net[2].weight = net[1].weight

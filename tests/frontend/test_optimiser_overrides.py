@@ -1,11 +1,9 @@
 """What training code does to optimisers, schedulers and scalers, under both libraries."""
 
-import copy
-import pickle
 from collections import defaultdict
 
 import pytest
-from frontend_helpers import as_in_torch, assert_close
+from frontend_helpers import COPIERS, as_in_torch, assert_close
 from peers import optional
 
 import pycnn
@@ -148,7 +146,7 @@ def test_a_custom_optimiser_keeps_all_its_state(m):
 
 @as_in_torch
 def test_loading_replaces_the_groups(m):
-    first, second = (m.optim.AdamW([w := weight(m)], rate, weight_decay=0.5) for rate in (1, 2))
+    first, second = (m.optim.AdamW([w := weight(m)], rate, weight_decay=0.5) for rate in (0.1, 2))
     m.optim.lr_scheduler.StepLR(second, 1)
     groups = second.param_groups
     second.load_state_dict(first.state_dict())
@@ -158,7 +156,7 @@ def test_loading_replaces_the_groups(m):
 
 
 @pytest.mark.parametrize("name", ["SGD", "AdamW", "RMSprop"])
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+@pytest.mark.parametrize("clone", COPIERS)
 def test_a_copy_carries_on_by_itself(name, clone, device):
     w = pycnn.tensor([1.0, -2.0], device=device, requires_grad=True)
     optimiser = getattr(optim, name)([w])
