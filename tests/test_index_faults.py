@@ -1,13 +1,14 @@
 """An index that is out of range: who hears of it, and what it may change."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from pycnn.check import execute, sample, verify
 from pycnn.dtypes import float32, int64
-from pycnn.problems import Scatter, Take, Update
+from pycnn.problems import Map, Scatter, Take, Update
 
 
 def take(device, index):
@@ -53,3 +54,10 @@ def test_a_checked_update_changes_nothing_while_a_fault_is_set(device, rng):
     verify(device, problem, values=values)
     unchecked = Update("adam", (2100, 3), float32)
     assert len(device.plan(problem).launches) == len(device.plan(unchecked).launches)
+
+
+def test_a_checked_map_changes_nothing_while_a_fault_is_set(device, rng):
+    problem = replace(Map.dense("copy", 37, float32), checked=True)
+    values = sample(problem, rng) | {"fault": np.array([10, 12])}
+    np.testing.assert_array_equal(execute(device, problem, values)["y"], values["y"])
+    verify(device, problem, values=values)

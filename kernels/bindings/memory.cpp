@@ -23,6 +23,8 @@
 namespace {
 
 constexpr std::size_t kCacheLine = 64, kHugePage = 2 << 20;
+// Beyond any machine's memory, and small enough to be rounded up without overflow.
+constexpr std::size_t kMaxSize = std::size_t(1) << 60;
 // Idle memory may reach this much, or the most that was ever in use, before it is given back.
 constexpr std::size_t kIdleAllowance = 256 << 20;
 
@@ -37,6 +39,7 @@ void mark_in_use([[maybe_unused]] std::byte* data, [[maybe_unused]] std::size_t 
 
 // Eight sizes to each doubling let similar requests share blocks. Pages never touched cost nothing.
 std::size_t size_class(std::size_t size) {
+  if (size > kMaxSize) throw std::bad_alloc();
   return round_up(std::max(size, kCacheLine), std::max(kCacheLine, std::bit_floor(size) / 8));
 }
 
@@ -127,7 +130,7 @@ Scratch::~Scratch() {
 
 void* Scratch::take_bytes(std::size_t size) {
   auto& [stack, used, overflow] = thread_scratch;
-  const std::size_t taken = round_up(size, kCacheLine) + kCacheLine;
+  const std::size_t taken = round_up(std::min(size, kMaxSize), kCacheLine) + kCacheLine;
   if (taken > ThreadScratch::kSize - used) return overflow.emplace_back(size).data();
   std::byte* data = stack->bytes + std::exchange(used, used + taken);
   mark_in_use(data, size, taken);

@@ -26,12 +26,15 @@ std::vector<std::string> instruction_sets() {
   return sets;
 }
 
-py::array allocate(std::size_t size) {
+py::array allocate(py::handle wanted) {
+  const Py_ssize_t size = PyNumber_AsSsize_t(wanted.ptr(), nullptr);  // clipped, if too large
+  if (PyErr_Occurred()) throw py::error_already_set();
   std::unique_ptr<Block> block;
   try {
     block = std::make_unique<Block>(size);
   } catch (const std::bad_alloc&) {
-    PyErr_Format(PyExc_MemoryError, "The CPU is out of memory: %zu bytes were asked for.", size);
+    PyErr_Format(PyExc_MemoryError, "The CPU is out of memory: %S bytes were asked for.",
+                 wanted.ptr());
     throw py::error_already_set();
   }
   const auto* data = reinterpret_cast<uint8_t*>(block->data());
@@ -70,6 +73,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("instruction_sets", instruction_sets);
   module.def("default_threads", default_threads);
   module.def("allocate", allocate);
+  module.def("signature", [](const std::string& name) { return find_kernel(name).parameters; });
 
   py::class_<Program>(module, "Program")
       .def(py::init<std::vector<std::size_t>, std::size_t>())

@@ -39,24 +39,22 @@ bool register_kernels(const char* variant, const Kernel* kernels, std::size_t co
   return true;
 }
 
+const Kernel& find_kernel(const std::string& name) {
+  const auto found = kernel_table().find(name);
+  if (found == kernel_table().end()) throw std::invalid_argument("There is no CPU kernel " + name);
+  return *found->second;
+}
+
 int default_threads() { return omp_get_max_threads(); }
 
 void Program::add(const std::string& name, Index threads, const std::string& args,
                   const Pointers& pointers) {
-  const auto found = kernel_table().find(name);
-  if (found == kernel_table().end()) throw std::invalid_argument("There is no CPU kernel " + name);
   const std::size_t first_word = words_.size();
   words_.resize(first_word + ceil_div(args.size(), sizeof(Index)));
   std::memcpy(&words_[first_word], args.data(), args.size());
-  const Kernel* kernel = found->second;
-  if (const auto size = kernel->measure(reinterpret_cast<std::byte*>(&words_[first_word]));
-      size != args.size()) {
-    throw std::invalid_argument(name + " takes " + std::to_string(size) +
-                                " bytes of arguments, not " + std::to_string(args.size()));
-  }
   for (const auto& [position, buffer] : pointers)
     pointers_.emplace_back(first_word + position / sizeof(Index), buffer);
-  launches_.push_back({kernel, threads, first_word});
+  launches_.push_back({&find_kernel(name), threads, first_word});
   threads_ = std::max(threads_, threads);
 }
 

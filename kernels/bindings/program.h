@@ -37,5 +37,8 @@ class Program {
   Index threads_ = 1;
 };
 
+// By "variant/name".
+const Kernel& find_kernel(const std::string& name);
+
 // The threads that OpenMP would use: OMP_NUM_THREADS, or else the cores open to this process.
 int default_threads();

@@ -39,7 +39,7 @@ struct Taps {
 
 // A convolution with some of the window's taps, whose height x width outputs start at element
 // `origin` of y. The forward pass is one phase; a strided input gradient interleaves several.
-struct Phase {
+struct PackedPhase {
   const Real* weights;
   Taps rows, cols;
   Index height, width, origin;

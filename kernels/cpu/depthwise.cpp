@@ -134,14 +134,14 @@ PYCNN_FLATTEN PYCNN_APART void convolve(const Patch patch, const Real* weights, 
 
 // y = epilogue(x convolved with each phase's weights), which are [tap][channel] in whole vectors.
 // The epilogue may not pool.
-void depthwise(Share share, Images x, Window window, std::span<const Phase> phases,
+void depthwise(Share share, Images x, Window window, std::span<const PackedPhase> phases,
                Epilogue epilogue, Layout layout) {
   Scratch scratch;
   Real* const tile = scratch.take<Real>(kRunPixels * kTileWidth);
   const Index* places = multiples(scratch, kRunPixels, layout.column);
   epilogue.begin(share);
 
-  const auto convolve_run = [&](const Phase& phase, const Run& run) {
+  const auto convolve_run = [&](const PackedPhase& phase, const Run& run) {
     const Index origin = phase.origin + layout.place(run.image, run.row, run.first);
     for (Index c = 0; c < x.channels; c += kTileWidth) {
       Sums sums{tile, c, std::min(kTileWidth, x.channels - c), epilogue.y + origin + layout.row,
@@ -158,7 +158,7 @@ void depthwise(Share share, Images x, Window window, std::span<const Phase> phas
 
   for (const Index line : share.of(x.count * window.rows.out)) {
     const Index image = line / window.rows.out, row = line % window.rows.out;
-    for (const Phase& phase : phases) {
+    for (const PackedPhase& phase : phases) {
       for (Index first = 0; row < phase.height && first < phase.width; first += kRunPixels)
         convolve_run(phase, {image, row, first, std::min(kRunPixels, phase.width - first)});
     }

@@ -15,7 +15,7 @@ struct Pixels {
   const Index* steps;
   Index *corners, *places;
 
-  Pixels(Scratch& scratch, const Bands& bands, const Phase& phase, const Division& division,
+  Pixels(Scratch& scratch, const Bands& bands, const PackedPhase& phase, const Division& division,
          Index channels, const Layout& layout, Index side)
       : steps(bands.window_elements(scratch, phase.rows, phase.cols, channels)),
         corners(scratch.take<Index>(division.images * division.rows * phase.width)),
@@ -35,8 +35,8 @@ struct Pixels {
 
 // y = epilogue(x convolved with each phase's packed weights).
 //   Requires  under a pool, an even number of output columns, and of rows in every band.
-void direct(Share share, Images x, Window window, Division division, std::span<const Phase> phases,
-            Panels panels, Epilogue epilogue, Layout layout) {
+void direct(Share share, Images x, Window window, Division division,
+            std::span<const PackedPhase> phases, Panels panels, Epilogue epilogue, Layout layout) {
   const Index per_pixel = epilogue.rows_per_pixel(), side = epilogue.mask ? 2 : 1;
   Scratch scratch;
   Bands bands(scratch, x, window, division);
@@ -47,7 +47,7 @@ void direct(Share share, Images x, Window window, Division division, std::span<c
   epilogue.begin(share);
   Lookahead ahead;
 
-  const auto convolve = [&](const Band& band, const Phase& phase, const Pixels& pixel,
+  const auto convolve = [&](const Band& band, const PackedPhase& phase, const Pixels& pixel,
                             Index number) {
     const Panel panel = panels[number];
     const Index depth = phase.rows.count * phase.cols.count * panels.channels;

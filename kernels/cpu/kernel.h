@@ -8,6 +8,8 @@
 #include <span>
 #include <tuple>
 
+#include "../common/signature.h"
+
 using Index = long long;
 
 constexpr Index ceil_div(Index value, Index divisor) { return (value + divisor - 1) / divisor; }
@@ -47,8 +49,7 @@ class Scratch {
   std::size_t used_before_, overflow_before_;
 };
 
-// Arguments arrive packed, each from an 8-byte boundary, with integers as 64 bits and reals as
-// doubles. So a struct holds only 8-byte members, unless Python packs it as 32-bit `Ints`.
+// Arguments arrive packed, each from an 8-byte boundary.
 template <class T>
 struct Unpack {
   static T from(const std::byte*& cursor) {
@@ -62,6 +63,8 @@ struct Unpack {
 // A span is packed as its length, then its items.
 template <class T>
 struct Unpack<std::span<const T>> {
+  static_assert(sizeof(T) % 8 == 0);
+
   static std::span<const T> from(const std::byte*& cursor) {
     const Index count = Unpack<Index>::from(cursor);
     const std::span items(reinterpret_cast<const T*>(cursor), count);
@@ -70,10 +73,20 @@ struct Unpack<std::span<const T>> {
   }
 };
 
+namespace signature {
+
+template <class T, class Out>
+constexpr void describe(Out& out, Tag<std::span<const T>>) {
+  out.add('[');
+  describe(out, Tag<T>{});
+}
+
+}  // namespace signature
+
 struct Kernel {
   const char* name;
   void (*run)(Share, const std::byte* args);
-  std::size_t (*measure)(const std::byte* args);  // how many bytes `run` would unpack
+  const char* parameters;  // after the Share
 };
 
 template <auto function>
@@ -85,11 +98,7 @@ struct Entry<function> {
     std::apply(function, std::tuple<Share, Args...>{share, Unpack<Args>::from(args)...});
   }
 
-  static std::size_t measure(const std::byte* args) {
-    const std::byte* cursor = args;
-    (Unpack<Args>::from(cursor), ...);
-    return cursor - args;
-  }
+  static constexpr const char* kParameters = signature::kText<void(Args...)>.letters;
 };
 
 bool register_kernels(const char* variant, const Kernel* kernels, std::size_t count);
@@ -97,7 +106,7 @@ bool register_kernels(const char* variant, const Kernel* kernels, std::size_t co
 #define PYCNN_QUOTE(text) #text
 #define PYCNN_NAME(macro) PYCNN_QUOTE(macro)
 #define KERNEL_AS(name, ...) \
-  Kernel { name, Entry<__VA_ARGS__>::run, Entry<__VA_ARGS__>::measure }
+  Kernel { name, Entry<__VA_ARGS__>::run, Entry<__VA_ARGS__>::kParameters }
 #define KERNEL(function) KERNEL_AS(#function, function)
 
 // The table is constant, so loading the module runs none of a variant's special instructions.

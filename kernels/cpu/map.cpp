@@ -11,11 +11,13 @@ namespace {
 constexpr Index kBlock = 1024;
 constexpr int kMostViews = 4;
 
-struct View {
-  void* data;  // null for a constant
+struct MapOperand {
+  const void* address;  // null for a constant
   Index type;
   double constant;
   Index whole_constant;  // the same, as a double cannot hold every integer
+
+  void* data() const { return const_cast<void*>(address); }  // only the result is written
 };
 
 // The result's stride comes first, then the arguments'.
@@ -46,21 +48,21 @@ struct Rows {
   Index stride;
 };
 
-void read_block(const View& view, const Block block, Real* buffer) {
-  as_stored(view.type, view.data, [&](auto* data) {
+void read_block(const MapOperand& view, const Block block, Real* buffer) {
+  as_stored(view.type, view.data(), [&](auto* data) {
     block.for_each([&](Index from, Index to) { buffer[to] = Real(data[from]); });
   });
 }
 
-void write_block(const View& view, const Block block, const Real* buffer) {
-  as_stored(view.type, view.data, [&]<class Stored>(Stored* data) {
+void write_block(const MapOperand& view, const Block block, const Real* buffer) {
+  as_stored(view.type, view.data(), [&]<class Stored>(Stored* data) {
     block.for_each([&](Index to, Index from) { data[to] = Stored(buffer[from]); });
   });
 }
 
-bool holds_reals(const View& view) {
+bool holds_reals(const MapOperand& view) {
   bool same = false;
-  as_stored(view.type, view.data,
+  as_stored(view.type, view.data(),
             [&]<class Stored>(Stored*) { same = std::is_same_v<Stored, Real>; });
   return same;
 }
@@ -69,18 +71,18 @@ bool holds_reals(const View& view) {
 using BlockOp = void (*)(const Rows* operands, Index rows, Index columns);
 
 // `shape` has at least two dimensions.
-void map_blocks(Share share, BlockOp apply, std::span<const View> views,
+void map_blocks(Share share, BlockOp apply, std::span<const MapOperand> views,
                 std::span<const Dimension> shape) {
   const Dimension down = shape.end()[-2], along = shape.back();
   alignas(64) Real buffers[kMostViews][kBlock];
   bool staged[kMostViews] = {};
   Index limit = 8 * kBlock;  // a block that needs no buffer can be larger
   for (size_t v = 0; v < views.size(); ++v) {
-    staged[v] = !views[v].data || along.strides[v] != 1 || !holds_reals(views[v]);
+    staged[v] = !views[v].data() || along.strides[v] != 1 || !holds_reals(views[v]);
     if (staged[v]) limit = kBlock;
     const Real constant =
         std::is_integral_v<Real> ? Real(views[v].whole_constant) : Real(views[v].constant);
-    if (!views[v].data) std::fill_n(buffers[v], std::min(kBlock, along.size), constant);
+    if (!views[v].data()) std::fill_n(buffers[v], std::min(kBlock, along.size), constant);
   }
   const Index columns = std::min(limit, along.size), rows = limit / columns;
   const Index blocks_along = ceil_div(along.size, columns), blocks_down = ceil_div(down.size, rows);
@@ -99,10 +101,10 @@ void map_blocks(Share share, BlockOp apply, std::span<const View> views,
       Index rest = number / blocks_along / blocks_down;
       for (auto dimension = outer.rbegin(); dimension != outer.rend(); rest /= dimension++->size)
         block.offset += rest % dimension->size * dimension->strides[v];
-      operands[v] = staged[v]
-                        ? Rows{buffers[v], views[v].data ? block.columns : 0}
-                        : Rows{static_cast<Real*>(views[v].data) + block.offset, block.row_stride};
-      if (v > 0 && staged[v] && views[v].data) read_block(views[v], block, buffers[v]);
+      operands[v] =
+          staged[v] ? Rows{buffers[v], views[v].data() ? block.columns : 0}
+                    : Rows{static_cast<Real*>(views[v].data()) + block.offset, block.row_stride};
+      if (v > 0 && staged[v] && views[v].data()) read_block(views[v], block, buffers[v]);
     }
     apply(operands, blocks[0].rows, blocks[0].columns);
     if (staged[0]) write_block(views[0], blocks[0], buffers[0]);
@@ -128,8 +130,9 @@ PYCNN_FLATTEN void apply_to_block(const Rows* operands, Index rows, Index column
 }
 
 template <auto op>
-void map(Share share, std::span<const View> views, std::span<const Dimension> shape) {
-  map_blocks(share, apply_to_block<op>, views, shape);
+void map(Share share, std::span<const MapOperand> views, std::span<const Dimension> shape,
+         const Index* fault) {
+  if (!fault || !*fault) map_blocks(share, apply_to_block<op>, views, shape);
 }
 
 #define OP(name) KERNEL_AS("map_" #name, map<op::name<Vec>>)

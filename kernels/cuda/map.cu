@@ -68,12 +68,14 @@ PYCNN_INLINE Vec<Real, kWidth> lane_by_lane(const Arguments&... x) {
   }(x.template values<Real>()...);
 }
 
-template <class Op, class Real, int kWidth, class Y, class Index, int kRank, class... Arguments>
+template <class Op, class Real, int kWidth, bool kChecked, class Y, class Index, int kRank,
+          class... Arguments>
 __global__ __launch_bounds__(kBlock) void map(Index size, Coordinates<Index, kRank> shape,
-                                              View<Y, Index, kRank> y, Arguments... x) {
+                                              const long long* fault, View<Y, Index, kRank> y,
+                                              Arguments... x) {
   wait_for_earlier_kernels();
   Index rest = thread_in_grid<Index>() * kWidth;
-  if (rest >= size) return;
+  if (rest >= size || (kChecked && *fault)) return;
   const Index left = kRank == 1 ? size - rest : kWidth;
   Coordinates<Index, kRank> place;
 #pragma unroll

@@ -58,6 +58,10 @@ class Plan(Generic[L]):
     def workspace(self) -> int:
         return sum(round_up(buffer.nbytes, ALIGNMENT) for buffer in self.scratch)
 
+    def buffers(self, problem: Problem) -> tuple[Operand, ...]:
+        """All that the launches may point to: the problem's operands, then the scratch."""
+        return (*problem.operands, *(buffer._replace(access="update") for buffer in self.scratch))
+
     def scratch_offsets(self) -> Iterator[tuple[Operand, int]]:
         """Each scratch buffer, with its byte offset in a workspace."""
         offset = 0
@@ -91,7 +95,7 @@ def composed(
         for operand in part.problem.operands:
             if (name := part.name_of(operand)) not in known:
                 known.add(name)
-                scratch.append(operand._replace(name=name, access="update"))
+                scratch.append(operand._replace(name=name))
         plan = planner(part.problem)
         private = {buffer.name: f"{index}.{buffer.name}" for buffer in plan.scratch}
         scratch += [buffer._replace(name=private[buffer.name]) for buffer in plan.scratch]

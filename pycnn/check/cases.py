@@ -1,6 +1,7 @@
 """Small cases of every problem, each named for what it could break."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from pycnn.dtypes import ALL, DType, bfloat16, bool_, float32, int64, uint8
@@ -181,6 +182,7 @@ def _maps(dtype: DType) -> Named:
         Map.strided("copy", shape, (dense._replace(strides=(37 * 41, 1, 37)),), dense),
     )
     yield "fill_slice", Map.strided("copy", (3, 9, 20), (7.0,), dense._replace(offset=45))
+    yield "checked", replace(Map.dense("add", 37, dtype), checked=True)
     yield "compare", Map.dense("lt", 100, dtype, bool_)
     yield "empty", Map.dense("add", 0, dtype)
     yield "empty_slice", Map.strided("copy", (3, 0, 20), (7.0,), dense)

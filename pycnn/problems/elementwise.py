@@ -6,7 +6,7 @@ from math import prod
 from typing import NamedTuple, Self
 
 from pycnn.dtypes import INTEGERS, DType, float32, float64, int64
-from pycnn.problems.base import Operand, Problem, Shape, problem
+from pycnn.problems.base import FAULT, Operand, Problem, Shape, problem
 
 # Activations whose gradient follows from their output, as `<name>_grad(dy, y)`. They never
 # decrease, so they commute with a max pool. These are the ones that can be fused.
@@ -44,6 +44,7 @@ class Map(Problem):
     shape: Shape
     args: tuple[View | float, ...]
     result: View
+    checked: bool = False  # y is left as it is while the `fault` record is set
 
     def __post_init__(self) -> None:
         if ARITY.get(self.op) != len(self.args):
@@ -101,5 +102,7 @@ class Map(Problem):
         for position, arg in enumerate(self.args):
             if isinstance(arg, View):
                 yield Operand(f"x{position}", (arg.size,), arg.dtype)
-        covered = prod(self.shape) == self.result.size
+        if self.checked:
+            yield FAULT._replace(access="read")
+        covered = prod(self.shape) == self.result.size and not self.checked
         yield Operand("y", (self.result.size,), self.result.dtype, "write" if covered else "update")

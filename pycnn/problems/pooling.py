@@ -23,7 +23,7 @@ class PoolShape(NamedTuple):
         for axis in window:
             if 2 * axis.pad > axis.span:
                 raise ValueError(f"{op}: padding {axis.pad} is over half the kernel's {axis.span}.")
-            if not all(map(axis.inside, range(axis.out))):
+            if axis.dilation > 1 and not all(map(axis.inside, range(axis.out))):
                 raise ValueError(
                     f"{op}: with dilation {axis.dilation} and padding {axis.pad}, a window holds "
                     f"no pixel of the {window.image} image."
@@ -103,8 +103,10 @@ class _Average(_Pool):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if isinstance(self.divisor, int) and self.divisor < 1:
-            raise ValueError(f"avg_pool2d: the divisor must be positive, not {self.divisor}.")
+        if isinstance(self.divisor, int) and not 0 < self.divisor < 2**31:
+            raise ValueError(
+                f"avg_pool2d: the divisor must be from 1 to 2**31 - 1, not {self.divisor}."
+            )
 
 
 @problem

@@ -1,9 +1,13 @@
 """The geometry of a window that slides over an image; kernels/common/window.h mirrors it."""
 
+from math import gcd
 from typing import Literal, NamedTuple, Self
 
 Pair = tuple[int, int]
 Padding = Pair | Literal["same"]
+
+# Kernels place a window with 32-bit integers, which must hold the sum of two such distances.
+MAX_DISTANCE = 2**30 - 1
 
 
 class Axis(NamedTuple):
@@ -20,8 +24,8 @@ class Axis(NamedTuple):
     def adaptive(cls, size: int, out: int) -> Self:
         if size % out == 0:
             return cls(size, out, size // out, size // out)
-        uneven = cls(size, out, 0, stride=0)
-        return uneven._replace(taps=max(map(uneven.length, range(out))))
+        # The longest window is the one that starts latest within a pixel.
+        return cls(size, out, -(-(size + out - gcd(size, out)) // out), stride=0)
 
     @property
     def span(self) -> int:
@@ -63,8 +67,12 @@ class Window(NamedTuple):
             raise ValueError(f"{op}: the padding must not be negative, but is {padding}.")
         axes = [Axis(image[i], 0, kernel[i], stride[i], 0, dilation[i]) for i in (0, 1)]
         if padding == "same":
-            return cls(*map(_padded_to_same, axes))
-        window = cls(*(_padded(*pair, ceil_mode) for pair in zip(axes, padding, strict=True)))
+            window = cls(*map(_padded_to_same, axes))
+        else:
+            window = cls(*(_padded(*pair, ceil_mode) for pair in zip(axes, padding, strict=True)))
+        for axis in window:
+            distances = {"stride": axis.stride, "dilation": axis.dilation}
+            _require_near(op, distances | {"padded image size": axis.size + 2 * axis.pad})
         if min(window.out) < 1:
             raise ValueError(
                 f"{op}: the kernel spans {window.rows.span}x{window.cols.span}, more than the "
@@ -79,6 +87,7 @@ class Window(NamedTuple):
             raise ValueError(
                 f"{op}: the image size {image} and output size {out} must be positive."
             )
+        _require_near(op, {"image size": max(image), "output size": max(out)})
         return cls(*map(Axis.adaptive, image, out))
 
     @property
@@ -96,6 +105,12 @@ class Window(NamedTuple):
     @property
     def taps(self) -> int:
         return self.rows.taps * self.cols.taps
+
+
+def _require_near(op: str, distances: dict[str, int]) -> None:
+    for name, distance in distances.items():
+        if distance > MAX_DISTANCE:
+            raise ValueError(f"{op}: the {name} may be at most {MAX_DISTANCE}, not {distance}.")
 
 
 def _padded(axis: Axis, pad: int, ceil_mode: bool) -> Axis:

@@ -88,5 +88,6 @@ def elementwise(problem: Map, y: Array | None = None, **buffers: Array) -> Value
     result = problem.result
     if y is None:
         y = np.zeros(result.size, result.dtype if result.dtype in INTEGERS else np.float64)
-    _viewed(y, result, problem)[...] = OPS[problem.op](*(arg.astype(exact) for arg in args))
+    if not (problem.checked and buffers["fault"][0]):
+        _viewed(y, result, problem)[...] = OPS[problem.op](*(arg.astype(exact) for arg in args))
     return {"y": y}

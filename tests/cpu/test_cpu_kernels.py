@@ -7,8 +7,11 @@ import pytest
 
 from pycnn import _native
 from pycnn import problems as p
+from pycnn.backends.arguments import LaunchError
 from pycnn.backends.cpu import CpuDevice, target
 from pycnn.backends.cpu.conv import im2col, sparse
+from pycnn.backends.cpu.structs import Strides
+from pycnn.backends.plan import Pointer
 from pycnn.check import cases, check_case, execute, sample, variants, verify
 from pycnn.dtypes import HALVES, float32, float64, uint8
 from pycnn.reference.elementwise import OPS
@@ -237,3 +240,22 @@ def test_a_short_buffer_is_refused():
 def test_running_out_of_memory_is_an_error_that_gives_the_size():
     with pytest.raises(MemoryError, match=str(2**60)):
         CpuDevice().allocate(2**60)
+
+
+_X, _Y, _KEY = map(Pointer, ("x", "y", "key"))
+BAD_ARGUMENTS = {
+    "takes 6 arguments, not 5": ("drop_out", _X, _KEY, _Y, 8, 0),
+    "int32, which cannot hold 2147483648": ("drop_out", _X, _KEY, _Y, 8, 2**31, 1.0),
+    r"int64, which cannot hold 8\.0": ("drop_out", _X, _KEY, _Y, 8.0, 0, 1.0),
+    "points to float32, but 'key' holds int64": ("drop_out", _KEY, _KEY, _Y, 8, 0, 1.0),
+    "must point to const": ("drop_out", _X, _KEY, _X, 8, 0, 1.0),
+    "must be a NamedTuple": ("softmax", _X, _Y, (1, 8, 1), False),
+    "must be a tuple of 3": ("softmax", _X, _Y, Strides(8, 1), False),
+}
+
+
+@pytest.mark.parametrize("reason", BAD_ARGUMENTS)
+def test_arguments_are_checked_against_the_kernels_types(reason):
+    device = CpuDevice()
+    with pytest.raises(LaunchError, match=reason):
+        device.prepare(p.Dropout(8, float32, 0.5), device.target.single(*BAD_ARGUMENTS[reason]))

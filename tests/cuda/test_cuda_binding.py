@@ -7,9 +7,10 @@ import pytest
 
 from pycnn import sim
 from pycnn.backends import get_device
+from pycnn.backends.arguments import LaunchError
 from pycnn.backends.cuda import compiler
 from pycnn.backends.cuda.arch import ARCHS
-from pycnn.backends.cuda.binding import Binding, LaunchError
+from pycnn.backends.cuda.binding import Binding
 from pycnn.backends.cuda.launch import TICKETS, Launch, Plan, cpp
 from pycnn.backends.cuda.tensor_map import TensorMap
 from pycnn.backends.plan import Pointer

@@ -24,7 +24,7 @@ EACH_KERNEL = each_kernel(2)
 def bindings(problem, arch, cubin):
     """Plans, compiles and validates, without running."""
     plan = ops.plan(problem, ARCHS[arch])
-    buffers = (*problem.operands, *plan.scratch, TICKET_COUNTERS)
+    buffers = (*plan.buffers(problem), TICKET_COUNTERS)
     return [
         Binding(
             launch, compiler.compile_kernel(launch.unit, arch, cubin=cubin), buffers, ARCHS[arch]

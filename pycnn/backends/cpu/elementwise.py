@@ -1,14 +1,29 @@
 """Plans for Map."""
 
 from math import prod
+from typing import NamedTuple
 
 from pycnn.backends.cpu.planner import planner
-from pycnn.backends.cpu.target import Plan, Span, Target
-from pycnn.backends.plan import Pointer
+from pycnn.backends.cpu.structs import Strides
+from pycnn.backends.cpu.target import Plan, Target
+from pycnn.backends.plan import Pointer, pointer_to
 from pycnn.dtypes import ALL, int64
 from pycnn.problems import Map, View
 
-_MAX_VIEWS = 4
+
+class MapOperand(NamedTuple):
+    data: Pointer | None
+    type: int = 0  # its number in pycnn.dtypes.ALL
+    constant: float = 0.0
+    whole_constant: int = 0
+
+
+class Dimension(NamedTuple):
+    size: int
+    y: int = 0  # each operand's stride
+    x0: int = 0
+    x1: int = 0
+    x2: int = 0
 
 
 @planner(Map)
@@ -18,18 +33,17 @@ def plan_map(problem: Map, target: Target) -> Plan:
     if transposition := _transposition(problem, target):
         return transposition
     named = [("y", problem.result), *((f"x{i}", arg) for i, arg in enumerate(problem.args))]
-    views = Span(
-        (Pointer(name, arg.offset), ALL.index(arg.dtype), 0.0, 0)
+    operands = tuple(
+        MapOperand(Pointer(name, arg.offset), ALL.index(arg.dtype))
         if isinstance(arg, View)
-        else (None, 0, float(arg), _whole(arg) if target.real == int64 else 0)
+        else MapOperand(None, 0, float(arg), _whole(arg) if target.real == int64 else 0)
         for name, arg in named
     )
     unused = (0,) * len(problem.shape)
     strides = [arg.strides if isinstance(arg, View) else unused for _, arg in named]
-    strides += [unused] * (_MAX_VIEWS - len(strides))
-    single_row = [(1, *[0] * _MAX_VIEWS)] * (2 - len(problem.shape))
-    shape = Span((*single_row, *zip(problem.shape, *strides, strict=True)))
-    return target.single(f"map_{problem.op}", views, shape, work=prod(problem.shape))
+    shape = (*[Dimension(1)] * (2 - len(problem.shape)), *map(Dimension, problem.shape, *strides))
+    args = operands, shape, pointer_to(problem, "fault")
+    return target.single(f"map_{problem.op}", *args, work=prod(problem.shape))
 
 
 def _whole(constant: float) -> int:
@@ -43,14 +57,14 @@ def _transposition(problem: Map, target: Target) -> Plan | None:
     source, result, rank = problem.args[0], problem.result, len(problem.shape)
     if problem.op != "copy" or not isinstance(source, View) or rank not in (2, 3):
         return None
-    if not source.dtype == result.dtype == target.real != int64:
+    if problem.checked or not source.dtype == result.dtype == target.real != int64:
         return None
     if source.strides[-2] != 1 or source.strides[-1] <= 1 or result.strides[-1] != 1:
         return None
     return target.single(
         "transpose",
-        *(Pointer("x0", source.offset), (0, *source.strides)[-3:]),
-        *(Pointer("y", result.offset), (0, *result.strides)[-3:]),
+        *(Pointer("x0", source.offset), (0, *source.strides)[-3], Strides(*source.strides[-2:])),
+        *(Pointer("y", result.offset), (0, *result.strides)[-3], Strides(*result.strides[-2:])),
         *(1, *problem.shape)[-3:],
         work=prod(problem.shape),
     )

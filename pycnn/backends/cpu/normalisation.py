@@ -1,9 +1,11 @@
 """Plans for batch norm and local response norm."""
 
 from math import prod
+from typing import NamedTuple
 
 from pycnn.backends.cpu.epilogue import MOMENTS, EpilogueArgs, activation_code, merging_moments
 from pycnn.backends.cpu.planner import planner
+from pycnn.backends.cpu.structs import Images
 from pycnn.backends.cpu.target import Plan, Target
 from pycnn.backends.plan import Pointer, pointer_to, pointers
 from pycnn.problems import (
@@ -18,6 +20,13 @@ from pycnn.problems import (
 _X, _MEAN, _VAR, _GAMMA = map(Pointer, ("x", "mean", "var", "gamma"))
 # A logarithm and an exponential, in streamed elements.
 _POWER_COST = 6
+
+
+class Statistics(NamedTuple):
+    mean: Pointer
+    var: Pointer
+    gamma: Pointer
+    eps: float
 
 
 @planner(Moments)
@@ -40,8 +49,8 @@ def plan_batch_norm(problem: BatchNorm, target: Target) -> Plan:
     )
     plan = target.single(
         "normalise",
-        (_X, None, *problem.shape),
-        (_MEAN, _VAR, _GAMMA, float(problem.eps)),
+        Images(_X, None, *problem.shape),
+        Statistics(_MEAN, _VAR, _GAMMA, problem.eps),
         Pointer("beta"),
         pointer_to(problem, "residual"),
         epilogue,
@@ -57,7 +66,7 @@ def plan_batch_norm(problem: BatchNorm, target: Target) -> Plan:
         *running,
         problem.rows,
         problem.channels,
-        float(problem.momentum),
+        problem.momentum,
     )
     return Plan(plan.name, (*plan.launches, track))
 
@@ -67,8 +76,8 @@ def plan_batch_norm_grad(problem: BatchNormGrad, target: Target) -> Plan:
     threads = target.threads_for(prod(problem.shape))
     # The kernels share out rows of images; without a pool, each pixel can be such a row.
     shape = problem.shape if problem.pooled else (problem.rows, 1, 1, problem.channels)
-    dy = (Pointer("dy"), pointer_to(problem, "mask"), *shape)
-    common = (dy, _X, (_MEAN, _VAR, _GAMMA, float(problem.eps)), Pointer("sums"))
+    dy = Images(Pointer("dy"), pointer_to(problem, "mask"), *shape)
+    common = (dy, _X, Statistics(_MEAN, _VAR, _GAMMA, problem.eps), Pointer("sums"))
     results = (Pointer(operand.name) for operand in problem.outputs)
     return Plan(
         "batch_norm_grad",

@@ -3,6 +3,7 @@
 from math import prod
 
 from pycnn.backends.cpu.planner import planner
+from pycnn.backends.cpu.structs import Images
 from pycnn.backends.cpu.target import Plan, Target
 from pycnn.backends.plan import Pointer, pointers
 from pycnn.problems import (
@@ -28,7 +29,7 @@ def plan_max_pool(problem: MaxPool | MaxPoolGrad | PoolIndices, target: Target) 
     shape, work = problem.shape, prod(problem.shape.x)
     halving = all(axis == Axis(axis.size, axis.size // 2, 2, 2) for axis in shape.window)
     if isinstance(problem, MaxPoolGrad) and halving and 2 * shape.c > target.lanes:
-        dy = (Pointer("dy"), Pointer("mask"), *shape.x)
+        dy = Images(Pointer("dy"), Pointer("mask"), *shape.x)
         return target.single("unpool", dy, Pointer("dx"), work=work)
     kernel = f"{_KERNELS[type(problem)]}_{shape.mask.dtype}"
     return target.single(kernel, *pointers(problem), shape, work=work)

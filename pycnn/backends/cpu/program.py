@@ -2,16 +2,19 @@
 
 import struct
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 from pycnn import _native
-from pycnn.backends.cpu.target import Launch, Plan, Span
-from pycnn.backends.plan import Pointer
-from pycnn.problems import Operand, Problem, Window
-from pycnn.problems.sampling import CropRule
+from pycnn.backends.arguments import LaunchError, Packer
+from pycnn.backends.cpu.target import Launch, Plan
+from pycnn.backends.plan import round_up
+from pycnn.backends.signature import CType, Span, Struct, parse
+from pycnn.problems import Problem
 
 # A buffer's number among the program's, or None if its address is known; then the byte offset.
 Place = tuple[int | None, int]
+_LENGTH = parse("i8").members[0]
 
 
 def reusable_program(problem: Problem, plan: Plan) -> _native.Program:
@@ -22,10 +25,10 @@ def reusable_program(problem: Problem, plan: Plan) -> _native.Program:
     return program
 
 
-def bound_program(steps: Sequence[tuple[Problem, Plan, Sequence[int]]]) -> _native.Program:
+def bound_program(calls: Sequence[tuple[Problem, Plan, Sequence[int]]]) -> _native.Program:
     """A program of several plans in one workspace, each with its operands' addresses built in."""
-    program = _native.Program([], max((plan.workspace for _, plan, _ in steps), default=0))
-    for problem, plan, addresses in steps:
+    program = _native.Program([], max((plan.workspace for _, plan, _ in calls), default=0))
+    for problem, plan, addresses in calls:
         _add_plan(program, problem, plan, [(None, address) for address in addresses], workspace=0)
     return program
 
@@ -33,36 +36,48 @@ def bound_program(steps: Sequence[tuple[Problem, Plan, Sequence[int]]]) -> _nati
 def _add_plan(
     program: _native.Program, problem: Problem, plan: Plan, places: list[Place], workspace: int
 ) -> None:
-    located = [*zip(problem.operands, places, strict=True)]
-    located += [(buffer, (workspace, offset)) for buffer, offset in plan.scratch_offsets()]
-    buffers = {operand.name: (operand, place) for operand, place in located}
+    buffers = plan.buffers(problem)
+    places = places + [(workspace, offset) for _, offset in plan.scratch_offsets()]
     for launch in plan.launches:
-        program.add(f"{launch.variant}/{launch.kernel}", launch.threads, *_packed(launch, buffers))
-
-
-def _packed(
-    launch: Launch, buffers: dict[str, tuple[Operand, Place]]
-) -> tuple[bytes, list[tuple[int, int]]]:
-    """The arguments as kernels/cpu/kernel.h unpacks them, and where the pointers among them are."""
-    packed = bytearray()
-    pointers: list[tuple[int, int]] = []
-
-    def add(arg: Any) -> None:
-        if isinstance(arg, Pointer):
-            operand, (number, offset) = buffers[arg.name]
+        packer, relative = _Packer(buffers), []
+        packer.pack_launch(launch)
+        for at, buffer, offset in packer.pointers:
+            number, start = places[buffer]
+            struct.pack_into("Q", packer.packed, at, start + offset)
             if number is not None:
-                pointers.append((len(packed), number))
-            add(offset + arg.offset * operand.dtype.itemsize)
-        elif isinstance(arg, Window | CropRule):  # shared with CUDA, so made of 32-bit integers
-            values = (*arg.rows, *arg.cols) if isinstance(arg, Window) else arg
-            packed.extend(struct.pack(f"{len(values)}i", *values))
-        elif isinstance(arg, tuple):
-            for item in (len(arg), *arg) if isinstance(arg, Span) else arg:
-                add(item)
-        else:
-            packed.extend(
-                struct.pack("d", arg) if isinstance(arg, float) else struct.pack("q", arg or 0)
-            )
+                relative.append((at, number))
+        program.add(launch.symbol, launch.threads, bytes(packer.packed), relative)
 
-    add(launch.args)
-    return bytes(packed), pointers
+
+@cache
+def _parameters(symbol: str) -> tuple[CType, ...]:
+    return parse(_native.signature(symbol)).members
+
+
+class _Packer(Packer):
+    """Lays arguments out as kernels/cpu/kernel.h unpacks them."""
+
+    def pack_launch(self, launch: Launch) -> None:
+        parameters = _parameters(launch.symbol)
+        try:
+            if len(launch.args) != len(parameters):
+                raise LaunchError(f"it takes {len(parameters)} arguments, not {len(launch.args)}")
+            for index, (kind, value) in enumerate(zip(parameters, launch.args, strict=True)):
+                self._append(kind, value, f"args[{index}]")
+        except LaunchError as error:
+            raise LaunchError(f"Cannot launch {launch.symbol}: {error}.") from None
+
+    def pack_struct(self, kind: Struct, at: int, value: Any, path: str) -> None:
+        if not hasattr(value, "_fields"):
+            raise LaunchError(f"{path} is a struct, so it must be a NamedTuple")
+        super().pack_struct(kind, at, value, path)
+
+    def _append(self, kind: CType, value: Any, path: str) -> None:
+        if isinstance(kind, Span):
+            self._append(_LENGTH, len(value), path)
+            for index, item in enumerate(value):
+                self._append(kind.item, item, f"{path}[{index}]")
+        else:
+            at = len(self.packed)
+            self.packed += bytes(round_up(kind.size, 8))
+            self.pack(kind, at, value, path)

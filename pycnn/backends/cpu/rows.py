@@ -1,6 +1,7 @@
 """Plans for reductions, sorting, softmax and cross-entropy."""
 
 from math import prod
+from typing import NamedTuple
 
 from pycnn.backends.cpu.planner import plan_for, planner
 from pycnn.backends.cpu.target import Launch, Plan, Target
@@ -16,11 +17,29 @@ _SHORT_ROW = 160
 _PIECE_SIZE = 16_384
 
 
+class Extent(NamedTuple):
+    outer: int
+    length: int
+    inner: int
+
+
+class Targets(NamedTuple):
+    labels: Pointer
+    weights: Pointer | None
+    fault: Pointer
+    rows: int
+    classes: int
+    ignored: int
+    smoothing: float
+
+
 @planner(Reduce)
 def plan_reduce(problem: Reduce, target: Target) -> Plan:
     x, y, (outer, length, inner) = Pointer("x"), Pointer("y"), problem.shape
     if problem.op == "argmax":
-        return target.single("reduce_argmax", x, y, problem.shape, work=prod(problem.shape))
+        return target.single(
+            "reduce_argmax", x, y, Extent(*problem.shape), work=prod(problem.shape)
+        )
 
     def launch(
         op: str, source: Pointer, result: Pointer, length: int, pieces: int, divisor: int
@@ -28,7 +47,13 @@ def plan_reduce(problem: Reduce, target: Target) -> Plan:
         rest = () if op == "max" else (divisor,)
         threads = target.threads_for(outer * length * inner)
         return target.launch(
-            f"reduce_{op}", source, result, (outer, length, inner), pieces, *rest, threads=threads
+            f"reduce_{op}",
+            source,
+            result,
+            Extent(outer, length, inner),
+            pieces,
+            *rest,
+            threads=threads,
         )
 
     op, divisor = ("sum", length) if problem.op == "mean" else (problem.op, 1)
@@ -51,7 +76,7 @@ def plan_sort(problem: Sort, target: Target) -> Plan:
     threads = min(
         problem.outer * problem.inner, target.threads_for(prod(problem.shape) * _SORT_COST)
     )
-    args = (*pointers(problem), problem.shape, problem.descending)
+    args = (*pointers(problem), Extent(*problem.shape), problem.descending)
     return Plan("sort", (target.launch("sort", *args, threads=threads),))
 
 
@@ -64,20 +89,20 @@ def plan_softmax(problem: Softmax | SoftmaxGrad, target: Target) -> Plan:
         kernel = "softmax_short"
     else:
         work += outer * _ROW_COST
-    return target.single(kernel, *pointers(problem), problem.shape, problem.log, work=work)
+    return target.single(kernel, *pointers(problem), Extent(*problem.shape), problem.log, work=work)
 
 
 @planner(CrossEntropy)
 def plan_cross_entropy(problem: CrossEntropy, target: Target) -> Plan:
     rows, classes, reduced = problem.rows, problem.classes, problem.reduction != "none"
-    targets = (
+    targets = Targets(
         Pointer("labels"),
         pointer_to(problem, "weights"),
         Pointer("fault"),
         rows,
         classes,
         problem.ignored,
-        float(problem.smoothing),
+        problem.smoothing,
     )
     losses = Operand("losses" if reduced else "loss", (rows,), problem.dtype)
     plan = target.single(

@@ -1,15 +1,25 @@
 """Plans for the problems that use a training run's state: its generator and its optimiser."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from pycnn.backends.cpu.planner import conversion, in_parts, planner
-from pycnn.backends.cpu.target import Plan, Span, Target
+from pycnn.backends.cpu.target import Plan, Target
 from pycnn.backends.plan import Pointer, pointer_to, pointers
 from pycnn.problems import Draw, Dropout, GatherBatch, Part, Update
 from pycnn.problems.optimiser import MOMENTS
 
 # Sampling one pixel, in streamed elements.
 _SAMPLE_COST = 8
+
+
+class Parameter(NamedTuple):
+    size: int
+    grad: Pointer
+    values: Pointer
+    steps: Pointer
+    m: Pointer | None = None
+    v: Pointer | None = None
 
 
 @planner(Draw)
@@ -41,15 +51,12 @@ def plan_update(problem: Update, target: Target) -> Plan:
         )
         return in_parts(problem, target, (plain, *copies))
 
-    def state(i: int) -> list[Pointer | None]:
-        kept = ("grad", "param", "steps", *MOMENTS[problem.rule])
-        return [
-            Pointer(f"{name}{i}") if name in kept else None
-            for name in ("grad", "param", "steps", "m", "v")
-        ]
-
+    names = ("grad", "param", "steps", *MOMENTS[problem.rule])
     skip = pointer_to(problem, "guard"), pointer_to(problem, "fault")
-    parameters = Span((size, *state(i)) for i, size in enumerate(problem.sizes))
+    parameters = tuple(
+        Parameter(size, *(Pointer(f"{name}{i}") for name in names))
+        for i, size in enumerate(problem.sizes)
+    )
     plan = target.single(
         f"update_{problem.rule}",
         Pointer("settings"),
@@ -57,5 +64,5 @@ def plan_update(problem: Update, target: Target) -> Plan:
         parameters,
         work=3 * sum(problem.sizes),
     )
-    counts = Span(Pointer(f"steps{i}") for i in range(len(problem.sizes)))
+    counts = tuple(each.steps for each in parameters)
     return Plan(plan.name, (*plan.launches, target.launch("count_steps", *skip, counts)))

@@ -14,14 +14,14 @@ _VECTOR_BYTES = {"avx512": 64, "avx2": 32}
 
 @dataclass(frozen=True)
 class Launch(plan.Launch):
-    """A tuple among the arguments is a struct of kernels/cpu, with the same members in order."""
+    """A NamedTuple stands for the struct so named in kernels/cpu, and a tuple for a std::span."""
 
     variant: str = ""
     threads: int = 1
 
-
-class Span(tuple[Any, ...]):
-    """An argument that the kernel takes as a std::span."""
+    @property
+    def symbol(self) -> str:
+        return f"{self.variant}/{self.kernel}"
 
 
 Plan = plan.Plan[Launch]

@@ -1,40 +1,27 @@
-"""The one validator. The driver checks no argument, so every launcher starts from a Binding."""
+"""The validator. The driver checks no argument, so every launcher starts from a Binding."""
 
 import struct
 from collections.abc import Callable, Sequence
 from math import prod
-from numbers import Integral, Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from pycnn.backends.arguments import LaunchError, Packer, Patch
 from pycnn.backends.cuda import arch as limits
 from pycnn.backends.cuda.arch import Arch
 from pycnn.backends.cuda.compiler import Compiled
 from pycnn.backends.cuda.launch import Launch
 from pycnn.backends.cuda.signature import Signature, read_signature
 from pycnn.backends.cuda.tensor_map import TENSOR_MAP_BYTES, TensorMap
-from pycnn.backends.plan import Pointer
-from pycnn.dtypes import FLOATS, DType
+from pycnn.backends.signature import Address, CType, Scalar
 from pycnn.problems import Operand
 
 # Makes the 128 bytes of a tensor map, given the address of its tensor.
 Encoder = Callable[[TensorMap, int], bytes]
 
 
-class LaunchError(ValueError):
-    """A launch does not fit its kernel or its GPU."""
-
-
-class Patch(NamedTuple):
-    """The parameter bytes from `at` on stand for the address `offset` bytes into a buffer."""
-
-    at: int
-    buffer: int
-    offset: int
-
-
-class Binding:
+class Binding(Packer):
     """A launch that has been checked, with its arguments packed but for the buffers' addresses."""
 
     def __init__(
@@ -43,20 +30,16 @@ class Binding:
         self.launch, self.compiled = launch, compiled
         self.grid, self.block = ((*extent, 1, 1)[:3] for extent in (launch.grid, launch.block))
         self.overlap = launch.overlap and arch.capability >= 90
-        self.pointers: list[Patch] = []
         self.tensor_maps: list[tuple[Patch, TensorMap]] = []
-        self._buffers = {buffer.name: (index, buffer) for index, buffer in enumerate(buffers)}
         signature = read_signature(compiled.ptx)
-        self.packed = bytearray(signature.parameters.itemsize)
+        super().__init__(buffers, signature.parameters.size)
         try:
             self._check_resources(signature, arch)
-            self._pack(signature.parameters, 0, launch.args, "args")
+            self.pack(signature.parameters, 0, launch.args, "args")
         except LaunchError as error:
             raise LaunchError(f"Cannot launch {launch.unit.instance}: {error}.") from None
-        members = _members(signature.parameters)
-        self.offsets = [at for _, at in members]
-        # As launchers take them: a struct is so many bytes.
-        formats = [f"V{kind.itemsize}" if kind.fields else kind.str for kind, _ in members]
+        members, self.offsets = signature.parameters.members, list(signature.parameters.offsets)
+        formats = list(map(_format, members))
         names = [f"p{index}" for index in range(len(members))]
         self._record = np.dtype({"names": names, "formats": formats, "offsets": self.offsets})
 
@@ -97,54 +80,21 @@ class Binding:
             signature.waits or not self.overlap,
             "to overlap, it must open with wait_for_earlier_kernels and use no __restrict__",
         )
-        sizes = tuple(kind.itemsize for kind, _ in _members(signature.parameters))
+        sizes = tuple(kind.size for kind in signature.parameters.members)
         _require(sizes == signature.sizes, "a struct among its parameters has hidden padding")
         _require(
             len(self.packed) <= limits.MAX_PARAMETER_BYTES,
             f"its parameters take more than {limits.MAX_PARAMETER_BYTES} bytes",
         )
 
-    def _pack(self, kind: DType, at: int, value: Any, path: str) -> None:
-        if isinstance(value, TensorMap):
-            _require(kind.itemsize == TENSOR_MAP_BYTES, f"{path} is not a tensor map parameter")
-            patch, buffer = self._locate(at, value.pointer, path)
-            broken = value.broken_rules(buffer)
-            _require(not broken, f"the tensor map {path} must {' and '.join(broken)}")
-            self.tensor_maps.append((patch, value))
-        elif kind.fields is not None:
-            members = _members(kind)
-            fits = isinstance(value, tuple) and not isinstance(value, Pointer)
-            _require(
-                fits and len(value) == len(members), f"{path} must be a tuple of {len(members)}"
-            )
-            for index, (member, offset) in enumerate(members):
-                self._pack(member, at + offset, value[index], f"{path}[{index}]")
-        elif kind.metadata:
-            if value is not None:
-                self._pack_pointer(at, value, path, **kind.metadata)
-        else:
-            self.packed[at : at + kind.itemsize] = _scalar(kind, value, path)
-
-    def _locate(self, at: int, pointer: Any, path: str) -> tuple[Patch, Operand]:
-        _require(isinstance(pointer, Pointer), f"{path} must be a Pointer or None, not {pointer!r}")
-        _require(pointer.name in self._buffers, f"{path} points to no buffer: {pointer.name!r}")
-        index, buffer = self._buffers[pointer.name]
-        _require(0 <= pointer.offset <= buffer.size, f"{path} points outside {buffer.name!r}")
-        return Patch(at, index, int(pointer.offset) * buffer.dtype.itemsize), buffer
-
-    def _pack_pointer(
-        self, at: int, pointer: Any, path: str, const: bool, pointee: DType | None
-    ) -> None:
-        patch, buffer = self._locate(at, pointer, path)
-        _require(
-            pointee is None or _alike(pointee, buffer.dtype),
-            f"{path} points to {pointee}, but {buffer.name!r} holds {buffer.dtype}",
-        )
-        _require(
-            const or buffer.access != "read",
-            f"{path} must point to const, as {buffer.name!r} is only read",
-        )
-        self.pointers.append(patch)
+    def pack(self, kind: CType, at: int, value: Any, path: str) -> None:
+        if not isinstance(value, TensorMap):
+            return super().pack(kind, at, value, path)
+        _require(kind.size == TENSOR_MAP_BYTES, f"{path} is not a tensor map parameter")
+        patch, buffer = self.locate(at, value.pointer, path)
+        broken = value.broken_rules(buffer)
+        _require(not broken, f"the tensor map {path} must {' and '.join(broken)}")
+        self.tensor_maps.append((patch, value))
 
 
 def _require(holds: bool, otherwise: str) -> None:
@@ -152,21 +102,8 @@ def _require(holds: bool, otherwise: str) -> None:
         raise LaunchError(otherwise)
 
 
-def _members(kind: DType) -> list[tuple[DType, int]]:
-    return [field[:2] for field in (kind.fields or {}).values()]
-
-
-def _alike(a: DType, b: DType) -> bool:
-    """Integers of one size may differ in sign."""
-    return a == b or (a.itemsize == b.itemsize and a not in FLOATS and b not in FLOATS)
-
-
-def _scalar(kind: DType, value: Any, path: str) -> bytes:
-    if kind in FLOATS:
-        fits = isinstance(value, Real)
-    else:
-        low, high = (0, 1) if kind == np.bool_ else (np.iinfo(kind).min, np.iinfo(kind).max)
-        fits = isinstance(value, Integral | np.bool_) and low <= int(value) <= high
-    _require(fits, f"{path} is of type {kind}, which cannot hold {value!r}")
-    with np.errstate(over="ignore"):
-        return np.array(value, kind).tobytes()
+def _format(kind: CType) -> str:
+    """A parameter as launchers take it: a struct is so many bytes."""
+    if isinstance(kind, Scalar):
+        return kind.dtype.str
+    return "u8" if isinstance(kind, Address) else f"V{kind.size}"

@@ -150,8 +150,7 @@ class CudaDevice(Device):
         }
 
     def _load(self, problem: Problem, plan: Plan) -> Program:
-        scratch = (buffer._replace(access="update") for buffer in plan.scratch)
-        buffers, arch = (*problem.operands, *scratch, TICKET_COUNTERS), self.arch
+        buffers, arch = (*plan.buffers(problem), TICKET_COUNTERS), self.arch
         launches = [launch for launch in plan.launches if all(launch.grid)]
         if len(launches) > 1:
             self.compile([plan])

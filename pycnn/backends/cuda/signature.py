@@ -1,47 +1,22 @@
-"""A compiled kernel's parameter types, as kernels/cuda/signature.cuh spelt them out."""
+"""What a compiled kernel's PTX says of how it may be launched."""
 
 import re
-from collections.abc import Iterator
 from functools import cache
 from math import prod
 from typing import NamedTuple
 
-import numpy as np
-
 from pycnn.backends.cuda.arch import MAX_THREADS
-from pycnn.dtypes import DType, bfloat16
+from pycnn.backends.signature import Struct, parse
 
 # An instruction that may touch global memory, if need be through a generic address.
 _GLOBAL_ACCESS = re.compile(r"\s(?:(?:ld|st|atom|red)\.(?!param|shared|local)|cp\.|call\b)")
 
 
 class Signature(NamedTuple):
-    # A struct with one field for each parameter. A pointer is a uint64 whose metadata holds
-    # "const" and "pointee", the latter None for void and structs.
-    parameters: DType
+    parameters: Struct
     sizes: tuple[int, ...]  # of the parameters, according to the PTX
     max_threads: int  # from __launch_bounds__
     waits: bool  # it can overlap its predecessor: it waits first, and no load may be hoisted
-
-
-def _types(tokens: Iterator[str]) -> Iterator[DType]:
-    for token in tokens:
-        if token == "}":
-            return
-        if token == "{":
-            yield _struct(tokens)
-        elif token in "*&":
-            pointee = next(_types(tokens))
-            facts = {"const": token == "&", "pointee": None if pointee.fields else pointee}
-            yield np.dtype(np.uint64, metadata=facts)
-        elif token == "v":
-            yield np.dtype([("opaque", np.uint8)])
-        else:
-            yield bfloat16 if token == "g2" else np.dtype(token)
-
-
-def _struct(tokens: Iterator[str]) -> DType:
-    return np.dtype([("", member) for member in _types(tokens)], align=True)
 
 
 def _numbers(pattern: str, ptx: str) -> list[int]:
@@ -55,7 +30,7 @@ def read_signature(ptx: str) -> Signature:
     header = ptx.partition(".entry ")[2].partition(")")[0]
     declared = re.findall(r"\.param .*?\.[bfsu](\d+) .*?(?:\[(\d+)\])?,?$", header, re.MULTILINE)
     return Signature(
-        _struct(iter(re.findall(r"[{}*&v]|\w\d", text.decode()))),
+        parse(text.decode()),
         tuple(int(bits) // 8 * int(count or 1) for bits, count in declared),
         prod(_numbers(r"\.maxntid ([\d, ]+)", ptx) or [MAX_THREADS]),
         _waits_first(ptx),

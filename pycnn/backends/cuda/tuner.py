@@ -9,8 +9,8 @@ from itertools import combinations
 from statistics import median
 from typing import TYPE_CHECKING
 
+from pycnn.backends.arguments import LaunchError
 from pycnn.backends.cuda import cache, compiler
-from pycnn.backends.cuda.binding import LaunchError
 from pycnn.backends.cuda.launch import Plan
 from pycnn.backends.cuda.trial import KernelFault, Trial
 from pycnn.dtypes import float16

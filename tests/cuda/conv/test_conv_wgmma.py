@@ -8,9 +8,9 @@ import pytest
 from conv_support import assert_exact, covering, pairs, passes, simulator
 
 from pycnn import sim
+from pycnn.backends.arguments import LaunchError
 from pycnn.backends.cuda import compiler, conv, open_device
 from pycnn.backends.cuda.arch import ARCHS
-from pycnn.backends.cuda.binding import LaunchError
 from pycnn.backends.cuda.launch import Plan
 from pycnn.bench.suites import SUITES, layer
 from pycnn.check import verify

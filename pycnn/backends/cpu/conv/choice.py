@@ -20,6 +20,8 @@ _SPARSE_VECTOR, _SPARSE_TERM, _SPARSE_ROW = 1.3, 5, 5
 _MAX_GEMM_DEPTH = 512
 # For so few pixels, packing so many weights ahead of time only sends them to memory and back.
 _FEW_PIXELS, _MANY_WEIGHTS = 128, 1 << 20
+# The direct kernels write padding out, even what a vast stride or dilation steps over.
+_MAX_UNREAD_PIXELS = 1 << 24
 
 
 def is_pooled(problem: Pass) -> bool:
@@ -39,6 +41,13 @@ def choose(problem: Pass, target: Target) -> str:
         )
     if Filters.stored("w", shape).depthwise:
         return "depthwise"
+    if _unread_padding(shape.window) > _MAX_UNREAD_PIXELS:
+        if asked == "direct":
+            raise ValueError(
+                "conv2d: the algorithm 'direct' would write out far more padding than this stride "
+                "or dilation reads. Use 'auto'."
+            )
+        return "im2col"
     pooled = is_pooled(problem)
     if asked == "auto" and shape.pointwise and not pooled and shape.groups < shape.c:
         deep = isinstance(problem, ConvWgrad) and prod(shape.y[:3]) > _MAX_GEMM_DEPTH
@@ -59,6 +68,12 @@ def choose(problem: Pass, target: Target) -> str:
         runs = shape.groups * shape.window.rows.taps
         costs["im2col"] = vectors * shape.group_k + (vectors + 2 * runs) * _COL2IM
     return min(costs, key=costs.__getitem__)
+
+
+def _unread_padding(window: Window) -> int:
+    """At least so many pixels of padding lie under no tap."""
+    padded = prod(axis.size + 2 * axis.pad for axis in window)
+    return padded - prod(window.image) - prod(window.out) * window.taps
 
 
 def _one_tap(problem: Pass, target: Target) -> int:

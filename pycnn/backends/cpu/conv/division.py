@@ -8,8 +8,6 @@ from pycnn.problems import Window
 
 
 class Panels(NamedTuple):
-    """The struct of kernels/cpu/panels.h."""
-
     groups: int
     filters: int
     channels: int
@@ -33,8 +31,6 @@ class Panels(NamedTuple):
 
 
 class Division(NamedTuple):
-    """The struct of kernels/cpu/bands.h."""
-
     images: int
     rows: int
     teams: int

@@ -6,9 +6,10 @@ from typing import NamedTuple
 from pycnn.backends.cpu.conv.division import Panels, best_grid
 from pycnn.backends.cpu.conv.sweep import epilogue_of
 from pycnn.backends.cpu.epilogue import EpilogueArgs
+from pycnn.backends.cpu.structs import Layout, Strides
 from pycnn.backends.cpu.target import Launch, Plan, Target
 from pycnn.backends.plan import Pointer, ceil_div
-from pycnn.problems import Conv, ConvDgrad, ConvShape, ConvWgrad, Operand
+from pycnn.problems import Conv, ConvDgrad, ConvShape, ConvWgrad, Operand, Window
 
 # A chunk's windows are written and read again while they are in each thread's cache. Chunks grow
 # beyond that to keep the launches few, but the workspace stays within one row of the cap.
@@ -21,16 +22,21 @@ _WINDOWS = Pointer("windows")
 
 
 class Matrices(NamedTuple):
-    """One for each group; the struct of kernels/cpu/im2col.cpp."""
+    """One for each group."""
 
     start: Pointer
     group_stride: int
-    row_stride: int
-    column_stride: int = 1
+    strides: Strides
 
     @property
     def transposed(self) -> "Matrices":
-        return self._replace(row_stride=self.column_stride, column_stride=self.row_stride)
+        return self._replace(strides=Strides(self.strides.column, self.strides.row))
+
+
+class Unfolding(NamedTuple):
+    window: Window
+    groups: int
+    channels: int  # of one group
 
 
 class _Chunk(NamedTuple):
@@ -55,7 +61,7 @@ def fuses(problem: Conv | ConvDgrad | ConvWgrad) -> bool:
 def plan(problem: Conv | ConvDgrad | ConvWgrad, target: Target) -> Plan:
     shape = problem.shape
     depth = shape.window.taps * shape.group_c
-    w = Matrices(Pointer("w"), shape.group_k * depth, depth)
+    w = Matrices(Pointer("w"), shape.group_k * depth, Strides(depth))
     chunks = list(_chunks(shape, target, "y" if isinstance(problem, Conv) else "dy"))
     launches: list[Launch] = []
 
@@ -70,7 +76,7 @@ def plan(problem: Conv | ConvDgrad | ConvWgrad, target: Target) -> Plan:
         rows, columns, length = size
         panels = Panels.of(target, shape.groups, columns, length)
         threads = target.threads_for((rows + _PACKING_ROWS) * panels.tap_size / target.lanes)
-        layout = (c.group_stride, c.row_stride, 0)
+        layout = Layout(c.group_stride, c.strides.row, 0)
         if isinstance(problem, Conv) and rows <= _PACKING_ROWS:
             launches.append(
                 target.launch("dots", a, b, rows, panels, epilogue, layout, threads=threads)
@@ -82,8 +88,13 @@ def plan(problem: Conv | ConvDgrad | ConvWgrad, target: Target) -> Plan:
 
     def rearrange(kernel: str, source: Pointer, result: Pointer, chunk: _Chunk) -> None:
         if not shape.pointwise:
-            args = (source, result, (shape.window, shape.groups, shape.group_c), *chunk[:2])
-            threads = target.threads_for(chunk.pixels * chunk.windows.row_stride)
+            args = (
+                source,
+                result,
+                Unfolding(shape.window, shape.groups, shape.group_c),
+                *chunk[:2],
+            )
+            threads = target.threads_for(chunk.pixels * chunk.windows.strides.row)
             launches.append(target.launch(kernel, *args, threads=threads))
 
     for chunk in chunks:
@@ -115,8 +126,12 @@ def _chunks(shape: ConvShape, target: Target, outputs: str) -> Iterator[_Chunk]:
         # Whole images for each thread if the cap allows, as col2im cannot share one out.
         images = max(_CHUNK_BYTES // (height * line_bytes), ceil_div(shape.n, _MAX_CHUNKS), 1)
         step = max(1, min(images * height * target.threads, WORKSPACE_CAP // line_bytes))
-    windows = Matrices(Pointer("x") if shape.pointwise else _WINDOWS, depth, shape.groups * depth)
+    windows = Matrices(
+        Pointer("x") if shape.pointwise else _WINDOWS, depth, Strides(shape.groups * depth)
+    )
     for first in range(0, total, step):
         lines = min(step, total - first)
-        results = Matrices(Pointer(outputs, first * width * shape.k), shape.group_k, shape.k)
+        results = Matrices(
+            Pointer(outputs, first * width * shape.k), shape.group_k, Strides(shape.k)
+        )
         yield _Chunk(first, lines, lines * width, windows, results)

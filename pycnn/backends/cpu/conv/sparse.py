@@ -5,6 +5,7 @@ from math import prod
 from pycnn.backends.cpu.conv.division import Panels, divide
 from pycnn.backends.cpu.conv.sweep import (
     PACKED,
+    Packing,
     epilogue_of,
     gradient_images,
     input_images,
@@ -28,12 +29,12 @@ def filter_vectors(shape: ConvShape, target: Target) -> int:
     return r * round_up(s * shape.c, target.lanes) // target.lanes
 
 
-def _padded_rows(shape: ConvShape, target: Target) -> tuple[tuple[object, ...], int]:
+def _padded_rows(shape: ConvShape, target: Target) -> tuple[Packing, int]:
     """The Packing that pads each filter row to whole vectors, and the size of the result."""
     r, s = shape.window.kernel
     run = s * shape.c
     panels = Panels(1, run, shape.k * r, round_up(run, target.lanes))
-    return (panels, 1, 1, 0, 1, 0, 0, run), panels.tap_size
+    return Packing(panels, 1, 1, 0, 1, 0, 0, run), panels.tap_size
 
 
 def _threads(shape: ConvShape, target: Target) -> int:

@@ -6,22 +6,23 @@ from typing import NamedTuple
 
 from pycnn.backends.cpu.conv.division import Panels
 from pycnn.backends.cpu.epilogue import MOMENTS, EpilogueArgs, activation_code
-from pycnn.backends.cpu.target import Launch, Span, Target
+from pycnn.backends.cpu.structs import Images, Layout
+from pycnn.backends.cpu.target import Launch, Target
 from pycnn.backends.plan import Pointer, ceil_div, pointer_to, round_up
 from pycnn.problems import Axis, Conv, ConvDgrad, ConvShape, ConvWgrad, Dropout, Operand, Window
 
 PACKED = Pointer("packed")
 
 
-class Images(NamedTuple):
-    """The struct of kernels/cpu/bands.h."""
-
-    data: Pointer
-    mask: Pointer | None
-    number: int
-    height: int
-    width: int
-    channels: int
+class Packing(NamedTuple):
+    panels: Panels
+    rows: int
+    columns: int
+    group_stride: int
+    filter_stride: int
+    row_stride: int
+    column_stride: int
+    channel_stride: int
 
 
 class Filters(NamedTuple):
@@ -49,8 +50,7 @@ class Filters(NamedTuple):
             return Panels(1, self.groups, 1, round_up(self.groups, target.lanes))
         return Panels.of(target, self.groups, self.filters, self.channels)
 
-    def packing(self, target: Target) -> tuple[object, ...]:
-        """The struct Packing of kernels/cpu/panels.cpp."""
+    def packing(self, target: Target) -> Packing:
         panels, (r, s) = self.panels(target), self.taps
         group, filter_, row, column, channel = self.strides
         if self.depthwise:
@@ -58,7 +58,7 @@ class Filters(NamedTuple):
         if (row, column) == (s * panels.channels, panels.channels) and channel == 1:
             # A filter is contiguous, so it transposes in whole vectors however few its channels.
             panels, r, s = panels._replace(channels=r * s * panels.channels), 1, 1
-        return panels, r, s, group, filter_, row, column, channel
+        return Packing(panels, r, s, group, filter_, row, column, channel)
 
     def packed_size(self, target: Target) -> int:
         return self.taps[0] * self.taps[1] * self.panels(target).tap_size
@@ -75,8 +75,6 @@ class Filters(NamedTuple):
 
 
 class Taps(NamedTuple):
-    """The struct of kernels/cpu/bands.h."""
-
     number: int
     first: int = 0
     step: int = 1
@@ -93,6 +91,15 @@ class Phase(NamedTuple):
     origin: int = 0
 
 
+class PackedPhase(NamedTuple):
+    weights: Pointer
+    rows: Taps
+    cols: Taps
+    height: int
+    width: int
+    origin: int
+
+
 class Sweep(NamedTuple):
     """epilogue(source convolved with filters). Under a pool, the window omits unread outputs."""
 
@@ -100,16 +107,18 @@ class Sweep(NamedTuple):
     window: Window
     phases: list[Phase]
     epilogue: EpilogueArgs
-    layout: tuple[int, int, int]  # the distances between a phase's images, rows and columns
+    layout: Layout  # of one phase's outputs
 
 
-def packed_phases(phases: list[Phase], target: Target) -> tuple[list[Launch], Span, Operand]:
+def packed_phases(
+    phases: list[Phase], target: Target
+) -> tuple[list[Launch], tuple[PackedPhase, ...], Operand]:
     """The launches that pack their weights, the phases as a kernel takes them, and the scratch."""
     *starts, size = accumulate((phase.filters.packed_size(target) for phase in phases), initial=0)
     placed = [(PACKED._replace(offset=at), phase) for at, phase in zip(starts, phases, strict=True)]
     return (
         [phase.filters.pack(target, at) for at, phase in placed if min(phase.filters.taps)],
-        Span((at, *phase[1:]) for at, phase in placed),
+        tuple(PackedPhase(at, *phase[1:]) for at, phase in placed),
         Operand(PACKED.name, (size,), target.real),
     )
 
@@ -134,7 +143,7 @@ def epilogue_of(problem: Conv | ConvDgrad) -> EpilogueArgs:
             return plain
         activation, scale = problem.activation_grad
         return plain._replace(
-            gate=Pointer("x"), activation=activation_code(activation), scale=float(scale)
+            gate=Pointer("x"), activation=activation_code(activation), scale=scale
         )
     dropout = Dropout(0, problem.dtype, problem.epilogue.dropout)
     return EpilogueArgs(
@@ -157,7 +166,7 @@ def sweep_of(problem: Conv | ConvDgrad) -> Sweep:
         _, p, q, k = problem.operand("y").shape
         window = pooled_part(shape.window) if problem.epilogue.pool else shape.window
         whole = Phase(w, Taps(window.rows.taps), Taps(window.cols.taps), *window.out)
-        return Sweep(input_images(shape), window, [whole], epilogue, (p * q * k, q * k, k))
+        return Sweep(input_images(shape), window, [whole], epilogue, Layout(p * q * k, q * k, k))
 
     (rows, cols), (_, height, width, c) = shape.window, shape.x
     group, filter_, row, column, channel = w.strides
@@ -174,7 +183,7 @@ def sweep_of(problem: Conv | ConvDgrad) -> Sweep:
         )
         origin = (down.first_input * width + across.first_input) * c
         phases.append(Phase(filters, down.taps, across.taps, down.inputs, across.inputs, origin))
-    layout = (height * width * c, rows.stride * width * c, cols.stride * c)
+    layout = Layout(height * width * c, rows.stride * width * c, cols.stride * c)
     return Sweep(gradient_images(problem), Window(vertical, horizontal), phases, epilogue, layout)
 
 

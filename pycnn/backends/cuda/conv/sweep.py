@@ -24,6 +24,8 @@ from pycnn.problems import (
 
 # Kernels count the elements of one filter, and an image's rows and columns, in an int.
 _MAX_PER_AXIS = 2**30
+# An input gradient takes at least a block for each phase, even for those beyond the image.
+_MAX_PHASES = 2**20
 
 
 def power_of_two(least: int) -> int:
@@ -97,6 +99,12 @@ class Sweep:
             raise ValueError(
                 f"conv2d: on a GPU, taps times channels and an image's sides may be at most "
                 f"{_MAX_PER_AXIS}, but x is {shape.x} and w is {shape.w} (channels last)."
+            )
+        strides = tuple(axis.stride for axis in shape.window)
+        if isinstance(problem, ConvDgrad) and prod(strides) > _MAX_PHASES:
+            raise ValueError(
+                f"conv2d: for an input gradient on a GPU, the product of the strides may be at "
+                f"most {_MAX_PHASES}, but they are {strides}."
             )
         if shape.pointwise and not fused.pool:
             shape = ConvShape.dense(prod(shape.x[:3]), shape.c, shape.k, shape.groups)

@@ -7,7 +7,7 @@ from typing import Any
 from pycnn.backends.cuda.arch import Arch
 from pycnn.backends.cuda.launch import Launch, Plan, cpp
 from pycnn.backends.cuda.ops.base import flat, in_turn, launch, pack_width, plan
-from pycnn.backends.plan import Pointer, ceil_div
+from pycnn.backends.plan import Pointer, ceil_div, pointer_to
 from pycnn.dtypes import int64
 from pycnn.problems import Map, View
 
@@ -18,7 +18,8 @@ _THINNEST_TRANSPOSE = 12
 
 @plan.register
 def _map(problem: Map, arch: Arch) -> Plan:
-    problem = Map.strided(problem.op, problem.shape, problem.args, problem.result)
+    merged = Map.strided(problem.op, problem.shape, problem.args, problem.result)
+    problem = replace(merged, checked=problem.checked)
     views = [view for view in (problem.result, *problem.args) if isinstance(view, View)]
     index = arch.index_type(prod(problem.shape), *(view.size for view in views))
     transposed = _as_transpose(problem)
@@ -48,8 +49,17 @@ def _general(problem: Map, views: list[View], index: str) -> Launch:
             args.append(int(arg) if real == int64 else float(arg))
     return flat(
         "map:map",
-        (f"{problem.op}_op", real, width, problem.result.dtype, index, rank, *types),
-        (prod(shape), shape, _view("y", problem.result), *args),
+        (
+            f"{problem.op}_op",
+            real,
+            width,
+            problem.checked,
+            problem.result.dtype,
+            index,
+            rank,
+            *types,
+        ),
+        (prod(shape), shape, pointer_to(problem, "fault"), _view("y", problem.result), *args),
         ceil_div(prod(shape), width),
     )
 
@@ -57,7 +67,7 @@ def _general(problem: Map, views: list[View], index: str) -> Launch:
 def _as_transpose(problem: Map) -> Map | None:
     """A copy that turns matrices over, with the dimension in which x is dense put last but one."""
     x, y, shape = problem.args[0], problem.result, problem.shape
-    if problem.op != "copy" or not isinstance(x, View):
+    if problem.op != "copy" or problem.checked or not isinstance(x, View):
         return None
     if y.strides[-1] != 1 or x.strides[-1] in (0, 1) or 1 not in x.strides:
         return None
