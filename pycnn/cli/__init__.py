@@ -1,9 +1,11 @@
 """The command line. A command parses its options, calls the library and prints the result."""
 
 import sys
+from typing import Annotated
 
 import typer
 
+import pycnn
 from pycnn.cli import bench, check, frame, info, report, show, training
 
 app = typer.Typer(
@@ -23,6 +25,21 @@ for command in (
     report.report,
 ):
     app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"pycnn {pycnn.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print pycnn's version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """The commands `train`, `evaluate` and `predict`."""
 
 import re
+from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -67,7 +68,9 @@ def train(
     steps: Annotated[int | None, _recipe("Batches to train on, in place of --epochs.")] = None,
     batch_size: Annotated[int | None, _recipe("Images in a step, over all ranks.")] = None,
     lr: Annotated[float | None, _recipe("The peak learning rate.")] = None,
-    optimiser: Annotated[str | None, _recipe("adam, adamw or sgd.")] = None,
+    optimiser: Annotated[
+        str | None, _recipe("adam, adamw or sgd.", "--optimiser", "--optimizer")
+    ] = None,
     schedule: Annotated[str | None, _recipe("constant, cosine, one-cycle or step.")] = None,
     weight_decay: Annotated[float | None, _recipe("As the optimiser defines it.")] = None,
     label_smoothing: Annotated[float | None, _recipe("From 0 to 1.")] = None,
@@ -75,12 +78,24 @@ def train(
     shift: Annotated[int | None, _recipe("Move images by up to this many pixels.")] = None,
     crop: Annotated[float | None, _recipe("Cut out this share of a side, at random.")] = None,
     jitter: Annotated[float | None, _recipe("Magnify images by up to 1 + this.")] = None,
+    rotate: Annotated[float | None, _recipe("Turn images by up to this many degrees.")] = None,
+    colour: Annotated[
+        float | None, _recipe("Vary colours by up to this share: try 0.3.", "--colour", "--color")
+    ] = None,
+    balance: Annotated[bool | None, _recipe("Draw each class equally often.")] = None,
+    head_epochs: Annotated[int | None, _recipe("Of the head alone, before fine-tuning.")] = None,
+    freeze_norm: Annotated[bool | None, _recipe("Keep batch norm's statistics fixed.")] = None,
+    keep_best: Annotated[bool | None, _recipe("End with the weights that validated best.")] = None,
+    patience: Annotated[
+        int | None, _recipe("Stop after this many epochs that validate no better.")
+    ] = None,
     device: DeviceOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Train a model, test it and save it. With no options: a demonstration on built-in shapes."""
     options = {name: value for name, value in locals().items() if name not in ("folds", "as_json")}
     from pycnn.train import cross_validate, fit, summarise_folds
+    from pycnn.train.folds import folds_in
     from pycnn.train.ranks import current_ranks
 
     size = _shape("--image-size", image_size, (1, 2))
@@ -91,6 +106,8 @@ def train(
         "row_shape": _shape("--row-shape", row_shape, (2, 3)),
         "memory_limit": options.pop("memory_mib") * 2**20,
     }
+    if folds is None and resume and out:
+        folds = folds_in(out)
     if folds is None:
         result = fit(**options).summary()
         text = "Test accuracy {test_accuracy:.2%} after {steps} steps in {train_seconds:.1f} s."
@@ -126,11 +143,17 @@ def evaluate(
 
 
 def predict(
-    run: Annotated[Path, Argument(metavar="RUN", help="A run's folder.")],
-    inputs: Annotated[
-        list[Path], Argument(metavar="INPUT...", help="Images, folders, or CSV, npz or IDX files.")
+    paths: Annotated[
+        list[Path],
+        Argument(
+            metavar="RUN... INPUT...",
+            help="A run, or an ensemble; then images, folders, or CSV, npz or IDX files.",
+        ),
     ],
     out: Annotated[Path | None, Option(help="Write a CSV file with ImageId and Label.")] = None,
+    top_k: Annotated[
+        int, Option(metavar="K", help="Give the K likeliest classes, with their probabilities.")
+    ] = 1,
     ten_crop: TenCrop = False,
     row_shape: RowShape = None,
     device: DeviceOption = None,
@@ -138,12 +161,23 @@ def predict(
 ) -> None:
     """Name the likeliest class of each image."""
     from pycnn.train import predict
+    from pycnn.train.folder import RunFolder
 
+    if len(paths) < 2:
+        raise ValueError("Give a run, and then the images to classify.")
+    count = 1 + len([*takewhile(lambda p: RunFolder.named(p).description.exists(), paths[1:-1])])
     shape = _shape("--row-shape", row_shape, (2, 3))
-    predictions = predict(run, inputs, device=device, ten_crop=ten_crop, row_shape=shape, out=out)
-    lines = (f"{printable(name)}  {printable(label)}  {p:.1%}" for name, label, p in predictions)
+    options: dict[str, Any] = {"ten_crop": ten_crop, "row_shape": shape, "top_k": top_k}
+    predictions = predict(paths[:count], paths[count:], device=device, out=out, **options)
+    lines = (
+        printable("  ".join([str(each.input), *(f"{label}  {p:.1%}" for label, p in each.top)]))
+        for each in predictions
+    )
     text = printable(f"Wrote {len(predictions)} predictions to {out}") if out else "\n".join(lines)
-    emit({"predictions": [each._asdict() for each in predictions]}, as_json, text)
+    rows = [each._asdict() for each in predictions]
+    for row, each in zip(rows, predictions, strict=True) if top_k > 1 else ():
+        row["top"] = [{"label": label, "probability": p} for label, p in each.top]
+    emit({"predictions": rows}, as_json, text)
 
 
 def _shape(option: str, text: str | None, lengths: tuple[int, ...]) -> tuple[int, ...] | None:

@@ -17,6 +17,7 @@ class Architecture:
     batch_shape: Shape  # the benchmark batch; it also gives the default channels and image size
     num_classes: int
     recipe: Recipe
+    tuning: Recipe | None = None  # for all layers from trained weights, if it has been measured
 
     @property
     def in_channels(self) -> int:
@@ -26,11 +27,10 @@ class Architecture:
     def image_size(self) -> Pair:
         return self.batch_shape[2], self.batch_shape[3]
 
-    def fine_tuning(self, freeze: bool) -> Recipe:
-        """From trained weights: a new head alone on fixed features, or all layers at a low rate."""
-        if freeze:
-            return Recipe(batch_size=32, epochs=30)
-        return replace(self.recipe, lr=self.recipe.lr / 3, epochs=10, steps=None)
+    @property
+    def fine_tuning(self) -> Recipe:
+        """For all layers, from trained weights."""
+        return self.tuning or replace(self.recipe, lr=self.recipe.lr / 3, epochs=10, steps=None)
 
     def build(
         self,
@@ -66,6 +66,9 @@ _CIFAR = Recipe(weight_decay=0.05, batch_size=128, epochs=20, flip=True, shift=2
 _SPEEDRUN = replace(_CIFAR, batch_size=1024, epochs=10, label_smoothing=0.2)
 _PHOTOS = Recipe(lr=1e-3, batch_size=32, epochs=30, flip=True, jitter=0.3, crop=0.875)
 _WIDE = replace(_PHOTOS, lr=1e-4)
+# On a few photos, a higher rate or batch norm's own small batches undo what the weights knew.
+_TUNING = replace(_PHOTOS, lr=1e-4, epochs=10, freeze_norm=True)
+HEAD_RECIPE = Recipe(batch_size=32, epochs=30)  # for a new head on fixed features
 
 ARCHITECTURES = {
     each.name: each
@@ -78,8 +81,10 @@ ARCHITECTURES = {
         Architecture("alexnet", plain.alexnet, (32, 3, 227, 227), 1000, _WIDE),
         Architecture("zfnet", plain.zfnet, (16, 3, 224, 224), 1000, _WIDE),
         Architecture("vgg16", plain.vgg16, (16, 3, 224, 224), 1000, _WIDE),
-        Architecture("resnet18", residual.resnet18, (32, 3, 224, 224), 1000, _PHOTOS),
-        Architecture("mobilenetv2", residual.mobilenetv2, (32, 3, 224, 224), 1000, _PHOTOS),
+        Architecture("resnet18", residual.resnet18, (32, 3, 224, 224), 1000, _PHOTOS, _TUNING),
+        Architecture(
+            "mobilenetv2", residual.mobilenetv2, (32, 3, 224, 224), 1000, _PHOTOS, _TUNING
+        ),
         Architecture("speedrun", plain.speedrun, (1024, 3, 32, 32), 10, _SPEEDRUN),
     )
 }

@@ -1,13 +1,14 @@
 """How a model is trained unless the user says otherwise."""
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from pycnn.problems.base import require_fields
 
 OPTIMISERS = ("adam", "adamw", "sgd")
 SCHEDULES = ("constant", "cosine", "one-cycle", "step")
+_MIN_STEPS = 200
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,13 @@ class Recipe:
     shift: int = 0  # move each image by up to this many pixels
     jitter: float = 0.0  # magnify each image by up to 1 + jitter
     crop: float = 1.0  # the share of a photo's side that is cut out: at random, or centred to test
+    rotate: float = 0.0  # turn each image by up to this many degrees, either way
+    colour: float = 0.0  # vary brightness, contrast and saturation by this share; hue by a quarter
+    balance: bool = False  # draw each class equally often
+    head_epochs: int = 0  # of the last layer alone, before all layers train
+    freeze_norm: bool = False  # batch norm keeps the statistics that it starts with
+    keep_best: bool = False  # end with the weights that validated best
+    patience: int | None = None  # stop after so many epochs in which none validated better
 
     def __post_init__(self) -> None:
         rules = {
@@ -39,8 +47,17 @@ class Recipe:
             "shift": (0 <= self.shift <= 1024, "from 0 to 1024"),
             "jitter": (0 <= self.jitter <= 4, "from 0 to 4"),
             "crop": (0.25 <= self.crop <= 1, "from 0.25 to 1"),
+            "rotate": (0 <= self.rotate <= 180, "from 0 to 180"),
+            "colour": (0 <= self.colour <= 1, "from 0 to 1"),
+            "head_epochs": (self.head_epochs >= 0, "0 or more"),
+            "patience": (self.patience is None or self.patience >= 1, "1 or more"),
         }
         require_fields(self, rules)
+
+    def lengthened(self, examples: int) -> Self:
+        """With more epochs, if on so little data they would end before the model had learnt."""
+        least = math.ceil(_MIN_STEPS / math.ceil(examples / self.batch_size))
+        return replace(self, epochs=max(self.epochs, least)) if self.epochs else self
 
     def create_optimiser(self, optim: Any, parameters: Any) -> Any:
         """This recipe's optimiser, from `pycnn.optim` or a namespace like it."""

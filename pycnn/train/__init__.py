@@ -1,7 +1,8 @@
 """Training, evaluating and predicting: all that the commands of those names do."""
 
 from pycnn.train.ensemble import Prediction, evaluate, predict
-from pycnn.train.fitting import cross_validate, fit, summarise_folds
+from pycnn.train.fitting import fit
+from pycnn.train.folds import cross_validate, summarise_folds
 from pycnn.train.inference import Evaluation
 from pycnn.train.run import Run
 

@@ -1,41 +1,53 @@
 """Chooses, from the data and the weights, whatever the user has left open."""
 
 from dataclasses import replace
-from math import ceil
 from typing import Any
 
 from pycnn import nn
 from pycnn.core.context import no_grad
 from pycnn.core.creation import zeros
-from pycnn.data import Dataset, Fold
+from pycnn.data import Dataset, Split
 from pycnn.data.dataset import are_numbers
 from pycnn.data.images import Images
 from pycnn.data.preprocessing import Preprocessing
 from pycnn.models import Architecture, Recipe, architecture
-from pycnn.models.catalogue import as_pair
+from pycnn.models.catalogue import HEAD_RECIPE, as_pair
 from pycnn.models.weights import Weights
 from pycnn.problems.window import Pair
-from pycnn.train.folder import RunFolder
+from pycnn.train.parts import Parts
 from pycnn.train.settings import Settings, changed_recipe
 
 MAX_CLASSES = 10_000
-_MIN_STEPS = 200  # on little data, a recipe's epochs would end before the model had learnt
-_HELD_OUT = Fold(0, 10)
 _SMALL = 128  # the largest side at which a small model is built for the data's own size
+_FEW_PHOTOS = 5000
 
 
-def choose_settings(
-    module: nn.Module | None, dataset: Dataset, weights: Weights | None, given: dict[str, Any]
-) -> Settings:
-    """`given` has the options that the user named; `module` is a model of their own."""
+def require_classes(dataset: Dataset) -> None:
     if not 2 <= len(dataset.classes) <= MAX_CLASSES:
         raise ValueError(
             f"{dataset.name} must have from 2 to {MAX_CLASSES} classes, not "
             f"{len(dataset.classes)}: {', '.join(dataset.classes[:5])}"
         )
-    fold = given.get("fold", None if dataset.test else _HELD_OUT)
-    training = dataset.holding_out(fold) if fold else dataset
-    parent = RunFolder(weights.path.parent).settings() if weights else None
+
+
+def are_few_photos(split: Split) -> bool:
+    """Whether trained weights would do much better than a model from scratch."""
+    images = split.images
+    return len(split) < _FEW_PHOTOS and (images.channels == 3 or not _are_small(images))
+
+
+def choose_settings(
+    module: nn.Module | None,
+    dataset: Dataset,
+    parts: Parts,
+    weights: Weights | None,
+    parent: Settings | None,
+    given: dict[str, Any],
+) -> Settings:
+    """`given` has the options that the user named, `module` is a model of their own, and `parent`
+    has the settings of the run that the weights come from."""
+    training = replace(dataset, train=parts.train)
+    given = {"keep_best": parts.val is not None} | given
     if module is None:
         name, recipe, preprocessing = _for_named_model(training, weights, parent, given)
         classes = dataset.classes
@@ -43,13 +55,23 @@ def choose_settings(
         name, (recipe, preprocessing) = None, _for_module(training, given)
         classes = _classes_of(module, preprocessing, dataset.classes)
     others: dict[str, Any] = {
-        key: given[key] for key in ("weights", "freeze", "seed") if key in given
+        key: given[key] for key in ("fold", "weights", "freeze", "seed") if key in given
     }
     others["keeps_head"] = parent is not None and parent.classes == classes
+    has_new_head = weights is not None and not others["keeps_head"] and not others.get("freeze")
+    if has_new_head and ends_in_head(module) and "head_epochs" not in given:
+        recipe = replace(recipe, head_epochs=HEAD_RECIPE.lengthened(len(parts.train)).epochs or 0)
     preprocessing = replace(preprocessing, row_shape=given.get("row_shape"))
     return Settings(
-        name, classes, preprocessing, recipe, dataset.name, dataset.fingerprint(), fold, **others
+        name, classes, preprocessing, recipe, dataset.name, dataset.fingerprint(), **others
     )
+
+
+def ends_in_head(module: nn.Module | None) -> bool:
+    """Whether its last layer can train alone, as that of every named model can."""
+    if not isinstance(module, nn.Sequential):
+        return module is None
+    return len(module) > 1 and isinstance(module[-1], nn.Linear) and module[-1].weight.requires_grad
 
 
 def _for_named_model(
@@ -58,11 +80,11 @@ def _for_named_model(
     images = dataset.train.images
     name = given.get("model") or (parent and parent.model) or _default_model(dataset, weights)
     chosen = architecture(name)
-    base = chosen.recipe if weights is None else chosen.fine_tuning(given.get("freeze", False))
+    tunes = weights is not None and not given.get("freeze")
+    base = chosen.fine_tuning if tunes else HEAD_RECIPE if weights else chosen.recipe
     recipe = changed_recipe(base, given)
-    if recipe.epochs and "epochs" not in given and (weights is None or given.get("freeze")):
-        steps_per_epoch = ceil(len(dataset.train) / recipe.batch_size)
-        recipe = replace(recipe, epochs=max(recipe.epochs, ceil(_MIN_STEPS / steps_per_epoch)))
+    if "epochs" not in given and not tunes:
+        recipe = recipe.lengthened(len(dataset.train))
 
     size, channels, known = _default_size(chosen, images), images.channels, {}
     if parent:
@@ -90,7 +112,7 @@ def _preprocessing(
 ) -> Preprocessing:
     """`known` is what the starting weights were trained with."""
     crop = recipe.crop if recipe.crop < 1 else known.get("crop", 1.0)
-    plain = Preprocessing.plain(dataset.train.images, size, channels, crop)
+    plain = Preprocessing.plain(dataset.train, size, channels, crop)
     if len(known.get("mean", ())) == channels:
         return replace(replace(plain, **known), crop=crop)
     return plain.standardised(dataset.train) if recipe.standardise else plain
@@ -105,9 +127,13 @@ def _default_model(dataset: Dataset, weights: Weights | None) -> str:
 
 
 def _default_size(chosen: Architecture, images: Images) -> Pair:
-    if max(chosen.image_size) <= _SMALL and images.size and max(images.size) <= _SMALL:
+    if max(chosen.image_size) <= _SMALL and images.size and _are_small(images):
         return images.size
     return chosen.image_size
+
+
+def _are_small(images: Images) -> bool:
+    return images.size is not None and max(images.size) <= _SMALL
 
 
 def _classes_of(

@@ -11,22 +11,33 @@ import numpy as np
 from pycnn.backends import Device
 from pycnn.data import Dataset, Split
 from pycnn.data.dataset import are_numbers
-from pycnn.data.images import ArrayImages
-from pycnn.data.sources import Source, as_dataset, read_inputs
+from pycnn.data.sources import Source, as_dataset, read_array, read_inputs
 from pycnn.dtypes import Array
 from pycnn.files import replacing
 from pycnn.problems import Shape
 from pycnn.train.inference import Evaluation, Outputs, mean_log_probabilities
+from pycnn.train.migration import recovered_seen
 from pycnn.train.monitor import Monitor
 from pycnn.train.run import Run
+from pycnn.train.seen import Seen, without
 
 Runs = Run | str | Path | Sequence[Run | str | Path]
 
 
-class Prediction(NamedTuple):
+class _Likeliest(NamedTuple):
     input: str | int  # a file's path, or a row's number, counted from 1
     label: str
     probability: float
+
+
+class Prediction(_Likeliest):
+    top: list[tuple[str, float]]  # the `top_k` likeliest labels, with their probabilities
+
+    @classmethod
+    def of(cls, input: str | int, top: list[tuple[str, float]]) -> "Prediction":
+        prediction = cls(input, *top[0])
+        prediction.top = top
+        return prediction
 
 
 def evaluate(
@@ -38,18 +49,34 @@ def evaluate(
     row_shape: Shape | None = None,
     progress: bool = True,
 ) -> Evaluation:
-    """Scores the data's test part, or all of it if it has none. Several runs average their
-    probabilities. By default the data is what the first run was trained on."""
+    """Scores the data's test part, or all of it if it has none, but no image that a run trained
+    on. Several runs average their probabilities. By default the data is the first run's."""
+    split, log_probabilities = scored(
+        runs, data, device=device, ten_crop=ten_crop, row_shape=row_shape, progress=progress
+    )
+    return Evaluation.of(log_probabilities, split)
+
+
+def scored(
+    runs: Runs,
+    data: Source | None = None,
+    *,
+    device: str | Device | None = None,
+    ten_crop: bool = False,
+    row_shape: Shape | None = None,
+    progress: bool = True,
+) -> tuple[Split, Array]:
+    """The images that `evaluate` scores, and the log of each class's probability for each."""
     members, monitor = _open(runs, device), Monitor(progress)
     first = members[0]
     row_shape = row_shape or first.preprocessing.row_shape
     dataset = as_dataset(first.settings.data if data is None else data, row_shape, monitor.say)
-    split = dataset.test or _unseen(dataset, members, monitor)
+    split = _unseen(dataset, members, monitor)
     if are_numbers(split.classes) and not any(map(str.isdigit, first.classes)):
         monitor.say(f"The labels are numbers, so 0 is taken to mean {first.classes[0]}, and so on.")
         split = split.named(first.classes)
     split = split.renumbered(first.classes)
-    return Evaluation.of(_log_probabilities(members, split, ten_crop, monitor), split)
+    return split, _log_probabilities(members, split, ten_crop, monitor)
 
 
 def predict(
@@ -59,31 +86,39 @@ def predict(
     device: str | Device | None = None,
     ten_crop: bool = False,
     row_shape: Shape | None = None,
+    top_k: int = 1,
     out: str | Path | None = None,
     progress: bool = True,
 ) -> list[Prediction]:
-    """The likeliest class of each image in some files, folders and tables, or in an array.
+    """The likeliest classes of each image in some files, folders and tables, or in an array.
 
-    `out` is a CSV file to write them to, in the layout of a Kaggle submission.
+    `out` is a CSV file to write them to, in the layout of a Kaggle submission. With a `top_k`
+    above 1, it also has the probabilities.
     """
+    if top_k < 1:
+        raise ValueError(f"top_k must be 1 or more, not {top_k}.")
     members, monitor = _open(runs, device), Monitor(progress)
     row_shape = row_shape or members[0].preprocessing.row_shape
+    paths = [inputs] if isinstance(inputs, str | Path) else inputs
+    if out is not None:
+        for run in members:
+            run.require_safe_output(out, *(() if isinstance(paths, np.ndarray) else paths))
     groups: list[tuple[list[str] | None, Split]]
-    if isinstance(inputs, np.ndarray):
-        groups = [(None, Split.of(ArrayImages(inputs, "inputs", row_shape)))]
+    if isinstance(paths, np.ndarray):
+        groups = [(None, read_array(paths, members[0].preprocessing, row_shape))]
     else:
-        paths = [inputs] if isinstance(inputs, str | Path) else inputs
-        if out is not None and any(Path(out).resolve() == Path(each).resolve() for each in paths):
-            raise ValueError(f"{out} is an input. Write the predictions to another file.")
-        groups = list(read_inputs(paths, row_shape))
+        groups = list(read_inputs(paths, row_shape, say=monitor.say))
     predictions: list[Prediction] = []
     for names, split in groups:
         scores = _log_probabilities(members, split, ten_crop, monitor)
         numbers = range(len(predictions) + 1, len(predictions) + len(split) + 1)
-        labels = [members[0].classes[label] for label in scores.argmax(axis=1)]
-        predictions += map(Prediction, names or numbers, labels, np.exp(scores.max(1)).tolist())
+        ranking = np.argsort(-scores, axis=1, kind="stable")[:, :top_k]
+        labels = np.array(members[0].classes, object)[ranking].tolist()
+        probabilities = np.exp(np.take_along_axis(scores, ranking, axis=1)).tolist()
+        tops = (list(zip(*row, strict=True)) for row in zip(labels, probabilities, strict=True))
+        predictions += map(Prediction.of, names or numbers, tops)
     if out is not None:
-        _write_csv(predictions, Path(out))
+        _write_csv(predictions, Path(out), min(top_k, len(members[0].classes)))
     return predictions
 
 
@@ -99,18 +134,20 @@ def _open(runs: Runs, device: str | Device | None) -> list[Run]:
 
 
 def _unseen(dataset: Dataset, runs: Sequence[Run], monitor: Monitor) -> Split:
-    """Of data with no test part, the images that none of the runs was trained on."""
-    split, fingerprint = dataset.train, dataset.fingerprint()
-    unseen = np.ones(len(split), bool)
-    for run in runs:
-        if run.settings.fingerprint == fingerprint:
-            unseen &= split.in_fold(run.settings.fold) if run.settings.fold else False
-    if not unseen.any():
-        monitor.say(f"All of {dataset.name} was trained on, so this score flatters the model.")
-        return split
-    if not unseen.all():
-        monitor.say(f"Scoring the {unseen.sum()} images that were held out of training.")
-    return split.take(unseen)
+    seen = Seen.union(
+        run.seen or recovered_seen(run.settings, dataset, monitor.say) for run in runs
+    )
+    for part in filter(None, (dataset.test, dataset.train)):
+        if split := seen.testable(part):
+            if len(split) < len(part) or (dataset.test and part is dataset.train):
+                monitor.say(f"Scoring the {len(split)} images that were held out of training.")
+            if not without(split, seen.validated):
+                monitor.say("These images were used to validate, so the score may be too high.")
+            return split
+    raise ValueError(
+        f"Every image of {dataset.name} was trained on, so none can test "
+        f"{'these runs together' if runs[1:] else 'the run'}. Give --data with other images."
+    )
 
 
 def _log_probabilities(
@@ -125,14 +162,19 @@ def _log_probabilities(
     return mean_log_probabilities(np.concatenate(logits))
 
 
-def _write_csv(predictions: Sequence[Prediction], path: Path) -> None:
+def _write_csv(predictions: Sequence[Prediction], path: Path, top_k: int) -> None:
+    ranked = [f"{name}{n}" for n in range(2, top_k + 1) for name in ("Label", "Probability")]
+    header = ["ImageId", "Label", *(["Probability", *ranked] if ranked else [])]
     path.parent.mkdir(parents=True, exist_ok=True)
     with (
         replacing(path) as partial,
         partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):
-        rows = ((_as_text(str(each.input)), _as_text(each.label)) for each in predictions)
-        csv.writer(file).writerows([("ImageId", "Label"), *rows])
+        writer = csv.writer(file)
+        writer.writerow(header)
+        for each in predictions:
+            cells = [cell for label, p in each.top for cell in (_as_text(label), f"{p:.6g}")]
+            writer.writerow([_as_text(str(each.input)), *cells][: len(header)])
 
 
 def _as_text(cell: str) -> str:

@@ -1,29 +1,33 @@
-"""`fit` and `cross_validate`: from a model and some data to finished runs."""
+"""`fit`: from a model and some data to a finished run."""
 
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from statistics import fmean, stdev
+from shlex import quote
 from typing import Any
 
 from pycnn import nn
 from pycnn.backends import Device
 from pycnn.core.precision import resolve_precision
-from pycnn.core.random import manual_seed
-from pycnn.data import Dataset, Fold, Split
+from pycnn.core.random import seeded
+from pycnn.data import Dataset
 from pycnn.data.loader import MEMORY_LIMIT
 from pycnn.data.sources import Source, as_dataset
 from pycnn.models.weights import Weights
 from pycnn.saving import save
-from pycnn.train.defaults import choose_settings
+from pycnn.train import defaults, migration
+from pycnn.train.features import train_head_first
 from pycnn.train.folder import RunFolder
+from pycnn.train.interruption import deferred_signals
 from pycnn.train.monitor import Monitor
+from pycnn.train.parts import Parts, divide
 from pycnn.train.ranks import Ranks, current_ranks
 from pycnn.train.run import Run, build_model, device_of
+from pycnn.train.seen import Seen
 from pycnn.train.settings import OPTIONS, Settings
 from pycnn.train.trainer import Trainer
 
-_RESUME_NEEDS_OUT = "--resume needs --out, the folder of the run to go on with."
+RESUME_NEEDS_OUT = "--resume needs --out, the folder of the run to go on with."
 
 
 def fit(
@@ -47,14 +51,12 @@ def fit(
     precision is by default "auto": the fastest that the device has in hardware.
     """
     ranks = current_ranks()
-    with ranks.failing_together(), ExitStack() as claim:
+    with ranks.failing_together(), ExitStack() as stack:
         monitor, given = Monitor(progress and ranks.rank == 0), _given(model, options)
         module = model if isinstance(model, nn.Module) else None
         target = ranks.device(device_of(module) if module is not None and not device else device)
         folder = None if out is None else RunFolder(Path(out))
         saved, results = ranks.on_rank_zero(lambda: _earlier_run(folder, resume, checkpoint_every))
-        if resume and not saved:
-            monitor.say(f"There is no run to resume in {out}, so one starts there.")
         asked = given.pop("precision", "auto")
         precision = ranks.on_rank_zero(lambda: _precision(asked, saved, target))
         settings, parts, weights = _prepare(module, data, given, saved, monitor)
@@ -63,73 +65,43 @@ def fit(
             monitor.say(f"The run in {folder.path} has already finished.")
             return Run.load(folder.path, target, module)
 
-        net = _start_model(module, settings, weights).to(target)
+        stack.enter_context(seeded(settings.seed))
+        net = _start_model(module, settings, weights, target)
         ranks.broadcast([] if module is None else net.state_dict().values())
-        monitor.say(_describe(settings, parts, target, ranks))
+        for line in _describe(settings, parts, target, ranks):
+            monitor.say(line)
         trainer = Trainer(net, parts, settings, ranks, monitor, memory_limit)
         if folder is None and runs is not None:
             folder = ranks.on_rank_zero(lambda: RunFolder.numbered(Path(runs)))
         writing = folder if ranks.rank == 0 else None
         if writing:
-            claim.enter_context(writing.claimed(settings, resuming=saved is not None))
+            stack.enter_context(writing.claimed(settings, resuming=saved is not None))
             monitor.say(f"Writing the run to {writing.path}")
         if folder and saved and folder.checkpoint.exists():
             trainer.resume(folder.checkpoint)
-        results = trainer.train(writing.checkpoint if writing else None, checkpoint_every)
-        if writing:
-            save(net.state_dict(), writing.weights)
+        elif settings.recipe.head_epochs:
+            train_head_first(net, parts.train, settings, ranks, monitor, memory_limit)
+        # Among several ranks a signal cannot wait: the step would need those that it has ended.
+        signals = stack.enter_context(deferred_signals(writing is not None and ranks.size == 1))
+        results = trainer.train(writing.checkpoint if writing else None, checkpoint_every, signals)
+        if writing and results is None:
+            whole = writing.path.parent if writing.is_fold(settings) else writing.path
+            monitor.say(f"To go on: pycnn train --resume --out {quote(str(whole))}")
+        elif writing:
+            save(net.state_dict(), writing.weights, parts.seen.metadata())
             writing.write(settings, results)
             if checkpoint_every is None:
                 writing.checkpoint.unlink(missing_ok=True)
-        return Run(
-            net, settings, ranks.on_rank_zero(lambda: results), folder.path if folder else None
-        )
-
-
-def cross_validate(
-    model: str | None = None,
-    data: Source | None = None,
-    folds: int = 5,
-    *,
-    out: str | Path | None = None,
-    runs: str | Path | None = None,
-    **options: Any,
-) -> list[Run]:
-    """Trains a model for each fold of the training part, in `out`/fold-N, and tests it on that
-    fold. The data's own test part is left for `evaluate`. The options are those of `fit`."""
-    if folds < 2:
-        raise ValueError(f"Cross-validation needs at least 2 folds, not {folds}.")
-    if isinstance(model, nn.Module):
-        raise ValueError("Each fold needs a fresh model, so cross-validation takes a model's name.")
-    ranks = current_ranks()
-    with ranks.failing_together():
-        if out is None and options.get("resume"):
-            raise ValueError(_RESUME_NEEDS_OUT)
-        say = Monitor(options.get("progress", True) and ranks.rank == 0).say
-        dataset = as_dataset(data, options.get("row_shape"), say)
-        if out is None and runs is not None:
-            out = ranks.on_rank_zero(lambda: RunFolder.numbered(Path(runs)).path)
-    dataset = replace(dataset, notes=())
-    return [
-        fit(model, dataset, out=out and Path(out, f"fold-{n + 1}"), fold=Fold(n, folds), **options)
-        for n in range(folds)
-    ]
-
-
-def summarise_folds(runs: list[Run]) -> dict[str, Any]:
-    """The mean and the standard deviation of the folds' accuracies, and the work in all."""
-    folds, accuracies = [run.summary() for run in runs], [run.test_accuracy for run in runs]
-    return {
-        **{key: folds[0][key] for key in ("model", "data", "device", "precision", "ranks")},
-        **{key: sum(fold[key] for fold in folds) for key in ("steps", "train_seconds")},
-        "out": runs[0].path and runs[0].path.parent,
-        "test_accuracy": fmean(accuracies),
-        "deviation": stdev(accuracies),
-        "folds": folds,
-    }
+    shared = ranks.on_rank_zero(lambda: results or {})
+    return Run(net, settings, shared, folder.path if folder else None, parts.seen)
 
 
 def _given(model: object, options: dict[str, Any]) -> dict[str, Any]:
+    options = dict(options)
+    if (spelt := options.pop("optimizer", None)) is not None:
+        if options.get("optimiser") not in (None, spelt):
+            raise ValueError("optimizer and optimiser are one option, so give only one of them.")
+        options["optimiser"] = spelt
     if unknown := options.keys() - OPTIONS:
         raise TypeError(f"fit has no option {min(unknown)!r}. It has {', '.join(sorted(OPTIONS))}.")
     if not isinstance(model, str | nn.Module | None):
@@ -144,12 +116,16 @@ def _given(model: object, options: dict[str, Any]) -> dict[str, Any]:
 def _earlier_run(
     folder: RunFolder | None, resume: bool, checkpoint_every: int | None
 ) -> tuple[Settings | None, dict[str, Any] | None]:
-    """What there is to resume. A run that was killed before it wrote anything starts afresh."""
+    """The settings and the results of the run to resume."""
     if checkpoint_every is not None and checkpoint_every < 1:
         raise ValueError(f"checkpoint_every must be 1 or more, not {checkpoint_every}.")
     if folder is None and resume:
-        raise ValueError(_RESUME_NEEDS_OUT)
-    if folder and resume and folder.description.exists():
+        raise ValueError(RESUME_NEEDS_OUT)
+    if folder and resume:
+        if not folder.description.exists():
+            raise FileNotFoundError(
+                f"There is no run to resume in {folder.path}. To start one, leave out --resume."
+            )
         return folder.read()
     if folder:
         folder.require_unused()
@@ -173,47 +149,63 @@ def _prepare(
     given: dict[str, Any],
     saved: Settings | None,
     monitor: Monitor,
-) -> tuple[Settings, tuple[Split, Split], Weights | None]:
+) -> tuple[Settings, Parts, Weights | None]:
     if saved:
         saved.require_unchanged(given)
-        given = {"weights": saved.weights, "row_shape": saved.preprocessing.row_shape}
+        given = saved.options
         data = saved.data if data is None else data
     dataset = as_dataset(data, given.get("row_shape"), monitor.say)
-    if saved and saved.fingerprint != dataset.fingerprint():
+    defaults.require_classes(dataset)
+    old = migration.recovered_parts(saved, dataset) if saved else None
+    if saved and not old and saved.fingerprint != dataset.fingerprint():
         raise ValueError(f"{dataset.name} is not the data that this run began with, {saved.data}.")
     weights = Weights.open(given["weights"]) if given.get("weights") else None
-    settings = saved or choose_settings(module, dataset, weights, given)
-    return settings, _parts(dataset, settings, monitor), weights
+    parent = RunFolder(weights.path.parent).settings() if weights else None
+    before = _seen_by(weights, parent, dataset, monitor)
+    if old:
+        parts = replace(old, seen=Seen.union([before, old.seen]))
+    else:
+        validates = bool(given.get("keep_best") or given.get("patience"))
+        parts = divide(dataset, given.get("fold"), validates, before)
+    for note in parts.notes:
+        monitor.say(note)
+    settings = saved or defaults.choose_settings(module, dataset, parts, weights, parent, given)
+    return settings, parts.renumbered(settings.classes), weights
 
 
-def _parts(dataset: Dataset, settings: Settings, monitor: Monitor) -> tuple[Split, Split]:
-    if fold := settings.fold:
-        reason = (
-            "As the data has no test part" if dataset.test is None else f"For fold {fold.held + 1}"
-        )
-        dataset = dataset.holding_out(fold)
-        monitor.say(f"{reason}, 1 in {fold.shares} of the training images is held out to test on.")
-    assert dataset.test is not None
-    return dataset.train.renumbered(settings.classes), dataset.test.renumbered(settings.classes)
+def _seen_by(
+    weights: Weights | None, parent: Settings | None, dataset: Dataset, monitor: Monitor
+) -> Seen:
+    if weights and (seen := Seen.read(weights.path)):
+        return seen
+    return migration.recovered_seen(parent, dataset, monitor.say) if parent else Seen()
 
 
-def _start_model(module: nn.Module | None, settings: Settings, weights: Weights | None) -> Any:
+def _start_model(
+    module: nn.Module | None, settings: Settings, weights: Weights | None, device: Device
+) -> Any:
     if settings.freeze and not isinstance(module, nn.Sequential | None):
         raise ValueError(
             "freeze needs an nn.Sequential. Else call requires_grad_(False) on layers."
         )
-    manual_seed(settings.seed)
-    model = build_model(settings) if module is None else module
+    if settings.recipe.head_epochs and not defaults.ends_in_head(module):
+        raise ValueError("head_epochs needs an nn.Sequential whose last layer is an nn.Linear.")
+    model = build_model(settings, device) if module is None else module.to(device)
     if weights is not None:
         weights.load_into(model, keep_head=settings.keeps_head)
     return model
 
 
-def _describe(settings: Settings, parts: tuple[Split, Split], device: Device, ranks: Ranks) -> str:
+def _describe(settings: Settings, parts: Parts, device: Device, ranks: Ranks) -> list[str]:
     shape = "x".join(map(str, (settings.preprocessing.channels, *settings.preprocessing.size)))
     where = f"{ranks.size} ranks of {device.type}" if ranks.size > 1 else device
-    return (
+    *others, last = (f"{len(split)} {name}" for name, split in parts.by_name.items())
+    lines = [
         f"Training {settings.model or 'the model'} on {settings.data} "
-        f"({where}, {settings.precision}): {len(parts[0])} training and {len(parts[1])} test "
-        f"images of {shape}, in {len(settings.classes)} classes."
-    )
+        f"({where}, {settings.precision}): {', '.join(others)} and {last} "
+        f"images of {shape}, in {len(settings.classes)} classes.",
+        *parts.table(),
+    ]
+    if settings.model and not settings.weights and defaults.are_few_photos(parts.train):
+        lines.append("So few photos train better from --weights timm/resnet18.a1_in1k.")
+    return lines

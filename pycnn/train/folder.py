@@ -12,9 +12,10 @@ from typing import Any, Self
 
 from pycnn.files import replacing
 from pycnn.models.weights import WEIGHTS_FILE
+from pycnn.train import migration
 from pycnn.train.settings import Settings
 
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -44,15 +45,35 @@ class RunFolder:
     def checkpoint(self) -> Path:
         return self.path / "checkpoint.safetensors"
 
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return self.description, self.weights, self.checkpoint
+
+    @classmethod
+    def named(cls, path: Path) -> Self:
+        """A run is named by its folder or by its weights."""
+        return cls(path.parent if path.name == WEIGHTS_FILE else path)
+
+    def fold(self, index: int) -> Self:
+        """The run of a fold, counted from 0, where this is the folder of a cross-validation."""
+        return type(self)(self.path / f"fold-{index + 1}")
+
+    def is_fold(self, settings: Settings) -> bool:
+        return (
+            settings.fold is not None and self.path.name == self.fold(settings.fold.held).path.name
+        )
+
     def read(self) -> tuple[Settings, dict[str, Any] | None]:
         """The settings, and the results if the run has finished."""
         if not self.description.is_file():
             raise FileNotFoundError(f"{self.path} is not a run: it has no {self.description.name}.")
         try:
             content = json.loads(self.description.read_bytes())
-            if content["format"] != FORMAT:
+            if content["format"] == 1:
+                content["settings"] = migration.upgraded(content["settings"])
+            elif content["format"] != FORMAT:
                 raise ValueError(
-                    f"its format is {content['format']!r}, and this pycnn reads {FORMAT}"
+                    f"its format is {content['format']!r}, and this pycnn reads 1 and {FORMAT}"
                 )
             return Settings.from_json(content["settings"]), content["results"]
         except (ValueError, KeyError, TypeError) as error:
@@ -68,7 +89,7 @@ class RunFolder:
             partial.write_text(json.dumps(content, indent=1) + "\n")
 
     def require_unused(self) -> None:
-        if any(path.exists() for path in (self.description, self.weights, self.checkpoint)):
+        if any(path.exists() for path in (*self.files, self.fold(0).description)):
             raise FileExistsError(
                 f"{self.path} already holds a run. Choose another --out, or pass --resume."
             )

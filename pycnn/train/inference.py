@@ -16,6 +16,7 @@ from pycnn.data.loader import CHUNK_BYTES, BatchLoader
 from pycnn.data.preprocessing import Preprocessing
 from pycnn.dtypes import Array
 from pycnn.problems import Augment
+from pycnn.train.ranks import Ranks
 
 _BATCH_PIXELS = 2**19
 _LARGEST_BATCH = 256
@@ -55,9 +56,24 @@ class Outputs:
         """An array of (crop, image, output)."""
         batches = []
         for indices in self._loader.load(self._batches):
-            batches.append([forward(indices).numpy() for forward in self._forwards])
+            batches.append([forward(indices).numpy().copy() for forward in self._forwards])
             advance(len(indices))
         return np.concatenate(batches, axis=1)
+
+
+def shared_outputs(
+    net: Any,
+    split: Split,
+    preprocessing: Preprocessing,
+    device: Device,
+    ranks: Ranks,
+    memory_limit: int = CHUNK_BYTES,
+) -> Callable[..., Array]:
+    """`Outputs.compute`, with each rank doing its share."""
+    count, padded = len(split), max(len(split), ranks.size)
+    own = split.take(np.arange(padded)[ranks.share(padded)] % count)
+    outputs = Outputs(net, own, preprocessing, device, memory_limit)
+    return lambda *args: np.concatenate(ranks.gather(outputs.compute(*args)), axis=1)[:, :count]
 
 
 def mean_log_probabilities(logits: Array) -> Array:

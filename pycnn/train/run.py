@@ -1,6 +1,6 @@
 """A trained model, with all that is needed to use it and to tell how it was made."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -8,16 +8,18 @@ from typing import Any, Self
 import numpy as np
 
 from pycnn import nn
-from pycnn.backends import Device, get_device
+from pycnn.backends import Device, default_device, get_device
 from pycnn.core.tensor import Tensor
 from pycnn.data import Split
 from pycnn.data.loader import BatchLoader
 from pycnn.data.preprocessing import Preprocessing
-from pycnn.data.sources import read_inputs
+from pycnn.data.sources import files_of, read_inputs
+from pycnn.data.tree import File
 from pycnn.dtypes import Array
 from pycnn.models import architecture
-from pycnn.models.weights import WEIGHTS_FILE, Weights
+from pycnn.models.weights import Weights
 from pycnn.train.folder import RunFolder
+from pycnn.train.seen import Seen
 from pycnn.train.settings import Settings
 
 
@@ -27,21 +29,23 @@ class Run:
     settings: Settings
     results: dict[str, Any]
     path: Path | None = None
+    seen: Seen | None = None  # None for a run of format 1
 
     @classmethod
     def load(
         cls, path: str | Path, device: str | Device | None = None, model: nn.Module | None = None
     ) -> Self:
         """Opens a finished run. `model` is needed only if it trained a module of one's own."""
-        path = Path(path)
-        folder = RunFolder(path.parent if path.name == WEIGHTS_FILE else path)
+        folder = RunFolder.named(Path(path))
         settings, results = folder.read()
         if results is None:
             raise ValueError(f"This run has not finished: pycnn train --resume --out {folder.path}")
         target = get_device(device)
-        model = build_model(settings) if model is None else model
+        model = build_model(settings, target) if model is None else model
         Weights.open(folder.weights).load_into(model, keep_head=True)
-        return cls(model.to(target).eval(), settings, results, folder.path)
+        return cls(
+            model.to(target).eval(), settings, results, folder.path, Seen.read(folder.weights)
+        )
 
     @property
     def device(self) -> Device:
@@ -61,7 +65,8 @@ class Run:
 
     @property
     def history(self) -> list[dict[str, float]]:
-        """Each has step, epoch, loss and accuracy; some also test_loss and test_accuracy."""
+        """Each has step, epoch, loss and accuracy; some also val_loss and val_accuracy or, in a
+        run with no validation part, test_loss and test_accuracy."""
         return self.results["history"]
 
     @property
@@ -90,13 +95,42 @@ class Run:
         [indices] = loader.load([np.arange(len(split))])
         return loader.gather(indices, self.preprocessing.crops()[0])[0]
 
+    def require_safe_output(self, out: str | Path, *inputs: str | Path) -> None:
+        """Refuses to let `out` replace a file of any run, this run's data, or an input."""
+        real = Path(out).resolve()
+        folder = RunFolder(real.parent)
+        if folder.description.exists() and real in folder.files:
+            raise ValueError(f"{out} is one of a run's own files. Choose another --out.")
+        if not real.is_file():
+            return
+        # A run may lie within its data's folder, and its pictures with it.
+        is_picture = folder.description.exists() and _is_image(real)
+        kept: dict[str, Iterable[Path]] = {
+            "one of a run's own files": RunFolder(self.path).files if self.path else (),
+            "an input": (file for each in inputs for file in _input_files(Path(each).expanduser())),
+            "the weights that the run started from": [Path(self.settings.weights or "")],
+            "part of the run's data": () if is_picture else files_of(self.settings.data),
+        }
+        for what, files in kept.items():
+            if any(file.exists() and real.samefile(file) for file in files):
+                raise ValueError(f"{out} is {what}. Choose another --out.")
 
-def build_model(settings: Settings) -> Any:
+
+def _is_image(path: Path) -> bool:
+    return File(path).kind == "image"
+
+
+def _input_files(path: Path) -> Iterable[Path]:
+    return filter(_is_image, files_of(path)) if path.is_dir() else [path, *files_of(path)]
+
+
+def build_model(settings: Settings, device: Device) -> Any:
     if settings.model is None:
         raise ValueError("This run trained a module that pycnn does not know: pass it as `model`.")
     preprocessing = settings.preprocessing
     sizes = preprocessing.channels, len(settings.classes), preprocessing.size
-    return architecture(settings.model).build(nn, *sizes)
+    with default_device(device):
+        return architecture(settings.model).build(nn, *sizes)
 
 
 def device_of(model: nn.Module) -> Device:

@@ -31,7 +31,7 @@ class Settings:
     recipe: Recipe
     data: str
     fingerprint: str
-    fold: Fold | None = None  # the share of the training part that is tested on instead
+    fold: Fold | None = None  # of a cross-validation: the share of the training part to test on
     weights: str | None = None
     keeps_head: bool = False  # only where the weights are a run's with the same classes
     freeze: bool = False
@@ -47,6 +47,8 @@ class Settings:
             raise ValueError(f"The seed must be from 0 to 2^63 - 1, not {self.seed}.")
         if self.freeze and self.weights is None:
             raise ValueError("--freeze trains a new head on trained layers, so it needs --weights.")
+        if self.recipe.head_epochs and (self.freeze or self.weights is None):
+            raise ValueError("--head-epochs is for fine-tuning: with --weights, without --freeze.")
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> Self:
@@ -61,17 +63,25 @@ class Settings:
     def augment(self) -> Augment:
         recipe, zoom = self.recipe, self.preprocessing.zoom
         anchor = None if recipe.crop < 1 or recipe.jitter else (1, 1)
-        return Augment(recipe.flip / 2, recipe.shift, (zoom, zoom * (1 + recipe.jitter)), anchor)
+        zooms = zoom, zoom * (1 + recipe.jitter)
+        colours = (recipe.colour,) * 3 + (recipe.colour / 4,)
+        return Augment(recipe.flip / 2, recipe.shift, zooms, anchor, recipe.rotate, *colours)
 
     @property
     def features_are_fixed(self) -> bool:
         """Whether the head sees the same features in every epoch, so that they can be kept."""
         return self.freeze and not is_random(self.augment)
 
-    def require_unchanged(self, given: dict[str, Any]) -> None:
-        """A resumed run takes its options from its folder. Those given again must agree."""
+    @property
+    def options(self) -> dict[str, Any]:
+        """The arguments of `fit` that ask for these settings."""
         own = vars(self) | asdict(self.recipe) | {"row_shape": self.preprocessing.row_shape}
         own["image_size"] = self.preprocessing.size
+        return {name: own[name] for name in ("model", *OPTIONS)}
+
+    def require_unchanged(self, given: dict[str, Any]) -> None:
+        """A resumed run takes its options from its folder. Those given again must agree."""
+        own = self.options
         for name, value in given.items():
             if (as_pair(value) if name == "image_size" else value) != own[name]:
                 raise ValueError(

@@ -1,42 +1,37 @@
 """The training loop, with its history and its checkpoints."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from math import isfinite
 from pathlib import Path
-from shlex import quote
 from typing import Any
 
 import numpy as np
 
-from pycnn import nn
 from pycnn.core.random import get_rng_state, set_rng_state
-from pycnn.data import Split
-from pycnn.data.loader import CHUNK_BYTES, BatchLoader
-from pycnn.data.preprocessing import Preprocessing
-from pycnn.dtypes import Array
-from pycnn.problems import Augment
+from pycnn.data.loader import BatchLoader
 from pycnn.saving import load, save
-from pycnn.train.features import Features
-from pycnn.train.inference import Evaluation, Outputs, mean_log_probabilities
-from pycnn.train.interruption import deferred_interrupt
+from pycnn.train.features import Task, head_task
+from pycnn.train.inference import Evaluation, mean_log_probabilities, shared_outputs
 from pycnn.train.monitor import Monitor
-from pycnn.train.order import Order
+from pycnn.train.order import batch_norms, order_for
+from pycnn.train.parts import Parts
 from pycnn.train.ranks import Ranks
 from pycnn.train.run import device_of
 from pycnn.train.settings import Settings
 from pycnn.train.step import Tally, TrainingStep
+from pycnn.train.stopping import Best
 
 _CHECKPOINT_SECONDS = 30
-_MAX_TESTS = 30  # a run of very many epochs is not tested after each
+_MAX_CHECKS = 30  # a run of very many epochs is not scored after each, unless it may stop early
 
 
 @dataclass
 class Progress:
     step: int = 0
-    seconds: float = 0.0  # of training alone, without tests and checkpoints
+    seconds: float = 0.0  # of training alone, without scoring and checkpoints
     tallied_from: int = 0  # the step at which the tally was last cleared
     tallied_images: int = 0
     history: list[dict[str, float]] = field(default_factory=list)
@@ -46,7 +41,7 @@ class Trainer:
     def __init__(
         self,
         model: Any,
-        parts: tuple[Split, Split],
+        parts: Parts,
         settings: Settings,
         ranks: Ranks,
         monitor: Monitor,
@@ -54,22 +49,27 @@ class Trainer:
     ) -> None:
         self._model, self._settings, self._ranks, self._monitor = model, settings, ranks, monitor
         self._device = device_of(model)
-        (train, self._test), net = parts, model.eval()
-        preprocessing, augment = settings.preprocessing, settings.augment
         self._learning = model[-1] if settings.freeze else model
         if settings.freeze:
             model[:-1].requires_grad_(False)
+        # Progress is measured on the first of these.
+        self._scored = {"val": parts.val, "test": parts.test} if parts.val else {"test": parts.test}
+        splits = [parts.train, *self._scored.values()]
+        task = Task(model.eval(), splits, settings.preprocessing, settings.augment)
         if settings.features_are_fixed:
-            train, self._test = self._features(train), self._features(self._test)
-            preprocessing = Preprocessing.plain(train.images, (1, 1), train.images.channels)
-            net, augment = nn.Sequential(nn.Flatten(), self._learning), Augment()
-        self._order = _order(net, len(train), settings, ranks)
+            task = head_task(task, ranks, monitor)
+        net, (train, *others), preprocessing, augment = task
+        self._order = order_for(net, train, settings, ranks)
         largest = self._order.largest_batch
         with monitor.bar("Reading images", 2):
             self._loader = BatchLoader(train, preprocessing, self._device, largest, memory_limit)
             monitor.advance()
-            self._test_outputs = self._outputs(net, self._test, preprocessing, memory_limit)
+            self._outputs = {
+                name: shared_outputs(net, split, preprocessing, self._device, ranks, memory_limit)
+                for name, split in zip(self._scored, others, strict=True)
+            }
         self._step = TrainingStep(net, self._loader, augment, settings, ranks)
+        self._best = Best(self._learning, settings.recipe)
         self._progress = Progress()
         self._checkpoint: Path | None = None
         self._started = 0.0
@@ -81,60 +81,76 @@ class Trainer:
             self._step.load_state_dict(state["step"])
             set_rng_state(state["generator"], self._device)
             self._progress = Progress(**state["progress"])
+            self._best.state = state.get("best", {})
             if hasattr(self._device, "tuner"):
                 self._device.tuner.restore(state["plans"])
         except (KeyError, TypeError, RuntimeError) as error:
             raise ValueError(f"{checkpoint} is not a checkpoint of this run: {error}") from error
         self._monitor.say(f"Resuming after step {self._progress.step}.")
 
-    def train(self, checkpoint: Path | None, every: int | None) -> dict[str, Any]:
-        """Runs the remaining steps, and gives the results."""
+    def train(
+        self, checkpoint: Path | None, every: int | None, signals: Sequence[int]
+    ) -> dict[str, Any] | None:
+        """Runs the remaining steps, and gives the results. If a signal comes, it saves instead."""
         order, progress, recipe = self._order, self._progress, self._settings.recipe
-        self._checkpoint, total = checkpoint, order.steps
+        self._checkpoint, total, epoch = checkpoint, order.steps, order.steps_per_epoch
         record_every = max(1, min(100, total // 100))
-        test_every = order.steps_per_epoch * -(-total // (order.steps_per_epoch * _MAX_TESTS))
-        self._learning.train()
+        check_every = epoch if recipe.patience else epoch * -(-total // (epoch * _MAX_CHECKS))
+        self._learn()
         self._started = saved_at = time.perf_counter()
-        # Among several ranks Ctrl-C cannot wait: the step would need those that it has ended.
-        with (
-            deferred_interrupt(checkpoint is not None and self._ranks.size == 1) as interrupted,
-            self._monitor.bar("Training", total, progress.step),
-        ):
-            for indices in self._loader.load(order.batches(progress.step)):
+        batches = () if self._best.has_stalled else order.batches(progress.step)
+        with self._monitor.bar("Training", total, progress.step):
+            for indices in self._loader.load(batches):
                 self._step.take(indices, recipe.rate(progress.step, total))
                 progress.step += 1
                 progress.tallied_images += len(indices)
                 self._monitor.advance()
                 if progress.step == total:
                     break
-                to_test = min(-progress.step % test_every, total - progress.step)
-                if to_test == 0:
-                    self._record_with_test()
-                elif min(progress.step - progress.tallied_from, to_test) >= record_every:
-                    self._record()  # but none so near a test that its record would be noisy
+                to_check = min(-progress.step % check_every, total - progress.step)
+                if to_check == 0:
+                    self._check()
+                elif min(progress.step - progress.tallied_from, to_check) >= record_every:
+                    self._record()  # but none so near a check that its record would be noisy
                 late = time.perf_counter() - saved_at > _CHECKPOINT_SECONDS
                 if checkpoint and (progress.step % every == 0 if every else late):
                     self._save(checkpoint)
                     saved_at = time.perf_counter()
-                if interrupted.is_set():
+                if signals or self._best.has_stalled:
                     break
-            if checkpoint and interrupted.is_set():
-                self._save(checkpoint)
-                self._monitor.say(
-                    f"Stopped after step {progress.step}. "
-                    f"To go on: pycnn train --resume --out {quote(str(checkpoint.parent))}"
-                )
-        evaluation = self._record_with_test()
+        if checkpoint and signals:
+            self._save(checkpoint)
+            self._monitor.say(f"Stopped after step {progress.step}.")
+            return None
+        return self._finish()
+
+    def _finish(self) -> dict[str, Any]:
+        progress, recipe, chosen = self._progress, self._settings.recipe, {}
+        if self._best.has_stalled:
+            self._monitor.say(f"Stopping early: {recipe.patience} epochs brought no improvement.")
+        else:
+            evaluation = self._check()
+        if recipe.keep_best:
+            chosen["best_step"] = self._best.restore()
+            self._monitor.say(f"Keeping step {chosen['best_step']}, which validated best.")
+        if "val" in self._scored:
+            evaluation = self._score("test")
         self._model.eval()
         counts = evaluation.confusion
         return evaluation.summary() | {
+            **chosen,
             "train_seconds": progress.seconds,
-            "steps": total,
+            "steps": progress.step,
             "device": str(self._device),
             "ranks": self._ranks.size,
             "history": progress.history,
             "confusion": np.column_stack([*counts.nonzero(), counts[counts > 0]]).tolist(),
         }
+
+    def _learn(self) -> None:
+        self._learning.train()
+        for each in batch_norms(self._learning) if self._settings.recipe.freeze_norm else ():
+            each.eval()
 
     def _record(self) -> dict[str, float]:
         progress, tally = self._progress, self._finite_tally()
@@ -150,22 +166,27 @@ class Trainer:
         self._monitor.retitle(f"Training, loss {entry['loss']:.4f}")
         return entry
 
-    def _record_with_test(self) -> Evaluation:
-        entry = self._record()
+    def _check(self) -> Evaluation:
+        """Records the progress with a score."""
+        entry, part = self._record(), next(iter(self._scored))
         with self._clock_stopped():
-            self._ranks.broadcast(self._model.buffers())
-            self._learning.eval()
-            logits = self._test_outputs()
-            self._learning.train()
-            if not np.isfinite(logits).all():
-                raise self._diverged("test scores are", self._progress.step)
-            evaluation = Evaluation.of(mean_log_probabilities(logits), self._test)
-        entry |= {"test_loss": evaluation.loss, "test_accuracy": evaluation.accuracy}
+            evaluation = self._score(part)
+            self._best.offer(evaluation, self._progress.step)
+        entry |= {f"{part}_loss": evaluation.loss, f"{part}_accuracy": evaluation.accuracy}
         self._monitor.say(
             f"Epoch {entry['epoch']:.3g}, step {entry['step']}: loss {entry['loss']:.4f}, "
-            f"test accuracy {evaluation.accuracy:.2%}"
+            f"{part} accuracy {evaluation.accuracy:.2%}"
         )
         return evaluation
+
+    def _score(self, part: str) -> Evaluation:
+        self._ranks.broadcast(self._model.buffers())
+        self._learning.eval()
+        logits = self._outputs[part]()
+        self._learn()
+        if not np.isfinite(logits).all():
+            raise self._diverged(f"{part} scores are", self._progress.step)
+        return Evaluation.of(mean_log_probabilities(logits), self._scored[part])
 
     def _save(self, checkpoint: Path) -> None:
         self._finite_tally()
@@ -178,6 +199,7 @@ class Trainer:
                 "step": self._step.state_dict(),
                 "generator": get_rng_state(self._device),
                 "progress": asdict(self._progress),
+                "best": self._best.state,
                 "plans": self._device.tuner.choices if hasattr(self._device, "tuner") else {},
             }
             save(state, checkpoint)
@@ -200,27 +222,3 @@ class Trainer:
         self._progress.seconds += time.perf_counter() - self._started
         yield
         self._started = time.perf_counter()
-
-    def _outputs(
-        self, net: Any, split: Split, preprocessing: Preprocessing, memory_limit: int = CHUNK_BYTES
-    ) -> Callable[..., Array]:
-        """A function that computes the net's outputs, each rank its share of them."""
-        count, ranks = len(split), self._ranks
-        own = split.take(
-            np.arange(max(count, ranks.size))[ranks.share(max(count, ranks.size))] % count
-        )
-        outputs = Outputs(net, own, preprocessing, self._device, memory_limit)
-        return lambda *args: np.concatenate(ranks.gather(outputs.compute(*args)), axis=1)[:, :count]
-
-    def _features(self, split: Split) -> Split:
-        with self._monitor.bar("Computing features", len(split) // self._ranks.size):
-            outputs = self._outputs(self._model[:-1], split, self._settings.preprocessing)
-            return Features(outputs(self._monitor.advance)[0]).in_place_of(split)
-
-
-def _order(net: nn.Module, examples: int, settings: Settings, ranks: Ranks) -> Order:
-    if (size := min(examples, settings.recipe.batch_size)) < ranks.size:
-        raise ValueError(f"A batch of {size} cannot be shared by {ranks.size} ranks.")
-    # Batch norm has no statistics for a single value.
-    normalises = any(isinstance(each, nn.BatchNorm1d | nn.BatchNorm2d) for each in net.modules())
-    return Order(examples, settings.recipe, settings.seed, ranks.size * (1 + normalises))

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 import time
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -62,7 +63,45 @@ def test_no_arguments_mean_shapes(command):
 def test_folds(command):
     result = json_of(command("train --data bars.npz --model lenet5 --steps 2 --folds 2 --json"))
     assert [fold["test_images"] for fold in result["folds"]] == [30, 30]
-    assert "flatters" in command("evaluate runs/1/fold-1 runs/1/fold-2")[2]
+    assert "none can test these runs together" in command("evaluate runs/1/fold-1 runs/1/fold-2")[2]
+    shutil.rmtree("runs/1/fold-2")
+    resumed = json_of(command("train --resume --out runs/1 --json"))
+    assert resumed["folds"][1]["test_loss"] == result["folds"][1]["test_loss"]
+
+
+def test_an_ensemble_gives_its_likeliest_classes(command):
+    for seed in "01":
+        json_of(command(f"train --data bars.npz --steps 2 --seed {seed} --optimizer sgd --json"))
+    assert Run.load("runs/1").settings.recipe.optimiser == "sgd"
+    first, second, both = (
+        json_of(command(f"predict {runs} bars.npz --top-k 5 --json"))["predictions"][0]["top"]
+        for runs in ("runs/1", "runs/2", "runs/1 runs/2")
+    )
+    for each in both:
+        own = [other["probability"] for other in first + second if other["label"] == each["label"]]
+        assert each["probability"] == pytest.approx(sum(own) / 2)
+    assert command("predict runs/1 bars.npz --top-k 2")[1].splitlines()[0].count("%") == 2
+
+
+def test_version(command):
+    assert command("--version")[:2] == (0, f"pycnn {version('pycnn')}\n")
+
+
+def test_training_starts_with_the_classes_and_their_counts(command):
+    images, labels = bars(60)
+    write_folders(Path("photos"), images[:40], labels[:40] % 2, names=["cat", "dog"])
+    lines = [line.split() for line in command("train --data photos --steps 1")[2].splitlines()]
+    at = lines.index(["class", "training", "test"])
+    counts = {name: int(train) + int(test) for name, train, test in lines[at + 1 : at + 3]}
+    assert counts == {"cat": 27, "dog": 13}
+
+
+def test_a_few_photos_from_scratch_get_a_hint(command, rng):
+    write_folders(Path("photos"), rng.integers(0, 256, (30, 16, 16, 3), np.uint8), bars(30)[1])
+    assert "--weights timm/" in command("train --data photos --steps 1")[2]
+    for line in ("--data photos --weights runs/1", "--data bars.npz"):
+        status, _, err = command(f"train {line} --steps 1")
+        assert status == 0 and "--weights" not in err
 
 
 def test_a_terminal_gets_a_progress_bar(command, monkeypatch):
@@ -90,6 +129,8 @@ MISTAKES = {
     "train --data bars.npz --resume": "--resume needs --out",
     "train --data bars.npz --out bars.npz": "bars.npz",
     "train --data bars.npz --lr 1e30": "NaN or infinite at step",
+    "train --data bars.npz --resume --out new": "no run to resume in new",
+    "predict bars.npz": "Give a run, and then",
     "evaluate nowhere": "nowhere is not a run",
     "predict . bars.npz": "is not a run",
 }
@@ -116,13 +157,15 @@ def test_help_names_every_model(command, monkeypatch):
     assert status == 0 and all(name in out for name in ARCHITECTURES)
 
 
-def test_a_killed_run_resumes_with_the_same_bits(command):
+@pytest.mark.parametrize(("stop", "status"), [("kill", -9), ("terminate", 143)])
+def test_a_killed_run_resumes_with_the_same_bits(stop, status, command):
     line = "train --data bars.npz --steps 400 --batch-size 4 --shift 1"
     arguments = [*PYCNN, *line.split(), "--out", "killed", "--checkpoint-every", "1"]
     with subprocess.Popen(arguments) as process:
         while process.poll() is None and not Path("killed/checkpoint.safetensors").exists():
             time.sleep(0.005)
-        process.kill()
+        getattr(process, stop)()
+    assert process.returncode == status
     assert "Resuming after step" in command("train --resume --out killed")[2]
     command(f"{line} --out unbroken")
     assert same_weights(Run.load("killed").model, Run.load("unbroken").model)

@@ -30,8 +30,8 @@ def run(photos, tmp_path_factory):
 def scaled_pixels(scale):
     """A run whose two logits are the two pixels of an image, scaled."""
     model = nn.Sequential(nn.Flatten(), nn.Linear(2, 2, bias=False))
-    data = np.zeros((2, 1, 2), np.float32), [0, 1]
-    run = fit(model, data * 2, steps=1, progress=False)
+    images = np.array([[[-10, 1]], [[1, -10]]], np.float32)
+    run = fit(model, (images, [0, 1], images / 2, [0, 1]), steps=1, progress=False)
     model[1].weight.detach().copy_(pycnn.eye(2) * scale)
     return run
 
@@ -85,12 +85,12 @@ def test_the_images_that_were_trained_on_are_not_scored(run, photos, capsys):
 
 
 def test_labels_are_matched_by_name(run, tmp_path):
-    chosen = LABELS == 2
-    write_folders(tmp_path, IMAGES[chosen], LABELS[chosen], ["", "", "C"])
+    images, chosen = bars(60, seed=1)[0], LABELS == 2
+    write_folders(tmp_path, images[chosen], LABELS[chosen], ["", "", "C"])
     assert evaluate(run, tmp_path).confusion[2].tolist() == [0, 0, 20]
-    assert evaluate(run, (IMAGES, LABELS)).accuracy == 1
+    assert evaluate(run, (images, LABELS)).accuracy == 1
     with pytest.raises(ValueError, match="the label '3', which is none of the model's 3 classes"):
-        evaluate(run, (IMAGES, LABELS + 1))
+        evaluate(run, (images, LABELS + 1))
     with pytest.raises(ValueError, match="different classes"):
         evaluate([run, scaled_pixels(1)])
 
@@ -124,3 +124,19 @@ def test_a_submission_has_kaggles_layout_and_no_formulas(run, tmp_path):
     assert rows == [["ImageId", "Label"], ["1", "'=1+1"], ["2", "b"], ["3", "c"]]
     with pytest.raises(ValueError, match="is an input"):
         predict(run, table, out=table)
+
+
+def test_the_likeliest_classes_are_ranked_in_the_file_too(run, tmp_path):
+    predictions = predict(run, IMAGES[:3], top_k=2, out=tmp_path / "top.csv")
+    header, *rows = csv.reader((tmp_path / "top.csv").read_text().splitlines())
+    assert header == ["ImageId", "Label", "Probability", "Label2", "Probability2"]
+    expected = run.model(run.inputs(Dataset.from_arrays(IMAGES[:3], [0] * 3).train)).softmax(1)
+    for each, row, probabilities in zip(predictions, rows, expected.numpy(), strict=True):
+        ranking = np.argsort(-probabilities)[:2]
+        assert each.top == [(NAMES[n], pytest.approx(probabilities[n], rel=1e-4)) for n in ranking]
+        assert [cell.lstrip("'") for cell in row[1::2]] == [NAMES[n] for n in ranking]
+        assert list(map(float, row[2::2])) == pytest.approx(probabilities[ranking], rel=1e-4)
+
+
+def test_one_image_as_an_array_gets_one_prediction(run):
+    assert [each.label for each in predict(run, IMAGES[1])] == ["b"]

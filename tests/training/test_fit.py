@@ -26,7 +26,7 @@ pytestmark = pytest.mark.filterwarnings("error:pycnn.compile has recorded")
 DATA = (*bars(50), *bars(30, seed=1))
 # Dropout, batch norm, every augmentation and a short last batch: all the state that a run has.
 RICH = {"model": "mnist-bn", "data": DATA, "batch_size": 16, "steps": 11}
-RICH |= {"flip": True, "shift": 1, "jitter": 0.2, "crop": 0.9}
+RICH |= {"flip": True, "shift": 1, "jitter": 0.2, "crop": 0.9, "rotate": 10, "colour": 0.2}
 
 
 def linear(classes=3):
@@ -84,7 +84,7 @@ def test_a_stream_holds_one_chunk_and_reads_one_ahead(monkeypatch):
     monkeypatch.setattr(
         split.images, "read", lambda rows, form: sizes.append(len(rows)) or read(rows, form)
     )
-    plain = Preprocessing.plain(split.images, (12, 12), 1)
+    plain = Preprocessing.plain(split, (12, 12), 1)
     loader = BatchLoader(split, plain, pycnn.device("cpu"), largest_batch=5, memory_limit=144 * 10)
     batches = loader.load(np.split(np.arange(50), 10))
     x, _ = loader.gather(next(batches), plain.crops()[0])
@@ -97,7 +97,7 @@ def test_held_images_reach_the_device_a_block_at_a_time(device, monkeypatch):
     monkeypatch.setattr("pycnn.data.loader.CHUNK_BYTES", 1)
     images, labels = bars(600, side=7)
     split = Dataset.from_arrays(images, labels).train
-    plain, chosen = Preprocessing.plain(split.images, (7, 7), 1), np.array([0, 255, 256, 599])
+    plain, chosen = Preprocessing.plain(split, (7, 7), 1), np.array([0, 255, 256, 599])
     loader = BatchLoader(split, plain, device, largest_batch=4)
     x, y = loader.gather(next(loader.load([chosen])), plain.crops()[0])
     np.testing.assert_allclose(x.numpy()[:, 0], images[chosen] / 255, rtol=1e-6)
@@ -137,8 +137,9 @@ def interrupt():
         (8, {"precision": "float16"}),  # which the CPU records, and resumes, as float32
         (10, {"memory_limit": 0}),
         (11, {"steps": 300, "model": "lenet5"}),
+        (10, {"balance": True, "keep_best": True, "patience": 2}),
     ],
-    ids=["before_any", "sgd", "float16", "streaming", "between_records"],
+    ids=["before_any", "sgd", "float16", "streaming", "between_records", "best"],
 )
 def test_a_resumed_run_has_the_same_bits(stop, options, tmp_path, monkeypatch):
     options = RICH | options
@@ -153,15 +154,24 @@ def test_a_resumed_run_has_the_same_bits(stop, options, tmp_path, monkeypatch):
     assert same_weights(resumed.model, unbroken.model) and resumed.history == unbroken.history
 
 
-@pytest.mark.parametrize("stop", [5, 11])
-def test_ctrl_c_saves_the_step_that_it_falls_in(stop, tmp_path, monkeypatch, capsys, request):
+@pytest.mark.parametrize(
+    ("stop", "number", "handler", "raised"),
+    [
+        (5, signal.SIGINT, signal.default_int_handler, KeyboardInterrupt),
+        (11, signal.SIGINT, signal.default_int_handler, KeyboardInterrupt),
+        (5, signal.SIGTERM, signal.SIG_DFL, SystemExit),
+    ],
+)
+def test_a_signal_saves_the_step_that_it_falls_in(
+    stop, number, handler, raised, tmp_path, monkeypatch, capsys, request
+):
     unbroken = fit(**RICH)
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
-    at_step(monkeypatch, stop, lambda: signal.raise_signal(signal.SIGINT))
-    with pytest.raises(KeyboardInterrupt):
+    inherited = signal.signal(number, handler)
+    request.addfinalizer(lambda: signal.signal(number, inherited))
+    at_step(monkeypatch, stop, lambda: signal.raise_signal(number))
+    with pytest.raises(raised):
         fit(**RICH, out=tmp_path)
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(number) is handler
     resumed, said = fit(data=DATA, out=tmp_path, resume=True), capsys.readouterr().err
     assert f"--resume --out {tmp_path}" in said and f"Resuming after step {stop}." in said
     assert same_weights(resumed.model, unbroken.model) and resumed.history == unbroken.history
@@ -202,6 +212,36 @@ def test_a_run_is_never_overwritten(tmp_path):
     ]
 
 
+def test_resuming_never_starts_a_run(tmp_path):
+    for start in (fit, cross_validate):
+        with pytest.raises(FileNotFoundError, match=r"no run to resume|is not a run"):
+            start("lenet5", DATA, out=tmp_path / "mistyped", resume=True)
+    assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize("array", range(4), ids=["image", "label", "test_image", "test_label"])
+def test_resuming_notices_any_change_of_data(array, tmp_path):
+    data = (*bars(300), *bars(300, seed=1))
+    fit(linear(), data, steps=1, out=tmp_path)
+    data[array][1:2].flat[0] ^= 1
+    with pytest.raises(ValueError, match="not the data that this run began with"):
+        fit(linear(), data, out=tmp_path, resume=True)
+
+
+def test_fit_leaves_the_global_generators_alone():
+    pycnn.manual_seed(5)
+    before = pycnn.get_rng_state().tolist()
+    fit(**RICH)
+    assert pycnn.get_rng_state().tolist() == before
+
+
+def test_only_the_device_that_is_named_is_opened(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYCNN_DEVICE", "one that fails to open")
+    fit(**RICH, device="cpu", out=tmp_path, keep_best=True, checkpoint_every=3)
+    fit(data=bars(30, classes=2, seed=5), weights=tmp_path, steps=1, head_epochs=1, device="cpu")
+    assert len(pycnn.predict(tmp_path, DATA[2], device="cpu")) == 30
+
+
 def test_two_processes_cannot_share_a_folder(tmp_path):
     handle = os.open(tmp_path, os.O_RDONLY)
     fcntl.flock(handle, fcntl.LOCK_EX)
@@ -213,7 +253,7 @@ def test_two_processes_cannot_share_a_folder(tmp_path):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda text: text.replace('"format": 1', '"format": 2'), "its format is 2"),
+        (lambda text: text.replace('"format": 2', '"format": 3'), "its format is 3"),
         (lambda text: text[:50], "cannot be read"),
         (lambda text: text.replace('"recipe"', '"other"'), "it has no 'recipe'"),
         (lambda text: json.dumps([]), "cannot be read"),
@@ -312,6 +352,33 @@ def test_an_epoch_has_each_example_once_and_no_batch_of_one(examples, sizes):
         assert sorted(epoch) == list(range(examples))
 
 
+def test_a_balanced_epoch_draws_each_class_equally_often():
+    labels = np.repeat([0, 2, 3], [50, 7, 3])
+    order = Order(60, Recipe(batch_size=60, epochs=30, balance=True), 0, labels=labels)
+    epochs = np.array(list(order.batches(0)))
+    for epoch in epochs:
+        assert np.bincount(labels[epoch]).tolist() == [20, 0, 20, 20]
+        assert np.bincount(epoch)[:50].max() == 1 and set(np.bincount(epoch)[50:57]) == {2, 3}
+    assert set(epochs.flat) == set(range(60))
+
+
+def test_balancing_removes_the_bias_towards_a_common_class(rng):
+    data = rng.integers(0, 2, (400, 12, 12), np.uint8), np.arange(400) % 10 == 0
+    shares = []
+    for balance in (False, True):
+        model = linear(2)
+        model[1].weight.requires_grad_(False).zero_()
+        fit(model, (data[0], data[1].astype(int)), steps=100, lr=0.1, balance=balance)
+        shares.append(model[1].bias.softmax(0)[1].item())
+    assert shares == pytest.approx([0.1, 0.5], abs=0.02)
+
+
+@pytest.mark.parametrize("option", [{"rotate": 20}, {"colour": 0.5}])
+def test_an_augmentation_changes_what_is_trained_on(option):
+    plain, changed = (fit(linear(), DATA, steps=1, **each) for each in ({}, option))
+    assert plain.history[0]["loss"] != changed.history[0]["loss"]
+
+
 def test_batch_norm_never_gets_a_last_batch_of_one():
     model = nn.Sequential(nn.Flatten(), nn.BatchNorm1d(144), nn.Linear(144, 3))
     assert fit(model, DATA, batch_size=7, epochs=1).results["steps"] == 7
@@ -321,7 +388,7 @@ def test_data_without_a_test_part_has_one_held_out(capsys):
     run = fit(linear(), bars(60), steps=1)
     assert run.confusion.sum(axis=1).tolist() == [2, 2, 2]
     said = capsys.readouterr().err
-    assert "1 in 10 of the training images is held out" in said and "54 training and 6 test" in said
+    assert "6 of the training images are held out" in said and "54 training and 6 test" in said
 
 
 def test_little_data_gets_enough_steps_unless_the_length_is_given():
@@ -338,6 +405,16 @@ def test_cross_validation(tmp_path):
     assert summary["test_accuracy"] == pytest.approx(np.mean([run.test_accuracy for run in runs]))
 
 
+def test_resumed_folds_all_keep_the_options_that_the_first_began_with(tmp_path, monkeypatch):
+    options = {"steps": 3, "lr": 0.01, "seed": 4, "checkpoint_every": 1}
+    unbroken = cross_validate("lenet5", DATA, 3, **options)
+    at_step(monkeypatch, 5, interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        cross_validate("lenet5", DATA, 3, out=tmp_path, **options)
+    resumed = cross_validate(None, DATA, 3, out=tmp_path, resume=True)
+    assert all(same_weights(a.model, b.model) for a, b in zip(resumed, unbroken, strict=True))
+
+
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     return fit("mnist-bn", DATA, steps=20, batch_size=10, out=tmp_path_factory.mktemp("run"))
@@ -345,14 +422,14 @@ def trained(tmp_path_factory):
 
 @pytest.mark.parametrize("shift", [0, 1], ids=["fixed_features", "augmented"])
 def test_freezing_trains_only_a_new_head(shift, trained):
-    images, labels = bars(40, classes=2, seed=3)
+    data = (*bars(40, classes=2, seed=3), *bars(20, classes=2, seed=4))
     options = {"weights": trained.path, "freeze": True, "batch_size": 8, "epochs": 8, "lr": 0.02}
-    run = fit(data=(images, labels, images, labels), shift=shift, **options)
+    run = fit(data=data, shift=shift, **options)
     assert run.settings.features_are_fixed == (shift == 0)
     assert same_weights(run.model[:-1], trained.model[:-1])
     assert run.preprocessing == trained.preprocessing
     assert run.test_accuracy == 1
-    whole_model = pycnn.evaluate(run, (images, labels, images, labels))
+    whole_model = pycnn.evaluate(run, data)
     assert whole_model.loss == pytest.approx(run.results["test_loss"], rel=1e-4)
 
 
@@ -360,6 +437,28 @@ def test_fine_tuning_on_the_same_classes_goes_on_from_the_head(trained):
     run = fit(data=DATA, weights=trained.path, steps=1, lr=1e-6)
     assert not same_weights(run.model, trained.model)
     np.testing.assert_allclose(run.model[-1].weight, trained.model[-1].weight, atol=1e-5)
+
+
+def test_fine_tuning_starts_with_the_head_that_freezing_ends_with(trained):
+    options = {"data": bars(40, classes=2, seed=3), "weights": trained.path}
+    frozen, tuned = fit(**options, freeze=True), fit(**options, steps=1, lr=1e-6)
+    np.testing.assert_allclose(tuned.model[-1].weight, frozen.model[-1].weight, atol=1e-5)
+    assert not same_weights(tuned.model[:1], frozen.model[:1])
+    skipped = fit(**options, steps=1, lr=1e-6, head_epochs=0)
+    assert skipped.history[0]["loss"] > 10 * tuned.history[0]["loss"]
+
+
+@pytest.mark.parametrize("stop", [2, 7], ids=["head", "all_layers"])
+def test_a_resumed_fine_tuning_has_the_same_bits(stop, trained, tmp_path, monkeypatch):
+    data = bars(40, classes=2, seed=3)
+    options = {"weights": trained.path, "steps": 5, "head_epochs": 2, "freeze_norm": True}
+    unbroken = fit(data=data, **options)
+    for ours, theirs in zip(unbroken.model.buffers(), trained.model.buffers(), strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+    at_step(monkeypatch, stop, interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        fit(data=data, **options, out=tmp_path, checkpoint_every=1)
+    assert same_weights(fit(data=data, out=tmp_path, resume=True).model, unbroken.model)
 
 
 def test_published_weights_bring_their_model_and_preprocessing(tmp_path):
@@ -385,6 +484,9 @@ MISTAKES = {
     "nan_rate": ({"lr": np.nan}, "lr must be a positive number"),
     "precision": ({"precision": "fp16"}, "precision is one of"),
     "freeze_alone": ({"freeze": True}, "needs --weights"),
+    "head_alone": ({"head_epochs": 1}, "is for fine-tuning"),
+    "no_patience": ({"patience": 0}, "patience must be 1 or more"),
+    "two_spellings": ({"optimizer": "sgd", "optimiser": "adam"}, "are one option"),
     "one_class": ({"data": bars(classes=1)}, "from 2 to 10000 classes, not 1"),
     "absurd_size": ({"image_size": 99_999}, "size must be two whole numbers from 1 to 16384"),
 }

@@ -1,0 +1,62 @@
+"""Runs and checkpoints of format 1 open, predict and resume as they did."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from format_1_runs import CASES, FOLDER, module, new_inputs, pictures, training_data
+
+from pycnn import evaluate, fit, predict
+from pycnn.train import Run
+
+
+@pytest.fixture(params=CASES)
+def case(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(FOLDER / request.param, "run")
+    return request.param
+
+
+def test_a_run_predicts_and_scores_as_it_did(case):
+    run = Run.load("run", model=module(case))
+    expected = json.loads(Path("run/predictions.json").read_text())
+    found = predict(run, new_inputs(case))
+    assert found == [(name, label, pytest.approx(p, abs=1e-5)) for name, label, p in expected]
+    evaluation = evaluate(run, training_data(case))
+    assert evaluation.loss == pytest.approx(run.results["test_loss"], abs=1e-5)
+    np.testing.assert_array_equal(evaluation.confusion, run.confusion)
+
+
+def test_a_checkpoint_resumes_to_the_same_end(case, capsys):
+    unbroken, description = Run.load("run", model=module(case)), Path("run/run.json")
+    description.write_text(json.dumps(json.loads(description.read_text()) | {"results": None}))
+    Path("run/model.safetensors").unlink()
+    with pytest.raises(ValueError, match="not the data that this run began with"):
+        fit(module(case), pictures(case, 48, seed=2), out="run", resume=True)
+    data = training_data(case)
+    fit(module(case), data, out="run", resume=True)
+    assert "Resuming after step 4" in capsys.readouterr().err
+    assert json.loads(description.read_text())["format"] == 2
+    resumed = Run.load("run", model=module(case))
+    for ours, theirs in zip(resumed.history, unbroken.history, strict=True):
+        assert ours == pytest.approx(theirs, abs=1e-4)
+    for name, expected in unbroken.model.state_dict().items():
+        if name != "0.bias" or module(case) is None:  # ahead of batch norm, Adam follows rounding
+            np.testing.assert_allclose(resumed.model.state_dict()[name], expected, atol=1e-3)
+    assert evaluate(resumed, data).confusion.sum() == unbroken.results["test_images"]
+    assert fit(module(case), data, out="run", resume=True).results == resumed.results
+
+
+@pytest.mark.parametrize("case", ["byte-files"], indirect=True)
+def test_the_training_images_are_found_for_as_long_as_the_data_is_unchanged(case, capsys):
+    data, held_out = training_data(case), Run.load("run").results["test_images"]
+    arrays = pictures(case, 48, seed=0)
+    assert evaluate("run", arrays).confusion.sum() == held_out
+    assert fit(data=data, weights="run", steps=1).results["test_images"] == held_out
+    Path(data, "0/0.png").unlink()
+    with pytest.raises(ValueError, match="held-out ones cannot be found"):
+        evaluate("run")
+    evaluate("run", pictures(case, 6, seed=1))
+    assert "no list of its training images" in capsys.readouterr().err

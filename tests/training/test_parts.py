@@ -1,0 +1,156 @@
+"""No image that was trained on is scored, and the validation part alone steers a run."""
+
+import shutil
+
+import numpy as np
+import pytest
+from sample_data import bars, same_weights, write_folders
+from test_fit import at_step, interrupt, linear
+
+from pycnn import evaluate, fit
+from pycnn.data import Dataset
+from pycnn.train import Run, cross_validate
+from pycnn.train.ensemble import scored
+from pycnn.train.trainer import Trainer
+
+IMAGES, LABELS = bars(120)
+
+
+def part(count, seed):
+    return Dataset.from_arrays(*bars(count, seed=seed)).train
+
+
+def digests_scored(*arguments):
+    return set(scored(*arguments)[0].digests.tolist())
+
+
+def test_a_changed_folder_is_scored_on_what_was_held_out(tmp_path):
+    photos = write_folders(tmp_path / "photos", IMAGES, LABELS)
+    run = fit("lenet5", photos, steps=1, out=tmp_path / "run")
+    held_out = digests_scored(run.path)
+    assert len(held_out) == run.results["test_images"] == 12
+    shutil.move(photos / "a" / "0.png", photos / "b" / "renamed.png")
+    shutil.copy(photos / "c" / "2.png", photos / "c" / "copy.png")
+    assert digests_scored(run.path) == held_out
+    (photos / "b" / "1.png").unlink()
+    assert len(held_out - digests_scored(run.path)) <= 1 and digests_scored(run.path) <= held_out
+    assert digests_scored(run.path, (IMAGES[::-1], LABELS[::-1])) == held_out
+
+
+def test_data_that_was_all_trained_on_gets_no_score():
+    run = fit(linear(), (IMAGES, LABELS, *bars(9, seed=1)), steps=1)
+    with pytest.raises(ValueError, match="Every image of arrays was trained on"):
+        evaluate(run, (IMAGES[:50], LABELS[:50]))
+
+
+def test_copies_in_the_test_part_are_left_out(capsys):
+    data = IMAGES[:90], LABELS[:90], IMAGES[70:], LABELS[70:]
+    run = fit(linear(), data, steps=1)
+    assert run.results["test_images"] == evaluate(run, data).confusion.sum() == 30
+    assert "20 test images are left out" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "data",
+    [(IMAGES.repeat(3, 0), LABELS.repeat(3)), (IMAGES, LABELS) * 2],
+    ids=["repeated", "test_part_is_a_copy"],
+)
+def test_what_is_held_out_has_no_copy_in_training(data):
+    run = fit(linear(), data, steps=1)
+    assert (len(run.seen.trained), len(digests_scored(run, data))) == (108, 12)
+    assert run.results["test_images"] == evaluate(run, data).confusion.sum()
+
+
+def test_a_class_of_one_image_is_trained_on():
+    labels = np.array(["ant", *["cat", "dog"] * 60][:120])
+    ant = Dataset.from_arrays(IMAGES, labels).train.digests[0]
+    runs = [fit("lenet5", (IMAGES, labels), steps=1, keep_best=True)]
+    runs += cross_validate("lenet5", (IMAGES, labels), 2, steps=1)
+    assert all(ant in run.seen.trained for run in runs)
+
+
+@pytest.fixture(scope="module")
+def parent(tmp_path_factory):
+    return fit("lenet5", (IMAGES, LABELS), steps=1, out=tmp_path_factory.mktemp("parent"))
+
+
+def test_folds_from_a_run_share_out_what_it_never_saw(parent):
+    runs = cross_validate(None, (IMAGES, LABELS), 3, weights=parent.path, steps=1)
+    held_out = [digest for run in runs for digest in digests_scored(run, (IMAGES, LABELS))]
+    assert [run.results["test_images"] for run in runs] == [4, 4, 4]
+    assert sorted(held_out) == sorted(digests_scored(parent, (IMAGES, LABELS)))
+
+
+def test_more_images_join_the_parts_that_the_starting_run_had(parent):
+    data = [np.concatenate(pair) for pair in zip(bars(30, seed=1), (IMAGES, LABELS), strict=True)]
+    run = fit(data=tuple(data), weights=parent.path, steps=1)
+    assert run.results["test_images"] == 12 + 3
+    assert digests_scored(run, tuple(data)) > digests_scored(parent, (IMAGES, LABELS))
+
+
+def test_a_copy_of_the_weights_remembers_through_generations(parent, tmp_path):
+    weights = shutil.copy(parent.path / "model.safetensors", tmp_path / "copy.safetensors")
+    fit("lenet5", bars(30, seed=1), weights=weights, steps=1, head_epochs=0, out=tmp_path / "child")
+    assert evaluate(tmp_path / "child", (IMAGES, LABELS)).confusion.sum() == 12
+
+
+def test_weights_that_have_seen_everything_cannot_be_tested(tmp_path):
+    data = IMAGES, LABELS, *bars(9, seed=1)
+    fit("lenet5", data, steps=1, out=tmp_path)
+    with pytest.raises(ValueError, match="have seen 120 of the 120 training images"):
+        cross_validate(None, data, 3, weights=tmp_path, steps=1)
+
+
+def test_progress_is_measured_on_val_and_test_is_scored_once(monkeypatch):
+    score, parts = Trainer._score, []
+    monkeypatch.setattr(
+        Trainer, "_score", lambda self, part: parts.append(part) or score(self, part)
+    )
+    data = Dataset("parts", part(60, 0), part(30, 1), val=part(15, 2))
+    run = fit(linear(), data, epochs=3)
+    assert parts == ["val"] * 3 + ["test"] and run.results["test_images"] == 30
+    assert "val_accuracy" in run.history[-1] and "test_accuracy" not in run.history[-1]
+    assert run.results["test_loss"] == pytest.approx(evaluate(run, data).loss)
+
+
+def worsening():
+    """The validation labels are wrong, so an early epoch is best."""
+    images, labels = bars(15, seed=2)
+    val = Dataset.from_arrays(images, (labels + 1) % 3).train
+    return Dataset("parts", part(60, 0), part(30, 1), val=val)
+
+
+OPTIONS = {"lr": 0.05, "schedule": "constant", "batch_size": 20}
+
+
+def test_the_weights_that_validated_best_are_kept():
+    run, last = (
+        fit(linear(), worsening(), epochs=6, keep_best=k, **OPTIONS) for k in (None, False)
+    )
+    checks = [each for each in run.history if "val_loss" in each]
+    best = max(checks, key=lambda each: (each["val_accuracy"], -each["val_loss"]))
+    assert run.results["best_step"] == best["step"] < 18
+    until_then = fit(linear(), worsening(), steps=best["step"], keep_best=False, **OPTIONS)
+    assert same_weights(run.model, until_then.model) and not same_weights(run.model, last.model)
+    assert run.results["test_loss"] == until_then.results["test_loss"]
+
+
+def test_patience_stops_a_run_and_survives_a_resume(tmp_path, monkeypatch):
+    options = OPTIONS | {"epochs": 100, "patience": 3}
+    run = fit(linear(), worsening(), **options)
+    assert run.results["steps"] == run.results["best_step"] + 3 * 3
+    at_step(monkeypatch, run.results["steps"] - 1, interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        fit(linear(), worsening(), out=tmp_path, checkpoint_every=1, **options)
+    resumed = fit(linear(), worsening(), out=tmp_path, resume=True)
+    assert resumed.history == run.history
+    assert same_weights(Run.load(tmp_path, model=linear()).model, run.model)
+
+
+@pytest.mark.parametrize("option", [{"keep_best": True}, {"patience": 1}])
+def test_the_test_part_never_chooses_the_weights(option):
+    run = fit(linear(), (IMAGES, LABELS), epochs=2, **option)
+    trained, validated, held_out = vars(run.seen).values()
+    assert len({*trained, *validated, *held_out}) == len([*trained, *validated, *held_out]) == 120
+    assert len(validated) >= 9 and "best_step" in run.results
+    assert digests_scored(run, (IMAGES, LABELS)) == set(held_out.tolist())
