@@ -88,6 +88,6 @@ def test_examples_of_any_form_are_collated():
 
     (batch,) = data.DataLoader(Doubled(pycnn.arange(2)), 2)
     *numbers, names = batch["rest"]
-    assert batch["x"].tolist() == [0, 2] and names == ["0.png", "1.png"]
+    assert batch["x"].tolist() == [0, 2] and names == ("0.png", "1.png")
     assert [each.tolist() for each in numbers] == [[[0], [1]], [[0], [1]], [0, 1]]
     assert [each.dtype for each in numbers] == [pycnn.float32, pycnn.int64, pycnn.int64]

@@ -1,0 +1,57 @@
+"""Turning examples into a batch of tensors."""
+
+from collections.abc import Mapping, Sequence
+from copy import copy
+from typing import Any
+
+import numpy as np
+
+from pycnn.core import Tensor
+from pycnn.core.creation import tensor
+from pycnn.core.shaping import stack
+
+
+def default_collate(batch: Sequence[Any]) -> Any:
+    """Stacks examples, part by part. Arrays, numbers and PyTorch's tensors become tensors."""
+    first = batch[0]
+    if isinstance(first, Tensor):
+        return stack(batch)
+    if isinstance(first, str | bytes):
+        return batch
+    if isinstance(first, int):
+        return tensor(batch)
+    if isinstance(first, Mapping):
+        return _like(first, [default_collate([each[key] for each in batch]) for key in first])
+    if isinstance(first, Sequence):
+        if len(lengths := set(map(len, batch))) > 1:
+            raise RuntimeError(f"A batch's examples need one length, not {sorted(lengths)}.")
+        return _like(first, [default_collate(part) for part in zip(*batch, strict=True)])
+    arrays = [np.asarray(each) for each in batch]
+    if len({(each.shape, each.dtype) for each in arrays}) > 1 and not isinstance(first, float):
+        return stack([tensor(each) for each in arrays])  # NumPy promotes types differently
+    return tensor(np.array(arrays))
+
+
+def default_convert(data: Any) -> Any:
+    """One example with its arrays as tensors, for a loader that makes no batches."""
+    if isinstance(data, np.ndarray | np.generic) and data.dtype.kind not in "OSU":
+        return tensor(data)
+    if isinstance(data, Mapping):
+        return _like(data, [default_convert(data[key]) for key in data])
+    if isinstance(data, Sequence) and not isinstance(data, str | bytes):
+        return _like(data, [default_convert(part) for part in data])
+    return data
+
+
+def _like(container: Any, parts: list[Any]) -> Any:
+    """A container of the same kind, where that can be made, with other parts."""
+    if hasattr(container, "_fields"):
+        return type(container)(*parts)
+    keyed = isinstance(container, Mapping)
+    items = dict(zip(container if keyed else range(len(parts)), parts, strict=True))
+    if not hasattr(container, "__setitem__"):
+        return items if keyed else parts
+    result = copy(container)
+    for key, part in items.items():
+        result[key] = part
+    return result
