@@ -8,6 +8,10 @@ from PIL import Image, ImageEnhance
 
 from pycnn.backends import get_device
 from pycnn.check.verify import execute
+from pycnn.data import Split
+from pycnn.data.images import ArrayImages
+from pycnn.data.loader import BatchLoader
+from pycnn.data.preprocessing import Preprocessing
 from pycnn.dtypes import float32, uint8
 from pycnn.problems import Augment, GatherBatch
 from pycnn.reference.sampling import draw_distortions
@@ -112,3 +116,12 @@ def test_a_key_gives_the_crops_that_stored_runs_were_trained_on():
 def test_a_limit_out_of_range_is_named(photo, field):
     with pytest.raises(ValueError, match=f"{next(iter(field))} must be"):
         gathered(photo, Augment(**field))
+
+
+@pytest.mark.parametrize(("low", "high"), [(-1000, 3000), (-3, 3), (0, 4095), (290, 310)])
+def test_a_change_of_colour_keeps_the_whole_range_of_the_data(rng, low, high):
+    split = Split.of(ArrayImages(rng.uniform(low, high, (4, 5, 5, 3)), "pixels"))
+    loader = BatchLoader(split, Preprocessing.plain(split, (5, 5), 3), get_device("cpu"), 4)
+    [indices] = loader.load([np.arange(4)])
+    plain, changed = (loader.gather(indices, Augment(brightness=b))[0].numpy() for b in (0, 1e-6))
+    np.testing.assert_allclose(changed, plain, atol=1e-4)

@@ -46,7 +46,10 @@ class BatchLoader:
         self._images = empty(slots, *shape, dtype=dtype, device=device)
         self._labels = empty(slots, dtype=int64, device=device)
         self._affine = [tensor(a, device=device) for a in preprocessing.scale_and_offset()]
-        self._levels = 0.0, preprocessing.scale.white - preprocessing.scale.black
+        # Signed and standardised pixels lie beyond black and white, and must not be cut off there.
+        scale = preprocessing.scale
+        known = np.subtract((scale.black, scale.white, *(scale.seen or ())), scale.black)
+        self._levels = float(known.min()), float(known.max())
         self._fixed_key = tensor(0, int64, device)
         self._indices = cache(lambda length: empty(length, dtype=int64, device=device))
         # A block at a time, so that the host holds no second copy.
