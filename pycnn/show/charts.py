@@ -10,22 +10,25 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from pycnn.dtypes import Array
+from pycnn.show.grids import shortened
 
 History = Sequence[Mapping[str, float]]
 
 _MAX_NAMED, _MAX_COUNTED = 50, 20  # classes that still leave room for names, and for counts
-_LONGEST_NAME = 24
 
 
-def curves(history: History) -> Figure:
-    """Loss and accuracy by step, from records with those keys and `test_loss`, `test_accuracy`."""
+def curves(history: History, best_step: int | None = None) -> Figure:
+    """Loss and accuracy by step, from records with those keys, bare or after `val_` or `test_`."""
     if not history:
         raise ValueError("There is no training history to draw.")
     figure = Figure(figsize=(10, 4), layout="constrained")
     loss, accuracy = figure.subplots(1, 2)
     for axes, key in ((loss, "loss"), (accuracy, "accuracy")):
         _curve(axes, history, key, "training", "-")
+        _curve(axes, history, f"val_{key}", "validation", "o-")
         _curve(axes, history, f"test_{key}", "test", "o-")
+        if best_step is not None:
+            axes.axvline(best_step, color="grey", linestyle=":", label="weights kept")
         axes.set(xlabel="step", title=key.capitalize())
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         axes.grid(alpha=0.3)
@@ -60,7 +63,7 @@ def confusion(matrix: Array, classes: Sequence[str]) -> Figure:
     correct = matrix.trace() / matrix.sum()
     axes.set(xlabel="predicted", ylabel="true", title=f"{correct:.2%} of {matrix.sum():,} right")
     if count <= _MAX_NAMED:
-        names = list(map(_short, classes))
+        names = list(map(shortened, classes))
         slant: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
         axes.set_yticks(range(count), names, parse_math=False)
         axes.set_xticks(
@@ -72,8 +75,3 @@ def confusion(matrix: Array, classes: Sequence[str]) -> Figure:
             predicted, true, matrix[true, predicted], color=colour, ha="center", va="center", size=9
         )
     return figure
-
-
-def _short(name: str) -> str:
-    text = "".join(letter if letter.isprintable() else " " for letter in name)
-    return text if len(text) <= _LONGEST_NAME else f"{text[: _LONGEST_NAME - 9]}…{text[-8:]}"

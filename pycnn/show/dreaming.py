@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 import numpy as np
-from PIL import Image
 
 import pycnn
 from pycnn import nn
 from pycnn.dtypes import Array, float32
 from pycnn.show.backbone import Backbone
+from pycnn.show.grids import resized
 
 _OCTAVES, _OCTAVE_SCALE = 4, 1.4
 _STEP = 0.012  # the deviation of a step, as a share of a pixel's range
@@ -36,8 +36,9 @@ def dream(
     def as_input(image: Array) -> pycnn.Tensor:
         return pycnn.tensor(((image - centre) / scale)[None], device=device, requires_grad=True)
 
-    def slope(image: Array) -> Array:
-        """Of the layer's energy. A random shift keeps the net's strides from leaving a grid."""
+    @pycnn.enable_grad()
+    def energy_gradient(image: Array) -> Array:
+        """A random shift keeps the net's strides from leaving a grid."""
         shift = rng.integers(-_JITTER, _JITTER + 1, 2)
         x = as_input(np.roll(image, shift, (1, 2)))
         output = backbone.taps(x, layer)[-1].output
@@ -51,10 +52,10 @@ def dream(
     detail = np.zeros_like(pixels)
     for octave in reversed(range(_OCTAVES)):
         size = [round(side / _OCTAVE_SCALE**octave) for side in pixels.shape[1:]]
-        base = _resized(pixels, *size)
-        image = base + _resized(detail, *size)
+        base = resized(pixels, *size)
+        image = base + resized(detail, *size)
         for _ in range(steps):
-            image = np.clip(image + _STEP * _unit(_balanced(slope(image), _BANDS)), 0, 1)
+            image = np.clip(image + _STEP * _unit(_balanced(energy_gradient(image), _BANDS)), 0, 1)
         detail = image - base
     return image
 
@@ -64,14 +65,10 @@ def _balanced(gradient: Array, bands: int) -> Array:
     if bands == 1:
         return _unit(gradient)
     _, height, width = gradient.shape
-    coarse = _resized(gradient, (height + 1) // 2, (width + 1) // 2)
-    fine = gradient - _resized(coarse, height, width)
-    return _unit(fine) + _resized(_balanced(coarse, bands - 1), height, width)
+    coarse = resized(gradient, (height + 1) // 2, (width + 1) // 2)
+    fine = gradient - resized(coarse, height, width)
+    return _unit(fine) + resized(_balanced(coarse, bands - 1), height, width)
 
 
 def _unit(values: Array) -> Array:
     return values / (values.std() or 1)
-
-
-def _resized(planes: Array, height: int, width: int) -> Array:
-    return np.stack([np.array(Image.fromarray(each).resize((width, height))) for each in planes])

@@ -25,7 +25,7 @@ def filters(model: nn.Module) -> Figure:
     first = next((each for each in model.modules() if isinstance(each, nn.Conv2d)), None)
     if first is None:
         raise ValueError("The model has no convolution, so it has no filters to draw.")
-    weights = first.weight.numpy()
+    weights = first.weight.detach().float().numpy()
     count, _, height, width = weights.shape
     tiles = [Tile(around_grey(each), str(index)) for index, each in enumerate(weights)]
     heading = f"First layer: {count} filters of {height}x{width}; mid-grey is zero"
@@ -36,7 +36,7 @@ def features(model: nn.Module, x: Tensor, layer: str | None = None) -> Figure:
     """The liveliest feature maps for one input (1, C, H, W): of one layer, or of each stage."""
     sections = [_input_section(x)]
     for tap in Backbone(model).chosen(x, layer):
-        maps = tap.output.numpy()[0]
+        maps = tap.output.detach().float().numpy()[0]
         liveliest = np.argsort(-maps.std((1, 2)), kind="stable")[: _MAX_MAPS if layer else _COLUMNS]
         tiles = [Tile(stretched(maps[[each]]), f"map {each}", "viridis") for each in liveliest]
         shown = f", the liveliest {len(tiles)}" if len(tiles) < len(maps) else ""
@@ -66,7 +66,7 @@ def deconv(
 def _only_image(x: Tensor) -> Array:
     if x.ndim != 4 or len(x) != 1:
         raise ValueError(f"A picture is of one input, (1, C, H, W), not {x.shape}.")
-    return x.numpy()[0]
+    return x.detach().float().numpy()[0]
 
 
 def _input_section(x: Tensor, heading: str = "input") -> Section:
@@ -75,7 +75,7 @@ def _input_section(x: Tensor, heading: str = "input") -> Section:
 
 def _strongest(tap: Tap, count: int) -> Iterator[tuple[int, int, int]]:
     """The peaks of the maps that peak highest, away from the false edge that padding makes."""
-    maps = tap.output.numpy()[0]
+    maps = tap.output.detach().float().numpy()[0]
     top, left = ((side + 3) // 10 for side in maps.shape[1:])
     inner = maps[:, top : maps.shape[1] - top, left : maps.shape[2] - left]
     for channel in np.argsort(-inner.max((1, 2)), kind="stable")[:count].tolist():

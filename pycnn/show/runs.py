@@ -8,21 +8,26 @@ from matplotlib.figure import Figure
 from PIL import Image, ImageOps
 
 from pycnn import Tensor, data
-from pycnn.data.images import open_image
+from pycnn.data.images import open_image, spread
+from pycnn.data.sources import read_inputs
 from pycnn.dtypes import Array
 from pycnn.files import replacing
-from pycnn.show import charts, dreaming, insides
+from pycnn.show import charts, class_maps, dreaming, insides, misclassified
+from pycnn.show.grids import as_pixels
 from pycnn.train import Run
 
 _TAKES = {
     "curves": (),
     "confusion": (),
+    "mistakes": ("data", "count"),
+    "gradcam": ("image", "layer", "label"),
     "filters": (),
     "features": ("image", "layer"),
     "deconv": ("image", "layer", "guided"),
     "dream": ("image", "layer", "size", "steps"),
 }
 _DOTS_PER_INCH = 120
+_GRADCAM_EXAMPLES = 8
 
 
 def draw(
@@ -31,6 +36,8 @@ def draw(
     """Gives the PNG's path, by default in the run's folder. An option of None is not given."""
     if kind not in _TAKES:
         raise ValueError(f"There is no picture {kind!r}. Choose from {', '.join(_TAKES)}.")
+    if kind == "mistakes" and image:
+        options["data"], image = image, None
     options = {name: value for name, value in options.items() if value is not None}
     for name in [*options, *(["image"] if image else [])]:
         if name not in _TAKES[kind]:
@@ -39,8 +46,7 @@ def draw(
     out = out or Path(run.path or "", f"{kind}.png")
     if out.suffix.lower() != ".png" or not out.parent.is_dir():
         raise ValueError(f"{out} must be a .png file in a folder that exists.")
-    if image and image.resolve() == out.resolve():
-        raise ValueError(f"The picture would overwrite its input, {image}. Choose another --out.")
+    run.require_safe_output(out, *filter(None, (image, options.get("data"))))
     with replacing(out) as partial:
         if kind == "dream":
             _dream(run, image, **options).save(partial, "png")
@@ -51,21 +57,34 @@ def draw(
 
 def _figure(kind: str, run: Run, image: Path | None, options: dict[str, Any]) -> Figure:
     if kind == "curves":
-        return charts.curves(run.history)
+        return charts.curves(run.history, run.results.get("best_step"))
     if kind == "confusion":
         return charts.confusion(run.confusion, run.classes)
     if kind == "filters":
         return insides.filters(run.model)
-    x = run.batch([image])[:1] if image else _example(run)
+    if kind == "mistakes":
+        return misclassified.mistakes(run, **options)
+    count = _GRADCAM_EXAMPLES if kind == "gradcam" else 1
+    x = _inputs(run, image, count)
+    if kind == "gradcam":
+        pixels = as_pixels(x, run.preprocessing)
+        return class_maps.gradcam(run.model, x, classes=run.classes, pixels=pixels, **options)
     return (insides.features if kind == "features" else insides.deconv)(run.model, x, **options)
 
 
-def _example(run: Run) -> Tensor:
-    try:
-        dataset = data.load(run.settings.data, row_shape=run.preprocessing.row_shape)
-    except OSError as error:
-        raise ValueError(f"Name an image, as the run's own data is not at hand: {error}") from error
-    return run.inputs((dataset.test or dataset.train).take(np.arange(1)))
+def _inputs(run: Run, image: Path | None, count: int) -> Tensor:
+    """Up to so many images, spread over a file or folder, or else over the run's test part."""
+    row_shape, fold = run.preprocessing.row_shape, run.settings.fold
+    if image:
+        (_, split), *_ = read_inputs([image], row_shape)
+    else:
+        try:
+            dataset = data.load(run.settings.data, row_shape=row_shape)
+        except OSError as error:
+            message = f"Name an image, as the run's own data is not at hand: {error}"
+            raise ValueError(message) from error
+        split = (dataset.holding_out(fold) if fold else dataset).test or dataset.train
+    return run.inputs(split.take(spread(len(split), count)))
 
 
 def _dream(run: Run, image: Path | None, size: int = 448, **options: Any) -> Image.Image:

@@ -22,7 +22,7 @@ NAMES = ["$\\notmath{$", "a_b^c $5 and $6", "x" * 60 + "end"]
 def folder(tmp_path_factory):
     folder, rng = tmp_path_factory.mktemp("pictures"), np.random.default_rng(0)
     images, labels = rng.integers(0, 256, (12, 20, 20), np.uint8), np.array(NAMES * 4)
-    np.savez(folder / "data.npz", x_train=images, y_train=labels, x_test=images, y_test=labels)
+    np.savez(folder / "data.npz", x_train=images, y_train=labels, x_test=~images, y_test=labels)
     Image.fromarray(rng.integers(0, 256, (30, 40, 3), np.uint8)).save(folder / "photo.png")
     pycnn.fit("lenet5", folder / "data.npz", epochs=2, out=folder / "run", progress=False)
     return folder
@@ -37,6 +37,10 @@ def shown(figure):
     [
         ("curves", []),
         ("confusion", []),
+        ("mistakes", []),
+        ("mistakes", ["data.npz", "--count", "2"]),
+        ("gradcam", []),
+        ("gradcam", ["photo.png", "--label", NAMES[0], "--layer", "1"]),
         ("filters", []),
         ("features", []),
         ("deconv", ["photo.png", "--layer", "2"]),
@@ -60,12 +64,14 @@ def test_the_command_writes_a_png(folder, monkeypatch, kind, args):
         ("filters", {"image": "photo.png"}, "filters takes no image"),
         ("features", {"steps": 3}, "takes no steps; that is for dream"),
         ("features", {"layer": "9"}, r"no layer '9'. Choose from 0 \(Conv2d\), 1 \(ReLU\)"),
-        ("dream", {"image": "photo.png", "out": "photo.png"}, "would overwrite its input"),
+        ("dream", {"image": "photo.png", "out": "photo.png"}, "is an input"),
         ("dream", {"image": "data.npz"}, "data.npz: this image cannot be read"),
+        ("gradcam", {"label": "cat"}, "no class 'cat'. Choose from"),
+        ("curves", {"count": 3}, "takes no count; that is for mistakes"),
         ("curves", {"out": "run/model.safetensors"}, "must be a .png file"),
     ],
 )
-def test_mistakes_are_named_and_leave_no_file(folder, kind, options, message):
+def test_bad_requests_are_named_and_leave_no_file(folder, kind, options, message):
     paths = {key: folder / options[key] for key in ("image", "out") if key in options}
     before = sorted(folder.rglob("*"))
     with pytest.raises(ValueError, match=message):
@@ -150,3 +156,40 @@ def test_a_dream_excites_its_layer(rng):
     assert after.item() > 2 * before.item()
     assert dreamt.shape == start.shape
     assert 0 <= dreamt.min() < dreamt.max() <= 1
+
+
+def test_curves_show_validation_and_the_weights_that_were_kept():
+    history = [{"step": 5, "loss": 2.0, "accuracy": 0.2, "val_loss": 3.0, "val_accuracy": 0.1}]
+    lines = {line.get_label(): line for line in show.curves(history, best_step=5).axes[0].lines}
+    assert lines["validation"].get_xydata().tolist() == [[5, 3]]
+    assert list(lines["weights kept"].get_xdata()) == [5, 5]
+
+
+def captions(figure):
+    return [text.get_text() for axes in figure.axes for text in axes.texts]
+
+
+def test_mistakes_are_the_worst_images_that_were_not_trained_on(folder):
+    with np.load(folder / "data.npz") as data:
+        seen, fresh, labels = data["x_train"], data["x_test"], data["y_test"]
+    run, labels = Run.load(folder / "run"), np.roll(labels, 1)
+    mixed = np.concatenate([seen, fresh]), np.tile(labels, 2)
+    figure = show.mistakes(run, mixed, count=3, progress=False)
+
+    scaled = (fresh[:, None] / 255 - run.preprocessing.mean) / run.preprocessing.std
+    scores = run.model(pycnn.tensor(scaled, pycnn.float32)).log_softmax(1).detach().numpy()
+    true = [run.classes.index(each) for each in labels]
+    wrong = sorted(np.flatnonzero(scores.argmax(1) != true), key=lambda i: scores[i, true[i]])
+    assert figure.texts[0].get_text().startswith(f"{len(wrong)} of 12 held-out images")
+    np.testing.assert_allclose(shown(figure), fresh[wrong[:3]] / 255, atol=1e-5)
+    assert [int(each.split()[-1]) for each in captions(figure)] == [13 + i for i in wrong[:3]]
+    with pytest.raises(ValueError, match="was trained on"):
+        show.mistakes(run, (seen, labels), progress=False)
+
+
+def test_a_run_that_makes_no_mistakes_says_so(folder):
+    images = np.load(folder / "data.npz")["x_test"]
+    labels = [each.label for each in pycnn.predict(folder / "run", images, progress=False)]
+    figure = show.mistakes(folder / "run", (images, np.array(labels)), progress=False)
+    figure.savefig(io.BytesIO())
+    assert (figure.texts[0].get_text()[:7], shown(figure)) == ("0 of 12", [])
