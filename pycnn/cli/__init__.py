@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import pycnn
-from pycnn.cli import bench, check, frame, info, report, show, training
+from pycnn.cli import bench, check, export, frame, info, report, show, training
 
 app = typer.Typer(
     help="Train, evaluate and benchmark convolutional nets on hand-written kernels.",
@@ -18,6 +18,7 @@ for command in (
     training.train,
     training.evaluate,
     training.predict,
+    export.export,
     show.show,
     bench.bench,
     check.check,

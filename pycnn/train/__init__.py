@@ -1,6 +1,7 @@
 """Training, evaluating and predicting: all that the commands of those names do."""
 
 from pycnn.train.ensemble import Prediction, evaluate, predict
+from pycnn.train.exporting import export
 from pycnn.train.fitting import fit
 from pycnn.train.folds import cross_validate, summarise_folds
 from pycnn.train.inference import Evaluation
@@ -12,6 +13,7 @@ __all__ = [
     "Run",
     "cross_validate",
     "evaluate",
+    "export",
     "fit",
     "predict",
     "summarise_folds",
