@@ -1,16 +1,25 @@
-"""Reading each format into one array beside the usual way: python bench/loaders.py [SCALE...]
+"""Reading each format into one array beside the usual way.
 
-A scale of 1 is the size of MNIST, of CIFAR-10, or 2,000 photos. The files are in the page cache,
-and a time is the best of three.
+    python bench/loaders.py [--scales 1 10] [--formats npz photos] [--processor-time]
+
+A scale of 1 is the size of MNIST, of CIFAR-10 or of FER2013, 2,000 photos, or 10,000 small PNG
+files. The files are in the page cache, and a time is the best of three. "With digests" adds what
+training needs besides the pixels, which no peer computes.
 """
 
+import argparse
 import gzip
+import io
+import os
+import resource
 import shutil
 import struct
-import sys
+import tarfile
 import time
 import tracemalloc
+import zipfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -54,10 +63,18 @@ def write_idx(folder: Path, scale: int) -> Path:
     return path
 
 
-def write_npz(folder: Path, scale: int) -> Path:
+def write_npz(folder: Path, scale: int, save: Callable = np.savez) -> Path:
     images = digits(scale)
-    np.savez(folder / "data.npz", x=images, y=labels(len(images)))
+    save(folder / "data.npz", x=images, y=labels(len(images)))
     return folder / "data.npz"
+
+
+def write_fer(folder: Path, scale: int) -> Path:
+    faces = np.random.default_rng(0).integers(0, 256, (100, 48 * 48))
+    rows = "".join(f"{i % 7},{' '.join(map(str, x))},Training\n" for i, x in enumerate(faces))
+    with (folder / "fer2013.csv").open("w") as file:
+        file.writelines(["emotion,pixels,Usage\n", *[rows] * 359 * scale])
+    return folder / "fer2013.csv"
 
 
 def write_csv(folder: Path, scale: int) -> Path:
@@ -76,13 +93,36 @@ def write_cifar(folder: Path, scale: int) -> Path:
     return folder
 
 
-def write_photos(folder: Path, scale: int) -> Path:
-    noise = np.random.default_rng(0).integers(0, 256, (48, 64, 3), np.uint8)
-    Image.fromarray(noise).resize((500, 375)).save(first := folder / ".first.jpg")
-    for number in range(2000 * scale):
+def write_copies(image: Image.Image, suffix: str, count: int, folder: Path, scale: int) -> Path:
+    image.save(first := folder / f".first.{suffix}")
+    for number in range(count * scale):
         (folder / str(number % 10)).mkdir(exist_ok=True)
-        shutil.copy(first, folder / str(number % 10) / f"{number}.jpg")
+        shutil.copy(first, folder / str(number % 10) / f"{number}.{suffix}")
+    first.unlink()
     return folder
+
+
+NOISE = np.random.default_rng(0).integers(0, 256, (48, 64, 3), np.uint8)
+DEEP_NOISE = Image.fromarray(NOISE[..., 0] * np.float32(8) + 1024).resize((128, 128))
+write_photos = partial(write_copies, Image.fromarray(NOISE).resize((500, 375)), "jpg", 2000)
+write_png_photos = partial(write_copies, Image.fromarray(NOISE).resize((500, 375)), "png", 500)
+write_small = partial(write_copies, Image.fromarray(NOISE[:32, :32]), "png", 10_000)
+write_deep = partial(write_copies, Image.fromarray(np.uint16(DEEP_NOISE)), "png", 2000)
+
+
+def write_named_photos(folder: Path, scale: int) -> Path:
+    paths = list(write_photos(folder, scale).glob("*/*"))
+    (folder / "images").mkdir()
+    for path in paths:
+        path.rename(folder / "images" / path.name)
+    table = {"id": [path.stem for path in paths], "label": [path.parent.name for path in paths]}
+    pandas.DataFrame(table).to_csv(folder / "labels.csv", index=False)
+    return folder
+
+
+def write_archive(kind: str, folder: Path, scale: int) -> Path:
+    (photos := folder / "photos").mkdir()
+    return Path(shutil.make_archive(str(photos), kind, write_photos(photos, scale)))
 
 
 def read_cifar(folder: Path) -> np.ndarray:
@@ -90,19 +130,46 @@ def read_cifar(folder: Path) -> np.ndarray:
     return records.reshape(-1, 3073)[:, 1:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1).copy()
 
 
-def decode(paths: list[Path]) -> torch.Tensor:
-    images = [Image.open(path) for path in paths]
+def decode(size: tuple[int, int], files: list[Path | io.BytesIO]) -> torch.Tensor:
+    images = [Image.open(file) for file in files]
     for image in images:
-        image.draft(None, (2 * max(PHOTO.size),) * 2)
-    return torch.from_numpy(
-        np.stack([ImageOps.fit(each, PHOTO.size, Image.BILINEAR) for each in images])
+        image.draft(None, (2 * max(size),) * 2)
+    fitted = (
+        each if each.size == size else ImageOps.fit(each, size, Image.BILINEAR) for each in images
     )
+    pixels = np.stack(list(fitted))
+    return torch.from_numpy(pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32))
 
 
-def read_photos(folder: Path) -> np.ndarray:
-    paths, workers = sorted(folder.glob("*/*.jpg")), torch.get_num_threads()
-    batches = torch.utils.data.DataLoader(paths, 64, num_workers=workers, collate_fn=decode)
+def read_files(files: list, size: tuple[int, int] = PHOTO.size) -> np.ndarray:
+    workers, collate = os.cpu_count(), partial(decode, size)
+    batches = torch.utils.data.DataLoader(files, 64, num_workers=workers, collate_fn=collate)
     return torch.cat(list(batches)).numpy()
+
+
+def read_folders(size: tuple[int, int]) -> dict[str, Callable[[Path], np.ndarray]]:
+    return {"DataLoader": lambda folder: read_files(sorted(folder.glob("*/*")), size)}
+
+
+def read_named_photos(folder: Path) -> np.ndarray:
+    names = pandas.read_csv(folder / "labels.csv")["id"]
+    return read_files([folder / "images" / f"{name}.jpg" for name in names])
+
+
+def read_zip(path: Path) -> np.ndarray:
+    with zipfile.ZipFile(path) as archive:
+        names = [name for name in archive.namelist() if name.endswith(".jpg")]
+        return read_files([io.BytesIO(archive.read(name)) for name in names])
+
+
+def read_tar(path: Path) -> np.ndarray:
+    with tarfile.open(path) as archive:
+        members = (archive.extractfile(each) for each in archive if each.isfile())
+        return read_files([io.BytesIO(member.read()) for member in members])
+
+
+def read_fer(path: Path) -> np.ndarray:
+    return np.stack([np.fromstring(c, np.uint8, sep=" ") for c in pandas.read_csv(path)["pixels"]])
 
 
 def read_table(engine: str) -> Callable[[Path], np.ndarray]:
@@ -119,37 +186,65 @@ FORMATS = {
         DIGIT,
     ),
     "npz": Format(write_npz, {"numpy": lambda path: np.load(path)["x"]}, DIGIT),
+    "npz.packed": Format(
+        partial(write_npz, save=np.savez_compressed),
+        {"numpy": lambda path: np.load(path)["x"]},
+        DIGIT,
+    ),
+    "fer2013": Format(write_fer, {"pandas": read_fer}, Form((48, 48), 1)),
     "csv": Format(write_csv, {"pandas": read_table("c"), "pyarrow": read_table("pyarrow")}, DIGIT),
     "cifar": Format(write_cifar, {"numpy": read_cifar}, Form((32, 32), 3)),
-    "photos": Format(write_photos, {"DataLoader": read_photos}, PHOTO),
+    "photos": Format(write_photos, read_folders(PHOTO.size), PHOTO),
+    "photos.table": Format(write_named_photos, {"DataLoader": read_named_photos}, PHOTO),
+    "photos.zip": Format(partial(write_archive, "zip"), {"DataLoader": read_zip}, PHOTO),
+    "photos.tar.gz": Format(partial(write_archive, "gztar"), {"DataLoader": read_tar}, PHOTO),
+    "png.photos": Format(write_png_photos, read_folders(PHOTO.size), PHOTO),
+    "png.small": Format(write_small, read_folders((32, 32)), Form((32, 32), 3)),
+    "png.16-bit": Format(write_deep, read_folders((128, 128)), Form((128, 128), 1)),
 }
 
 
-def compare(format_: Format, path: Path) -> str:
-    def ours(path: Path) -> np.ndarray:
-        split = pycnn.data.load(path).train
-        return split.read(np.arange(len(split)), format_.form)
+def processor_time() -> float:
+    """Of this process and of the workers that it has waited for."""
+    workers = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + workers.ru_utime + workers.ru_stime
+
+
+def compare(format_: Format, path: Path, clock: Callable[[], float]) -> str:
+    def ours(path: Path, digests: bool = False) -> np.ndarray:
+        dataset = pycnn.data.load(path)
+        if digests:
+            dataset.fingerprint()
+        return dataset.train.read(np.arange(len(dataset.train)), format_.form)
 
     tracemalloc.start()
     expected = ours(path).ravel()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
 
-    readers = {"pycnn": ours} | format_.peers
-    times: dict[str, list[float]] = {name: [] for name in readers}
+    readers = {"pycnn": ours, "with digests": partial(ours, digests=True)} | format_.peers
+    times = dict.fromkeys(readers, float("inf"))
     for _ in range(ROUNDS):
         for name, read in readers.items():
-            start = time.perf_counter()
+            start = clock()
             pixels = read(path)
-            times[name].append(time.perf_counter() - start)
+            times[name] = min(times[name], clock() - start)
             assert np.array_equal(pixels.ravel(), expected), name
-    results = "  ".join(f"{name} {min(each):.3f} s" for name, each in times.items())
-    return f"{results}  pycnn's peak {peak / 2**20:.0f} MiB for {expected.nbytes / 2**20:.0f}"
+    ratio = min(times[name] for name in format_.peers) / times["pycnn"]
+    results = "  ".join(f"{name} {each:.3f} s" for name, each in times.items())
+    memory = f"pycnn's peak {peak / 2**20:.0f} MiB for {expected.nbytes / 2**20:.0f}"
+    return f"{ratio:.2f}x  {results}  {memory}"
 
 
 if __name__ == "__main__":
-    for name, format_ in FORMATS.items():
-        for scale in map(int, sys.argv[1:] or (1, 10)):
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--scales", type=int, nargs="+", default=(1, 10))
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
+    parser.add_argument("--processor-time", action="store_true", help="for a busy machine")
+    options = parser.parse_args()
+    clock = processor_time if options.processor_time else time.perf_counter
+    for name in options.formats:
+        for scale in options.scales:
             with TemporaryDirectory() as folder:
-                path = format_.write(Path(folder), scale)
-                print(f"{name} x{scale}:  {compare(format_, path)}", flush=True)
+                path = FORMATS[name].write(Path(folder), scale)
+                print(f"{name} x{scale}:  {compare(FORMATS[name], path, clock)}", flush=True)

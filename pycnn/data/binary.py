@@ -154,7 +154,9 @@ def _read_member(file: File, archive: zipfile.ZipFile, member: zipfile.ZipInfo) 
         whole = None
         if member.compress_type == zipfile.ZIP_STORED:
             header = file.mapped()[member.header_offset :]
-            whole = header[30 + sum(struct.unpack_from("<HH", header.data, 26)) :][: member.file_size]
+            whole = header[30 + sum(struct.unpack_from("<HH", header.data, 26)) :][
+                : member.file_size
+            ]
             if zlib.crc32(whole.data) != member.CRC:
                 raise zipfile.BadZipFile(f"{member.filename} has the wrong checksum")
         return _read_npy(stream, whole, f"{file} ({member.filename})")

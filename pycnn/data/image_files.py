@@ -155,7 +155,8 @@ def _check(file: File) -> _Checked | str:
         pixels = decode(data)
     except DAMAGE as error:
         return getattr(error, "strerror", None) or str(error)
-    return _Checked(pixels.shape, pixels.dtype, pixels=pixels)
+    # A JPEG is not kept, as it will be decoded at a fraction of its size.
+    return _Checked(pixels.shape, pixels.dtype, pixels=None if jpeg.is_jpeg(data) else pixels)
 
 
 def _check_all(files: Sequence[File]) -> list[_Checked | str]:

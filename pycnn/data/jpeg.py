@@ -28,9 +28,13 @@ class Jpeg(NamedTuple):
         return Image.frombytes(self.mode, size, data, "jpeg", self.mode, "", shrink, 0)
 
 
+def is_jpeg(data: bytes) -> bool:
+    return data.startswith(_START)
+
+
 def inspect(data: bytes) -> Jpeg | None:
     """None for anything but a whole, ordinary JPEG: only decoding can judge such a file."""
-    if not data.startswith(_START):
+    if not is_jpeg(data):
         return None
     at, frame, has_exif, picture, headers = 2, None, False, [], [_START]
     while not data.startswith(_END, at):

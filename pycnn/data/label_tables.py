@@ -7,13 +7,15 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
+from itertools import compress
 
 import numpy as np
 
 from pycnn.data import text
 from pycnn.data.dataset import Skipped, from_one_hot
 from pycnn.data.folders import Examples, is_storage
-from pycnn.data.names import last_part, listed, part_of, words
+from pycnn.data.names import last_part, listed, part_of, without_part, words
+from pycnn.data.table import holds_pixels
 from pycnn.data.tree import IMAGE_SUFFIX, File, Folder, naming_damage
 
 _SUFFIX = re.compile(rf"{IMAGE_SUFFIX}$", re.IGNORECASE)
@@ -105,7 +107,7 @@ def open_table(file: File, finder: Finder) -> Table | None:
         # A column of plain numbers could count anything, so it must be called what it is.
         plain = all(cells[i].isdigit() for i in hits)
         score = len({cells[i] for i in hits}) + (not plain) / 2 + named / 4
-        if (named or not plain) and score > most:
+        if score > most and (not plain or (named and not holds_pixels(file))):
             best, most = (column, header, hits[0]), score
     if best is None:
         return None
@@ -199,14 +201,19 @@ def _header(before: Sequence[text.Row], width: int, column: int) -> int | None:
 
 def _images(table: Table, finder: Finder) -> list[File | None]:
     beside, images = table.file.path.rpartition("/")[0] + "/", []
+
+    def distance(image: File, part: str) -> tuple[bool, bool, bool]:
+        """Of images with one name, that by the table comes first, then that in the row's part."""
+        steps = finder.root.steps_to(image)[:-1]
+        plain = any(part_of(step) and not without_part(step) for step in steps)
+        return not image.path.startswith(beside), last_part(steps) != part, not plain
+
     parts = _parts(table, finder.root)
     for (line, _), cell, part in zip(table.rows, table.column(table.names), parts, strict=True):
         found = finder.find(cell) if cell else []
         if len(found) > 1:
-            found = [each for each in found if each.path.startswith(beside)] or found
-        if len(found) > 1:
-            steps = [(each, last_part(finder.root.steps_to(each)[:-1])) for each in found]
-            found = [each for each, its in steps if its == (part or "train")] or found
+            distances = [distance(each, part or "train") for each in found]
+            found = list(compress(found, map(min(distances).__eq__, distances)))
         if len(found) > 1:
             raise ValueError(
                 f"{table.file}, line {line}: {cell!r} could be {found[0]} or {found[1]}. Put the "

@@ -47,7 +47,8 @@ def read_folder(root: Folder, row_shape: Shape | None) -> Dataset:
     tables: list[Table] = []
     unread = []
     for file in data if root.images else ():
-        if file.kind == "csv" and not label_tables.is_output(file):
+        aside = any(map(folders.is_aside, root.steps_to(file)[:-1]))
+        if file.kind == "csv" and not label_tables.is_output(file) and not aside:
             try:
                 tables += filter(None, [label_tables.open_table(file, finder)])
             except ValueError as error:
@@ -91,7 +92,7 @@ def as_label_table(file: File) -> tuple[Table, Finder] | None:
     """A table that names images in its own folder or below it."""
     if table.holds_pixels(file):
         return None
-    finder = Finder(with_archives(list_folder(Path(file.path).parent)))
+    finder = Finder(list_folder(Path(file.path).parent))
     found = label_tables.open_table(file, finder)
     return (found, finder) if found else None
 
@@ -170,19 +171,25 @@ def _notes(files: Sequence[File]) -> list[str]:
 
 
 def _read_listing(root: Folder, listing: Listing) -> Dataset:
-    train = listing.parts.get("train") or next(iter(listing.parts.values()))
-    names = label_tables.folders_could_be_classes(train)
-    if names and not label_tables.agrees_with_folders(train):
-        raise ValueError(
-            f"{root} can be read in two ways: with the labels in {listing.tables[0]}; or with the "
-            f"folders {listed(names)} as classes. For the first, give that table's path. For the "
-            "second, move the table away."
-        )
     by_folder: dict[str, Examples] = {}
     with suppress(ValueError):  # the table is there because the folders alone say too little
         by_folder = folders.examples_by_part(root)
     labelled = {part: each for part, each in by_folder.items() if any(each.values())}
     in_tables = {image for examples in listing.parts.values() for image in examples}
+    train = listing.parts.get("train") or next(iter(listing.parts.values()))
+    names = (
+        []
+        if label_tables.agrees_with_folders(train)
+        else label_tables.folders_could_be_classes(train)
+    )
+    if "train" in listing.parts and in_tables.isdisjoint(others := labelled.get("train", {})):
+        names = names or sorted(filter(None, set(others.values())))
+    if names:
+        raise ValueError(
+            f"{root} can be read in two ways: with the labels in {listing.tables[0]}; or with the "
+            f"folders {listed(names)} as classes. For the first, give that table's path. For the "
+            "second, move the table away."
+        )
     in_folders = {image for examples in labelled.values() for image in examples}
     same_parts = not listing.divides or set(listing.parts) <= set(labelled) != {"train"}
     if label_tables.agrees_with_folders(train) and in_tables <= in_folders and same_parts:

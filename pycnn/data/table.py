@@ -22,7 +22,7 @@ from pycnn.dtypes import Array, DType, float32, uint8
 from pycnn.problems import Shape
 
 _ID_NAMES = {"", "id", "index", "imageid", "image_id", "unnamed: 0", "filename", "file"}
-_MANY_NUMBERS = re.compile(r'(?:(?<![\w.])[-+]?\d[\d.e+-]*+"?[,;|\s]++"?){15}')
+_MANY_NUMBERS = re.compile(r'(?:(?<![\w.])[-+]?\d[\d.e+-]*+"?[,;| \t]++"?){15}')
 _PIXEL_CELL = re.compile(r"\[?\s*(?:[-+]?\d[\d.e+-]*+[,\s]++){3}[-+]?\d")
 _MAX_NUMBERED_CLASSES = 100  # in a column with no name; pixels take up to 256 values
 
@@ -251,7 +251,9 @@ def _blocks(
     options: dict[str, Any] = {"comments": None, "quotechar": '"', "delimiter": layout.separator}
     for first in lines:
         count = BLOCK_BYTES // 4 // len(first) + 1
-        table = np.loadtxt(chain([first], lines), np.dtype(fields), ndmin=1, max_rows=count, **options)
+        table = np.loadtxt(
+            chain([first], lines), np.dtype(fields), ndmin=1, max_rows=count, **options
+        )
         if layout.has_pixel_cell:
             rows = [_spaced(cell) or "empty" for cell in table[str(layout.pixels[0])]]
             block = np.loadtxt(rows, dtype, comments=None, ndmin=2)
