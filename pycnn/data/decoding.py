@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
+from pycnn.data.jpeg import is_jpeg
 from pycnn.dtypes import Array, float32, uint8
 
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
 _DEEP_COLOUR = re.compile(r"(RGB[AXa]?|LA);16([BLN])")
+_READ_AHEAD = 16  # bytes
 _SAMPLE_FORMAT = 339  # the TIFF tag that says whether integers have a sign
 DAMAGE = (OSError, ValueError, SyntaxError, EOFError, struct.error, Image.DecompressionBombError)
 
@@ -59,6 +61,8 @@ def eight_bit(pixels: Array) -> Array:
 
 def _open(data: bytes) -> Any:
     Image.init()
+    if is_jpeg(data):  # libjpeg reads ahead, and would fail where only the end marker is missing
+        data += bytes(_READ_AHEAD)
     try:
         return Image.open(io.BytesIO(data), formats=[f for f in _FORMATS if f in Image.OPEN])
     except Image.UnidentifiedImageError:

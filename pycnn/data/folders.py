@@ -47,7 +47,7 @@ def examples_by_part(root: Folder) -> dict[str, Examples]:
         alone = f"as {nested[0].name} alone, with the classes {own}"
         raise _two_ways(root, f"with the classes {_names(inside)}", alone)
     odd = [each for each in inside if is_aside(each.name) or _is_held_out(each.name)]
-    if odd and len(inside) > 1:
+    if odd and len(inside) > 1 and not any(each.name.lower() == "invalid" for each in inside):
         raise _two_ways(root, f"with {odd[0].name} as a class", "without that folder")
     return {"train": _examples(root)}
 

@@ -47,9 +47,8 @@ class Preprocessing:
         require_fields(self, rules)
 
     @classmethod
-    def plain(cls, split: Split | Images, size: Pair, channels: int, crop: float = 1.0) -> Self:
+    def plain(cls, split: Split, size: Pair, channels: int, crop: float = 1.0) -> Self:
         """Pixels from 0 to 1. Small images stay small on the device, which enlarges each batch."""
-        split = split if isinstance(split, Split) else Split.of(split)
         own, scale = split.images.size, split.images.scale(split.rows)
         enlargeable = own and own[0] <= size[0] and own[0] * size[1] == own[1] * size[0]
         stored = own if own and enlargeable else (round(size[0] / crop), round(size[1] / crop))

@@ -52,6 +52,13 @@ def write_folders(root, images, labels, names="abc"):
     return root
 
 
+def write_tree(root, folders):
+    """Two images in each of the folders, which are separated by spaces."""
+    for folder in folders.split():
+        write_folders(root, *bars(2, classes=1), [folder])
+    return root
+
+
 def cifar_bytes(images, labels):
     planes = images.transpose(0, 3, 1, 2).reshape(len(images), -1)
     return np.column_stack([labels, planes]).astype(np.uint8).tobytes()

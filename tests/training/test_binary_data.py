@@ -87,6 +87,7 @@ BAD_NPZ = {
     "pickle": ({"x": np.array([None])}, "pickled"),
     "nan_pixel": ({"x": np.where(LABELS[:, None, None] == 2, np.nan, IMAGES)}, "image 3 has a NaN"),
     "fractional_label": ({"x": COLOUR, "y": LABELS / 2}, "label 0.5"),
+    "multi_label": ({"x": COLOUR, "y": np.tri(12, 14)}, "image 2 .* multi-label"),
     "video": ({"x": COLOUR[None]}, r"must be \(N, H, W\)"),
 }
 
@@ -105,6 +106,13 @@ def test_an_npz_header_cannot_claim_memory(tmp_path):
         np.lib.format.write_array_header_1_0(file, header)
     with pytest.raises(ValueError, match="promises 784,000"):
         load(tmp_path / "a.npz")
+
+
+def test_a_changed_byte_in_a_mapped_npz_file_is_noticed(tmp_path):
+    np.savez(path := tmp_path / "a.npz", x=COLOUR)
+    path.write_bytes(path.read_bytes().replace(COLOUR[9, 0].tobytes(), bytes(96)))
+    with pytest.raises(ValueError, match="wrong checksum"):
+        load(path)
 
 
 def cifar_folder(root):

@@ -152,3 +152,59 @@ def test_whole_numbers_have_one_scale_however_they_are_written(cell, tmp_path):
     split = read(tmp_path, with_cells(lambda each: cell.format(min(int(each), 16))))
     scale = split.images.scale(split.rows)
     assert (scale.white, scale.type, scale.seen) == (255, "integer", (0, 16))
+
+
+def test_labels_are_text(tmp_path):
+    labels = [("001", "01", "1")[label] for label in LABELS]
+    assert names_of(read(tmp_path, csv_text(csv_rows(IMAGES, labels)))) == labels
+
+
+def test_a_table_that_is_sorted_by_its_label_needs_no_header(tmp_path, rng):
+    labels, images = np.repeat([3, 8], 210), rng.integers(0, 256, (420, 4, 4))
+    rows = [[*row[1:], row[0]] for row in csv_rows(images, labels)[1:]]
+    assert read(tmp_path, csv_text(rows)).counts() == {"3": 210, "8": 210}
+
+
+def test_a_very_long_line_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="line 1: a row may have at most 1,048,576 values"):
+        read(tmp_path, "1," * 2**20 + "1")
+
+
+USAGE = ["Training"] * 14 + ["PublicTest"] * 4 + ["PrivateTest"] * 2
+CELLS = [" ".join(row[1:]) for row in ROWS[1:]]
+
+
+def cell_table(header, row, cells=CELLS):
+    rows = map(row.format, LABELS, cells, USAGE)
+    return "\n".join([header, *rows])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        cell_table("emotion,pixels,Usage", "{},{},{}"),
+        cell_table("mood, Usage, pixels", '{0},{2},"{1}"'),
+        cell_table("label,image,split", '{},"[{}]",{}', [c.replace(" ", ", ") for c in CELLS]),
+        csv_text([[*row, usage] for row, usage in zip(ROWS, ["set", *USAGE], strict=True)]),
+    ],
+    ids=["fer2013", "quoted", "lists", "columns"],
+)
+def test_a_column_divides_the_rows(text, tmp_path):
+    (tmp_path / "faces.csv").write_text(text)
+    dataset = load(tmp_path)
+    for part, rows in (("train", slice(14)), ("val", slice(14, 18)), ("test", slice(18, 20))):
+        np.testing.assert_array_equal(pixels_of(getattr(dataset, part))[..., 0], IMAGES[rows])
+        np.testing.assert_array_equal(getattr(dataset, part).labels, LABELS[rows])
+
+
+@pytest.mark.parametrize("row", ["{1}", '"{1}"'])
+def test_a_column_of_pixel_cells_has_no_labels(row, tmp_path):
+    split = read(tmp_path, cell_table("pixels", row))
+    np.testing.assert_array_equal(pixels_of(split)[..., 0], IMAGES)
+    assert split.labels is None
+
+
+def test_a_short_cell_of_pixels_is_refused_with_its_line(tmp_path):
+    cells = [*CELLS[:3], CELLS[3][:-2], *CELLS[4:]]
+    with pytest.raises(ValueError, match="line 5: 35 pixels, where earlier rows have 36"):
+        read(tmp_path, cell_table("emotion,pixels,Usage", "{},{},{}", cells))
