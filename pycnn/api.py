@@ -29,28 +29,33 @@ from pycnn.core.creation import (
     zeros,
     zeros_like,
 )
-from pycnn.core.dlpack import from_dlpack
 from pycnn.core.elementwise import where
-from pycnn.core.host import allclose, equal, get_num_threads, set_num_threads, synchronize
+from pycnn.core.host import allclose, equal, get_num_threads, isclose, set_num_threads, synchronize
 from pycnn.core.precision import precision
 from pycnn.core.random import (
     Generator,
+    bernoulli,
     get_rng_state,
+    initial_seed,
     manual_seed,
+    normal,
     rand,
     rand_like,
     randint,
+    randint_like,
     randn,
     randn_like,
     randperm,
     set_rng_state,
 )
 from pycnn.core.shaping import cat, stack
+from pycnn.core.sharing import from_dlpack
 from pycnn.dtypes import bfloat16, float16, float32, float64, int8, int16, int32, int64, uint8
 from pycnn.dtypes import bool_ as bool
 from pycnn.saving import load, load_metadata, save
 
-long, half, float, double = int64, float16, float32, float64
+short, int, long, half, float, double = int16, int32, int64, float16, float32, float64
+contiguous_format, preserve_format = "contiguous_format", "preserve_format"
 
 # As in PyTorch, x.f(...) is also pycnn.f(x, ...).
 add, sub, mul, div, pow = Tensor.add, Tensor.sub, Tensor.mul, Tensor.div, Tensor.pow
@@ -67,3 +72,12 @@ split, chunk = Tensor.split, Tensor.chunk
 topk, sort, argsort, gather = Tensor.topk, Tensor.sort, Tensor.argsort, Tensor.gather
 flip, unbind, numel, mm, isinf = Tensor.flip, Tensor.unbind, Tensor.numel, Tensor.mm, Tensor.isinf
 round, rsqrt, clip = Tensor.round, Tensor.rsqrt, Tensor.clip
+floor, ceil, reciprocal, lerp = Tensor.floor, Tensor.ceil, Tensor.reciprocal, Tensor.lerp
+addcmul, addcdiv, dot, bmm = Tensor.addcmul, Tensor.addcdiv, Tensor.dot, Tensor.bmm
+ne, lt, le, gt, ge = Tensor.ne, Tensor.lt, Tensor.le, Tensor.gt, Tensor.ge
+logical_and, logical_or, logical_not = Tensor.logical_and, Tensor.logical_or, Tensor.logical_not
+amax, amin, logsumexp, nonzero = Tensor.amax, Tensor.amin, Tensor.logsumexp, Tensor.nonzero
+clone, t, narrow, select = Tensor.clone, Tensor.t, Tensor.narrow, Tensor.select
+unflatten, index_select, index_add = Tensor.unflatten, Tensor.index_select, Tensor.index_add
+scatter, scatter_add, masked_fill = Tensor.scatter, Tensor.scatter_add, Tensor.masked_fill
+is_floating_point = Tensor.is_floating_point

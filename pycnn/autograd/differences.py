@@ -1,13 +1,13 @@
 """Gradients by the tape, and their comparison with central differences."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from pycnn.core import Tensor, layout, tape
-from pycnn.core.context import enable_grad, no_grad
-from pycnn.core.creation import tensor
+from pycnn.core import Tensor, host, tape
+from pycnn.core.context import enable_grad, no_grad, setting
+from pycnn.core.creation import tensor, zeros_like
 from pycnn.dtypes import Array, float64
 
 # Changes of the outputs are compared along this many random directions.
@@ -19,27 +19,58 @@ class GradcheckError(RuntimeError):
 
 
 def _listed(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, Sequence) else [value]
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, Tensor) else [value]
 
 
 def grad(
     outputs: Tensor | Sequence[Tensor],
     inputs: Tensor | Sequence[Tensor],
     grad_outputs: Tensor | Sequence[Tensor | None] | None = None,
-    retain_graph: bool = False,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    only_inputs: bool = True,
+    allow_unused: bool | None = None,
     *,
-    allow_unused: bool = False,
+    materialize_grads: bool = False,
 ) -> tuple[Any, ...]:
     """The gradients of the outputs with respect to the inputs. No `grad` attribute changes."""
-    roots = _listed(outputs)
-    given = [None] * len(roots) if grad_outputs is None else _listed(grad_outputs)
+    roots, given = _paired(outputs, grad_outputs)
     seeds = [(tape.source_of(y), tape.seed_for(y, dy)) for y, dy in zip(roots, given, strict=True)]
     sources = [tape.source_of(each) for each in _listed(inputs)]
-    found = tape.propagate(seeds, retain_graph, set(sources))
-    for at, source in enumerate(sources):
-        if source is None or (source not in found and not allow_unused):
-            raise RuntimeError(f"grad: input {at} needs no gradient, or the outputs do not use it.")
-    return tuple(found[source].clone() if source in found else None for source in sources)
+    if None in sources or not sources:
+        raise RuntimeError("grad: there must be inputs, and each must require a gradient.")
+    retain = create_graph if retain_graph is None else retain_graph
+    found = tape.propagate(seeds, retain, set(sources), create_graph)
+    gradients: list[Tensor | None] = []
+    for at, (source, x) in enumerate(zip(sources, _listed(inputs), strict=True)):
+        if source in found:
+            with setting("grad_enabled", create_graph):
+                gradients.append(found[source].clone(memory_format="contiguous_format"))
+        elif materialize_grads:
+            gradients.append(zeros_like(x, requires_grad=create_graph))
+        elif allow_unused:
+            gradients.append(None)
+        else:
+            raise RuntimeError(f"grad: the outputs do not use input {at}. Pass allow_unused=True.")
+    return tuple(gradients)
+
+
+def backward(
+    tensors: Tensor | Sequence[Tensor],
+    grad_tensors: Tensor | Sequence[Tensor | None] | None = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    *,
+    inputs: Tensor | Sequence[Tensor] | None = None,
+) -> None:
+    """`Tensor.backward` for several tensors at once."""
+    owners = None if inputs is None else _listed(inputs)
+    tape.backward(*_paired(tensors, grad_tensors), retain_graph, create_graph, owners)
+
+
+def _paired(outputs: Any, gradients: Any) -> tuple[list[Tensor], list[Tensor | None]]:
+    roots = _listed(outputs)
+    return roots, [None] * len(roots) if gradients is None else _listed(gradients)
 
 
 def gradcheck(
@@ -87,6 +118,24 @@ def gradcheck(
     return True
 
 
+def gradgradcheck(func: Callable[..., Any], inputs: Any, **options: Any) -> bool:
+    """`gradcheck` of the gradient of `func`, with respect to the inputs and to its own seeds."""
+    args, rng = _listed(inputs), np.random.default_rng(1)
+    varied = [x for x in args if isinstance(x, Tensor) and x.requires_grad]
+
+    def outputs() -> list[Tensor]:
+        return [y for y in _real_outputs(func, args) if y.requires_grad]
+
+    with enable_grad():
+        seeds = [tensor(rng.standard_normal(y.shape), y.dtype, y.device, True) for y in outputs()]
+
+    @enable_grad()
+    def gradients(*_: Tensor) -> Any:
+        return grad(outputs(), varied, seeds, create_graph=True, materialize_grads=True)
+
+    return gradcheck(gradients, [*varied, *seeds], **options)
+
+
 def _real_outputs(func: Callable[..., Any], args: list[Any]) -> list[Tensor]:
     outputs = [y for y in _listed(func(*args)) if isinstance(y, Tensor) and y.is_floating_point()]
     if not outputs:
@@ -115,10 +164,10 @@ def _by_differences(
     eps: float,
 ) -> Array:
     """Changes x where it lies, so that `func` may also reach it as a module's parameter."""
-    original = x.numpy()
+    original = host.read(x)
 
     def outputs_at(move: Array) -> list[Array]:
-        x.storage.write(layout.to_stored(np.asarray(original + move.reshape(x.shape))))
+        x.copy_(tensor(np.asarray(original + move.reshape(x.shape)), device=x.device))
         return [y.numpy().astype(float64) for y in _real_outputs(func, args)]
 
     table = np.zeros((_DIRECTIONS, x.numel() if moves is None else len(moves)))
@@ -128,5 +177,5 @@ def _by_differences(
             ends = zip(directions, outputs_at(move), outputs_at(-move), strict=True)
             table[:, at] = sum(np.tensordot(dy, high - low, high.ndim) for dy, high, low in ends)
     finally:
-        x.storage.write(layout.to_stored(original))
+        x.copy_(tensor(original, device=x.device))
     return table / (2 * eps)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from pycnn.core import Tensor, tape
-from pycnn.core.context import no_grad
+from pycnn.core.context import context, no_grad
 from pycnn.core.creation import zeros
+from pycnn.core.primitives.views import ViewOf
 
 
 class Context:
@@ -15,20 +17,78 @@ class Context:
     def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
         self.needs_input_grad = needs_input_grad
         self.saved_tensors: tuple[Tensor | None, ...] = ()
+        self._constants: tuple[Tensor, ...] = ()
 
     def save_for_backward(self, *tensors: Tensor | None) -> None:
-        self.saved_tensors = tuple(None if each is None else each.detach() for each in tensors)
+        if not all(each is None or isinstance(each, Tensor) for each in tensors):
+            raise TypeError("save_for_backward takes tensors. Keep other values as ctx.name = ...")
+        self.saved_tensors = tensors
+
+    def mark_non_differentiable(self, *outputs: Tensor) -> None:
+        self._constants = outputs
 
 
 class _ByOutput(dict[int, Tensor]):
     """The gradients of some of an op's outputs, which the tape adds up like a single one."""
 
     def __add__(self, other: _ByOutput) -> _ByOutput:
-        return _ByOutput(self | other)
+        return _ByOutput(self | other | {at: self[at] + other[at] for at in self if at in other})
+
+
+class _FunctionNode(tape.Node):
+    __slots__ = ("ctx", "input_forms", "output_forms")
+
+    def __init__(
+        self, function: Any, ctx: Context, sources: list[Any], args: Any, outputs: list[Any]
+    ) -> None:
+        # Each saved tensor, with its position if it is an output.
+        positions = {id(y): at for at, y in enumerate(outputs) if not _among(y, args)}
+        saved = [
+            (None if x is None else tape.Saved(x, id(x) in positions), positions.get(id(x)))
+            for x in ctx.saved_tensors
+        ]
+        super().__init__(function.__name__, sources, function.backward)
+        self.ctx, self.saved, ctx.saved_tensors = ctx, saved, ()
+        self.input_forms, self.output_forms = list(map(_form, args)), list(map(_form, outputs))
+
+    def attached(self, output: Any, position: int) -> Any:
+        if not isinstance(output, Tensor) or not output.is_floating_point():
+            return output
+        node = _OutputNode(self.name, [self], position)
+        return tape.with_history(output, node)
+
+    def pull(self, gradient: _ByOutput, wanted: Sequence[bool], retain: bool) -> list[Any]:
+        ctx, tensors = self.ctx, []
+        for saved, position in self.take_saved(retain):
+            x = None if saved is None else saved.load(self)
+            rebuilt = context.grad_enabled and position is not None
+            tensors.append(self.attached(x, position) if rebuilt else x)
+        arriving = [
+            # Copies, because the user's code may change them.
+            gradient[at].clone() if at in gradient else form and zeros(form[0], **form[1])
+            for at, form in enumerate(self.output_forms)
+        ]
+        ctx.saved_tensors = tuple(tensors)
+        try:
+            return _conformed(self.name, self.backward(ctx, *arriving), self.input_forms, ctx)
+        finally:
+            ctx.saved_tensors = ()
+
+
+class _OutputNode(tape.Node):
+    """Passes on the gradient of one output. Its `backward` is that output's position."""
+
+    __slots__ = ()
+
+    def pull(self, gradient: Tensor, wanted: Sequence[bool], retain: bool) -> list[_ByOutput]:
+        return [_ByOutput({self.backward: gradient})]
 
 
 class Function:
     """Subclass it with static `forward(ctx, *args)` and `backward(ctx, *gradients)`."""
+
+    # If a subclass defines it, `forward` takes no ctx and this gets (ctx, inputs, output).
+    setup_context: Any = None
 
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Any:
@@ -40,29 +100,37 @@ class Function:
 
     @classmethod
     def apply(cls, *args: Any) -> Any:
-        inputs = [arg if isinstance(arg, Tensor) else None for arg in args]
-        tracked = tape.tracks(*inputs)
-        sources = [tape.source_of(each) if tracked else None for each in inputs]
+        tracked = tape.tracks(*args)
+        sources = [tape.source_of(each) if tracked else None for each in args]
         ctx = Context(tuple(source is not None for source in sources))
         with no_grad():
-            result = cls.forward(ctx, *args)
+            if cls.setup_context is None:
+                result = cls.forward(ctx, *args)
+            else:
+                cls.setup_context(ctx, args, result := cls.forward(*args))
         if not tracked:
             return result
 
         outputs = list(result) if isinstance(result, tuple) else [result]
-        input_forms, output_forms = list(map(_form, inputs)), list(map(_form, outputs))
-
-        def backward(found: _ByOutput) -> list[Tensor | None]:
-            arriving = [
-                found[at] if at in found else form and zeros(form[0], **form[1])
-                for at, form in enumerate(output_forms)
-            ]
-            return _conformed(cls.__name__, cls.backward(ctx, *arriving), input_forms, ctx)
-
-        saved = [each.storage for each in ctx.saved_tensors if each is not None]
-        node = tape.Node(cls.__name__, sources, backward, saved)
-        outputs = [_attached(output, at, node) for at, output in enumerate(outputs)]
+        node = _FunctionNode(cls, ctx, sources, args, outputs)
+        for at, output in enumerate(outputs):
+            if not _among(output, ctx._constants):
+                outputs[at] = _guarded(node.attached(output, at), args)
+        ctx._constants = ()
         return tuple(outputs) if isinstance(result, tuple) else outputs[0]
+
+
+def _among(value: Any, values: Sequence[Any]) -> bool:
+    return any(value is each for each in values)
+
+
+def _guarded(output: Any, args: Sequence[Any]) -> Any:
+    """A write to an output that is a view of an input would bypass the function's gradient."""
+    for arg in args:
+        if isinstance(arg, Tensor) and isinstance(output, Tensor) and arg.root is output.root:
+            base = arg._view.base if arg._view else arg
+            output._view = ViewOf(base, base._node, tracked=False)
+    return output
 
 
 def _form(value: Any) -> Any:
@@ -71,28 +139,20 @@ def _form(value: Any) -> Any:
     return value.shape, {"dtype": value.dtype, "device": value.device}
 
 
-def _attached(output: Any, position: int, node: tape.Node) -> Any:
-    if not isinstance(output, Tensor) or not output.is_floating_point():
-        return output
-    output = output.detach()
-    output.grad_fn = tape.Node(node.name, [node], lambda dy: [_ByOutput({position: dy})])
-    return output.requires_grad_()
-
-
 def _conformed(name: str, returned: Any, forms: list[Any], ctx: Context) -> list[Tensor | None]:
     gradients = returned if isinstance(returned, tuple) else (returned,)
-    if len(gradients) != len(forms):
+    if len(gradients) < len(forms) or any(each is not None for each in gradients[len(forms) :]):
         raise RuntimeError(
             f"{name}.backward returned {len(gradients)} values, but forward took {len(forms)}. "
             "Return None for an argument that has no gradient."
         )
     conformed: list[Tensor | None] = []
-    for at, (gradient, form) in enumerate(zip(gradients, forms, strict=True)):
+    for at, (gradient, form) in enumerate(zip(gradients, forms, strict=False)):
         if gradient is None or not ctx.needs_input_grad[at]:
             conformed.append(None)
         elif isinstance(gradient, Tensor) and gradient.shape == form[0]:
             # A copy, because a leaf adopts its gradient and the user's code may hold this one.
-            conformed.append(gradient.detach().to(**form[1], copy=True))
+            conformed.append(gradient.to(**form[1], copy=True))
         else:
             raise RuntimeError(
                 f"{name}.backward must return a tensor of shape {form[0]} for argument {at}, "

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pycnn.compile.graph import Buffer, Graph, Step
 from pycnn.core import Tensor
 from pycnn.core.creation import empty, empty_like
-from pycnn.core.elementwise import compute
+from pycnn.core.mapping import compute
 from pycnn.problems import BatchNorm, Conv, Epilogue
 
 

@@ -18,7 +18,7 @@ from pycnn.compile.trees import is_plain
 from pycnn.core import Tensor
 from pycnn.nn.module import Module
 
-_TENSOR_STATE = attrgetter("storage", "_requires_grad")
+_TENSOR_STATE = attrgetter("root", "layout", "_requires_grad")
 _CONTENTS = attrgetter("cell_contents")
 # Code that either tells the recorder itself what it depends on, or knows nothing of tensors.
 _OWN_LAYERS = {"autograd", "backends", "compile", "core", "nn", "optim", "problems"}

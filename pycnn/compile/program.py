@@ -1,6 +1,5 @@
 """A recording, fused and bound to memory, and what happens around each replay of it."""
 
-from math import prod
 from typing import Any
 
 from pycnn.backends import Call, Memory
@@ -59,7 +58,7 @@ class Program:
 
     def _require_apart(self, inputs: list[Tensor]) -> None:
         """A replay works on copies of its inputs, so it would miss a change by another name."""
-        storages = [tensor.storage for tensor in inputs]
+        storages = [tensor.root for tensor in inputs]
         written = [storages[at] for at in self.recording.changed_inputs]
         if not self.changed.isdisjoint(storages) or any(
             storage in self.recording.outside or storages.count(storage) > 1 for storage in written
@@ -83,7 +82,13 @@ class Program:
                 self._copy(tensor, tensor.storage.memory, memory)
 
     def _copy(self, form: Tensor | Result, source: Memory, target: Memory) -> None:
-        self.device.run(copying(prod(form.shape), form.dtype, form.dtype), source, target)
+        self.device.run(
+            copying(
+                form.size if isinstance(form, Result) else form.numel(), form.dtype, form.dtype
+            ),
+            source,
+            target,
+        )
 
     def _publish(self, inputs: list[Tensor]) -> Any:
         recording, device = self.recording, self.device
@@ -99,19 +104,19 @@ class Program:
         for at, result in recording.changed_inputs.items():
             homes[result.buffer] = storage = inputs[at].storage
             self._copy(result, self._memory[result.buffer], storage.memory)
-            storage.version += 1
+            storage.written()
         for leaf, grad in recording.grads.items():
             if isinstance(grad, Result):
                 if (buffer := grad.buffer) not in homes:
                     homes[buffer] = self.arena.lend(self._memory[buffer], grad.dtype)
-                grad = Tensor(homes[buffer], grad.shape, grad.dtype)
+                grad = Tensor(homes[buffer], grad.shape, grad.dtype, grad.layout)
             leaf._grad = grad
 
         def fetch(result: Result) -> Tensor:
             if (buffer := result.buffer) not in homes:
                 homes[buffer] = Storage(device, device.allocate(buffer.nbytes))
                 self._copy(result, self._memory[buffer], homes[buffer].memory)
-            tensor = Tensor(homes[buffer], result.shape, result.dtype)
+            tensor = Tensor(homes[buffer], result.shape, result.dtype, result.layout)
             return with_boundary(tensor) if result.tracked else tensor
 
         return mapped(recording.returned, Result, fetch)

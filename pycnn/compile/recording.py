@@ -54,7 +54,9 @@ class Result:
 
     def __init__(self, buffer: Buffer, tensor: Tensor) -> None:
         self.buffer, self.shape, self.dtype = buffer, tensor.shape, tensor.dtype
-        self.tracked = tensor._requires_grad
+        self.layout = tensor.layout
+        self.size = tensor.layout.size if tensor.layout else tensor.numel()
+        self.tracked = tensor.requires_grad
 
 
 class Recording:
@@ -66,6 +68,7 @@ class Recording:
         self.before: list[Callable[[], object]] = []
         self.after: list[Callable[[], object]] = []
         self.weight_copies: dict[WeightCopy, Storage] = {}
+        self.dense_copies: dict[Any, Storage] = {}
         self.outside: dict[Storage, Buffer] = {}
         self.inputs: list[Buffer] = []  # the arguments, then the gradients of `found_grads`
         self.found_grads: list[Tensor] = []  # leaves whose earlier gradient is used
@@ -91,9 +94,10 @@ class Recording:
         self.changed_inputs = {
             at: self._result(given)
             for at, given in enumerate(self._given)
-            if given.storage.version or self._stand_ins[given.storage] is not self.inputs[at]
+            if given.root.version or self._stand_ins[given.root] is not self.inputs[at]
         }
         del args, options, self._given, self._seen_grads, self._aliases
+        self.dense_copies.clear()
         self.guard.seal()
         if self._stand_ins:
             gc.collect(1 if self._hurried else 2)  # a dead cycle must not pass for an escape
@@ -111,7 +115,7 @@ class Recording:
         return given
 
     def _result(self, tensor: Tensor) -> Any:
-        if (buffer := self._stand_ins.get(tensor.storage)) is None:
+        if (buffer := self._stand_ins.get(tensor.root)) is None:
             return tensor
         self.graph.results.add(buffer)
         return Result(buffer, tensor)
@@ -125,7 +129,7 @@ class Recording:
         self.device = device
 
     def _is_local(self, tensor: Tensor) -> bool:
-        return tensor.storage in self._stand_ins or tensor in self._aliases
+        return tensor.root in self._stand_ins or tensor in self._aliases
 
     def allocate(self, device: Device, nbytes: int) -> Storage:
         self._use(device)
@@ -146,9 +150,6 @@ class Recording:
             buffers[operand.name] = buffer
         self.graph.append(problem, buffers)
 
-    def note(self, name: str, result: Tensor, inputs: Sequence[Any], details: Any) -> None:
-        """A replay needs only the problems."""
-
     def has_written(self, storage: Storage) -> bool:
         buffer = self.outside.get(storage)
         return storage in self._stand_ins or bool(buffer and buffer.writers)
@@ -158,7 +159,7 @@ class Recording:
             self.guard.watch(thing)
 
     def alias(self, original: Tensor, alias: Tensor) -> None:
-        if original.storage not in self._stand_ins:
+        if original.root not in self._stand_ins:
             self.guard.watch(original)
             self._aliases.add(alias)
 

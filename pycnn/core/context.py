@@ -1,13 +1,15 @@
-"""The modes of the current thread: gradients, precision, and the recording of a function."""
+"""The modes of the current thread: gradients, precision, recording and tracing."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator
+from functools import wraps
+from inspect import isgeneratorfunction
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from pycnn.core.primitives.base import Tracer
     from pycnn.core.recorder import Recorder
 
 
@@ -15,19 +17,49 @@ class _Context(threading.local):
     grad_enabled = True
     precision = "float32"
     recorder: Recorder | None = None
+    tracer: Tracer | None = None
 
 
 context = _Context()
 
 
-@contextmanager
-def setting(name: str, value: Any) -> Iterator[None]:
-    previous = getattr(context, name)
-    setattr(context, name, value)
-    try:
-        yield
-    finally:
-        setattr(context, name, previous)
+class setting:
+    """A context, or a decorator of functions and generators, that sets one mode."""
+
+    def __init__(self, name: str, value: Any) -> None:
+        self._name, self._value = name, value
+        self._previous: list[Any] = []
+
+    def __enter__(self) -> None:
+        self._previous.append(getattr(context, self._name))
+        setattr(context, self._name, self._value)
+
+    def __exit__(self, *error: object) -> None:
+        setattr(context, self._name, self._previous.pop())
+
+    def __call__(self, function: Callable[..., Any]) -> Any:
+        name, value = self._name, self._value
+
+        def called(*args: Any, **options: Any) -> Any:
+            with setting(name, value):
+                return function(*args, **options)
+
+        def iterated(*args: Any, **options: Any) -> Generator[Any, Any, Any]:
+            """The mode holds while the generator runs, and not while it is paused."""
+            generator = function(*args, **options)
+            resume, argument = generator.send, None
+            while True:
+                try:
+                    with setting(name, value):
+                        item = resume(argument)
+                except StopIteration as end:
+                    return end.value
+                try:
+                    resume, argument = generator.send, (yield item)
+                except BaseException as error:
+                    resume, argument = generator.throw, error
+
+        return wraps(function)(iterated if isgeneratorfunction(function) else called)
 
 
 def no_grad(function: Callable[..., Any] | None = None) -> Any:
@@ -40,22 +72,28 @@ def inference_mode(mode: bool | Callable[..., Any] = True) -> Any:
     return no_grad(mode) if callable(mode) else setting("grad_enabled", not mode)
 
 
-def enable_grad() -> Any:
+def enable_grad(function: Callable[..., Any] | None = None) -> Any:
     """A context, or a decorator, that undoes `no_grad`."""
-    return setting("grad_enabled", True)
+    mode = setting("grad_enabled", True)
+    return mode if function is None else mode(function)
 
 
 class set_grad_enabled:
-    """Takes effect at once. As a context, it also puts the earlier mode back."""
+    """Takes effect at once. As a context or a decorator, it also puts the earlier mode back."""
 
     def __init__(self, mode: bool) -> None:
-        self._previous, context.grad_enabled = context.grad_enabled, bool(mode)
+        self._mode = bool(mode)
+        self._previous, context.grad_enabled = context.grad_enabled, self._mode
 
     def __enter__(self) -> None:
-        pass
+        context.grad_enabled = self._mode
 
     def __exit__(self, *error: object) -> None:
         context.grad_enabled = self._previous
+
+    def __call__(self, function: Callable[..., Any]) -> Any:
+        context.grad_enabled = self._previous
+        return setting("grad_enabled", self._mode)(function)
 
 
 def is_grad_enabled() -> bool:

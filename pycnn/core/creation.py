@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
-from math import prod
-from typing import Any, TypeAlias, TypedDict, Unpack
+from math import ceil, prod
+from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, Unpack
 
 import numpy as np
 
-from pycnn import dtypes
+from pycnn import core, dtypes
 from pycnn.backends import Device, get_device
-from pycnn.core import layout
+from pycnn.core import layout, sharing
 from pycnn.core.context import context
+from pycnn.core.mapping import number, promoted, result_type
 from pycnn.core.recorder import refuse_recording
 from pycnn.core.storage import Storage, allocate, filling, run
-from pycnn.core.tensor import Tensor
 from pycnn.dtypes import Array, DType, float32, float64
 from pycnn.problems import Shape
+
+if TYPE_CHECKING:
+    from pycnn.core.tensor import Tensor
 
 Where: TypeAlias = str | Device | None
 
@@ -40,37 +44,54 @@ def tensor(
     data: Any, dtype: Any = None, device: Where = None, requires_grad: bool = False
 ) -> Tensor:
     """A copy of the data. An array keeps its dtype, and Python's floats become float32."""
-    if isinstance(data, Tensor):
+    if isinstance(data, core.Tensor):
         copy = data.detach().to(device=device, dtype=dtype, copy=True)
         return copy.requires_grad_(requires_grad)
     array = np.asarray(data)
     if isinstance(data, np.ndarray):
         refuse_recording("a copy of a NumPy array")
-    elif dtype is None and array.dtype == float64 and not isinstance(data, np.generic):
-        dtype = float32
+    elif dtype is None and array.dtype.kind in "fO":
+        dtype = _inferred(data)
     array = array.astype(as_dtype(array.dtype if dtype is None else dtype), copy=False)
     return _upload(array, get_device(device)).requires_grad_(requires_grad)
 
 
+def _inferred(data: Any) -> DType:
+    """The type of nested lists with floats. Arrays, tensors and NumPy's scalars keep their own."""
+
+    def types(item: Any) -> set[DType]:
+        if not isinstance(item, Sequence):
+            return {item.dtype if hasattr(item, "dtype") else result_type(number(item))}
+        plain = set(map(type, item)) <= {float}
+        return {float32} if plain else set().union(*map(types, item))
+
+    return promoted([((1,), dtype) for dtype in types(data)])
+
+
 def as_tensor(data: Any, dtype: Any = None, device: Where = None) -> Tensor:
-    """A tensor as it is, with its history, if it has that dtype and device; else a copy."""
-    if isinstance(data, Tensor):
+    """A tensor as it is, or an array's own memory, if it has that dtype and device; else a copy."""
+    if isinstance(data, core.Tensor):
         return data.to(device=device, dtype=dtype)
+    same_type = isinstance(data, np.ndarray) and (dtype is None or data.dtype == dtype)
+    if same_type and (device is None or get_device(device).type == "cpu"):
+        return sharing.from_array(data, get_device(device))
     return tensor(data, dtype, device)
 
 
 def is_tensor(obj: object) -> bool:
-    return isinstance(obj, Tensor)
+    return isinstance(obj, core.Tensor)
 
 
 def from_numpy(array: Array) -> Tensor:
-    """A copy of the array on the default device, where new layers are too."""
-    return tensor(array)
+    """On the CPU, the array's own memory. If that is not the default device, a read-only copy."""
+    if not isinstance(array, np.ndarray):
+        raise TypeError(f"from_numpy: expected an array, not {type(array).__name__}.")
+    return sharing.from_array(array, get_device())
 
 
 def _upload(array: Array, device: Device) -> Tensor:
     storage = Storage(device, device.upload(layout.to_stored(array)))
-    result = Tensor(storage, array.shape, as_dtype(array.dtype))
+    result = core.Tensor(storage, array.shape, as_dtype(array.dtype))
     # Each replay starts from a copy, in case the function goes on to change it in place.
     return result if context.recorder is None else result.clone()
 
@@ -87,22 +108,23 @@ def empty(
 ) -> Tensor:
     shape, dtype = checked_shape(size), as_dtype(float32 if dtype is None else dtype)
     storage = allocate(get_device(device), prod(shape) * dtype.itemsize)
-    return Tensor(storage, shape, dtype).requires_grad_(requires_grad)
+    return core.Tensor(storage, shape, dtype).requires_grad_(requires_grad)
 
 
 def full(
     size: Any,
-    fill_value: float,
+    fill_value: Tensor | float,
     *,
     dtype: Any = None,
     device: Where = None,
     requires_grad: bool = False,
 ) -> Tensor:
+    fill_value = fill_value.item() if isinstance(fill_value, core.Tensor) else number(fill_value)
     if dtype is None:
-        dtype = float32 if isinstance(fill_value, float) else type(fill_value)
+        dtype = result_type(fill_value)
     shape, dtype = checked_shape((size,)), as_dtype(dtype)
     (storage,) = run(filling(prod(shape), dtype, fill_value), get_device(device))
-    return Tensor(storage, shape, dtype).requires_grad_(requires_grad)
+    return core.Tensor(storage, shape, dtype).requires_grad_(requires_grad)
 
 
 def zeros(*size: Any, **options: Unpack[Options]) -> Tensor:
@@ -113,8 +135,14 @@ def ones(*size: Any, **options: Unpack[Options]) -> Tensor:
     return full(layout.as_shape(size), 1.0, **options)
 
 
-def options_of(x: Tensor, options: Options) -> Options:
-    return {"dtype": x.dtype, "device": x.device, **options}
+def options_of(x: Tensor, options: Mapping[str, Any]) -> Options:
+    given: Any = {name: value for name, value in options.items() if value is not None}
+    return {"dtype": x.dtype, "device": x.device} | given
+
+
+def _like(make: Any) -> Callable[..., Tensor]:
+    """A method such as `new_zeros`, whose tensor gives the default type and device."""
+    return lambda self, *args, **options: make(*args, **options_of(self, options))
 
 
 def empty_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
@@ -151,12 +179,22 @@ def arange(
     start: float, end: float | None = None, step: float = 1, **options: Unpack[Options]
 ) -> Tensor:
     bounds = (0, start) if end is None else (start, end)
-    return computed(np.arange(bounds[0], bounds[1], step), **options)
+    first, last, step = (x.item() if hasattr(x, "item") else x for x in (*bounds, step))
+    if not step or (last - first) * step < 0:
+        raise ValueError(f"arange: steps of {step} do not lead from {first} to {last}.")
+    if options.get("dtype") is None and result_type(first, last, step) == float32:
+        options["dtype"] = float32
+    return computed(first + step * np.arange(ceil((last - first) / step)), **options)
 
 
 def linspace(start: float, end: float, steps: int, **options: Unpack[Options]) -> Tensor:
-    return computed(np.linspace(start, end, steps), **options)
+    return computed(np.linspace(float(start), float(end), steps), **options)
 
 
 def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:
     return computed(np.eye(n, m), **options)
+
+
+new_tensor, new_empty, new_full, new_zeros, new_ones = map(
+    _like, (tensor, empty, full, zeros, ones)
+)

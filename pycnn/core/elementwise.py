@@ -1,243 +1,190 @@
-"""Elementwise ops with broadcasting and PyTorch's type promotion, and their gradients."""
+"""Elementwise functions, with PyTorch's names and arguments."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterator
-from functools import lru_cache
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from functools import cache
+from math import inf
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from ml_dtypes import finfo
 
-from pycnn.core import layout
-from pycnn.core.context import context
-from pycnn.core.storage import CACHED, run
-from pycnn.core.tape import Node, tracks
-from pycnn.core.tensor import Tensor
-from pycnn.dtypes import FLOATS, HALVES, INTEGERS, DType, bool_, float32, int64
-from pycnn.problems import Map, Shape
-from pycnn.problems.elementwise import INTEGER_OPS
+from pycnn.core.mapping import Value, number, result_type
+from pycnn.core.primitives import elementwise as ops
+from pycnn.dtypes import FLOATS, HALVES, INTEGERS, DType, bool_, float32, float64, int64
 
-Value: TypeAlias = Tensor | float
-# All that decides a problem about an argument: a tensor's shape and dtype, or a number itself.
-_Form: TypeAlias = tuple[Shape, DType] | float
+if TYPE_CHECKING:
+    from pycnn.core.tensor import Tensor
 
-_COMPARISONS = ("eq", "ne", "lt", "le")
+_casting = cache(ops.Cast)
 
 
-def compute(op: str, *args: Value, dtype: DType | None = None, out: Tensor | None = None) -> Tensor:
-    """The op without any history. It is stored as `dtype`, or in `out`, if either is given."""
-    storages = []
-    forms: list[_Form] = []
-    for arg in args:
-        if isinstance(arg, Tensor):
-            storages.append(arg.storage)
-            forms.append((arg.shape, arg.dtype))
-        else:
-            forms.append(arg if type(arg) in (int, float) else _number(arg))
-    if out is not None:
-        run(_planned(op, out.shape, out.dtype, *forms)[0], out.device, *storages, out.storage)
-        return out
-    if not storages:
-        raise TypeError(f"{op}: at least one argument must be a tensor.")
-    problem, shape = _planned(op, None, dtype, *forms)
-    return Tensor(run(problem, storages[0].device, *storages)[0], shape, problem.result.dtype)
+def _unary(op: ops.Op) -> Callable[[Tensor], Tensor]:
+    return lambda input: op.apply(input)[0]
 
 
-def _number(value: Any) -> float:
-    if isinstance(value, np.generic):
-        value = value.item()
-    if not isinstance(value, int | float):
-        raise TypeError(
-            f"Expected a tensor or a number, not {type(value).__name__}. "
-            "Make a tensor of it with pycnn.tensor."
-        )
-    return value
+def _binary(op: ops.Op) -> Callable[[Value, Any], Tensor]:
+    return lambda input, other: op.apply(input, other)[0]
 
 
-@lru_cache(4 * CACHED, typed=True)
-def _planned(
-    op: str, target: Shape | None, dtype: DType | None, *forms: _Form
-) -> tuple[Map, Shape]:
-    shapes = [form[0] for form in forms if isinstance(form, tuple)]
-    shape = layout.broadcast_shape(op, *shapes, *([] if target is None else [target]))
-    if target is not None and shape != target:
-        raise ValueError(f"{op}: a result of shape {shape} does not fit in place in {target}.")
-    natural = _result_type(op, forms)
-    if dtype is None:
-        dtype = natural
-    elif op != "copy" and natural in FLOATS and dtype not in FLOATS:
-        raise TypeError(f"{op}: a {natural} result cannot be stored in place as {dtype}.")
-    args = [
-        layout.broadcast_view(*form, shape) if isinstance(form, tuple) else float(form)
-        for form in forms
-    ]
-    return Map.strided(op, shape, args, layout.view_of(shape, dtype)), shape
+def reflected(function: Callable[[Any, Any], Tensor]) -> Callable[[Value, Any], Tensor]:
+    return lambda input, other: function(other, input)
 
 
-def _result_type(op: str, forms: tuple[_Form, ...]) -> DType:
-    if op in _COMPARISONS:
-        return bool_
-    dtype = promoted(forms[1:] if op == "where" else forms)
-    return float32 if dtype in INTEGERS and op not in INTEGER_OPS else dtype
-
-
-def promoted(forms: tuple[_Form, ...]) -> DType:
-    """The highest kind wins (bool, integer, float). Within it arrays outrank scalars."""
-
-    def ranked(form: _Form) -> tuple[tuple[int, int], DType]:
-        if isinstance(form, tuple):
-            dtype, standing = form[1], 2 if form[0] else 1
-        else:
-            whole = bool_ if isinstance(form, bool) else int64
-            dtype, standing = float32 if isinstance(form, float) else whole, 0
-        return ((dtype != bool_) + (dtype in FLOATS), standing), dtype
-
-    ranks = [ranked(form) for form in forms]
-    top = max(rank for rank, _ in ranks)
-    leading = {dtype for rank, dtype in ranks if rank == top}
-    if leading >= set(HALVES):
-        leading = leading - set(HALVES) | {float32}
-    return np.result_type(*leading)
-
-
-def _power_grad(dy: Tensor, a: Tensor, b: Value) -> Tensor:
-    return compute("where", b == 0, 0.0, dy * b * compute("pow", a, b - 1))
-
-
-def _exponent_grad(dy: Tensor, a: Value, y: Tensor) -> Tensor:
-    log = a.log() if isinstance(a, Tensor) else math.log(a) if a > 0 else math.nan
-    return compute("where", a == 0, 0.0, dy * y * log)
-
-
-def _winner_grad(dy: Tensor, low: Value, high: Value) -> Tensor:
-    """dy unless `high` is below `low`; a tie gives each side half."""
-    share = compute("where", compute("eq", low, high), dy * 0.5, dy)
-    return compute("where", compute("lt", high, low), 0.0, share)
-
-
-# The gradient of each argument of an op. The names of a function's parameters after dy say what
-# must be saved for it: the arguments a, b and c, or the result y.
-_PARTIALS: dict[str, tuple[Callable[..., Tensor] | None, ...]] = {
-    "copy": (lambda dy: dy,),
-    "neg": (lambda dy: -dy,),
-    "abs": (lambda dy, a: dy * a.sign(),),
-    "sign": (lambda dy: compute("where", False, dy, 0.0),),
-    "exp": (lambda dy, y: dy * y,),
-    "log": (lambda dy, a: dy / a,),
-    "sqrt": (lambda dy, y: dy / (y * 2),),
-    "relu": (lambda dy, y: compute("relu_grad", dy, y),),
-    "relu6": (lambda dy, y: compute("relu6_grad", dy, y),),
-    "tanh": (lambda dy, y: compute("tanh_grad", dy, y),),
-    "sigmoid": (lambda dy, y: compute("sigmoid_grad", dy, y),),
-    "gelu": (lambda dy, a: compute("gelu_grad", dy, a),),
-    "gelu_tanh": (lambda dy, a: compute("gelu_tanh_grad", dy, a),),
-    "leaky_relu": (lambda dy, a, b: compute("leaky_relu_grad", dy, a, b), None),
-    "add": (lambda dy: dy, lambda dy: dy),
-    "sub": (lambda dy: dy, lambda dy: -dy),
-    "mul": (lambda dy, b: dy * b, lambda dy, a: dy * a),
-    "div": (lambda dy, b: dy / b, lambda dy, b, y: -dy * y / b),
-    "pow": (_power_grad, _exponent_grad),
-    "maximum": (lambda dy, a, b: _winner_grad(dy, b, a), lambda dy, a, b: _winner_grad(dy, a, b)),
-    "minimum": (lambda dy, a, b: _winner_grad(dy, a, b), lambda dy, a, b: _winner_grad(dy, b, a)),
-    "bce": (lambda dy, a, b: compute("bce_grad", dy, a, b), lambda dy, a: -dy * a),
-    "where": (
-        None,
-        lambda dy, a: compute("where", a, dy, 0.0),
-        lambda dy, a: compute("where", a, 0.0, dy),
-    ),
-}
-
-
-def _places(partial: Callable[..., Tensor]) -> list[int]:
-    """Where the values that a partial needs lie in (*arguments, result)."""
-    names = partial.__code__.co_varnames[1 : partial.__code__.co_argcount]
-    return [-1 if name == "y" else "abc".index(name) for name in names]
-
-
-_NEEDS = {partial: _places(partial) for row in _PARTIALS.values() for partial in row if partial}
-
-
-def apply(op: str, *args: Value, dtype: DType | None = None) -> Tensor:
-    result = compute(op, *args, dtype=dtype)
-    if context.recorder is not None:
-        context.recorder.note(op, result, args, result.dtype)
-    if not tracks(*args) or result.dtype not in FLOATS:
-        return result
-    values, sources, pulls, saved = (*args, result), [], [], []
-    for arg, partial in zip(args, _PARTIALS[op], strict=True):
-        if partial and isinstance(arg, Tensor) and arg._requires_grad:
-            needed = []
-            for place in _NEEDS[partial]:
-                if isinstance(value := values[place], Tensor):
-                    saved.append(value.storage)
-                    value = Tensor(value.storage, value.shape, value.dtype)
-                needed.append(value)
-            sources.append(arg.grad_fn or arg)
-            pulls.append((partial, needed, arg.shape, arg.dtype))
-
-    def backward(dy: Tensor) -> Iterator[Tensor]:
-        for partial, needed, shape, dtype in pulls:
-            dx = partial(dy, *needed)
-            yield cast(dx if dx.shape == shape else dx.sum_to_size(shape), dtype)
-
-    result.grad_fn, result._requires_grad = Node(op, sources, backward, saved), True
-    return result
+neg, abs, sign, exp, log = map(_unary, (ops.neg, ops.abs, ops.sign, ops.exp, ops.log))
+sqrt, relu, tanh, sigmoid = map(_unary, (ops.sqrt, ops.relu, ops.tanh, ops.sigmoid))
+mul, div, maximum, minimum = map(_binary, (ops.mul, ops.div, ops.maximum, ops.minimum))
+eq, ne, lt, le = map(_binary, (ops.eq, ops.ne, ops.lt, ops.le))
+gt, ge = reflected(lt), reflected(le)
 
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
-    return x if x.dtype == dtype else apply("copy", x, dtype=dtype)
+    return x if x.dtype == dtype else _casting(dtype)(x)
 
 
-def apply_in_place(op: str, x: Tensor, *args: Value) -> Tensor:
-    """x = op(*args), where x may be among the arguments."""
-    if not tracks(x, *args):
-        return compute(op, *args, out=x)
-    return supersede(x, lambda: apply(op, *args, dtype=x.dtype))
+def add(input: Value, other: Value, *, alpha: float = 1) -> Tensor:
+    return ops.add.apply(input, other if alpha == 1 else other * alpha)[0]
 
 
-def supersede(x: Tensor, make: Callable[[], Tensor]) -> Tensor:
-    """Changes a tensor within a graph, by giving it the storage and history of a new one."""
-    if x.requires_grad and x.grad_fn is None:
-        raise RuntimeError(
-            "A leaf that requires a gradient cannot be changed in place while gradients are "
-            "tracked. Do it under pycnn.no_grad()."
-        )
-    x.storage.version += 1  # what saved the old value is now stale; `make` itself is not
-    result = make()
-    if result.shape != x.shape:
-        raise ValueError(f"A result of shape {result.shape} does not fit in place in {x.shape}.")
-    x.storage, x.grad_fn, x._requires_grad = result.storage, result.grad_fn, result.requires_grad
-    return x
+def sub(input: Value, other: Value, *, alpha: float = 1) -> Tensor:
+    return ops.sub.apply(input, other if alpha == 1 else other * alpha)[0]
 
 
-def power(base: Tensor, exponent: Value) -> Tensor:
+def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: float = 1) -> Tensor:
+    return ops.muladd(tensor1 if value == 1 else tensor1 * value, tensor2, input)
+
+
+def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: float = 1) -> Tensor:
+    return ops.muladd(tensor1 / tensor2, value, input)
+
+
+def lerp(input: Tensor, end: Tensor, weight: Value) -> Tensor:
+    """Measured from the nearer end, so that both ends are met exactly."""
+    if isinstance(weight, int | float):
+        near = (weight, input) if -0.5 < weight < 0.5 else (weight - 1, end)
+        return ops.muladd(end - input, *near)
+    low = abs(weight) < 0.5
+    return ops.muladd(end - input, where(low, weight, weight - 1), where(low, input, end))
+
+
+def pow(input: Any, exponent: Any) -> Tensor:
     """Squares, and whole powers of integers, are exact products."""
-    if type(exponent) is int and (exponent == 2 or (exponent > 0 and base.dtype in INTEGERS)):
-        result = base if exponent > 1 else base.clone()
-        for _ in range(exponent - 1):
-            result = result * base
+    input, exponent = (x if hasattr(x, "root") else number(x) for x in (input, exponent))
+    if type(exponent) is int and exponent == 2 and input.dtype in FLOATS:
+        return input * input
+    if (dtype := result_type(input, exponent)) in FLOATS:
+        return ops.pow(input, exponent)
+    if isinstance(exponent, int):
+        if exponent < 0:
+            raise ValueError("pow: integers have no negative powers. Convert with .float().")
+        result, square = cast(input == input, dtype), input
+        for bit in reversed(f"{exponent:b}"):
+            result, square = result * square if bit == "1" else result, square * square
         return result
-    return apply("pow", base, exponent)
+    return cast(cast(round(ops.pow(input, cast(exponent, float64))), int64), dtype)
 
 
-def rounded(x: Tensor) -> Tensor:
+def square(input: Tensor) -> Tensor:
+    return pow(input, 2)
+
+
+def rsqrt(input: Tensor) -> Tensor:
+    return ops.pow(input, -0.5)
+
+
+def reciprocal(input: Tensor) -> Tensor:
+    return ops.div(1.0, input)
+
+
+def round(input: Tensor) -> Tensor:
     """Halves go to even. From `whole` on, floats have no fraction, so a sum with it rounds."""
-    if x.dtype not in FLOATS:
-        return x.clone()
-    size, whole = x.detach().abs(), 2.0 ** finfo(x.dtype).nmant
-    return x.sign() * where(size < whole, size + whole - whole, size)
+    if input.dtype not in FLOATS:
+        return input.clone()
+    size, whole = input.detach().abs(), 2.0 ** finfo(input.dtype).nmant
+    return where(size != size, size, input.sign() * where(size < whole, size + whole - whole, size))
+
+
+def floor(input: Tensor) -> Tensor:
+    nearest = round(input)
+    return where(nearest > input, nearest - 1, nearest)
+
+
+def ceil(input: Tensor) -> Tensor:
+    nearest = round(input)
+    return where(nearest < input, nearest + 1, nearest)
+
+
+def clamp(input: Tensor, min: Value | None = None, max: Value | None = None) -> Tensor:
+    if min is None and max is None:
+        raise ValueError("clamp: give min, max or both.")
+    x = input if min is None else ops.clamp_min(input, min)
+    return x if max is None else ops.clamp_max(x, max)
+
+
+def clamp_min(input: Tensor, min: Value) -> Tensor:
+    return ops.clamp_min(input, min)
+
+
+def clamp_max(input: Tensor, max: Value) -> Tensor:
+    return ops.clamp_max(input, max)
 
 
 def where(condition: Tensor, input: Value, other: Value) -> Tensor:
     if condition.dtype != bool_:
         raise TypeError(f"where: the condition must be bool, not {condition.dtype}.")
-    return apply("where", condition, input, other)
+    return ops.where(condition, input, other)
 
 
-def logical(op: str, *args: Value) -> Tensor:
-    for arg in args:
-        if not (arg.dtype == bool_ if isinstance(arg, Tensor) else isinstance(arg, bool)):
+def masked_fill(input: Tensor, mask: Tensor, value: Any) -> Tensor:
+    if hasattr(value, "root"):
+        if value.ndim:
+            raise ValueError(f"masked_fill: the value must be one number, not {value.shape}.")
+        value = value.to(input)
+    elif input.dtype in INTEGERS:
+        value = bool(value) if input.dtype == bool_ else int(value)
+    return where(mask, value, input).contiguous()
+
+
+def _logical(op: ops.Op) -> Callable[[Value, Value], Tensor]:
+    def combined(input: Value, other: Value) -> Tensor:
+        if result_type(input, other) != bool_:
             raise TypeError("The operators &, |, ^ and ~ apply to bool tensors only.")
-    return compute(op, *args)
+        return op(input, other)
+
+    return combined
+
+
+bitwise_and, bitwise_or, bitwise_xor = map(_logical, (ops.minimum, ops.maximum, ops.ne))
+
+
+def bitwise_not(input: Tensor) -> Tensor:
+    return bitwise_xor(input, True)
+
+
+def logical_and(input: Tensor, other: Tensor) -> Tensor:
+    return bitwise_and(cast(input, bool_), cast(other, bool_))
+
+
+def logical_or(input: Tensor, other: Tensor) -> Tensor:
+    return bitwise_or(cast(input, bool_), cast(other, bool_))
+
+
+def logical_not(input: Tensor) -> Tensor:
+    return eq(input, 0)
+
+
+def isnan(input: Tensor) -> Tensor:
+    return ne(input, input)
+
+
+def isinf(input: Tensor) -> Tensor:
+    return eq(input.detach().abs(), inf)
+
+
+def isfinite(input: Tensor) -> Tensor:
+    return lt(input.detach().abs(), inf)
+
+
+def widened(x: Tensor) -> Tensor:
+    """For a chain of ops whose intermediate values could overflow 16 bits."""
+    return cast(x, float32) if x.dtype in HALVES else x

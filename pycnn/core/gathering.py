@@ -1,202 +1,175 @@
-"""Choosing elements by number, by a mask or by rank, as in `images[order[:64]]`."""
+"""Choosing and placing elements along one dimension, by number or by rank."""
 
 from __future__ import annotations
 
-import operator
-from math import prod
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from pycnn.core import creation, layout, shaping
-from pycnn.core.elementwise import cast, compute
-from pycnn.core.precision import precision
-from pycnn.core.recorder import refuse_recording
-from pycnn.core.storage import Storage, run_checked
-from pycnn.core.tape import record
-from pycnn.core.tensor import Tensor
-from pycnn.dtypes import FLOATS, INTEGERS, Array, bool_, float32, float64, int64
-from pycnn.problems import Scatter, Shape, Take
+from pycnn import core
+from pycnn.core import creation, host, layout
+from pycnn.core.elementwise import cast, where
+from pycnn.core.primitives.indexing import Scatter, Sort, Take
+from pycnn.core.primitives.views import repacked
+from pycnn.dtypes import FLOATS, int32, int64
 
-_LISTS = (Tensor, list, range, np.ndarray)
-_ALL = slice(None)
+if TYPE_CHECKING:
+    from pycnn.core.tensor import Tensor
 
 
-def indexed(x: Tensor, index: Any) -> Tensor:
-    """x[index]. The common forms with lists of numbers stay on the device."""
-    if isinstance(index, _LISTS):
-        chosen = _as_index(x, index)
-        return _masked(x, chosen) if chosen.dtype == bool_ else _rows_of(x, chosen)
-    if not _has_lists(index):
-        return shaping.select(x, index)
-    *before, last = (_as_index(x, item) if _is_list(item) else item for item in index)
-    if _is_line(last) and all(isinstance(item, slice) and item == _ALL for item in before):
-        return _along(x, len(before), last)
-    if _is_line(last) and len(before) == 1 and _is_line(before[0]) and len(before[0]) == len(last):
-        return _pairs_of(x, before[0], last)
-    places = _places(x.shape, index)
-    distinct = x.requires_grad and np.unique(places).size == places.size
-    return _rows_of(x.flatten(), creation.tensor(places, device=x.device), distinct)
+class Extremes(NamedTuple):
+    values: Tensor
+    indices: Tensor
 
 
-def assign(x: Tensor, index: Any, value: Any) -> None:
-    """x[index] = value. Of two values for one element, the last stays."""
-    if not _has_lists(index):
-        return shaping.assign(x, index, value)
-    values = creation.as_tensor(value, x.dtype, x.device)
-    if isinstance(index, Tensor) and index.dtype == bool_ and not values.ndim:
-        _require_fit(x, index)
-        mask = index.to(x.device).reshape(*index.shape, *[1] * (x.ndim - index.ndim))
-        x.copy_(x.masked_fill(mask, values))
-        return
-    places, sources = _places(x.shape, index), np.arange(x.numel())
-    sources[places.ravel()] = x.numel() + np.arange(places.size)
-    both = shaping.cat([x.flatten(), values.expand(places.shape).flatten()])
-    x.copy_(_rows_of(both, creation.tensor(sources, device=x.device), True).reshape(x.shape))
+def _movable(x: Tensor) -> Tensor:
+    return x if x.dtype in FLOATS else cast(x, int64)
 
 
-def _is_list(item: Any) -> bool:
-    return isinstance(item, _LISTS) and getattr(item, "ndim", 1) > 0
+def _require_choice(x: Tensor, dim: int, indices: Tensor) -> None:
+    if indices.numel() and not x.shape[dim]:
+        raise IndexError(f"A tensor of shape {x.shape} has nothing to choose in dimension {dim}.")
 
 
-def _has_lists(index: Any) -> bool:
-    return any(map(_is_list, index)) if isinstance(index, tuple) else _is_list(index)
+def take(x: Tensor, dim: int, line: Tensor, wraps: bool = True) -> Tensor:
+    """x at a line of positions along `dim`. If it wraps, a negative one counts from the end."""
+    _require_choice(x, dim, line)
+    op = Take(dim, True, wraps)
+    return op(x, line) if Take.moves(x, dim) else cast(op(cast(x, int64), line), x.dtype)
 
 
-def _is_line(item: Any) -> bool:
-    return isinstance(item, Tensor) and item.ndim == 1 and item.dtype != bool_
-
-
-def _places(shape: Shape, index: Any) -> Array:
-    """Where any index points, in row-major order. Unlike NumPy, PyTorch applies integers first."""
-    refuse_recording("this form of index, which is worked out on the host")
-    plain: list[Any] = []
-    lists: list[Any] = []
-    for item in index if isinstance(index, tuple) else [index]:
-        if _is_list(item):
-            lists.append(array := np.asarray(item, None if len(item) else int64))
-            plain += [_ALL] * (array.ndim if array.dtype == bool_ else 1)
-        elif item is None or item is ... or isinstance(item, slice):
-            plain.append(item)
-            lists.append(... if item is ... else _ALL)
-        else:
-            plain.append(operator.index(item))
-    return np.arange(prod(shape)).reshape(shape)[tuple(plain)][tuple(lists)]
-
-
-def _as_index(x: Tensor, index: Any) -> Tensor:
-    chosen = creation.as_tensor(index, device=x.device)
-    if (chosen.numel() and chosen.dtype not in INTEGERS) or not x.ndim:
-        raise TypeError(f"A tensor of shape {x.shape} cannot be indexed by {chosen.dtype} values.")
-    return chosen
-
-
-def _from_front(numbers: Tensor, length: int) -> Tensor:
-    numbers = cast(numbers, int64)
-    return compute("where", (numbers < 0) & (numbers >= -length), numbers + length, numbers)
-
-
-def _rows_of(x: Tensor, rows: Tensor, distinct: bool = False) -> Tensor:
-    (length, *rest), count, width = x.shape, rows.numel(), prod(x.shape[1:])
-    if count and not length:
-        raise IndexError(f"A tensor of shape {x.shape} has no rows to choose.")
-    flat = _from_front(rows, length).reshape(count, 1)
-
-    # Take moves floats, bit for bit. A row is contiguous in storage, whatever its own order, so
-    # a row of integers passes for floats if its bytes divide into them.
-    fits = x.dtype in FLOATS or width * x.dtype.itemsize % 4 == 0
-    source = x if fits else cast(x, int64)
-    moved = x.dtype if x.dtype in FLOATS else float32
-    sizes = 1, width * source.dtype.itemsize // moved.itemsize, length, count
-    places = flat.expand(count, sizes[1]).storage
-    (taken,) = run_checked(Take(*sizes, moved), x.device, source.storage, places)
-    result = cast(Tensor(taken, (count, *rest), source.dtype), x.dtype)
-
-    def backward(dy: Tensor) -> list[Tensor]:
-        """A row chosen twice needs a sum, which a product with a 0/1 matrix does in fixed order."""
-        if distinct:
-            return [_scattered(dy, sizes, places, (length, *rest))]
-        choices = creation.arange(length, device=dy.device).reshape(length, 1) == flat.flatten()
-        with precision("float32"):
-            dx = cast(choices, dy.dtype) @ Tensor(dy.storage, (count, width), dy.dtype)
-        return [Tensor(dx.storage, (length, *rest), dy.dtype)]
-
-    record("index", result, (x,), backward)
-    result = result if rows.ndim == 1 else result.reshape(*rows.shape, *rest)
-    if not rows.ndim:  # for more than one number, PyTorch copies too
-        result.storage.taken_from(x.storage)
-    return result
-
-
-def _scattered(dy: Tensor, sizes: tuple[int, int, int, int], at: Storage, shape: Shape) -> Tensor:
-    (dx,) = run_checked(Scatter(*sizes, dy.dtype), dy.device, dy.storage, at)
-    return Tensor(dx, shape, dy.dtype)
-
-
-def _require_fit(x: Tensor, mask: Tensor) -> None:
-    if mask.shape != x.shape[: mask.ndim]:
-        raise IndexError(f"A mask of shape {mask.shape} does not fit a tensor of shape {x.shape}.")
-
-
-def _masked(x: Tensor, mask: Tensor) -> Tensor:
-    """The result's shape depends on the mask's values, so the host reads them."""
-    _require_fit(x, mask)
-    rows = creation.tensor(np.flatnonzero(mask.numpy()), device=x.device)
-    return _rows_of(x.reshape(mask.numel(), *x.shape[mask.ndim :]), rows, distinct=True)
-
-
-def _along(x: Tensor, dim: int, numbers: Tensor, distinct: bool = False) -> Tensor:
-    line = _from_front(numbers, x.size(dim)).reshape(numbers.numel(), *[1] * (x.ndim - dim - 1))
-    return gather(x, dim, line.expand(*x.shape[:dim], len(line), *x.shape[dim + 1 :]), distinct)
-
-
-def _pairs_of(x: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    line = _from_front(columns, x.size(1)).reshape(len(columns), *[1] * (x.ndim - 1))
-    places = line.expand(len(line), 1, *x.shape[2:])
-    return gather(_rows_of(x, rows), 1, places).squeeze(1)
-
-
-def gather(x: Tensor, dim: int, index: Tensor, distinct: bool = False) -> Tensor:
-    """`distinct` promises that no element is chosen twice, which makes the gradient cheap."""
-    axis, shape = layout.checked_dim("gather", dim, x.ndim), x.shape
-    before, after = shape[:axis], shape[axis + 1 :]
-    if index.dtype != int64 or not x.ndim == index.ndim > 0:
-        raise TypeError(f"gather: {shape} needs an int64 index of as many dimensions.")
-    if (index.shape[:axis], index.shape[axis + 1 :]) != (before, after):
-        raise ValueError(f"gather: {index.shape} may differ from {shape} only in dimension {dim}.")
-    outer, length, inner = layout.around(shape, axis)
-    if index.numel() and not length:
-        raise IndexError(f"A tensor of shape {shape} has nothing to choose.")
-    sizes = outer, inner, length, index.shape[axis]
-    source, moved = (x, x.dtype) if x.dtype in FLOATS else (cast(x, int64), float64)
-    (taken,) = run_checked(Take(*sizes, moved), x.device, source.storage, index.storage)
-    result = cast(Tensor(taken, index.shape, source.dtype), x.dtype)
-
-    def backward(dy: Tensor) -> list[Tensor]:
-        if distinct or sizes[3] == 1:
-            return [_scattered(dy, sizes, index.storage, shape)]
-        positions = creation.arange(length, device=dy.device).reshape(length, 1, *[1] * len(after))
-        hits = index.unsqueeze(axis) == positions
-        return [cast(compute("where", hits, dy.unsqueeze(axis), 0.0).sum(axis + 1), dy.dtype)]
-
-    return record("gather", result, (x,), backward, (index.storage,))
-
-
-def flip(x: Tensor, dims: Shape) -> Tensor:
-    for axis in [layout.checked_dim("flip", dim, x.ndim) for dim in dims]:
-        x = _along(x, axis, creation.arange(x.size(axis) - 1, -1, -1, device=x.device), True)
-    return x if dims else x.clone()
-
-
-def argsort(x: Tensor, dim: int, descending: bool, k: int | None = None) -> Tensor:
-    """The first k places in order, found on the host. Ties keep their order; NaN is the largest."""
-    axis = layout.checked_dim("sort", dim, x.ndim)
-    if k is not None and not 0 <= k <= x.size(axis):
-        raise ValueError(f"topk: dimension {dim} of {x.shape} does not have {k} elements.")
-    values = cast(x.detach(), float64 if x.dtype in FLOATS else int64).numpy()
-    if descending:
-        rising = np.flip(values, axis).argsort(axis, kind="stable")
-        order = np.flip(x.size(axis) - 1 - rising, axis)
+def put(x: Tensor, dim: int, indices: Tensor, values: Tensor, shared: bool = True) -> Tensor:
+    """A copy of x with the values at the indices along `dim`."""
+    _require_choice(x, dim, indices)
+    scatter = Scatter(dim, shared, x.shape[dim], wraps=shared)
+    line = (-1, *[1] * (x.ndim - dim - 1))
+    ones = creation.ones(indices.shape, device=x.device)
+    if shared:
+        hits = Scatter(0, True, x.shape[dim], wraps=True)(ones, indices).reshape(line)
     else:
-        order = values.argsort(axis, kind="stable")
-    return creation.tensor(order[(*[_ALL] * axis, slice(k))], device=x.device)
+        hits = scatter(ones, indices)
+    return where(hits != 0, cast(scatter(_movable(values), indices), x.dtype), x)
+
+
+def _line(op: str, index: Tensor) -> Tensor:
+    if index.dtype not in (int32, int64) or index.ndim > 1:
+        raise TypeError(f"{op}: the index must be a line of integers, not {index.form[:2]}.")
+    return cast(index, int64).flatten()
+
+
+def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    axis = layout.checked_dim("index_select", dim, input.ndim)
+    return take(input, axis, _line("index_select", index), wraps=False)
+
+
+def index_add(
+    input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1
+) -> Tensor:
+    axis, line = layout.checked_dim("index_add", dim, input.ndim), _line("index_add", index)
+    shape = (*input.shape[:axis], len(line), *input.shape[axis + 1 :])
+    if (source.shape, source.dtype) != (shape, input.dtype):
+        raise ValueError(f"index_add: the source must be {input.dtype} of shape {shape}.")
+    _require_choice(input, axis, line)
+    sums = Scatter(axis, True, input.shape[axis], accumulate=True)(_movable(source), line)
+    return input.add(cast(sums, input.dtype), alpha=alpha)
+
+
+def _matched(op: str, x: Tensor, dim: int, index: Tensor) -> tuple[int, Any]:
+    """The dimension, and the index of the part of x that is as large as `index` in the others."""
+    axis = layout.checked_dim(op, dim, x.ndim)
+    if index.dtype not in (int32, int64) or not x.ndim == index.ndim > 0:
+        raise TypeError(f"{op}: {x.shape} needs an int64 index of as many dimensions.")
+    pairs = list(zip(index.shape, x.shape, strict=True))
+    pairs[axis] = 0, 0
+    if any(size > own for size, own in pairs):
+        raise ValueError(f"{op}: {index.shape} may exceed {x.shape} only in dimension {dim}.")
+    _require_choice(x, axis, index)
+    return axis, tuple(slice(None if size == own else size) for size, own in pairs)
+
+
+def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    axis, part = _matched("gather", input, dim, index)
+    return cast(Take(axis, False)(_movable(input[part]), cast(index, int64)), input.dtype)
+
+
+def _source(op: str, x: Tensor, index: Tensor, src: Any) -> Tensor:
+    if not isinstance(src, core.Tensor):
+        return creation.full(index.shape, src, dtype=x.dtype, device=x.device)
+    if src.dtype == x.dtype and src.ndim == index.ndim:
+        part = src if src.shape == index.shape else src[tuple(map(slice, index.shape))]
+        if part.shape == index.shape:
+            return part
+    raise ValueError(f"{op}: src must be {x.dtype}, and at least as large as {index.shape}.")
+
+
+def scatter_(
+    self: Tensor, dim: int, index: Tensor, src: Any = None, *, value: Any = None
+) -> Tensor:
+    axis, part = _matched("scatter", self, dim, index)
+    values = _source("scatter", self, index, value if src is None else src)
+    self[part] = put(self[part], axis, cast(index, int64), values, shared=False)
+    return self
+
+
+def scatter(
+    input: Tensor, dim: int, index: Tensor, src: Any = None, *, value: Any = None
+) -> Tensor:
+    return scatter_(input.clone(), dim, index, src, value=value)
+
+
+def scatter_add_(self: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    axis, part = _matched("scatter_add", self, dim, index)
+    values = _movable(_source("scatter_add", self, index, src))
+    sums = Scatter(axis, False, self.shape[axis], accumulate=True)(values, cast(index, int64))
+    self[part].add_(cast(sums, self.dtype))
+    return self
+
+
+def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    return scatter_add_(input.clone(), dim, index, src)
+
+
+def flip(input: Tensor, *order: Any, dims: Any = ()) -> Tensor:
+    axes = [layout.checked_dim("flip", d, input.ndim) for d in layout.as_shape(order or (dims,))]
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"flip: a dimension appears twice in {axes}.")
+    x = input
+    for axis in axes if input.ndim else ():
+        x = take(x, axis, creation.arange(x.shape[axis] - 1, -1, -1, device=x.device))
+    return x.clone() if x is input else x
+
+
+def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
+    """The result's shape depends on the values, so the host reads them."""
+    values = host.read(input != 0)
+    places = np.argwhere(np.atleast_1d(values) if as_tuple else values)
+    result = creation.tensor(places, device=input.device)
+    return result.unbind(1) if as_tuple else result
+
+
+def sort(
+    input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False
+) -> Extremes:
+    """Always stable."""
+    axis = layout.checked_dim("sort", dim, input.ndim)
+    x = _movable(input) if input.ndim else _movable(input).reshape(1)
+    values, indices = Sort(axis, bool(descending)).apply(x)
+    return Extremes(
+        repacked(cast(values, input.dtype), input.shape), repacked(indices, input.shape)
+    )
+
+
+def argsort(
+    input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False
+) -> Tensor:
+    return sort(input.detach(), dim, descending).indices
+
+
+def topk(
+    input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> Extremes:
+    """Always in order, which `sorted=False` allows too."""
+    if not 0 <= k <= input.size(dim):
+        raise ValueError(f"topk: dimension {dim} of {input.shape} does not have {k} elements.")
+    indices = argsort(input, dim, largest).narrow(dim, 0, k).contiguous()
+    return Extremes(gather(input, dim, indices), indices)

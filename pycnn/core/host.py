@@ -1,12 +1,20 @@
 """The host's threads, and functions that wait for the device."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from pycnn.backends import get_device
-from pycnn.core.context import no_grad
-from pycnn.core.creation import Where
+from pycnn.core import layout
+from pycnn.core.context import context
 from pycnn.core.recorder import refuse_recording
-from pycnn.core.tensor import Tensor
+from pycnn.dtypes import Array
+
+if TYPE_CHECKING:
+    from pycnn.core.creation import Where
+    from pycnn.core.tensor import Tensor
 
 
 def get_num_threads() -> int:
@@ -28,12 +36,48 @@ def synchronize(device: Where = None) -> None:
     get_device(device).synchronize()
 
 
+def announce_read(x: Tensor) -> None:
+    refuse_recording("reading a tensor's value on the host")
+    if context.tracer is not None:
+        context.tracer.read(x)
+
+
+def read(x: Tensor) -> Array:
+    """A copy of the values, in row-major order."""
+    announce_read(x)
+    return layout.from_stored(x.storage.read(layout.stored_shape(x.shape), x.dtype))
+
+
+def tolist(x: Tensor) -> Any:
+    return read(x).tolist()
+
+
+def item(x: Tensor) -> Any:
+    if x.numel() != 1:
+        raise ValueError(f"A tensor of shape {x.shape} is not a single value.")
+    return read(x).item()
+
+
+def describe(x: Tensor) -> str:
+    values = np.array2string(read(x), precision=4, separator=", ", prefix="tensor(")
+    tracked = ", requires_grad=True" if x.requires_grad else ""
+    return f"tensor({values}, dtype={x.dtype}, device='{x.device}'{tracked})"
+
+
 def equal(input: Tensor, other: Tensor) -> bool:
     return input.shape == other.shape and bool((input == other).all())
 
 
-@no_grad()
-def allclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8) -> bool:
-    gap = (input - other).abs()
-    near = (gap <= other.abs() * rtol + atol) & gap.isfinite()
-    return bool((near | (input == other)).all())
+def isclose(
+    input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> Tensor:
+    a, b = (x.detach() if x.is_floating_point() else x.double() for x in (input, other))
+    gap = (a - b).abs()
+    near = ((gap <= b.abs() * rtol + atol) & gap.isfinite()) | (input == other)
+    return near | (a.isnan() & b.isnan()) if equal_nan else near
+
+
+def allclose(
+    input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> bool:
+    return bool(isclose(input, other, rtol, atol, equal_nan).all())

@@ -1,16 +1,23 @@
-"""Where a tensor's elements lie: densely in row-major order, but channels-last if it is 4-D."""
+"""Where a tensor's elements lie.
 
-from collections.abc import Sequence
-from functools import lru_cache
+A plain tensor fills its storage: in row-major order, but channels-last if it is 4-D. Any other has
+a `Layout`. That holds the strides which PyTorch would give it, and works out the real ones.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from math import prod
 from operator import index as as_integer
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pycnn.core.storage import CACHED
-from pycnn.dtypes import Array, DType
-from pycnn.problems import Shape, View
+from pycnn.dtypes import Array
+from pycnn.problems import Shape
 
 _CHANNELS_LAST = (0, 2, 3, 1)
 _CHANNELS_FIRST = (0, 3, 1, 2)
@@ -37,24 +44,22 @@ def from_stored(array: Array) -> Array:
     return np.ascontiguousarray(array.transpose(_CHANNELS_FIRST)) if array.ndim == 4 else array
 
 
-def is_row_major(shape: Shape) -> bool:
-    return len(shape) != 4 or shape[1] == 1 or shape[2] * shape[3] == 1
-
-
-def view_of(shape: Shape, dtype: DType, dims: Sequence[int] | None = None) -> View:
-    """All of a tensor, with its dimensions stored in the order `dims` (by default, the usual)."""
+def dense_strides(shape: Shape, dims: Sequence[int]) -> Shape:
+    """With the dimensions laid out in the order `dims`, from the outermost."""
     strides, step = [0] * len(shape), 1
-    for dim in reversed(order(len(shape)) if dims is None else dims):
+    for dim in reversed(dims):
         strides[dim] = step
         step *= max(shape[dim], 1)
-    return View(dtype, prod(shape), tuple(strides))
+    return tuple(strides)
 
 
-@lru_cache(CACHED)
-def broadcast_view(shape: Shape, dtype: DType, target: Shape) -> View:
-    view = view_of(shape, dtype)
-    own = (0 if size == 1 else stride for size, stride in zip(shape, view.strides, strict=True))
-    return view._replace(strides=(0,) * (len(target) - len(shape)) + tuple(own))
+def stored_strides(shape: Shape) -> Shape:
+    return dense_strides(shape, order(len(shape)))
+
+
+def broadcast_strides(shape: Shape, strides: Shape, rank: int) -> Shape:
+    own = (0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True))
+    return (0,) * (rank - len(shape)) + tuple(own)
 
 
 def broadcast_shape(op: str, *shapes: Shape) -> Shape:
@@ -70,10 +75,12 @@ def broadcast_shape(op: str, *shapes: Shape) -> Shape:
 
 def checked_dim(op: str, dim: int, rank: int) -> int:
     """A dimension counted from the front. A scalar accepts 0 and -1."""
+    if isinstance(dim, bool):
+        raise TypeError(f"{op}: a dimension is an integer, not {dim}.")
     bound = max(rank, 1)
     if not -bound <= as_integer(dim) < bound:
         raise IndexError(f"{op}: there is no dimension {dim} in a tensor of {rank} dimensions.")
-    return dim % bound
+    return as_integer(dim) % bound
 
 
 def as_shape(sizes: tuple[Any, ...]) -> Shape:
@@ -90,53 +97,164 @@ def around(shape: Shape, dim: int) -> tuple[int, int, int]:
     return prod(stored[:at]), stored[at], prod(stored[at + 1 :])
 
 
-def region(shape: Shape, dtype: DType, index: Any) -> tuple[Shape, View]:
-    """The elements that an index of integers, slices, None and ... selects."""
-    return _region(shape, dtype, *map(_hashable, index if isinstance(index, tuple) else [index]))
+class Strided(NamedTuple):
+    """The elements at `offset + index . strides`."""
+
+    shape: Shape
+    strides: Shape
+    offset: int = 0
+
+    @classmethod
+    def contiguous(cls, shape: Shape) -> Strided:
+        return cls(shape, dense_strides(shape, range(len(shape))))
+
+    def steps_like(self, strides: Shape) -> bool:
+        """The stride of a dimension of size 1 is never used, and so does not count."""
+        triples = zip(self.shape, self.strides, strides, strict=True)
+        return 0 in self.shape or all(size == 1 or a == b for size, a, b in triples)
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self.steps_like(Strided.contiguous(self.shape).strides)
+
+    def distinct(self) -> Strided:
+        """With each broadcast dimension cut to one element."""
+        pairs = zip(self.shape, self.strides, strict=True)
+        return self._replace(shape=tuple(size if step else min(size, 1) for size, step in pairs))
+
+    def reshaped(self, shape: Shape) -> Strided | None:
+        """The same elements in the same order, if any strides can give them that shape."""
+        if prod(shape) <= 1:
+            return Strided.contiguous(shape)._replace(offset=self.offset)
+        runs = _merged(zip(self.shape, self.strides, strict=True))
+        strides, (left, step) = [], runs.pop()
+        for size in reversed(shape):
+            if left == 1 and size > 1:
+                left, step = runs.pop()
+            if left % size:
+                return None
+            strides.append(step)
+            left, step = left // size, step * size
+        return Strided(shape, tuple(reversed(strides)), self.offset)
 
 
-def _hashable(item: Any) -> Any:
-    if isinstance(item, slice):
-        return item.start, item.stop, item.step
-    if item is None or item is ... or type(item) is int or isinstance(item, np.integer):
-        return item
-    if getattr(item, "shape", None) == () and item.dtype.kind in "iu":
-        return int(item)
-    raise TypeError(
-        f"An index is made of integers, slices, lists, tensors, None and one ..., not {item!r}."
-    )
+def _merged(dims: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    """(size, stride) pairs, outermost first, joined wherever one stride serves two."""
+    runs: list[tuple[int, int]] = []
+    for size, stride in dims:
+        if runs and runs[-1][1] == size * stride:
+            runs[-1] = runs[-1][0] * size, stride
+        elif size != 1:
+            runs.append((size, stride))
+    return runs
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A tensor's elements, and those of the tensor that its storage was made for.
+
+    Both count positions as PyTorch would lay that storage out. So they decide, as PyTorch does,
+    whether `reshape` and `contiguous` copy.
+    """
+
+    own: Strided
+    root: Strided
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.own, self.root))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def size(self) -> int:
+        """The number of elements in the storage."""
+        return prod(self.root.shape)
+
+    @cached_property
+    def stored(self) -> tuple[Strided, Shape] | None:
+        """The elements' real places, and their strides in a plain tensor of the same shape.
+
+        A dimension is split where it crosses those of a channels-last root: a flattened image is
+        read as (C, H * W). None if no such split exists, as for some slices of a flattened image.
+        """
+        shape, strides, offset = self.own
+        if 0 in shape:
+            return Strided(shape, stored_strides(shape)), stored_strides(shape)
+        real = stored_strides(self.root.shape)
+        inwards = sorted(range(len(real)), key=lambda dim: -self.root.strides[dim])
+        # A position is a number in mixed radix, and each of its digits has one real stride.
+        digits = _merged((self.root.shape[dim], real[dim]) for dim in inwards) or [(1, 1)]
+        radices = [radix for radix, _ in digits]
+        units = [prod(radices[at + 1 :]) for at in range(len(digits))]
+
+        def digits_of(position: int) -> Array:
+            return np.array(np.unravel_index(position, radices))
+
+        dims = []  # (size, step, stride in a plain tensor)
+        for size, stride, target in zip(shape, strides, stored_strides(shape), strict=True):
+            for unit in reversed(units[:-1]):
+                inner = unit // stride if stride and unit % stride == 0 else 1
+                if 1 < inner < size and size % inner == 0:
+                    dims.append((inner, stride, target))
+                    size, stride, target = size // inner, unit, target * inner
+            dims.append((size, stride * (size > 1), target))
+        sizes, steps, plain = zip(*dims, strict=True) if dims else ((), (), ())
+        moves, first = [digits_of(step) for step in steps], digits_of(offset)
+        last = first + sum((size - 1) * move for size, move in zip(sizes, moves, strict=True))
+        if (last >= radices).any():  # a digit carries, so the real places are not evenly spaced
+            return None
+        weights = [stride for _, stride in digits]
+        start, *real_steps = (int(each @ weights) for each in (first, *moves))
+        return Strided(sizes, tuple(real_steps), start), plain
+
+    @cached_property
+    def strided(self) -> Strided | None:
+        """The elements' real places, if one stride for each dimension gives them."""
+        return self.stored[0] if self.stored and self.stored[0].shape == self.own.shape else None
+
+    @cached_property
+    def is_range(self) -> bool:
+        """Whether the elements lie together, as those of a plain tensor do."""
+        return self.strided is not None and self.strided.steps_like(stored_strides(self.own.shape))
+
+    @cached_property
+    def is_dense(self) -> bool:
+        """Whether the storage is just what a plain tensor's would be."""
+        return self.is_range and prod(self.own.shape) == self.size
+
+    @cached_property
+    def repeats(self) -> bool:
+        return 0 not in self.own.shape and self.own.distinct() != self.own
 
 
 @lru_cache(CACHED)
-def _region(shape: Shape, dtype: DType, *index: Any) -> tuple[Shape, View]:
-    items = [slice(*item) if isinstance(item, tuple) else item for item in index]
-    if sum(item is ... for item in items) > 1:
-        raise IndexError("An index can hold only one ... (ellipsis).")
-    spare = len(shape) - sum(item is not None and item is not ... for item in items)
-    if spare < 0:
-        raise IndexError(f"There are too many indices for a tensor of shape {shape}.")
-    gap = next((at for at, item in enumerate(items) if item is ...), len(items))
-    items[gap : gap + 1] = [slice(None)] * spare
-
-    whole = view_of(shape, dtype)
-    dims = iter(zip(shape, whole.strides, strict=True))
-    kept: list[tuple[int, int]] = []
-    offset = 0
-    for item in items:
-        size, stride = (1, 0) if item is None else next(dims, (0, 0))
-        if item is None or isinstance(item, slice):
-            chosen = range(size)[item or slice(None)]
-            if chosen.step < 0:
-                raise ValueError(f"The step of a slice must be positive, not {chosen.step}.")
-            kept.append((len(chosen), stride * chosen.step))
-            offset += stride * chosen.start if chosen else 0
-        else:
-            offset += stride * _position(item, size)
-    strides = tuple(stride for _, stride in kept)
-    return tuple(size for size, _ in kept), whole._replace(strides=strides, offset=offset)
+def plain(shape: Shape) -> Layout:
+    return Layout(Strided.contiguous(shape), Strided.contiguous(shape))
 
 
-def _position(item: int, size: int) -> int:
-    if not -size <= item < size:
-        raise IndexError(f"The index {item} is out of range for a dimension of size {size}.")
-    return int(item) % size
+@lru_cache(4 * CACHED)
+def simplest(own: Strided, root: Strided) -> Layout | None:
+    """The layout, or None if it is that of a plain tensor."""
+    layout = Layout(own, root)
+    return None if own.is_contiguous and layout.is_dense else layout
+
+
+def of_result(shape: Shape, args: Sequence[Strided]) -> Layout | None:
+    """An elementwise result is stored as usual, but PyTorch orders it like its arguments."""
+    strides = [broadcast_strides(arg.shape, arg.strides, len(shape)) for arg in args]
+
+    def is_outside(a: int, b: int) -> bool | None:
+        return next((each[a] > each[b] for each in strides if each[a] and each[b]), None)
+
+    outwards = list(reversed(range(len(shape))))
+    for moving in range(1, len(shape)):  # an insertion sort that steps over undecided pairs
+        for other in reversed(range(moving)):
+            if (swap := is_outside(outwards[other], outwards[moving])) is False:
+                break
+            if swap:
+                outwards[other], outwards[moving] = outwards[moving], outwards[other]
+                moving = other
+    own = Strided(shape, dense_strides(shape, outwards[::-1]))
+    return simplest(own, own)

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, cast
 
+from pycnn import core
 from pycnn.backends import Device
 from pycnn.core.context import context, setting
 from pycnn.core.recorder import eagerly
 from pycnn.core.storage import Storage, allocate, copying, run
-from pycnn.core.tensor import Parameter, Tensor
 from pycnn.dtypes import HALVES, DType, bfloat16, float16, float32
 
 if TYPE_CHECKING:
     from pycnn.backends.cuda.device import CudaDevice
+    from pycnn.core.tensor import Tensor
 
 PRECISIONS = {"float32": float32, "tf32": float32, "bfloat16": bfloat16, "float16": float16}
 
@@ -100,7 +101,7 @@ def weights_as(w: Tensor, dtype: DType) -> Storage:
     if w.dtype == dtype:
         return master
     recorder = context.recorder
-    if isinstance(w, Parameter) and not (recorder and recorder.has_written(master)):
+    if isinstance(w, core.Parameter) and not (recorder and recorder.has_written(master)):
         with eagerly():
             if master.weight_copy is None or master.weight_copy.dtype != dtype:
                 master.weight_copy = WeightCopy(w, dtype)

@@ -4,37 +4,23 @@ from __future__ import annotations
 
 from functools import lru_cache
 from math import prod
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
+from pycnn import core
 from pycnn.core import layout
 from pycnn.core.elementwise import cast
-from pycnn.core.precision import arithmetic, weights_as
-from pycnn.core.storage import CACHED, run
-from pycnn.core.tape import record
-from pycnn.core.tensor import Tensor
-from pycnn.dtypes import DType, accumulator
-from pycnn.problems import Conv, ConvDgrad, ConvShape, ConvWgrad, Epilogue, Reduce, Shape
+from pycnn.core.precision import arithmetic
+from pycnn.core.primitives.convolution import Passes
+from pycnn.core.primitives.views import repacked
+from pycnn.core.storage import CACHED
+from pycnn.dtypes import accumulator
+from pycnn.problems import ConvShape, Shape
 
-
-class _Passes(NamedTuple):
-    forward: Conv
-    dgrad: ConvDgrad
-    wgrad: ConvWgrad
-    bias_only: Reduce
-
-
-@lru_cache(CACHED)
-def _passes(shape: ConvShape, dtype: DType, tf32: bool, algorithm: str, bias: bool) -> _Passes:
-    common = shape, dtype, algorithm, tf32
-    return _Passes(
-        Conv(*common, Epilogue(bias=bias)),
-        ConvDgrad(*common),
-        ConvWgrad(*common, bias=bias),
-        Reduce(1, prod(shape.y[:3]), shape.k, dtype, "sum"),
-    )
-
+if TYPE_CHECKING:
+    from pycnn.core.tensor import Tensor
 
 dense_shape = lru_cache(CACHED)(ConvShape.dense)
+_passes = lru_cache(CACHED)(Passes)
 
 
 def convolve(
@@ -47,64 +33,26 @@ def convolve(
     algorithm: str = "auto",
 ) -> Tensor:
     """The forward pass, as a tensor of shape `out`."""
-    dtype, tf32 = arithmetic(op, x, w)
-    passes = _passes(shape, dtype, tf32, algorithm, bias is not None)
-    x, device, real = cast(x, dtype), x.device, accumulator(dtype)
-    operands = [x.storage, weights_as(w, dtype)]
-    if bias is not None:
-        if bias.shape != (shape.k,):
-            raise ValueError(f"{op}: the bias must have shape {(shape.k,)}, not {bias.shape}.")
-        bias = cast(bias, real)
-        operands.append(bias.storage)
-    (y,) = run(passes.forward, device, *operands)
-
-    images, weights = operands[:2]
-    x_shape, w_shape, w_dtype = x.shape, w.shape, w.dtype
-    wants_x, wants_w = x._requires_grad, w._requires_grad
-    wants_bias = bias is not None and bias._requires_grad
-
-    def backward(dy: Tensor) -> tuple[Tensor | None, ...]:
-        dx = dw = None
-        db = []
-        if wants_w:
-            found, *db = run(passes.wgrad, device, dy.storage, images)
-            dw = cast(Tensor(found, w_shape, real), w_dtype)
-        elif wants_bias:
-            db = run(passes.bias_only, device, dy.storage)
-        if wants_x:
-            dx = Tensor(run(passes.dgrad, device, dy.storage, weights)[0], x_shape, dtype)
-        return dx, dw, Tensor(db[0], (shape.k,), real) if wants_bias else None
-
-    return record(op, Tensor(y, out, dtype), (x, w, bias), backward, (images, w.storage), shape)
+    passes = _passes(op, shape, (x.shape, w.shape, out), arithmetic(op, x, w), algorithm)
+    x = cast(x, passes.dtype)
+    if bias is None:
+        return passes.conv[False](x, w, None)
+    if bias.shape != (shape.k,):
+        raise ValueError(f"{op}: the bias must have shape {(shape.k,)}, not {bias.shape}.")
+    return passes.conv[True](x, w, cast(bias, accumulator(passes.dtype)))
 
 
 def convolve_transposed(
     op: str, shape: ConvShape, x: Tensor, w: Tensor, out: Shape, algorithm: str = "auto"
 ) -> Tensor:
     """The input gradient of `shape`, as a forward pass that takes x for dy."""
-    dtype, tf32 = arithmetic(op, x, w)
-    passes = _passes(shape, dtype, tf32, algorithm, False)
-    x, device = cast(x, dtype), x.device
-    images, weights = x.storage, weights_as(w, dtype)
-    (y,) = run(passes.dgrad, device, images, weights)
-    x_shape, w_shape, w_dtype = x.shape, w.shape, w.dtype
-    wants_x, wants_w = x._requires_grad, w._requires_grad
-
-    def backward(dy: Tensor) -> tuple[Tensor | None, ...]:
-        dx = dw = None
-        if wants_w:
-            (found,) = run(passes.wgrad, device, images, dy.storage)
-            dw = cast(Tensor(found, w_shape, accumulator(dtype)), w_dtype)
-        if wants_x:
-            dx = Tensor(run(passes.forward, device, dy.storage, weights)[0], x_shape, dtype)
-        return dx, dw
-
-    return record(op, Tensor(y, out, dtype), (x, w), backward, (images, w.storage), shape)
+    passes = _passes(op, shape, (out, w.shape, x.shape), arithmetic(op, x, w), algorithm)
+    return passes.dgrad(cast(x, passes.dtype), w)
 
 
 def matmul(input: Tensor, other: Tensor) -> Tensor:
     a, b = input, other
-    if not isinstance(b, Tensor):
+    if not isinstance(b, core.Tensor):
         raise TypeError(f"matmul: expected a tensor, not {type(b).__name__}.")
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[max(b.ndim - 2, 0)]:
         raise ValueError(
@@ -121,7 +69,7 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
         return _batched(a, b)
     (inner, columns), rows = b.shape, prod(a.shape[:-1])
     if a.ndim > 2:
-        return matmul(a.reshape(rows, inner), b).reshape(*a.shape[:-1], columns)
+        return repacked(matmul(a.reshape(rows, inner), b), (*a.shape[:-1], columns))
     return convolve_transposed("matmul", dense_shape(rows, columns, inner), a, b, (rows, columns))
 
 
@@ -137,6 +85,22 @@ def _batched(a: Tensor, b: Tensor) -> Tensor:
         b.reshape(groups * inner, columns),
         (rows, groups, columns),
     )
-    result = product.transpose(0, 1).reshape(*batch, rows, columns)
-    result.storage.origin = None
-    return result
+    return repacked(product.transpose(0, 1), (*batch, rows, columns))
+
+
+def _of_rank(op: str, rank: int, a: Tensor, b: Tensor) -> Tensor:
+    if not a.ndim == b.ndim == rank or a.shape[:-2] != b.shape[:-2]:
+        raise ValueError(f"{op}: {a.shape} and {b.shape} must have {rank} dimensions. Use matmul.")
+    return matmul(a, b)
+
+
+def dot(input: Tensor, tensor: Tensor) -> Tensor:
+    return _of_rank("dot", 1, input, tensor)
+
+
+def mm(input: Tensor, mat2: Tensor) -> Tensor:
+    return _of_rank("mm", 2, input, mat2)
+
+
+def bmm(input: Tensor, mat2: Tensor) -> Tensor:
+    return _of_rank("bmm", 3, input, mat2)

@@ -27,15 +27,14 @@ class Recorder(Protocol):
     after: list[Callable[[], object]]
     # The master copy of each 16-bit weight that must be current when a replay starts.
     weight_copies: dict[WeightCopy, Storage]
+    # Dense copies of views, which last as long as the recording.
+    dense_copies: dict[Any, Storage]
 
     def allocate(self, device: Device, nbytes: int) -> Storage:
         """A stand-in for memory."""
 
     def add(self, problem: Problem, device: Device, storages: Sequence[Storage]) -> None:
         """Notes a problem, with a storage for each of its operands."""
-
-    def note(self, name: str, result: Tensor, inputs: Sequence[Any], details: Any) -> None:
-        """Notes the op, as users know it, that the latest problems carried out."""
 
     def has_written(self, storage: Storage) -> bool:
         """Whether the storage's value depends on the work noted so far."""

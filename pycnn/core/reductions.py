@@ -2,36 +2,39 @@
 
 from __future__ import annotations
 
+import builtins
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import groupby
 from math import inf, prod
-from typing import NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from pycnn.core import creation, layout, shaping
-from pycnn.core.elementwise import cast, compute, where
+from pycnn import core
+from pycnn.core import layout
+from pycnn.core.elementwise import cast, where, widened
+from pycnn.core.gathering import Extremes, gather
 from pycnn.core.precision import is_mixed
-from pycnn.core.storage import CACHED, run
-from pycnn.core.tape import record
-from pycnn.core.tensor import Tensor
-from pycnn.dtypes import FLOATS, HALVES, INTEGERS, DType, int64
-from pycnn.problems import Reduce, Shape, Softmax, SoftmaxGrad
+from pycnn.core.primitives.reductions import Reduce, Softmax
+from pycnn.core.primitives.views import repacked
+from pycnn.core.storage import CACHED
+from pycnn.dtypes import FLOATS, HALVES, DType, bool_, int64, uint8
+from pycnn.problems import Shape
+from pycnn.problems.base import require_float
 from pycnn.problems.rows import ReduceOp
+
+if TYPE_CHECKING:
+    from pycnn.core.tensor import Tensor
 
 Dims: TypeAlias = int | Sequence[int] | None
 
-
-class Extremes(NamedTuple):
-    values: Tensor
-    indices: Tensor
+_reducing, _softmax = lru_cache(CACHED)(Reduce), lru_cache(CACHED, typed=True)(Softmax)
 
 
-def _axes(op: str, dim: Dims, rank: int) -> tuple[int, ...]:
+def _axes(op: str, dim: Dims, rank: int) -> Shape:
     return _checked_axes(op, tuple(dim) if isinstance(dim, list) else dim, rank)
 
 
-@lru_cache(CACHED)
-def _checked_axes(op: str, dim: Dims, rank: int) -> tuple[int, ...]:
+@lru_cache(CACHED, typed=True)
+def _checked_axes(op: str, dim: Dims, rank: int) -> Shape:
     dims = dim if isinstance(dim, Sequence) else () if dim is None else (dim,)
     axes = {layout.checked_dim(op, each, rank) for each in dims}
     if len(axes) != len(dims):
@@ -39,144 +42,180 @@ def _checked_axes(op: str, dim: Dims, rank: int) -> tuple[int, ...]:
     return tuple(sorted(axes)) if axes and rank else tuple(range(rank))
 
 
-@lru_cache(CACHED)
-def _passes(
-    op: ReduceOp, shape: Shape, axes: tuple[int, ...], dtype: DType
-) -> tuple[list[Reduce], Shape]:
-    """One problem for each run of reduced dimensions that are neighbours in storage."""
-    dims = [dim for dim in layout.order(len(shape)) if shape[dim] != 1]
-    runs = [
-        (reduced, prod(shape[dim] for dim in members))
-        for reduced, members in groupby(dims, lambda dim: dim in axes)
-    ]
-    if not any(reduced for reduced, _ in runs):
-        runs.append((True, 1))
-    sizes = [size for _, size in runs]
-    passes = []
-    for at, (reduced, size) in enumerate(runs):
-        if reduced:
-            passes.append(Reduce(prod(sizes[:at]), size, prod(sizes[at + 1 :]), dtype, op))
-            sizes[at], dtype = 1, passes[-1].outputs[0].dtype
-            op = "sum" if op == "sum_squares" else op
-    return passes, tuple(1 if dim in axes else size for dim, size in enumerate(shape))
-
-
 def reduce(op: ReduceOp, x: Tensor, dim: Dims = None) -> Tensor:
-    """The reduction without any history, with its dimensions kept, in the accumulator's type."""
+    """The reduction with its dimensions kept, in the accumulator's type."""
     if x.dtype not in FLOATS:
         x = cast(x, int64)
-    passes, shape = _passes(op, x.shape, _axes(op, dim, x.ndim), x.dtype)
-    storage = x.storage
-    for problem in passes:
-        (storage,) = run(problem, x.device, storage)
-    return Tensor(storage, shape, passes[-1].outputs[0].dtype)
+    return _reducing(op, x.shape, _axes(op, dim, len(x.shape)), x.dtype)(x)
 
 
 @lru_cache(CACHED)
-def _without(shape: Shape, axes: tuple[int, ...]) -> Shape:
+def _without(shape: Shape, axes: Shape) -> Shape:
     return tuple(size for at, size in enumerate(shape) if at not in axes)
 
 
 def _finish(kept: Tensor, dim: Dims, keepdim: bool) -> Tensor:
     if keepdim:
         return kept
-    result = shaping.reshape(kept, _without(kept.shape, _axes("reduce", dim, len(kept.shape))))
-    result.storage.origin = None
-    return result
+    return repacked(kept, _without(kept.shape, _axes("reduce", dim, len(kept.shape))))
 
 
-def total(op: ReduceOp, x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
-    """A sum or a mean. Under mixed precision it stays in float32."""
-    kept, shape, dtype = reduce(op, x, dim), x.shape, x.dtype
-    count = x.numel() // max(kept.numel(), 1) if op == "mean" else 1
-
-    def backward(dy: Tensor) -> list[Tensor]:
-        dx = creation.empty(shape, dtype=dtype, device=dy.device)
-        return [compute("div", dy, max(count, 1), out=dx)]
-
-    record(op, kept, (x,), backward, details=_axes(op, dim, len(shape)))
-    if kept.dtype is not dtype and dtype in HALVES and not is_mixed():
-        kept = cast(kept, dtype)
-    return _finish(kept, dim, keepdim)
+def _narrowed(total: Tensor, dtype: DType) -> Tensor:
+    """Under mixed precision a sum stays in float32."""
+    return cast(total, dtype) if dtype in HALVES and not is_mixed() else total
 
 
-def sum_to_size(x: Tensor, shape: Shape) -> Tensor:
+def _total(op: ReduceOp, x: Tensor, dim: Dims, keepdim: bool, dtype: Any) -> Tensor:
+    if dtype is None:
+        return _finish(_narrowed(reduce(op, x, dim), x.dtype), dim, keepdim)
+    return _finish(reduce(op, x.to(dtype), dim).to(dtype), dim, keepdim)
+
+
+def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    return _total("sum", input, dim, keepdim, dtype)
+
+
+def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    return _total("mean", input, dim, keepdim, dtype)
+
+
+def sum_to_size(input: Tensor, *size: Any) -> Tensor:
     """Undoes broadcasting."""
-    if x.shape == shape:
-        return x
-    if layout.broadcast_shape("sum_to_size", shape, x.shape) != x.shape:
-        raise ValueError(f"sum_to_size: {shape} does not broadcast to {x.shape}.")
-    aligned = (1,) * (x.ndim - len(shape)) + shape
-    axes = [dim for dim, size in enumerate(aligned) if size == 1]
-    return shaping.reshape(total("sum", x, axes, True), shape)
+    if input.shape == (shape := layout.as_shape(size)):
+        return input
+    if layout.broadcast_shape("sum_to_size", shape, input.shape) != input.shape:
+        raise ValueError(f"sum_to_size: {shape} does not broadcast to {input.shape}.")
+    aligned = (1,) * (input.ndim - len(shape)) + shape
+    return repacked(sum(input, [dim for dim, n in enumerate(aligned) if n == 1], True), shape)
 
 
-def amax(x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
-    """The maximum; elements that tie for it share its gradient."""
-    values, peak = x.detach(), cast(reduce("max", x, dim), x.dtype)
-
-    def backward(dy: Tensor) -> list[Tensor]:
-        hits = (values == peak) | (values != values)
-        return [compute("where", hits, dy / reduce("sum", hits, dim), 0.0)]
-
-    result = record("max", peak.detach(), (x,), backward, (x.storage, peak.storage))
-    return _finish(result, dim, keepdim)
+def _mirrored(x: Tensor) -> Tensor:
+    """Values in the opposite order, so that a minimum is a maximum. It is its own inverse."""
+    return -x if x.dtype in FLOATS else -1 - cast(x, int64)
 
 
-def argmax(x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
+def amax(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    return _finish(cast(reduce("max", input, dim), input.dtype), dim, keepdim)
+
+
+def amin(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    return cast(_mirrored(amax(_mirrored(input), dim, keepdim)), input.dtype)
+
+
+def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     if dim is None:
-        found = reduce("argmax", x.detach().flatten())
-        return shaping.reshape(found, (1,) * x.ndim if keepdim else ())
-    return _finish(reduce("argmax", x, dim), dim, keepdim)
+        return repacked(reduce("argmax", input.flatten()), (1,) * input.ndim if keepdim else ())
+    axis = layout.checked_dim("argmax", dim, input.ndim)
+    return _finish(reduce("argmax", input, axis), axis, keepdim)
 
 
-def maximum_along(x: Tensor, dim: int, keepdim: bool) -> Extremes:
-    """The maxima and their indices; the first of equal elements takes the gradient."""
-    axis, shape = layout.checked_dim("max", dim, x.ndim), x.shape
-    indices = reduce("argmax", x, axis)
-
-    def backward(dy: Tensor) -> list[Tensor]:
-        line = tuple(size if at == axis else 1 for at, size in enumerate(shape))
-        positions = creation.arange(prod(line), device=dy.device).reshape(line)
-        return [compute("where", positions == indices, dy, 0.0)]
-
-    peak = cast(reduce("max", x, axis), x.dtype)
-    record("max", peak, (x,), backward, (indices.storage,))
-    return Extremes(_finish(peak, dim, keepdim), _finish(indices, dim, keepdim))
+def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    return argmax(_mirrored(input.detach()), dim, keepdim)
 
 
-def mirrored(x: Tensor) -> Tensor:
-    """Values in the opposite order, so that a minimum is a maximum."""
-    return -cast(x, int64) if x.dtype in INTEGERS else -x
+def _found(x: Tensor, indices: Tensor, dim: int, keepdim: bool) -> Extremes:
+    """The first of equal elements takes the gradient."""
+    values = gather(x, dim, indices) if x.ndim else x.clone()
+    return Extremes(_finish(values, dim, keepdim), _finish(indices, dim, keepdim))
 
 
-def variance(x: Tensor, dim: Dims, correction: int, keepdim: bool) -> Tensor:
-    centred = x - total("mean", x, dim, True)
+def max(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
+    """The largest element; along a dimension, (values, indices); with a tensor, `maximum`."""
+    if isinstance(dim, core.Tensor):
+        return input.maximum(dim)
+    return amax(input) if dim is None else _found(input, argmax(input, dim, True), dim, keepdim)
+
+
+def min(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
+    if isinstance(dim, core.Tensor):
+        return input.minimum(dim)
+    return amin(input) if dim is None else _found(input, argmin(input, dim, True), dim, keepdim)
+
+
+def _truth(holds: Tensor, input: Tensor) -> Tensor:
+    return cast(holds, uint8 if input.dtype == uint8 else bool_)
+
+
+def any(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    return _truth(sum(input != 0, dim, keepdim) != 0, input)
+
+
+def all(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    return _truth(sum(input == 0, dim, keepdim) == 0, input)
+
+
+def _variance(
+    x: Tensor, dim: Dims, unbiased: bool | None, keepdim: bool, correction: float | None
+) -> Tensor:
+    if isinstance(dim, bool):
+        dim, unbiased = None, dim
+    if correction is None:
+        correction = 1 if unbiased is None else int(unbiased)
+    elif unbiased is not None:
+        raise TypeError("var: give unbiased or correction, not both.")
+    x = widened(x)
     count = prod(x.shape[axis] for axis in _axes("var", dim, x.ndim))
-    return total("sum", centred * centred, dim, keepdim) / max(count - correction, 0)
+    squares = reduce("sum_squares", x - reduce("mean", x, dim), dim)
+    return _finish(squares / builtins.max(count - correction, 0), dim, keepdim)
 
 
-def norm(x: Tensor, p: float, dim: Dims, keepdim: bool) -> Tensor:
-    if p == inf:
-        return amax(x.abs(), dim, keepdim)
-    if not p > 0:
-        raise ValueError(f"norm: p must be positive, not {p}.")
-    powers = total("sum", x.abs() ** p, dim, keepdim)
-    # The root has no finite slope at zero, where the norm's gradient is taken to be zero.
-    return where(powers == 0, 0.0, powers) ** (1 / p)
+def var(
+    input: Tensor,
+    dim: Dims = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> Tensor:
+    return _narrowed(_variance(input, dim, unbiased, keepdim, correction), input.dtype)
 
 
-@lru_cache(CACHED)
-def _softmax_passes(shape: Shape, dim: int, dtype: DType, log: bool) -> tuple[Softmax, SoftmaxGrad]:
-    sizes = layout.around(shape, layout.checked_dim("softmax", dim, len(shape)))
-    return Softmax(*sizes, dtype, log), SoftmaxGrad(*sizes, dtype, log)
+def std(
+    input: Tensor,
+    dim: Dims = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> Tensor:
+    variance = _variance(input, dim, unbiased, keepdim, correction)
+    return _narrowed(_flat_at_zero(variance).sqrt(), input.dtype)
 
 
-def softmax(x: Tensor, dim: int, log: bool) -> Tensor:
-    forward, gradient = _softmax_passes(x.shape, dim, x.dtype, log)
-    (y,) = run(forward, x.device, x.storage)
+def _flat_at_zero(x: Tensor) -> Tensor:
+    """x, but with no gradient where it is zero, since a root has no finite slope there."""
+    return where(x == 0, 0.0, x) if x.requires_grad else x
 
-    def backward(dy: Tensor) -> list[Tensor]:
-        return [dy.like(run(gradient, dy.device, dy.storage, y)[0])]
 
-    return record("softmax", x.like(y), (x,), backward, (y,), (dim, log))
+def norm(input: Tensor, p: Any = "fro", dim: Dims = None, keepdim: bool = False) -> Tensor:
+    require_float("norm", input.dtype)
+    if p in (2, "fro", None):
+        total = _flat_at_zero(reduce("sum_squares", input, dim)).sqrt()
+    elif isinstance(p, str):
+        raise ValueError(f"norm: p is a number or 'fro', not {p!r}.")
+    elif p in (inf, -inf):
+        total = (amax if p > 0 else amin)(input.abs(), dim, True)
+    elif p == 0:
+        total = reduce("sum", widened(input).abs().sign(), dim)
+    else:
+        powers = _flat_at_zero(widened(input)).abs() ** p
+        total = _flat_at_zero(reduce("sum", powers, dim)) ** (1 / p)
+    return _finish(_narrowed(total, input.dtype), dim, keepdim)
+
+
+def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
+    x = widened(input) if input.dtype in FLOATS else input.float()
+    peak = reduce("max", x.detach(), dim)
+    shift = where(peak.isinf(), 0.0, peak)
+    total = reduce("sum", (x - shift).exp(), dim).log() + shift
+    return _finish(_narrowed(total, input.dtype), dim, keepdim)
+
+
+def softmax(input: Tensor, dim: int, dtype: Any = None) -> Tensor:
+    x = input if dtype is None else input.to(dtype)
+    return _softmax(x.shape, dim, x.dtype, False)(x)
+
+
+def log_softmax(input: Tensor, dim: int, dtype: Any = None) -> Tensor:
+    x = input if dtype is None else input.to(dtype)
+    return _softmax(x.shape, dim, x.dtype, True)(x)

@@ -1,4 +1,4 @@
-"""Ops that rearrange elements. Tensors are dense, so all but some reshapes are copies."""
+"""Functions that rearrange elements. Those that give a view in PyTorch give one here."""
 
 from __future__ import annotations
 
@@ -6,210 +6,249 @@ from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate, pairwise
 from math import prod
-from typing import Any
+from operator import index as as_integer
+from typing import TYPE_CHECKING, Any
 
-from pycnn.core import creation, elementwise, layout
-from pycnn.core.storage import CACHED, Storage, allocate, filling, run
-from pycnn.core.tape import record, tracks
-from pycnn.core.tensor import Tensor
+from pycnn.core import layout
+from pycnn.core.layout import Layout, as_shape, checked_dim
+from pycnn.core.mapping import promoted
+from pycnn.core.primitives import elementwise
+from pycnn.core.primitives.views import (
+    Concatenate,
+    Embed,
+    Expand,
+    Permute,
+    Reshape,
+    Slice,
+    repack,
+    repacked,
+    strides_of,
+)
+from pycnn.core.storage import CACHED
 from pycnn.dtypes import DType
-from pycnn.problems import Map, Shape, View
+from pycnn.problems import Shape
+
+if TYPE_CHECKING:
+    from pycnn.core.tensor import Tensor
+
+_ALL = slice(None)
+_NO_VIEW = "It is a copy, as no strides give its source that shape. Use reshape, not view."
 
 
-def reshape(x: Tensor, wanted: Shape) -> Tensor:
-    before = x.shape
-    shape, copies = _reshaping(before, wanted, x.dtype)
-    result = x.alias(shape)
-    for copy in copies:
-        result = result.like(run(copy, x.device, result.storage)[0])
-        result.storage.taken_from(x.storage)
-    return record("reshape", result, (x,), lambda dy: [reshape(dy, before)])
+def is_contiguous(input: Tensor) -> bool:
+    return input.layout is None or input.layout.own.is_contiguous
+
+
+def stride(input: Tensor, dim: int | None = None) -> Any:
+    """As PyTorch would lay the tensor out."""
+    strides = strides_of(input).own.strides
+    return strides if dim is None else strides[checked_dim("stride", dim, input.ndim)]
+
+
+def clone(input: Tensor, *, memory_format: str = "preserve_format") -> Tensor:
+    if memory_format == "preserve_format":
+        return elementwise.copy(input)
+    if memory_format != "contiguous_format":
+        raise ValueError(f"clone: there is no memory format {memory_format!r}.")
+    return repack(input.shape, input.shape, True)(input)
+
+
+def contiguous(input: Tensor) -> Tensor:
+    return input if is_contiguous(input) else clone(input, memory_format="contiguous_format")
+
+
+def reshape(input: Tensor, *sizes: Any, shape: Sequence[int] = ()) -> Tensor:
+    return _reshaping(input.shape, input.layout, as_shape(sizes or (shape,)))(input)
+
+
+def view(input: Tensor, *sizes: Any) -> Tensor:
+    result = reshape(input, *sizes)
+    if result.root is not input.root:
+        result.root.read_only = _NO_VIEW
+    return result
 
 
 @lru_cache(CACHED)
-def _reshaping(before: Shape, wanted: Shape, dtype: DType) -> tuple[Shape, list[Map]]:
-    """The full shape, and the copies that keep the elements in PyTorch's order."""
+def _reshaping(before: Shape, place: Layout | None, wanted: Shape) -> Any:
     size, known = prod(before), prod(length for length in wanted if length != -1)
     after = tuple(size // known if length == -1 and known else length for length in wanted)
     if wanted.count(-1) > 1 or min(after, default=0) < 0 or prod(after) != size:
         raise ValueError(
             f"reshape: the {size} elements of {before} cannot be arranged as {wanted}."
         )
-    copies = []
-    if not (len(before) == len(after) == 4 and before[:2] == after[:2]):
-        if not layout.is_row_major(before):
-            copies.append(_extraction(before, *_both_orders(before, dtype)))
-        if not layout.is_row_major(after):
-            copies.append(_extraction(after, *reversed(_both_orders(after, dtype))))
-    return after, copies
+    if place is None or place.own.reshaped(after) is not None:
+        return Reshape(before, after)
+    return repack(before, after, True)
 
 
-def _both_orders(shape: Shape, dtype: DType) -> tuple[View, View]:
-    return layout.view_of(shape, dtype), layout.view_of(shape, dtype, range(4))
+def view_as(input: Tensor, other: Tensor) -> Tensor:
+    return view(input, other.shape)
 
 
-@lru_cache(CACHED)
-def _extraction(shape: Shape, source: View | float, target: View) -> Map:
-    return Map.strided("copy", shape, [source], target)
+def reshape_as(input: Tensor, other: Tensor) -> Tensor:
+    return reshape(input, other.shape)
 
 
-def flatten(x: Tensor, start_dim: int, end_dim: int) -> Tensor:
-    shape = x.shape
-    first, last = (layout.checked_dim("flatten", dim, len(shape)) for dim in (start_dim, end_dim))
+def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+    shape = input.shape
+    first = checked_dim("flatten", start_dim, len(shape))
+    last = checked_dim("flatten", end_dim, len(shape))
     if first > last:
         raise ValueError(f"flatten: start_dim {start_dim} comes after end_dim {end_dim}.")
-    return reshape(x, (*shape[:first], prod(shape[first : last + 1]), *shape[last + 1 :]))
+    if first == last and shape:
+        return input
+    wanted = (*shape[:first], prod(shape[first : last + 1]), *shape[last + 1 :])
+    return _reshaping(shape, input.layout, wanted)(input)
+
+
+def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+    at = checked_dim("unflatten", dim, input.ndim)
+    parts = _reshaping(input.shape[at : at + 1], None, as_shape((sizes,))).shape
+    return reshape(input, *input.shape[:at], *parts, *input.shape[at + 1 :])
+
+
+def squeeze(input: Tensor, dim: int | Sequence[int] | None = None) -> Tensor:
+    named = range(input.ndim) if dim is None else dim if isinstance(dim, Sequence) else [dim]
+    dims = [checked_dim("squeeze", each, input.ndim) for each in named]
+    return reshape(input, [n for at, n in enumerate(input.shape) if n != 1 or at not in dims])
+
+
+def unsqueeze(input: Tensor, dim: int) -> Tensor:
+    at = checked_dim("unsqueeze", dim, input.ndim + 1)
+    return reshape(input, (*input.shape[:at], 1, *input.shape[at:]))
+
+
+def permute(input: Tensor, *order: Any, dims: Sequence[int] = ()) -> Tensor:
+    return _permuting(input.ndim, as_shape(order or (dims,)))(input)
 
 
 @lru_cache(CACHED)
-def _gathering(shape: Shape, view: View) -> Map:
-    return _extraction(shape, view, layout.view_of(shape, view.dtype))
+def _permuting(rank: int, dims: Shape) -> Permute:
+    order = tuple(checked_dim("permute", dim, rank) for dim in dims)
+    if sorted(order) != list(range(rank)):
+        raise ValueError(f"permute: {dims} must name each of {rank} dimensions once.")
+    return Permute(order)
 
 
-def _take(x: Tensor, shape: Shape, view: View) -> Tensor:
-    return Tensor(run(_gathering(shape, view), x.device, x.storage)[0], shape, x.dtype)
+def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
+    a, b = (checked_dim("transpose", dim, input.ndim) for dim in (dim0, dim1))
+    return permute(input, [{a: b, b: a}.get(dim, dim) for dim in range(input.ndim)])
 
 
-def _put(value: Tensor | float, shape: Shape, view: View, target: Storage) -> None:
-    if isinstance(value, Tensor):
-        source = layout.broadcast_view(value.shape, value.dtype, shape)
-        run(_extraction(shape, source, view), target.device, value.storage, target)
-    else:
-        run(_extraction(shape, float(value), view), target.device, target)
+def t(input: Tensor) -> Tensor:
+    if input.ndim > 2:
+        raise ValueError(f"t: {input.shape} is not a matrix. Use transpose or permute.")
+    return transpose(input, 0, -1)
 
 
-def _extract(name: str, x: Tensor, shape: Shape, view: View, details: Any = None) -> Tensor:
-    """Copies out a view that holds no element twice."""
-    whole = x.shape
-
-    def backward(dy: Tensor) -> list[Tensor]:
-        if prod(shape) == view.size:
-            dx = allocate(dy.device, view.size * dy.dtype.itemsize)
-        else:
-            (dx,) = run(filling(view.size, dy.dtype, 0), dy.device)
-        _put(dy, shape, view, dx)
-        return [Tensor(dx, whole, dy.dtype)]
-
-    result = _take(x, shape, view)
-    result.storage.taken_from(x.storage)
-    return record(name, result, (x,), backward, details=details)
-
-
-def permute(x: Tensor, dims: tuple[int, ...]) -> Tensor:
-    return _extract("permute", x, *_permuted(x.shape, x.dtype, dims), dims)
+def expand(input: Tensor, *sizes: Any) -> Tensor:
+    return _expanding(input.shape, as_shape(sizes))(input)
 
 
 @lru_cache(CACHED)
-def _permuted(shape: Shape, dtype: DType, dims: tuple[int, ...]) -> tuple[Shape, View]:
-    order = [layout.checked_dim("permute", dim, len(shape)) for dim in dims]
-    if sorted(order) != list(range(len(shape))):
-        raise ValueError(f"permute: {dims} must name each dimension of {shape} once.")
-    view = layout.view_of(shape, dtype)
-    strides = tuple(view.strides[dim] for dim in order)
-    return tuple(shape[dim] for dim in order), view._replace(strides=strides)
-
-
-def expand(x: Tensor, sizes: Shape) -> Tensor:
-    before = x.shape
-    aligned = (1,) * (len(sizes) - x.ndim) + before
+def _expanding(before: Shape, sizes: Shape) -> Expand:
+    aligned = (-1,) * (len(sizes) - len(before)) + before
     shape = tuple(own if size == -1 else size for size, own in zip(sizes, aligned, strict=False))
-    if layout.broadcast_shape("expand", before, shape) != shape:
+    if min(shape, default=0) < 0 or layout.broadcast_shape("expand", before, shape) != shape:
         raise ValueError(f"expand: {before} does not broadcast to {sizes}.")
-    result = _take(x, shape, layout.broadcast_view(before, x.dtype, shape))
-    result.storage.taken_from(x.storage)
-    return record("expand", result, (x,), lambda dy: [dy.sum_to_size(before)])
+    return Expand(shape)
 
 
-def repeat(x: Tensor, repeats: Shape) -> Tensor:
-    if len(repeats) < x.ndim or min(repeats, default=0) < 0:
-        raise ValueError(f"repeat: {repeats} is not a count for each dimension of {x.shape}.")
-    x = reshape(x, (1,) * (len(repeats) - x.ndim) + x.shape).clone()
-    for dim, count in enumerate(repeats):
+def expand_as(input: Tensor, other: Tensor) -> Tensor:
+    return expand(input, other.shape)
+
+
+def repeat(input: Tensor, *repeats: Any) -> Tensor:
+    counts = as_shape(repeats)
+    if len(counts) < input.ndim or min(counts, default=0) < 0:
+        raise ValueError(f"repeat: {counts} is not a count for each dimension of {input.shape}.")
+    x = reshape(input, (1,) * (len(counts) - input.ndim) + input.shape)
+    for dim, count in enumerate(counts):
         if count != 1:
-            x = cat([x] * count or [x[along(dim, 0, 0)]], dim)
-    return x
+            before, size, after = x.shape[:dim], x.shape[dim], x.shape[dim + 1 :]
+            copies = expand(unsqueeze(x, dim), *before, count, size, *after)
+            x = reshape(copies, *before, count * size, *after)
+    return clone(x, memory_format="contiguous_format") if x.root is input.root else x
 
 
-def select(x: Tensor, index: Any) -> Tensor:
-    return _extract("index", x, *layout.region(x.shape, x.dtype, index))
+@lru_cache(CACHED)
+def _narrowing(shape: Shape, dim: int, start: int, end: int) -> Slice:
+    return Slice(shape, [slice(start, end) if at == dim else _ALL for at in range(len(shape))])
 
 
-def assign(x: Tensor, index: Any, value: Any) -> None:
-    """x[index] = value."""
-    shape, view = layout.region(x.shape, x.dtype, index)
-    if not isinstance(value, Tensor | int | float):
-        value = creation.tensor(value, x.dtype, x.device)
-    source = value if isinstance(value, Tensor) else None
-    if source is not None and layout.broadcast_shape("assign", source.shape, shape) != shape:
-        raise ValueError(f"A value of shape {source.shape} does not fit a selection of {shape}.")
-    if not tracks(x, source):
-        _put(value, shape, view, x.storage)
-        return
-    form = None if source is None or not source.requires_grad else (source.shape, source.dtype)
-
-    def backward(dy: Tensor) -> list[Tensor | None]:
-        dx = dy.clone()
-        _put(0, shape, view, dx.storage)
-        return [dx, form and _take(dy, shape, view).sum_to_size(form[0]).to(form[1])]
-
-    def changed() -> Tensor:
-        result = elementwise.compute("copy", x)
-        _put(value, shape, view, result.storage)
-        return record("assign", result, (x, source), backward)
-
-    elementwise.supersede(x, changed)
+def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
+    size, start, length = input.size(dim), as_integer(start), as_integer(length)
+    first = start + size if start < 0 else start
+    if not 0 <= first <= first + length <= size:
+        raise IndexError(f"narrow: {length} elements from {start} on do not fit in {size}.")
+    return _narrowing(input.shape, dim % input.ndim, first, first + length)(input)
 
 
-def along(dim: int, start: int, end: int) -> tuple[slice, ...]:
-    return (*[slice(None)] * dim, slice(start, end))
+def select(input: Tensor, dim: int, index: int) -> Tensor:
+    return input[(*[_ALL] * checked_dim("select", dim, input.ndim), as_integer(index))]
+
+
+def split(input: Tensor, split_size: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
+    length = input.size(dim)
+    if isinstance(split_size, Sequence):
+        sizes = list(map(as_integer, split_size))
+    else:
+        step = as_integer(split_size)
+        sizes = [min(step, length - at) for at in range(0, length, max(step, 1))] or [0]
+    if sum(sizes) != length or min(sizes, default=0) < 0:
+        raise ValueError(f"split: a dimension of size {length} cannot be cut into {split_size}.")
+    spans = pairwise(accumulate(sizes, initial=0))
+    return tuple(narrow(input, dim, start, end - start) for start, end in spans)
+
+
+def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
+    if chunks < 1:
+        raise ValueError(f"chunk: the number of chunks must be positive, not {chunks}.")
+    return split(input, -(-input.size(dim) // chunks) or [0] * chunks, dim)
+
+
+def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
+    return tuple(select(input, dim, at) for at in range(input.size(dim)))
+
+
+def padded(x: Tensor, ends: Sequence[tuple[int, int]], value: float = 0) -> Tensor:
+    """With (before, after) more elements in each dimension; a negative count crops."""
+    if any(min(pair) < 0 for pair in ends):
+        x = x[tuple(slice(max(-a, 0), b if b < 0 else None) for a, b in ends)]
+    spans = [(max(a, 0), n, max(b, 0)) for n, (a, b) in zip(x.shape, ends, strict=True)]
+    return _padding(tuple(spans), value)(x)
+
+
+@lru_cache(CACHED)
+def _padding(spans: tuple[tuple[int, int, int], ...], value: float) -> Embed:
+    shape = tuple(map(sum, spans))
+    return Embed(Slice(shape, [slice(a, a + size) for a, size, _ in spans]), shape, value)
 
 
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    shape, dtype, regions = _joined(tuple([(x.shape, x.dtype) for x in tensors]), dim)
-    device = tensors[0].device
-    result = Tensor(allocate(device, prod(shape) * dtype.itemsize), shape, dtype)
-    pieces = []
-    for tensor, region in zip(tensors, regions, strict=True):
-        _put(tensor, *region, result.storage)
-        pieces.append((region, tensor.dtype) if tensor._requires_grad else None)
-
-    def backward(dy: Tensor) -> list[Tensor | None]:
-        return [piece and _take(dy, *piece[0]).to(piece[1]) for piece in pieces]
-
-    return record("cat", result, tensors, backward, details=dim)
+    return _joining(tuple([(x.shape, x.dtype) for x in tensors]), dim)(*tensors)
 
 
 @lru_cache(CACHED)
-def _joined(
-    forms: tuple[tuple[Shape, DType], ...], dim: int
-) -> tuple[Shape, DType, list[tuple[Shape, View]]]:
-    """The result's shape and type, and the region of it that each tensor fills."""
+def _joining(forms: tuple[tuple[Shape, DType], ...], dim: int) -> Any:
     shapes = [shape for shape, _ in forms]
-    if not shapes or not shapes[0]:
-        raise ValueError("cat: needs at least one tensor, of at least one dimension.")
-    axis = layout.checked_dim("cat", dim, len(shapes[0]))
+    if not shapes or not all(shapes):
+        raise ValueError("cat: needs at least one tensor, each of at least one dimension.")
+    if (0,) in shapes and (rank := max(map(len, shapes))) > 1:
+        # As in PyTorch, an empty line can be joined to anything.
+        axis, other = checked_dim("cat", dim, rank), max(shapes, key=len)
+        empty = (*other[:axis], 0, *other[axis + 1 :])
+        return lambda *xs: cat([repacked(x, empty) if x.shape == (0,) else x for x in xs], dim)
+    axis = checked_dim("cat", dim, len(shapes[0]))
     if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) > 1:
         raise ValueError(f"cat: the shapes {shapes} may differ only in dimension {dim}.")
     ends = list(accumulate((shape[axis] for shape in shapes), initial=0))
     shape = (*shapes[0][:axis], ends[-1], *shapes[0][axis + 1 :])
-    dtype = elementwise.promoted(forms)
-    return shape, dtype, [layout.region(shape, dtype, along(axis, *s)) for s in pairwise(ends)]
+    parts = [_narrowing(shape, axis, *span) for span in pairwise(ends)]
+    return Concatenate(shape, promoted(forms), axis, parts)
 
 
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     if len(shapes := {tensor.shape for tensor in tensors}) > 1:
         raise ValueError(f"stack: the tensors must have one shape, not {sorted(shapes)}.")
-    return cat([tensor.unsqueeze(dim) for tensor in tensors], dim)
-
-
-def split(x: Tensor, sizes: int | Sequence[int], dim: int) -> tuple[Tensor, ...]:
-    axis = layout.checked_dim("split", dim, x.ndim)
-    length = x.shape[axis]
-    if isinstance(sizes, int) and sizes > 0:
-        starts = list(range(0, length, sizes)) or [0]
-    elif not isinstance(sizes, int) and sum(sizes) == length and min(sizes) >= 0:
-        starts = list(accumulate(sizes[:-1], initial=0))
-    else:
-        raise ValueError(f"split: a dimension of size {length} cannot be cut into {sizes}.")
-    spans = zip(starts, [*starts[1:], length], strict=True)
-    return tuple(select(x, along(axis, *span)) for span in spans)
+    return cat([unsqueeze(tensor, dim) for tensor in tensors], dim)

@@ -11,40 +11,86 @@ import numpy as np
 
 from pycnn.backends import Device, Memory
 from pycnn.core.context import context
-from pycnn.core.recorder import refuse_recording
-from pycnn.dtypes import Array, DType
+from pycnn.core.recorder import eagerly, refuse_recording
+from pycnn.dtypes import Array, DType, uint8
 from pycnn.problems import Map, Problem, Shape, View
 
 if TYPE_CHECKING:
     from pycnn.core.precision import WeightCopy
+    from pycnn.core.views import WriteBack
 
 # Problems are cached by the arguments that they were built from; this many of each kind.
 CACHED = 2048
 _MEMORY = attrgetter("memory")
 
 
-class Storage:
-    __slots__ = ("__weakref__", "device", "is_shared", "memory", "origin", "version", "weight_copy")
+class Snapshot:
+    """Values that gradients need. They are copied only when an outsider could change them."""
 
-    def __init__(self, device: Device, memory: Memory) -> None:
+    __slots__ = ("__weakref__", "copy")
+    copy: Storage
+
+
+class Storage:
+    __slots__ = (
+        "__weakref__",
+        "device",
+        "memory",
+        "read_only",
+        "releases",
+        "saved",
+        "sharers",
+        "version",
+        "weight_copy",
+        "write_back",
+    )
+
+    def __init__(self, device: Device, memory: Memory, read_only: str = "") -> None:
         self.device = device
         self.memory = memory
-        self.version = 0  # counts the writes since the first
+        self.read_only = read_only  # if it must not be written, the reason
+        self.version = 0  # rises whenever the values may have changed
+        self.sharers = 0  # how many outsiders, such as NumPy arrays, can write it unseen
+        self.releases = 0  # the part of `version` that counts sharers leaving, not known writes
+        self.saved: ref[Snapshot] | None = None  # alive while a gradient needs these values
         self.weight_copy: WeightCopy | None = None
-        self.origin: ref[Storage] | None = None  # of a copy where PyTorch would give a view
-        self.is_shared = False  # other code can write it without the version changing
+        self.write_back: WriteBack | None = None  # of the dense copy of a view
 
     @property
-    def is_excerpt(self) -> bool:
-        """Whether a change to this would, in PyTorch, show in another tensor that still exists."""
-        return self.origin is not None and self.origin() is not None
+    def is_shared(self) -> bool:
+        return self.sharers > 0
 
-    def taken_from(self, source: Storage) -> None:
-        self.origin = source.origin if source.is_excerpt else ref(source)
+    def share(self) -> Memory:
+        """The memory, for one more outsider."""
+        memory = self.pinned()
+        if self.saved and (snapshot := self.saved()):
+            with eagerly():
+                snapshot.copy = self.clone(memory.nbytes)
+            self.saved = None
+        self.sharers += 1
+        return memory
+
+    def clone(self, nbytes: int) -> Storage:
+        return run(copying(nbytes, uint8, uint8), self.device, self)[0]
+
+    def release(self) -> None:
+        """A sharer has gone. It may have written, so copies of the values are out of date."""
+        self.version += 1
+        self.releases += 1
+        self.sharers -= 1
 
     def pinned(self) -> Memory:
         """The memory, for those who keep its address: from now on it stays where it is."""
         return self.memory
+
+    def require_writable(self) -> None:
+        if self.read_only:
+            raise RuntimeError(f"This tensor cannot be changed in place. {self.read_only}")
+
+    def written(self) -> None:
+        self.version += 1
+        if self.write_back is not None:
+            self.write_back(self)
 
     def read(self, shape: Shape, dtype: DType) -> Array:
         refuse_recording("reading a tensor's value on the host")
@@ -52,8 +98,9 @@ class Storage:
 
     def write(self, array: Array) -> None:
         refuse_recording("copying data from the host")
+        self.require_writable()
         self.device.write(self.memory, array)
-        self.version += 1
+        self.written()
 
 
 def allocate(device: Device, nbytes: int) -> Storage:
@@ -71,6 +118,8 @@ def run(problem: Problem, device: Device, *given: Storage) -> list[Storage]:
                 f"{getattr(problem, 'op', type(problem).__name__)}: the tensors are on different "
                 f"devices, {device} and {storage.device}. Move them to one with .to(device)."
             )
+    for position in changed:
+        given[position].require_writable()
     if (recorder := context.recorder) is None:
         made = []  # every eager op comes this way, and a comprehension would cost a call
         for nbytes in sizes:
@@ -80,7 +129,7 @@ def run(problem: Problem, device: Device, *given: Storage) -> list[Storage]:
         made = list(map(partial(recorder.allocate, device), sizes))
         recorder.add(problem, device, (*given, *made))
     for position in changed:
-        given[position].version += 1
+        given[position].written()
     return made
 
 
@@ -112,8 +161,8 @@ def _fault(device: Device) -> Storage:
 
 @lru_cache(CACHED)
 def constant(value: float, size: int, dtype: DType, device: Device) -> Storage:
-    """Equal elements that are shared, and so must never be written."""
-    return Storage(device, device.upload(np.full(size, value, dtype)))
+    """Equal elements, made once for all who ask."""
+    return Storage(device, device.upload(np.full(size, value, dtype)), "It is a constant.")
 
 
 @lru_cache(CACHED)
@@ -123,4 +172,5 @@ def copying(size: int, source: DType, target: DType) -> Map:
 
 @lru_cache(CACHED)
 def filling(size: int, dtype: DType, value: float) -> Map:
-    return Map("copy", (size,), (float(value),), View(dtype, size, (1,)))
+    exact = value if float(value) != value else float(value)
+    return Map("copy", (size,), (exact,), View(dtype, size, (1,)))

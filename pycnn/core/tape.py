@@ -5,65 +5,117 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Sequence
 from heapq import heappop, heappush
 from itertools import count
-from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
+from weakref import ref
 
-from pycnn.core.context import context, no_grad
-from pycnn.core.storage import Storage, constant
+from pycnn import core
+from pycnn.core.context import context, setting
+from pycnn.core.mapping import compute
+from pycnn.core.storage import Snapshot, Storage, constant
 
 if TYPE_CHECKING:
     from pycnn.core.tensor import Tensor
 
-# From an op's output gradient to a gradient, or None, for each of its inputs.
-Backward = Callable[[Any], Iterable[Any]]
+# Where a gradient goes: to the op that made a tensor, to a leaf, or nowhere.
+Source: TypeAlias = "Node | Tensor | None"
+Hooks: TypeAlias = "dict[object, Callable[[Tensor], Tensor | None]]"
 
 # Counts down, so that a heap gives the newest node first: one whose users have all been visited.
 _ranks = count(0, -1)
-_VERSION = attrgetter("version")
 
 
 class Node:
-    """An op that was applied. It holds storages rather than its result, which would be a cycle."""
+    """An op that was applied. This kind has a plain function for its gradient."""
 
-    __slots__ = ("backward", "name", "rank", "saved", "sources", "versions")
+    __slots__ = ("_hooks", "backward", "name", "rank", "retained", "saved", "sources")
 
     def __init__(
         self,
         name: str,
-        sources: Sequence[Node | Tensor | None],
-        backward: Backward,
+        sources: Sequence[Source],
+        backward: Any,
         saved: Sequence[Storage] = (),
     ) -> None:
-        self.name = name
-        self.sources = sources  # where each input's gradient goes: to a node, a leaf or nowhere
-        self.backward: Backward | None = backward
-        self.saved, self.versions = saved, list(map(_VERSION, saved))
+        self.name, self.sources, self.backward = name, sources, backward
+        self.saved: Any = [(each, each.version - each.releases) for each in saved] if saved else ()
         self.rank = next(_ranks)
+        self._hooks: Hooks | None = None
+        self.retained: Callable[[], Tensor | None] | None = None  # a result that keeps its `grad`
 
     def __repr__(self) -> str:
         return f"<{self.name}>"
 
-    def pull(self, gradient: Any, retain: bool) -> Iterable[tuple[Node | Tensor | None, Any]]:
-        backward, sources = self.backward, self.sources
-        if backward is None:
+    def pull(self, gradient: Any, wanted: Sequence[bool], retain: bool) -> Iterable[Any]:
+        """From the gradient of the result to a gradient, or None, for each source."""
+        if context.grad_enabled:
+            raise RuntimeError(f"{self.name}: create_graph=True cannot pass through this op.")
+        backward = self.backward
+        for storage, version in self.take_saved(retain):
+            self.require_unchanged(storage, version)
+        if not retain:
+            self.backward = self.saved = None
+        return backward(gradient)
+
+    def take_saved(self, retain: bool) -> Sequence[Any]:
+        """An op that saved nothing has nothing to free, and can be passed any number of times."""
+        saved = self.saved
+        if saved is None:
             raise RuntimeError(
                 f"{self.name}: backward has already been through this graph and freed it. "
                 "Pass retain_graph=True to the first backward, or run the forward pass again."
             )
-        if list(map(_VERSION, self.saved)) != self.versions:
+        if saved and not retain:
+            self.saved = None
+        return saved
+
+    def require_unchanged(self, storage: Storage, version: int) -> None:
+        if storage.version - storage.releases != version:
             raise RuntimeError(
                 f"{self.name}: a tensor that its gradient needs was changed in place after "
                 "the forward pass. Change a clone(), or call backward first."
             )
-        if not retain:
-            self.backward, self.sources, self.saved = None, (), ()
-        return zip(sources, backward(gradient), strict=True)
 
 
-def source_of(tensor: Tensor | None) -> Node | Tensor | None:
-    if tensor is None or not tensor._requires_grad:
+class Saved:
+    """A tensor that a gradient will read. A write to it is an error, or makes no difference."""
+
+    __slots__ = ("root", "shape", "snapshot", "tensor", "version")
+
+    def __init__(self, tensor: Tensor, is_result: bool) -> None:
+        root = self.root = tensor.root
+        self.version, self.shape = root.version - root.releases, tensor.shape
+        self.snapshot = root.saved and root.saved()
+        if root.sharers:  # it could change unseen
+            tensor = tensor.clone()
+        elif self.snapshot is None:
+            self.snapshot = Snapshot()
+            root.saved = ref(self.snapshot)
+        # A result's history would make a cycle.
+        self.tensor = tensor.alias_on(tensor.root) if is_result else tensor
+
+    def load(self, node: Node) -> Tensor:
+        node.require_unchanged(self.root, self.version)
+        tensor = self.tensor
+        if tensor.shape != self.shape:
+            raise RuntimeError(f"{node.name}: a tensor was given data of another shape.")
+        if (copy := getattr(self.snapshot, "copy", None)) and tensor.root is self.root:
+            return compute("copy", tensor.alias_on(copy), out=tensor.clone())
+        return tensor
+
+
+def with_history(tensor: Tensor, node: Node) -> Tensor:
+    """A saved result as the result of its op again, for a gradient of a gradient."""
+    result = tensor.alias_on(tensor.root)
+    result._node, result._requires_grad = node, True
+    return result
+
+
+def source_of(tensor: Any) -> Source:
+    if not isinstance(tensor, core.Tensor):
         return None
-    return tensor.grad_fn or tensor
+    if tensor._view is not None:
+        tensor._view.refresh(tensor)
+    return (tensor._node or tensor) if tensor._requires_grad else None
 
 
 def tracks(*inputs: object) -> bool:
@@ -72,34 +124,14 @@ def tracks(*inputs: object) -> bool:
         context.recorder.watch(*inputs)
     if context.grad_enabled:
         for value in inputs:
-            if getattr(value, "_requires_grad", False):
+            if source_of(value) is not None:
                 return True
     return False
 
 
-def record(
-    name: str,
-    result: Tensor,
-    inputs: Sequence[Tensor | None],
-    backward: Backward,
-    saved: Sequence[Storage] = (),
-    details: Any = None,
-) -> Tensor:
-    """Gives a result its history, if any is wanted.
-
-    `saved` is what `backward` will read, and `details` what an exporter must know of the op.
-    """
-    if context.recorder is not None:
-        context.recorder.note(name, result, inputs, details)
-    if tracks(*inputs):
-        result.grad_fn = Node(name, list(map(source_of, inputs)), backward, saved)
-        result._requires_grad = True
-    return result
-
-
 def is_unit(gradient: Tensor) -> bool:
     """Whether this is the 1 that a backward pass starts from, which need not be multiplied in."""
-    return gradient.storage is constant(1, 1, gradient.dtype, gradient.device)
+    return gradient.root is constant(1, 1, gradient.dtype, gradient.device)
 
 
 def seed_for(root: Tensor, gradient: Tensor | None) -> Tensor:
@@ -120,48 +152,119 @@ def seed_for(root: Tensor, gradient: Tensor | None) -> Tensor:
             f"backward: the gradient is {gradient.shape} on {gradient.device}, "
             f"but the tensor is {root.shape} on {root.device}."
         )
-    return gradient.detach().to(root.dtype)
+    return gradient.to(root.dtype)
+
+
+def _leading_to(wanted: Collection[Any], starts: Iterable[Source]) -> set[Any]:
+    """The wanted sources, and the nodes from which one of them can be reached."""
+    nodes: set[Node] = set()
+    unseen = list(starts)
+    while unseen:
+        if isinstance(node := unseen.pop(), Node) and node not in nodes:
+            nodes.add(node)
+            unseen += node.sources
+    useful = set(wanted)
+    for node in sorted(nodes, key=lambda node: -node.rank):
+        if not useful.isdisjoint(node.sources):
+            useful.add(node)
+    return useful
+
+
+def _hooked(source: Node | Tensor, gradient: Tensor) -> Tensor:
+    """Hooks get a copy, as they may keep or change it."""
+    if context.recorder is not None:
+        context.recorder.watch(source._hooks)
+    if not source._hooks:
+        return gradient
+    gradient = gradient.clone()
+    for hook in list(source._hooks.values()):
+        if (other := hook(gradient)) is not None:
+            if other.form != gradient.form:
+                raise RuntimeError(f"A hook changed a gradient {gradient.form} to {other.form}.")
+            gradient = other
+    return gradient.clone()
 
 
 def propagate(
-    seeds: Iterable[tuple[Node | Tensor | None, Tensor]],
+    seeds: Iterable[tuple[Source, Any]],
     retain: bool,
     wanted: Collection[Any] = (),
+    create_graph: bool = False,
 ) -> dict[Any, Tensor]:
-    """The gradients of the leaves that the seeds reach, and of the `wanted` nodes."""
-    gradients: dict[Any, Any] = {}
+    """The gradients of the `wanted` sources; by default, of the leaves and retained results."""
+    found: dict[Any, Any] = {}
     queue: list[tuple[int, Node]] = []
-    arrivals = seeds
-    with no_grad():
+    arrivals: Iterable[tuple[Source, Any]]
+    arrivals = seeds = list(seeds)
+    useful = _leading_to(wanted, (source for source, _ in seeds)) if wanted else None
+    with setting("grad_enabled", create_graph):
         while True:
             for source, gradient in arrivals:
-                if source is None or gradient is None:
+                if source is None or gradient is None or (useful and source not in useful):
                     continue
-                if source in gradients:
-                    gradient = gradients[source] + gradient
+                if source in found:
+                    gradient = found[source] + gradient
                 elif isinstance(source, Node):
                     heappush(queue, (source.rank, source))
-                gradients[source] = gradient
+                found[source] = gradient
             if not queue:
-                return gradients
+                break
             node = heappop(queue)[1]
-            gradient = gradients[node] if node in wanted else gradients.pop(node)
-            arrivals = node.pull(gradient, retain)
+            gradient, sources = found.pop(node), node.sources
+            if node._hooks is not None:
+                gradient = _hooked(node, gradient)
+            if (node in wanted) if useful else node.retained:
+                found[node] = gradient
+            needs = [each in useful if useful else each is not None for each in sources]
+            skipped = useful and not any(needs)
+            pulled = () if skipped else node.pull(gradient, needs, retain)
+            arrivals = zip(sources, pulled, strict=not skipped)
+        for leaf in found:
+            if not isinstance(leaf, Node):
+                found[leaf] = _hooked(leaf, found[leaf])
+    return found
 
 
-def backward(root: Tensor, gradient: Tensor | None, retain: bool) -> None:
-    seed = seed_for(root, gradient)
-    gradients = propagate([(source_of(root), seed)], retain)
+def backward(
+    roots: Sequence[Tensor],
+    gradients: Sequence[Tensor | None],
+    retain: bool | None,
+    create_graph: bool = False,
+    inputs: Sequence[Tensor] | None = None,
+) -> None:
+    """Adds to the `grad` of the inputs; by default, of each leaf that the roots depend on."""
+    seeds = [(source_of(y), seed_for(y, dy)) for y, dy in zip(roots, gradients, strict=True)]
+    retain = create_graph if retain is None else retain
+    owners: dict[Any, Any] = {source_of(each): each for each in inputs or ()}
+    if inputs is not None and (None in owners or not owners):
+        raise RuntimeError("backward: inputs must be tensors that require a gradient.")
+    results = propagate(seeds, retain, owners, create_graph)
     # A gradient can reach several leaves as it is, and a retained graph may still hold it.
-    owned = {seed.storage}
-    for leaf, found in gradients.items():
-        if not leaf._requires_grad:
-            continue
-        if (earlier := leaf.grad) is not None:
-            earlier.add_(found)
-            continue
-        if retain or found.storage in owned:
-            found = found.clone()
-        owned.add(found.storage)
-        found.storage.origin = None
-        leaf.grad = found
+    owned = {seed.root for _, seed in seeds}
+    with setting("grad_enabled", create_graph):
+        for source, found in results.items():
+            owner = owners.get(source, source)
+            if isinstance(owner, Node):
+                owner = owner.retained and owner.retained()
+            if owner is None or not owner._requires_grad:
+                continue
+            if (earlier := owner.grad) is None:
+                adoptable = not (retain or found.layout or found.root in owned)
+                owned.add(found.root)
+                if not adoptable or found.root.read_only:
+                    found = found.clone(memory_format="contiguous_format")
+                owner.grad = found
+            elif create_graph:
+                owner.grad = earlier + found
+            else:
+                earlier.add_(found)
+
+
+class HookHandle:
+    def __init__(self, source: Node | Tensor, hook: Callable[[Tensor], Tensor | None]) -> None:
+        self._hooks = source._hooks = source._hooks or {}
+        self._key = object()
+        self._hooks[self._key] = hook
+
+    def remove(self) -> None:
+        self._hooks.pop(self._key, None)

@@ -1,24 +1,22 @@
 """Writing a model as an ONNX graph, with a free batch dimension."""
 
 import os
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pycnn.core import Tensor
-from pycnn.dtypes import Array, int64
+from pycnn.core.primitives.base import unexportable
+from pycnn.dtypes import DType, int64
 from pycnn.files import replacing
-from pycnn.interop.tracing import Op, Value, trace
+from pycnn.interop.tracing import Step, Trace, Value, trace
 from pycnn.nn import Module
-from pycnn.problems import Axis, Window
 
 _OPSET, _IR_VERSION = 20, 9
-_SAME_FORM = {
-    **{op: op.title() for op in ("abs", "add", "div", "exp", "log", "mul", "neg", "pow", "relu")},
-    **{op: op.title() for op in ("gelu", "sigmoid", "sign", "sqrt", "sub", "tanh")},
-    **{"copy": "Identity", "maximum": "Max", "minimum": "Min"},
-}
+# The model is traced twice. What differs between these batch sizes depends on the batch.
+_BATCHES = 2, 3
 
 
 def export_onnx(model: Module, example: Tensor, path: str | os.PathLike[str]) -> None:
@@ -29,26 +27,28 @@ def export_onnx(model: Module, example: Tensor, path: str | os.PathLike[str]) ->
         raise ImportError("export_onnx needs the onnx package: install pycnn[onnx].") from error
     modes = [(module, module.training) for module in model.modules()]
     try:
-        # What differs between two batch sizes is what depends on the batch.
-        (ops, result), (twins, twin) = (trace(model.eval(), example, batch) for batch in (2, 3))
+        (first, y), (second, twin) = (trace(model.eval(), example, batch) for batch in _BATCHES)
     finally:
         for module, training in modes:
             module.training = training
-    if [op.name for op in ops] != [op.name for op in twins]:
+    if [step.op.name for step in first.steps] != [step.op.name for step in second.steps]:
         raise NotImplementedError("export_onnx: the model's ops depend on the size of its batch.")
 
-    writer = _Writer(onnx, model, example)
-    for op, other in zip(ops, twins, strict=True):
-        writer.translate(op, other)
-    writer.emit("Identity", [result], "output")
-    kind = onnx.helper.np_dtype_to_tensor_dtype(example.dtype)
-    shapes = {"input": ["batch", *example.shape[1:]], "output": _free(result, twin, "batch")}
-    inputs, outputs = [
-        [onnx.helper.make_tensor_value_info(name, kind, s)] for name, s in shapes.items()
+    writer = _Writer(onnx, first, second)
+    for step, other in _needed(list(zip(first.steps, second.steps, strict=True)), y):
+        writer.translate(step, other)
+    writer.nodes.append(onnx.helper.make_node("Identity", [writer.name(y)], ["output"]))
+    free = [
+        a if a == b else "batch" if (a, b) == _BATCHES else None
+        for a, b in zip(y.shape, twin.shape, strict=True)
     ]
-    graph = onnx.helper.make_graph(
-        writer.nodes, type(model).__name__, inputs, outputs, writer.constants()
+    ends: Any = ("input", example.dtype, ["batch", *example.shape[1:]]), ("output", y.dtype, free)
+    inputs, outputs = (
+        [onnx.helper.make_tensor_value_info(name, writer.type_of(dtype), shape)]
+        for name, dtype, shape in ends
     )
+    constants = [onnx.numpy_helper.from_array(array, name) for name, array in writer.arrays.items()]
+    graph = onnx.helper.make_graph(writer.nodes, type(model).__name__, inputs, outputs, constants)
     opsets = [onnx.helper.make_opsetid("", _OPSET)]
     written = onnx.helper.make_model(
         graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="pycnn"
@@ -57,152 +57,99 @@ def export_onnx(model: Module, example: Tensor, path: str | os.PathLike[str]) ->
         partial.write_bytes(written.SerializeToString())
 
 
-def _free(value: Value, twin: Value, free: Any) -> list[Any]:
-    return [a if a == b else free for a, b in zip(value.shape, twin.shape, strict=True)]
-
-
-def _refuse(what: str) -> NotImplementedError:
-    return NotImplementedError(f"export_onnx: {what} cannot be exported.")
-
-
-def _overhang(axis: Axis) -> int:
-    """How far the last window reaches past the image."""
-    return (axis.out - 1) * axis.stride + axis.span - axis.size - axis.pad
-
-
-def _geometry(window: Window) -> dict[str, Any]:
-    if not all(axis.stride for axis in window):
-        raise _refuse("adaptive pooling into windows of unequal size")
-    return {
-        "kernel_shape": window.kernel,
-        "strides": [axis.stride for axis in window],
-        "dilations": [axis.dilation for axis in window],
-        "pads": [axis.pad for axis in window] * 2,
-    }
+def _needed(pairs: list[tuple[Step, Step]], result: Value) -> list[tuple[Step, Step]]:
+    values, kept = {result}, []
+    for pair in reversed(pairs):
+        if not values.isdisjoint(pair[0].outputs):
+            values.update(pair[0].inputs)
+            kept.append(pair)
+    return kept[::-1]
 
 
 class _Writer:
-    """Each method that is named after an op gives that op's (type, inputs, attributes)."""
+    """The `Graph` of pycnn.core.primitives.base."""
 
-    def __init__(self, onnx: Any, model: Module, example: Tensor) -> None:
-        self.onnx, self.dtype = onnx, example.dtype
+    def __init__(self, onnx: Any, first: Trace, second: Trace) -> None:
+        self.helper, self.constants = onnx.helper, (first.constants, second.constants)
+        self.type_of = onnx.helper.np_dtype_to_tensor_dtype
         self.nodes: list[Any] = []
-        self.arrays: dict[str, Array] = {}
-        self.keys = {(t.storage, t.shape): key for key, t in model.state_dict().items()}
+        self.arrays: dict[str, Any] = {}
+        self.names: dict[str, str] = {"input": "input"}  # in the graph, of each traced value
+        self.dtype: DType = int64
+        self.ops: tuple[Any, ...] = ()
 
-    def constants(self) -> list[Any]:
-        return [self.onnx.numpy_helper.from_array(a, name) for name, a in self.arrays.items()]
+    def translate(self, step: Step, twin: Step) -> None:
+        for value, other in zip(step.inputs, twin.inputs, strict=True):
+            if not isinstance(value, Value) and value != other and value == value:
+                raise unexportable("a number that depends on the size of the batch")
+        op: Any = step.op
+        self.ops, self.dtype = (op, twin.op), step.outputs[0].dtype
+        made = (op.onnx_inverse if step.inverse else op.onnx)(self, *step.inputs)
+        first, *rest = made if type(made) is tuple else [made]
+        if self.dtype != step.outputs[0].dtype:
+            first = self.cast(first, step.outputs[0].dtype)
+        for value, item in zip(step.outputs, (first, *rest), strict=False):
+            self.names[value.name] = self.name(item)
 
     def name(self, item: Any) -> str:
-        if isinstance(item, Value):
-            return f"value{item.number}" if item.number else "input"
         if item is None or isinstance(item, str):
             return item or ""
-        name = f"constant{len(self.arrays)}"
-        if isinstance(item, Tensor):
-            name, item = self.keys.setdefault((item.storage, item.shape), name), item.numpy()
+        if isinstance(item, Value):
+            if item.name not in self.names:
+                self.names[item.name] = self._constant(item.name)
+            return self.names[item.name]
+        name = f"number{len(self.arrays)}"
         self.arrays[name] = item if isinstance(item, np.ndarray) else np.array(item, self.dtype)
         return name
 
-    def emit(self, kind: str, inputs: list[Any], output: Any = None, **attributes: Any) -> str:
-        output = self.name(output) or f"step{len(self.nodes)}"
+    def _constant(self, name: str) -> str:
+        array, twin = (each[name] for each in self.constants)
+        if array.shape == twin.shape and array.tobytes() == twin.tobytes():
+            self.arrays[name] = array
+            return name
+        # Two kinds are common: zeros(batch, ...) or the like, and arange(batch).
+        sizes = self._scaled(array.shape, twin.shape)
+        if array.size and (array == twin.flat[0]).all() and (twin == twin.flat[0]).all():
+            return self.emit("Expand", np.asarray(twin.flat[0]), sizes)
+        if twin.ndim == 1 and len(array) > 1:
+            start, step = np.asarray(twin[0]), np.asarray(twin[1] - twin[0])
+            if all(np.array_equal(a, start + step * np.arange(len(a))) for a in (array, twin)):
+                count = self.emit("Range", np.array(0), self.emit("Squeeze", sizes), np.array(1))
+                return self.emit("Add", self.emit("Mul", self.cast(count, twin.dtype), step), start)
+        raise unexportable("a constant that depends on the size of the batch")
+
+    def _node(self, kind: str, inputs: Sequence[Any], count: int, attributes: Any) -> list[str]:
         names = [self.name(item) for item in inputs]
         while not names[-1]:
             names.pop()
-        self.nodes.append(self.onnx.helper.make_node(kind, names, [output], **attributes))
-        return output
+        outputs = [f"{kind}{len(self.nodes)}_{at}" for at in range(count)]
+        self.nodes.append(self.helper.make_node(kind, names, outputs, **attributes))
+        return outputs
 
-    def translate(self, op: Op, twin: Op) -> None:
-        if op.name == "reshape":
-            shape = _free(op.result, twin.result, -1)
-            if shape.count(-1) > 1:
-                raise _refuse("a reshape that spreads the batch over several dimensions")
-            self.emit("Reshape", [*op.inputs, np.array(shape, int64)], op.result)
-            return
-        numbers = [[x for x in each.inputs if isinstance(x, int | float)] for each in (op, twin)]
-        if numbers[0] != numbers[1]:
-            raise _refuse("a number that depends on the size of the batch")
-        if op.name in _SAME_FORM:
-            if op.details != self.dtype:
-                raise _refuse(f"a conversion to {op.details}")
-            self.emit(_SAME_FORM[op.name], op.inputs, op.result)
-        elif (method := getattr(self, f"_{op.name}", None)) is not None:
-            kind, inputs, attributes = method(op)
-            self.emit(kind, inputs, op.result, **attributes)
-        else:
-            raise _refuse(f"the op {op.name!r}")
+    def emit(self, kind: str, *inputs: Any, **attributes: Any) -> str:
+        return self._node(kind, inputs, 1, attributes)[0]
 
-    def _conv2d(self, op: Op) -> Any:
-        window = op.details.window
-        pads = [axis.pad for axis in window] + [max(_overhang(axis), 0) for axis in window]
-        return "Conv", op.inputs, _geometry(window) | {"pads": pads, "group": op.details.groups}
+    def emit_pair(self, kind: str, *inputs: Any, **attributes: Any) -> tuple[str, str]:
+        first, second = self._node(kind, inputs, 2, attributes)
+        return first, second
 
-    def _conv_transpose2d(self, op: Op) -> Any:
-        window = op.details.window
-        extra = {"output_padding": [axis.pad - _overhang(axis) for axis in window]}
-        return "ConvTranspose", op.inputs, _geometry(window) | extra | {"group": op.details.groups}
+    def cast(self, value: Any, dtype: DType) -> Any:
+        if isinstance(value, str) or (isinstance(value, Value) and value.dtype != dtype):
+            return self.emit("Cast", value, to=self.type_of(dtype))
+        return value
 
-    def _matmul(self, op: Op) -> Any:
-        if op.details.groups > 1:
-            raise _refuse("a batched matrix product")
-        return "MatMul", op.inputs, {}
+    def sizes(self, of: Callable[[Any], Sequence[int]]) -> Any:
+        return self._scaled(*map(of, self.ops))
 
-    def _linear(self, op: Op) -> Any:
-        return "Gemm", op.inputs, {"transB": 1}
-
-    def _max_pool2d(self, op: Op) -> Any:
-        window = op.details.shape.window
-        ceil = any(_overhang(axis) > axis.pad for axis in window)
-        return "MaxPool", op.inputs, _geometry(window) | {"ceil_mode": int(ceil)}
-
-    def _avg_pool2d(self, op: Op) -> Any:
-        window, divisor = op.details.shape.window, op.details.divisor
-        whole = all((axis.out, axis.taps, axis.pad) == (1, axis.size, 0) for axis in window)
-        if whole and isinstance(divisor, str):
-            return "GlobalAveragePool", op.inputs, {}
-        attributes = self._max_pool2d(op)[2] | {"count_include_pad": int(divisor != "pixels")}
-        if isinstance(divisor, str):
-            return "AveragePool", op.inputs, attributes
-        if attributes["ceil_mode"]:
-            raise _refuse("pooling with both a divisor and ceil_mode")
-        return "Mul", [self.emit("AveragePool", op.inputs, **attributes), window.taps / divisor], {}
-
-    def _batch_norm(self, op: Op) -> Any:
-        (x, weight, bias), (gradient, running) = op.inputs, op.details
-        if not gradient.frozen:
-            raise _refuse("batch norm without running statistics")
-        weight = np.ones(x.shape[1], self.dtype) if weight is None else weight
-        bias = np.zeros(x.shape[1], self.dtype) if bias is None else bias
-        return "BatchNormalization", [x, weight, bias, *running], {"epsilon": gradient.eps}
-
-    def _local_response_norm(self, op: Op) -> Any:
-        problem = op.details
-        if problem.size % 2 == 0:
-            raise _refuse("local response norm of even size, whose window ONNX places otherwise,")
-        numbers = {"alpha": problem.alpha, "beta": problem.beta, "bias": problem.k}
-        return "LRN", op.inputs, {"size": problem.size} | {k: float(v) for k, v in numbers.items()}
-
-    def _relu6(self, op: Op) -> Any:
-        return "Clip", [*op.inputs, 0.0, 6.0], {}
-
-    def _leaky_relu(self, op: Op) -> Any:
-        return "LeakyRelu", op.inputs[:1], {"alpha": float(op.inputs[1])}
-
-    def _gelu_tanh(self, op: Op) -> Any:
-        return "Gelu", op.inputs, {"approximate": "tanh"}
-
-    def _softmax(self, op: Op) -> Any:
-        dim, log = op.details
-        return "LogSoftmax" if log else "Softmax", op.inputs, {"axis": dim}
-
-    def _sum(self, op: Op) -> Any:
-        axes = np.array(op.details, int64)
-        return f"Reduce{op.name.title()}", [*op.inputs, axes], {"keepdims": 1}
-
-    _mean = _sum
-
-    def _cat(self, op: Op) -> Any:
-        return "Concat", op.inputs, {"axis": op.details}
-
-    def _permute(self, op: Op) -> Any:
-        return "Transpose", op.inputs, {"perm": [dim % len(op.details) for dim in op.details]}
+    def _scaled(self, small: Sequence[int], large: Sequence[int]) -> Any:
+        """Integers of which each is fixed, or a multiple of the batch size."""
+        first, second = np.array(small, int64), np.array(large, int64)
+        if np.array_equal(first, second):
+            return first
+        if first.shape == second.shape:
+            factors = (second - first) // (_BATCHES[1] - _BATCHES[0])
+            fixed = first - factors * _BATCHES[0]
+            if not fixed[factors != 0].any():
+                batch = self.emit("Shape", "input", end=1)
+                return self.emit("Add", self.emit("Mul", batch, factors), fixed)
+        raise unexportable("a size that depends on the batch's, but is no multiple of it,")

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from pycnn.core import Tensor, layout
-from pycnn.core.dlpack import from_dlpack, locate
-from pycnn.core.elementwise import compute
+from pycnn.core.mapping import compute
+from pycnn.core.sharing import from_dlpack, locate
 from pycnn.core.storage import run
 from pycnn.dtypes import accumulator, bfloat16, float16, float32, float64
 from pycnn.nn.functional.arguments import Size, pair

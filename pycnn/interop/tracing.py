@@ -1,68 +1,113 @@
-"""A model's forward pass as a list of ops, found without running it."""
+"""A model's forward pass as a list of primitives, each with the values that it reads and makes."""
 
 from collections.abc import Sequence
-from math import prod
 from typing import Any, NamedTuple
 
-from pycnn.compile.recording import Recording
-from pycnn.core import Tensor
-from pycnn.core.context import enable_grad, setting
+from pycnn.core import Tensor, host
+from pycnn.core.context import no_grad, setting
+from pycnn.core.primitives.base import Primitive, unexportable
+from pycnn.core.primitives.views import View
+from pycnn.core.random import get_rng_state, set_rng_state
+from pycnn.core.storage import Storage
+from pycnn.dtypes import Array, DType
 from pycnn.nn import Module
 from pycnn.problems import Shape
 
 
 class Value(NamedTuple):
-    """The input (number 0) or the result of an op (numbered from 1)."""
-
-    number: int
-    shape: Shape
-
-
-class Op(NamedTuple):
     name: str
-    inputs: list[Any]  # each a Value, a tensor that exists outside, a number or None
-    result: Value
-    details: Any
+    shape: Shape
+    dtype: DType
 
 
-class _Tracer(Recording):
-    def __init__(self) -> None:
-        super().__init__(hurried=True)
-        self.ops: list[Op] = []
-        self.values: dict[Any, Value] = {}
-
-    def key(self, tensor: Tensor) -> Any:
-        """Differs after each change in place; None for a tensor that exists outside."""
-        buffer = self._stand_ins.get(tensor.storage)
-        return buffer and (buffer, len(buffer.writers), tensor.shape)
-
-    def value(self, user: str, item: Any) -> Any:
-        if not isinstance(item, Tensor) or (key := self.key(item)) is None:
-            return item
-        if key not in self.values:
-            raise NotImplementedError(
-                f"export_onnx: an input of {user} was made or changed by an op that cannot be "
-                "exported. The API page lists those that can."
-            )
-        return self.values[key]
-
-    def note(self, name: str, result: Tensor, inputs: Sequence[Any], details: Any) -> None:
-        if (key := self.key(result)) is not None:
-            sources = [self.value(name, item) for item in inputs]
-            self.values[key] = Value(len(self.ops) + 1, result.shape)
-            self.ops.append(Op(name, sources, self.values[key], details))
+class Step(NamedTuple):
+    op: Primitive
+    inputs: list[Any]  # each a Value, a number or None
+    outputs: list[Value]
+    inverse: bool = False  # it carries a write to a view back to the tensor that was viewed
 
 
-def trace(model: Module, example: Tensor, batch: int) -> tuple[list[Op], Value]:
-    """The ops on a batch of that many inputs like the example's, and which value is returned."""
-    tracer, shape = _Tracer(), (batch, *example.shape[1:])
-    x = Tensor(
-        tracer.allocate(example.device, prod(shape) * example.dtype.itemsize), shape, example.dtype
-    )
-    tracer.values[tracer.key(x)] = Value(0, shape)
-    # With gradients tracked, an op done in place makes a new value like any other.
-    with setting("recorder", tracer), setting("precision", "float32"), enable_grad():
-        y = model(x.requires_grad_().clone())
-    if not isinstance(y, Tensor) or not isinstance(result := tracer.value("the result", y), Value):
+class Trace:
+    """The `Tracer` of pycnn.core.primitives.base. A change in place makes a new value."""
+
+    def __init__(self, model: Module, x: Tensor) -> None:
+        self.steps: list[Step] = []
+        self.constants: dict[str, Array] = {}
+        self._keys = {_identity(each): key for key, each in model.state_dict().items()}
+        self._values = {x: Value("input", x.shape, x.dtype)}  # of tensors that are not views
+        self._views: dict[Tensor, tuple[View, Tensor]] = {}
+        self._viewed: dict[tuple[View, Value], Value] = {}
+        self._varying = {x.root}  # what depends on the input
+
+    def value(self, x: Any) -> Any:
+        if not isinstance(x, Tensor):
+            return None if isinstance(x, Storage) else x
+        if x in self._views:
+            op, source = self._views[x]
+            if (key := (op, self.value(source))) not in self._viewed:
+                self._viewed[key] = self._step(op, [key[1]], [x])[0]
+            return self._viewed[key]
+        if x not in self._values:
+            if x.root in self._varying:
+                raise unexportable("a tensor that was made other than by pycnn's ops")
+            name = self._keys.get(_identity(x), f"constant{len(self.constants)}")
+            with setting("tracer", None):
+                self.constants[name] = host.read(x)
+            self._values[x] = Value(name, x.shape, x.dtype)
+        return self._values[x]
+
+    def _step(
+        self, op: Primitive, inputs: list[Any], results: Sequence[Any], inverse: bool = False
+    ) -> list[Value]:
+        number = len(self.steps)
+        outputs = [Value(f"value{number}_{at}", x.shape, x.dtype) for at, x in enumerate(results)]
+        self.steps.append(Step(op, inputs, outputs, inverse))
+        return outputs
+
+    def _follow(self, inputs: Sequence[Any], results: Sequence[Tensor]) -> None:
+        if any(isinstance(x, Tensor) and x.root in self._varying for x in inputs):
+            self._varying.update(x.root for x in results)
+
+    def add(self, op: Primitive, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        if isinstance(op, View):
+            self._views[outputs[0]] = op, inputs[0]
+            return
+        results = [each for each in outputs if isinstance(each, Tensor)]
+        values = self._step(op, list(map(self.value, inputs)), results)
+        self._values.update(zip(results, values, strict=True))
+        self._follow(inputs, results)
+
+    def overwrite(self, op: Primitive, inputs: Sequence[Any], target: Tensor) -> None:
+        if any(target.root is root for root, *_ in self._keys):
+            raise unexportable("a change to the model's own state")
+        (value,) = self._step(op, list(map(self.value, inputs)), [target])
+        self._follow(inputs, [target])
+        while target in self._views:
+            view, target = self._views[target]
+            (value,) = self._step(view, [value, self.value(target)], [target], inverse=True)
+        self._values[target] = value
+
+    def read(self, tensor: Tensor) -> None:
+        if tensor.root in self._varying:
+            raise unexportable("reading on the host a value that depends on the input")
+
+    def depends_on_input(self, x: object) -> bool:
+        return isinstance(x, Tensor) and x.root in self._varying
+
+
+def _identity(x: Tensor) -> tuple[Any, ...]:
+    return x.root, x.layout, x.shape
+
+
+def trace(model: Module, example: Tensor, batch: int) -> tuple[Trace, Value]:
+    """Runs the model on that many copies of the example's first input."""
+    x = example.detach()[:1].repeat(batch, *[1] * (example.ndim - 1))
+    tracer, generators = Trace(model, x), get_rng_state(x.device)
+    with no_grad(), setting("tracer", tracer), setting("precision", "float32"):
+        y = model(x)
+    if not get_rng_state(x.device).equal(generators):
+        set_rng_state(generators, x.device)
+        raise unexportable("a model that draws random numbers in eval mode, as dropout does,")
+    if not tracer.depends_on_input(y):
         raise ValueError("export_onnx: the model must return one tensor, computed from its input.")
-    return tracer.ops, result
+    return tracer, tracer.value(y)

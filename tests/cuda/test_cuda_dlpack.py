@@ -37,13 +37,17 @@ def test_a_round_trip_copies_nothing_and_keeps_the_memory(cupy, dtype):
     np.testing.assert_array_equal(back.float().numpy(), values())
 
 
-@pytest.mark.parametrize(
-    "view",
-    [lambda flat: flat.reshape(SHAPE), lambda flat: flat[1:]],
-    ids=["channels_first", "misaligned"],
-)
-def test_memory_that_lies_otherwise_is_copied(cupy, view):
-    theirs = view(cupy.from_dlpack(pycnn.tensor(values().ravel(), device="cuda")))
+def test_channels_first_memory_is_shared(cupy):
+    flat = pycnn.tensor(values().ravel(), device="cuda")
+    ours = pycnn.from_dlpack(cupy.from_dlpack(flat).reshape(SHAPE))
+    ours *= 2
+    np.testing.assert_array_equal(ours.numpy(), values() * 2)
+    np.testing.assert_array_equal(flat.numpy(), values().ravel() * 2)
+
+
+def test_misaligned_memory_gives_a_read_only_copy(cupy):
+    theirs = cupy.from_dlpack(pycnn.tensor(values().ravel(), device="cuda"))[1:]
     ours = pycnn.from_dlpack(theirs)
-    assert ours.memory.address != theirs.data.ptr
-    np.testing.assert_array_equal(ours.numpy(), view(values().ravel()))
+    np.testing.assert_array_equal(ours.numpy(), values().ravel()[1:])
+    with pytest.raises(RuntimeError, match="cannot share"):
+        ours.zero_()

@@ -372,10 +372,10 @@ def test_second_backward(device):
         y.backward()
 
 
-def test_arrays_are_copied_both_ways(device):
-    array, w = np.ones(1, np.float32), leaf([2], device)
-    x = pycnn.tensor(array, device=device)
-    y = x * w
-    array[0] = x.numpy()[0] = 5
+def test_input_array_reused():
+    array, w = np.ones(1, np.float32), leaf([2], "cpu")
+    copied, shared = pycnn.tensor(array), pycnn.from_numpy(array)
+    y = copied * w + shared * w
+    array[0] = copied.numpy()[0] = 5
     y.backward()
-    assert w.grad.item() == 1
+    assert (copied.item(), shared.item(), w.grad.item()) == (5, 5, 2)

@@ -22,7 +22,7 @@ torch_ops = optional("torch", "pycnn.interop.torch_ops")
 @pytest.mark.parametrize("shape", [(), (0, 3), (5,), (2, 3, 4), (2, 3, 4, 5)])
 def test_dlpack_shares_memory_both_ways(library, shape):
     ours = pycnn.randn(shape)
-    expected, theirs = ours.numpy(), library.from_dlpack(ours)
+    expected, theirs = ours.numpy().copy(), library.from_dlpack(ours)
     back = pycnn.from_dlpack(theirs)
     ours += 1
     del ours
@@ -34,7 +34,7 @@ def test_dlpack_shares_memory_both_ways(library, shape):
 @pytest.mark.parametrize(
     "view", [lambda x: x, lambda x: x[0, :, ::2], lambda x: x[0, 0].T, lambda x: x[0, 0, 0, ::-1]]
 )
-def test_other_layouts_are_copied(view, rng):
+def test_other_layouts_are_read(view, rng):
     array = view(rng.standard_normal((2, 3, 4, 5)))
     assert_close(pycnn.from_dlpack(array) * 1, array, 0)
 
@@ -42,7 +42,8 @@ def test_other_layouts_are_copied(view, rng):
 def test_read_only_memory_is_never_written():
     array = np.ones(3)
     array.flags.writeable = False
-    pycnn.from_dlpack(array).zero_()
+    with pytest.raises(RuntimeError, match="read-only"):
+        pycnn.from_dlpack(array).zero_()
     assert array.sum() == 3
 
 
@@ -178,12 +179,11 @@ def test_other_ops_run_in_onnx_runtime(tmp_path):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: x[:, 0], "'index'"),
         (lambda x: x / len(x), "size of the batch"),
-        (lambda x: x + pycnn.ones(1), "made or changed"),
-        (lambda x: pycnn.no_grad()(x.relu_)(), "made or changed"),
-        (lambda x: F.adaptive_avg_pool2d(x, 3), "unequal size"),
-        (lambda x: x.double(), "conversion to float64"),
+        (lambda x: x if x.sum() > 0 else -x, "reading on the host"),
+        (lambda x: x + pycnn.randn_like(x), "random numbers"),
+        (lambda x: x[:, 0].zero_() + x[:, 1], "a write to part"),
+        (lambda x: F.binary_cross_entropy_with_logits(x, x), "the op 'bce'"),
     ],
 )
 def test_what_cannot_be_exported_is_named(function, message, tmp_path):

@@ -9,8 +9,6 @@ import pycnn.nn.functional as F
 from pycnn import nn, ones, optim
 from pycnn.utils import data
 
-KEPT = ones(2, 3, 4)
-
 
 def weight():
     return leaf([1, 2], "cpu")
@@ -56,8 +54,8 @@ MISTAKES = {
     "would not be trained": lambda: setattr(nn.Linear(1, 1), "weight", ones(1, 1)),
     "label or index 3": lambda: F.one_hot(whole(3), 3),
     "does not have 3 elements": lambda: ones(2).topk(3),
-    "is a copy": lambda: KEPT[0].zero_(),
-    "would not change with it": lambda: KEPT[0][1].__setitem__(0, 5),
+    "elements are one in memory": lambda: ones(1).expand(3).add_(1),
+    "Use reshape, not view": lambda: ones(2, 3).t().view(-1).zero_(),
     "need one length": lambda: data.TensorDataset(ones(2), ones(3)),
     "cannot be split": lambda: data.random_split(range(5), [2, 2]),
     "does not fit in place": lambda: ones(3).add_(ones(2, 3)),

@@ -1,60 +1,65 @@
 """Activations and dropout."""
 
 from functools import lru_cache
+from typing import Any
 
-from pycnn.core import Tensor
+from pycnn.core import Tensor, in_place
 from pycnn.core.creation import ones
-from pycnn.core.elementwise import apply, apply_in_place, where
+from pycnn.core.elementwise import where, widened
+from pycnn.core.primitives import elementwise as ops
+from pycnn.core.primitives.pooling import Dropout
 from pycnn.core.random import draw_key
-from pycnn.core.storage import CACHED, run
-from pycnn.core.tape import record
-from pycnn.problems import Dropout
+from pycnn.core.storage import CACHED
+from pycnn.problems.base import require_float
 
 tanh, sigmoid = Tensor.tanh, Tensor.sigmoid
 _dropping = lru_cache(CACHED)(Dropout)
 
 
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
-    return apply_in_place("relu", input, input) if inplace else apply("relu", input)
+    return in_place.apply(ops.relu, input) if inplace else ops.relu(input)
 
 
 def relu6(input: Tensor, inplace: bool = False) -> Tensor:
-    return apply_in_place("relu6", input, input) if inplace else apply("relu6", input)
+    if not input.is_floating_point():
+        return input.clamp_(0, 6) if inplace else input.clamp(0, 6)
+    return in_place.apply(ops.relu6, input) if inplace else ops.relu6(input)
 
 
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
+    require_float("leaky_relu", input.dtype)
+    slope = float(negative_slope)
     if inplace:
-        return apply_in_place("leaky_relu", input, input, negative_slope)
-    return apply("leaky_relu", input, negative_slope)
+        return in_place.apply(ops.leaky_relu_ if slope >= 0 else ops.leaky_relu, input, slope)
+    return ops.leaky_relu(input, slope)
 
 
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
-    x = input.clone() if inplace else input
-    return _delivered(x * x.sigmoid(), input, inplace)
+    require_float("silu", input.dtype)
+    return in_place.composed(silu)(input) if inplace else input * input.sigmoid()
 
 
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    require_float("elu", input.dtype)
     positive = input > 0
-    below = (where(positive, 0.0, input).exp() - 1) * alpha
-    return _delivered(where(positive, input, below), input, inplace)
-
-
-def _delivered(result: Tensor, input: Tensor, inplace: bool) -> Tensor:
-    return apply_in_place("copy", input, result) if inplace else result
+    below = (widened(where(positive, 0.0, input)).exp() - 1) * alpha
+    result = where(positive, input, below.to(input.dtype))
+    return input.copy_(result) if inplace else result
 
 
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     if approximate not in ("none", "tanh"):
         raise ValueError(f"gelu: approximate is 'none' or 'tanh', not {approximate!r}.")
-    return apply("gelu" if approximate == "none" else "gelu_tanh", input)
+    require_float("gelu", input.dtype)
+    return (ops.gelu if approximate == "none" else ops.gelu_tanh)(input)
 
 
-def softmax(input: Tensor, dim: int | None = None) -> Tensor:
-    return input.softmax(_class_dim(input, dim))
+def softmax(input: Tensor, dim: int | None = None, *, dtype: Any = None) -> Tensor:
+    return input.softmax(_class_dim(input, dim), dtype)
 
 
-def log_softmax(input: Tensor, dim: int | None = None) -> Tensor:
-    return input.log_softmax(_class_dim(input, dim))
+def log_softmax(input: Tensor, dim: int | None = None, *, dtype: Any = None) -> Tensor:
+    return input.log_softmax(_class_dim(input, dim), dtype)
 
 
 def _class_dim(x: Tensor, dim: int | None) -> int:
@@ -62,15 +67,11 @@ def _class_dim(x: Tensor, dim: int | None) -> int:
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    problem = _dropping(input.numel(), input.dtype, p)
+    op = _dropping(input.numel(), input.dtype, p)
     if not training or p == 0:
         return input
-    key = draw_key(input.device).storage
-
-    def drop(x: Tensor) -> list[Tensor]:
-        return [x.like(run(problem, x.device, x.storage, key)[0])]
-
-    return _delivered(record("dropout", drop(input)[0], (input,), drop), input, inplace)
+    result = op(input, draw_key(input.device))
+    return input.copy_(result) if inplace else result
 
 
 def dropout2d(
@@ -79,7 +80,7 @@ def dropout2d(
     """Drops whole channels."""
     if input.ndim != 4:
         raise ValueError(f"dropout2d: the input must be (N, C, H, W), not {input.shape}.")
-    if not training and 0 <= p <= 1:
+    if p == 0 or (not training and 0 <= p <= 1):
         return input
     kept = dropout(ones(*input.shape[:2], 1, 1, dtype=input.dtype, device=input.device), p)
-    return apply_in_place("mul", input, input, kept) if inplace else input * kept
+    return input.mul_(kept) if inplace else input * kept

@@ -1,18 +1,30 @@
 """Convolution, transposed convolution, the dense layer and padding."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from math import prod
 
+import numpy as np
+
 from pycnn.core import Tensor
-from pycnn.core.creation import full
+from pycnn.core.creation import computed
+from pycnn.core.layout import as_shape
+from pycnn.core.primitives.views import repacked
 from pycnn.core.products import convolve, convolve_transposed, dense_shape
+from pycnn.core.shaping import padded
 from pycnn.core.storage import CACHED
+from pycnn.dtypes import Array
 from pycnn.nn.functional.arguments import Size, over_images, pair, require_tensor
 from pycnn.problems import ConvShape, Shape, Window
 from pycnn.problems.window import Padding, Pair
 
 _conv_shape = lru_cache(CACHED)(ConvShape.checked)
+# For each mode of padding, the element that stands at a position, which may lie outside.
+_EDGES: dict[str, Callable[[Array, int], Array]] = {
+    "reflect": lambda at, size: size - 1 - abs(size - 1 - abs(at)),
+    "replicate": lambda at, size: at.clip(0, size - 1),
+    "circular": lambda at, size: at % size,
+}
 
 
 def as_padding(padding: Size | str) -> Padding:
@@ -94,7 +106,8 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
             "Images need flattening first."
         )
     if len(x) != 2:
-        return linear(input.reshape(prod(x[:-1]), w[1]), weight, bias).reshape(*x[:-1], w[0])
+        rows = linear(input.reshape(prod(x[:-1]), w[1]), weight, bias)
+        return repacked(rows, (*x[:-1], w[0]))
     return convolve("linear", dense_shape(x[0], w[1], w[0]), input, weight, bias, (x[0], w[0]))
 
 
@@ -102,15 +115,23 @@ def pad(
     input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None
 ) -> Tensor:
     """Adds (before, after) elements to each dimension from the last on; a negative count crops."""
-    if mode != "constant":
-        raise ValueError(f"pad: only the mode 'constant' is supported, not {mode!r}.")
-    if len(pad) % 2 or len(pad) > 2 * input.ndim:
-        raise ValueError(f"pad: {tuple(pad)} is not a pair each for dimensions of {input.shape}.")
-    ends = [(0, 0)] * (input.ndim - len(pad) // 2) + [*zip(pad[-2::-2], pad[::-2], strict=True)]
-    spans = list(zip(input.shape, ends, strict=True))
-    if min(pad, default=0) < 0:
-        input = input[tuple(slice(max(-a, 0), n + min(b, 0)) for n, (a, b) in spans)]
-    shape = [n + a + b for n, (a, b) in spans]
-    result = full(shape, value or 0, dtype=input.dtype, device=input.device)
-    result[tuple(slice(max(a, 0), n + a + min(b, 0)) for n, (a, b) in spans)] = input
-    return result
+    counts = as_shape((pad,))
+    if len(counts) % 2 or len(counts) > 2 * input.ndim:
+        raise ValueError(f"pad: {counts} is not a pair each for dimensions of {input.shape}.")
+    ends = [(0, 0)] * (input.ndim - len(counts) // 2)
+    ends += zip(counts[-2::-2], counts[::-2], strict=True)
+    if any(n + min(a, 0) + min(b, 0) < 0 for n, (a, b) in zip(input.shape, ends, strict=True)):
+        raise ValueError(f"pad: {counts} crops more than there is of {input.shape}.")
+    if mode == "constant":
+        return padded(input, ends, value or 0)
+    if mode not in _EDGES or value:
+        raise ValueError(f"pad: the mode is 'constant', or one of {tuple(_EDGES)} with no value.")
+    result = input
+    for dim, (before, after) in enumerate(ends):
+        if before or after:
+            size = input.shape[dim]
+            if mode != "replicate" and max(before, after) > size - (mode == "reflect"):
+                raise ValueError(f"pad: {counts} is too much to {mode} {input.shape}.")
+            places = _EDGES[mode](np.arange(-before, size + after), size)
+            result = result.index_select(dim, computed(places, device=input.device))
+    return result.clone() if result is input else result

@@ -2,18 +2,25 @@
 
 from functools import lru_cache
 from math import prod
+from typing import Any
 
+from pycnn import problems
 from pycnn.core import Tensor
 from pycnn.core.creation import arange
-from pycnn.core.elementwise import apply, cast, compute, where
-from pycnn.core.storage import CACHED, run_checked
-from pycnn.core.tape import is_unit, record
+from pycnn.core.elementwise import cast, where
+from pycnn.core.primitives.elementwise import bce
+from pycnn.core.primitives.reductions import CrossEntropy
+from pycnn.core.primitives.views import repacked
+from pycnn.core.storage import CACHED
 from pycnn.dtypes import accumulator, int64
 from pycnn.nn.functional.arguments import require_tensor
-from pycnn.problems import CrossEntropy
+from pycnn.problems import Shape
 from pycnn.problems.base import require_float
 
-_cross_entropy = lru_cache(CACHED)(CrossEntropy)
+
+@lru_cache(CACHED)
+def _cross_entropy(shape: Shape, *arguments: Any) -> CrossEntropy:
+    return CrossEntropy(problems.CrossEntropy(*arguments), shape)
 
 
 def cross_entropy(
@@ -78,29 +85,15 @@ def _of_labels(
     else:
         x, classes = x.permute(0, *range(2, x.ndim), 1).flatten(0, -2), x.shape[1]
         labels = labels.flatten()
-    real, dtype, shape = accumulator(x.dtype), x.dtype, x.shape
-    operands = [x.storage, cast(labels, int64).storage]
     if weight is not None:
         if weight.shape != (classes,) or weight.requires_grad:
             raise ValueError(
                 f"{op}: the weights must be {classes} constants, one a class, not {weight.shape}."
             )
-        operands.append(cast(weight, real).storage)
-    problem = _cross_entropy(prod(places), classes, dtype, *options, weight is not None, logits)
-    loss, slope = run_checked(problem, x.device, *operands)
-    unreduced = problem.reduction == "none"
-
-    def backward(dy: Tensor) -> list[Tensor]:
-        dx = Tensor(slope, shape, real)
-        if is_unit(dy):
-            return [cast(dx, dtype)]
-        if unreduced and len(shape) > 1:
-            dy = dy.reshape(shape[0], 1, *shape[2:])
-        return [compute("mul", dx, dy, dtype=dtype)]
-
-    if not unreduced:
-        return record(op, Tensor(loss, (), real), (x,), backward)
-    return record(op, Tensor(loss, (problem.rows,), real), (x,), backward).reshape(places)
+        weight = cast(weight, accumulator(x.dtype))
+    rule = prod(places), classes, x.dtype, *options, weight is not None, logits
+    loss = _cross_entropy(x.shape, *rule)(x, cast(labels, int64), weight)
+    return repacked(loss, places) if options[0] == "none" else loss
 
 
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
@@ -151,9 +144,9 @@ def binary_cross_entropy_with_logits(
 ) -> Tensor:
     op = "binary_cross_entropy_with_logits"
     x = _paired(op, input, target)
-    losses = apply("bce", x, target)
+    losses = bce(x, target)
     if pos_weight is not None:
-        losses = losses + (pos_weight - 1) * target * apply("bce", x, 1.0)
+        losses = losses + (pos_weight - 1) * target * bce(x, 1.0)
     if weight is not None:
         losses = losses * weight
     if losses.shape != x.shape:

@@ -5,28 +5,25 @@ from functools import lru_cache
 from typing import Any
 
 from pycnn.core import Tensor
-from pycnn.core.storage import CACHED, run, run_checked
-from pycnn.core.tape import record
-from pycnn.dtypes import DType, int64
+from pycnn.core.primitives.indexing import Scatter
+from pycnn.core.primitives.pooling import AvgPool, MaxPool, PoolIndices, planes
+from pycnn.core.primitives.views import repacked
+from pycnn.core.storage import CACHED
+from pycnn.dtypes import int64
 from pycnn.nn.functional.arguments import Size, over_images, pair
-from pycnn.problems import (
-    AvgPool,
-    AvgPoolGrad,
-    MaxPool,
-    MaxPoolGrad,
-    PoolIndices,
-    PoolShape,
-    Scatter,
-    Shape,
-    Take,
-    Window,
-)
+from pycnn.problems import PoolShape, Shape, Window
 from pycnn.problems.window import Pair
+
+_max_pool, _avg_pool = lru_cache(CACHED)(MaxPool), lru_cache(CACHED)(AvgPool)
 
 
 def _geometry(kernel_size: Size, stride: Size | None, padding: Size) -> tuple[Pair, Pair, Pair]:
     kernel = pair("kernel size", kernel_size)
-    return kernel, kernel if stride is None else pair("stride", stride), pair("padding", padding)
+    return (
+        kernel,
+        kernel if stride in (None, (), []) else pair("stride", stride),
+        pair("padding", padding),
+    )
 
 
 @lru_cache(CACHED)
@@ -46,39 +43,13 @@ def _shared_out(op: str, x: Shape, out: Pair) -> PoolShape:
     return PoolShape.checked(op, x[0], x[1], Window.adaptive(op, (x[2], x[3]), out))
 
 
-@lru_cache(CACHED)
-def _max_passes(shape: PoolShape, dtype: DType) -> tuple[MaxPool, MaxPoolGrad]:
-    return MaxPool(shape, dtype), MaxPoolGrad(shape, dtype)
-
-
-@lru_cache(CACHED)
-def _average_passes(shape: PoolShape, dtype: DType, divisor: Any) -> tuple[AvgPool, AvgPoolGrad]:
-    return AvgPool(shape, dtype, divisor), AvgPoolGrad(shape, dtype, divisor)
-
-
 def _maximum(x: Tensor, shape: PoolShape, return_indices: bool) -> Any:
-    forward, gradient = _max_passes(shape, x.dtype)
-    y, mask = run(forward, x.device, x.storage)
-    before, after = x.shape, (shape.n, shape.c, *shape.window.out)
-
-    def backward(dy: Tensor) -> list[Tensor]:
-        return [Tensor(run(gradient, dy.device, dy.storage, mask)[0], before, dy.dtype)]
-
-    result = record("max_pool2d", Tensor(y, after, x.dtype), (x,), backward, (), forward)
-    if not return_indices:
-        return result
-    return result, Tensor(run(PoolIndices(shape), x.device, mask)[0], after, int64)
+    y, mask = _max_pool(shape, x.dtype).apply(x)
+    return (y, PoolIndices(shape)(x, mask)) if return_indices else y
 
 
 def _average(x: Tensor, shape: PoolShape, divisor: int | str) -> Tensor:
-    forward, gradient = _average_passes(shape, x.dtype, divisor)
-    (y,) = run(forward, x.device, x.storage)
-    before, after = x.shape, (shape.n, shape.c, *shape.window.out)
-
-    def backward(dy: Tensor) -> list[Tensor]:
-        return [Tensor(run(gradient, dy.device, dy.storage)[0], before, dy.dtype)]
-
-    return record("avg_pool2d", Tensor(y, after, x.dtype), (x,), backward, (), forward)
+    return _avg_pool(shape, x.dtype, divisor)(x)
 
 
 @over_images
@@ -143,7 +114,7 @@ def max_unpool2d(
     output_size: Sequence[int] | None = None,
 ) -> Tensor:
     """Puts each value back where max_pool2d's indices say that it came from, among zeros."""
-    n, c, height, width = before = input.shape
+    before = input.shape
     indices = indices.unsqueeze(0) if indices.ndim == 3 else indices
     if indices.shape != before or indices.dtype != int64:
         raise ValueError(
@@ -155,12 +126,5 @@ def max_unpool2d(
     out = pair("output size", natural if output_size is None else output_size[-2:])
     if min(out) < 1:
         raise ValueError(f"max_unpool2d: the output size must be positive, not {out}.")
-    sizes, places = (n, c, out[0] * out[1], height * width, input.dtype), indices.storage
-    (y,) = run_checked(Scatter(*sizes), input.device, input.storage, places)
-
-    def backward(dy: Tensor) -> list[Tensor]:
-        (dx,) = run_checked(Take(*sizes), dy.device, dy.storage, places)
-        return [Tensor(dx, before, dy.dtype)]
-
-    result = Tensor(y, (n, c, *out), input.dtype)
-    return record("max_unpool2d", result, (input,), backward, (places,))
+    spread = Scatter(2, False, out[0] * out[1])(planes(input), planes(indices))
+    return repacked(spread, (*before[:2], *out))

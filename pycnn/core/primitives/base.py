@@ -1,0 +1,137 @@
+"""What a primitive is, and how applying one leaves a node on the tape."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias
+
+from pycnn import core
+from pycnn.core.context import context
+from pycnn.core.tape import Node, Saved, Source, source_of, with_history
+from pycnn.dtypes import FLOATS, DType
+
+if TYPE_CHECKING:
+    from pycnn.core.tensor import Tensor
+
+Outputs: TypeAlias = "tuple[Tensor, *tuple[Any, ...]]"
+Gradients: TypeAlias = "Sequence[Tensor | None]"
+Wanted: TypeAlias = Sequence[bool]
+
+PRIMITIVES: list[type[Primitive]] = []
+
+
+class Graph(Protocol):
+    """An ONNX graph being written. Its values have a `shape` and a `dtype`."""
+
+    dtype: DType  # of the current op's result, and of numbers among the inputs
+
+    def emit(self, kind: str, *inputs: Any, **attributes: Any) -> Any:
+        """A node's first output. An input is a value, a number, an array or None."""
+
+    def emit_pair(self, kind: str, *inputs: Any, **attributes: Any) -> tuple[Any, Any]:
+        """Both outputs of a node that has two."""
+
+    def cast(self, value: Any, dtype: DType) -> Any: ...
+
+    def sizes(self, of: Callable[[Any], Sequence[int]]) -> Any:
+        """Integers, read from the current primitive, that may grow with the batch."""
+
+
+class Tracer(Protocol):
+    """What `export_onnx` puts in place to see each primitive that a model applies."""
+
+    def add(self, op: Primitive, inputs: Sequence[Any], outputs: Sequence[Any]) -> None: ...
+
+    def overwrite(self, op: Primitive, inputs: Sequence[Any], target: Tensor) -> None:
+        """Like `add`, for a result that is about to be stored in place."""
+
+    def read(self, tensor: Tensor) -> None:
+        """The host is about to see a tensor's values."""
+
+
+class Primitive:
+    """An op with one differentiable result. Calling it applies it."""
+
+    name: str
+    # Saved values from this position on are read, and so checked, only for a second derivative.
+    second_order_from: ClassVar[int | None] = None
+
+    def __init_subclass__(cls) -> None:
+        PRIMITIVES.append(cls)
+
+    def forward(self, *inputs: Any) -> Outputs:
+        """The result, without history, then any by-products, such as a max pool's mask."""
+        raise NotImplementedError
+
+    def save(self, wanted: Wanted, inputs: Sequence[Any], outputs: Outputs) -> Sequence[Any]:
+        """What `backward` needs in order to give the wanted inputs their gradients."""
+        return ()
+
+    def backward(self, dy: Tensor, wanted: Wanted, *saved: Any) -> Gradients:
+        """A gradient for each input. The tape undoes any broadcasting or change of type."""
+        raise NotImplementedError
+
+    def onnx(self, graph: Graph, *inputs: Any) -> Any:
+        """The result as a value of the graph, or a tuple of it and the by-products."""
+        raise unexportable(f"the op {self.name!r}")
+
+    def apply(self, *inputs: Any) -> Outputs:
+        outputs = self.forward(*inputs)
+        if context.tracer is not None:
+            context.tracer.add(self, inputs, outputs)
+        if context.recorder is not None:
+            context.recorder.watch(*inputs)
+        if context.grad_enabled:
+            sources = list(map(source_of, inputs))
+            wanted = [source is not None for source in sources]
+            if True in wanted and (result := outputs[0]).dtype in FLOATS:
+                result._node = Applied(self, sources, wanted, inputs, outputs)
+                result._requires_grad = True
+        return outputs
+
+    def __call__(self, *inputs: Any) -> Tensor:
+        return self.apply(*inputs)[0]
+
+
+class Applied(Node):
+    """The node of a primitive."""
+
+    __slots__ = ("forms", "result_at")
+
+    def __init__(
+        self,
+        op: Primitive,
+        sources: Sequence[Source],
+        wanted: Wanted,
+        inputs: Sequence[Any],
+        outputs: Outputs,
+    ) -> None:
+        Node.__init__(self, op.name, sources, op)
+        self.forms, self.saved, self.result_at = [], [], -1
+        for at, value in enumerate(inputs):
+            self.forms.append((value.shape, value.dtype) if wanted[at] else None)
+        for value in op.save(wanted, inputs, outputs):
+            if isinstance(value, core.Tensor):
+                if is_result := value is outputs[0]:
+                    self.result_at = len(self.saved)
+                value = Saved(value, is_result)
+            self.saved.append(value)
+
+    def pull(self, gradient: Tensor, wanted: Wanted, retain: bool) -> Gradients:
+        op, saved = self.backward, self.take_saved(retain)
+        if not context.grad_enabled:
+            saved = saved[: op.second_order_from]
+        values = [each.load(self) if type(each) is Saved else each for each in saved]
+        if context.grad_enabled and self.result_at >= 0:
+            values[self.result_at] = with_history(values[self.result_at], self)
+        conformed: list[Tensor | None] = []
+        found = op.backward(gradient, wanted, *values)
+        for dx, want, form in zip(found, wanted, self.forms, strict=True):
+            if want and form and dx is not None and (dx.shape, dx.dtype) != form:
+                dx = dx.sum_to_size(form[0]).to(form[1])
+            conformed.append(dx if want else None)
+        return conformed
+
+
+def unexportable(what: str) -> NotImplementedError:
+    return NotImplementedError(f"export_onnx: {what} cannot be exported.")

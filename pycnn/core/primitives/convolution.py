@@ -1,0 +1,139 @@
+"""The three passes of a convolution. The gradients of each are the other two."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import TYPE_CHECKING, Any
+
+from pycnn import core, problems
+from pycnn.core.context import context
+from pycnn.core.precision import weights_as
+from pycnn.core.primitives.base import Gradients, Graph, Outputs, Primitive, Wanted
+from pycnn.core.primitives.pooling import window_attributes
+from pycnn.core.storage import Storage, run
+from pycnn.dtypes import DType, accumulator
+from pycnn.problems import ConvShape, Epilogue, Shape
+
+if TYPE_CHECKING:
+    from pycnn.core.tensor import Tensor
+
+
+class Passes:
+    """The primitives of one convolution, between tensors of the shapes (x, w, y)."""
+
+    def __init__(
+        self,
+        name: str,
+        shape: ConvShape,
+        shapes: tuple[Shape, Shape, Shape],
+        arithmetic: tuple[DType, bool],
+        algorithm: str,
+    ) -> None:
+        self.name, self.shape, (self.x, self.w, self.y) = name, shape, shapes
+        self.dtype, tf32 = arithmetic
+        common = shape, self.dtype, algorithm, tf32
+        # Without and with a bias.
+        self.conv = [Conv(self, problems.Conv(*common, Epilogue(bias))) for bias in (False, True)]
+        self.wgrad = [Wgrad(self, problems.ConvWgrad(*common, bias=bias)) for bias in (False, True)]
+        self.dgrad = Dgrad(self, problems.ConvDgrad(*common))
+        self.bias_only = problems.Reduce(1, prod(shape.y[:3]), shape.k, self.dtype, "sum")
+
+
+class _Pass(Primitive):
+    def __init__(self, passes: Passes, problem: problems.ConvPass) -> None:
+        self.name, self.passes, self.problem = passes.name, passes, problem
+
+
+class _WithWeights(_Pass):
+    """Its by-product is the weights in the type that is multiplied, for the gradient to reuse."""
+
+    def _run(self, shape: Shape, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Outputs:
+        dtype = self.problem.dtype
+        images, weights = x.storage, weights_as(w, dtype)
+        rest = () if bias is None else (bias.storage,)
+        (y,) = run(self.problem, x.device, images, weights, *rest)
+        return core.Tensor(y, shape, dtype), weights
+
+    def save(self, wanted: Wanted, inputs: Sequence[Any], outputs: Outputs) -> Sequence[Any]:
+        x, w = inputs[:2]
+        converted = outputs[1] if wanted[0] and w.dtype != self.problem.dtype else None
+        return x if wanted[1] else None, w if wanted[0] else None, converted
+
+    def _weights(self, w: Tensor, converted: Storage | None) -> Tensor:
+        if converted is None or context.grad_enabled:
+            return w
+        return core.Tensor(converted, w.shape, self.problem.dtype)
+
+
+class Conv(_WithWeights):
+    """y from (x, w, bias)."""
+
+    def forward(self, *inputs: Any) -> Outputs:
+        return self._run(self.passes.y, *inputs)
+
+    def backward(self, dy: Tensor, wanted: Wanted, *saved: Any) -> Gradients:
+        (x, w, converted), passes = saved, self.passes
+        dx = dw = db = None
+        if wanted[1]:
+            fused = wanted[2] and not context.grad_enabled
+            dw, *sums = passes.wgrad[fused].apply(dy, x)
+            db = sums[0] if fused else None
+        if wanted[2] and context.grad_enabled:
+            db = dy.sum([dim for dim in range(dy.ndim) if dim != 1])
+        elif wanted[2] and db is None:
+            (total,) = run(passes.bias_only, dy.device, dy.storage)
+            db = core.Tensor(total, (passes.shape.k,), accumulator(dy.dtype))
+        if wanted[0]:
+            dx = passes.dgrad(dy, self._weights(w, converted))
+        return dx, dw, db
+
+    def onnx(self, graph: Graph, *inputs: Any) -> Any:
+        if self.name == "linear":
+            return graph.emit("Gemm", *inputs, transB=1)
+        shape = self.problem.shape
+        return graph.emit("Conv", *inputs, group=shape.groups, **window_attributes(shape.window))
+
+
+class Dgrad(_WithWeights):
+    """x from (y, w): the input gradient, a transposed convolution or a matrix product."""
+
+    def forward(self, *inputs: Any) -> Outputs:
+        return self._run(self.passes.x, *inputs)
+
+    def backward(self, dy: Tensor, wanted: Wanted, *saved: Any) -> Gradients:
+        (y, w, converted), passes = saved, self.passes
+        dw = passes.wgrad[False](y, dy) if wanted[1] else None
+        return passes.conv[False](dy, self._weights(w, converted), None) if wanted[0] else None, dw
+
+    def onnx(self, graph: Graph, *inputs: Any) -> Any:
+        (a, b), shape = inputs, self.problem.shape
+        if self.name != "matmul":
+            pads = [axis.pad for axis in shape.window]
+            extra = [2 * a.pad + a.size - a.span - (a.out - 1) * a.stride for a in shape.window]
+            attributes = window_attributes(shape.window) | {"pads": pads * 2}
+            attributes |= {"group": shape.groups, "output_padding": extra}
+            return graph.emit("ConvTranspose", a, b, **attributes)
+        if len(a.shape) == 2:
+            return graph.emit("MatMul", a, b)
+        b = graph.emit("Reshape", b, graph.sizes(lambda op: (*op.passes.y[1:], op.passes.w[1])))
+        product = graph.emit("MatMul", graph.emit("Transpose", a, perm=(1, 0, 2)), b)
+        return graph.emit("Transpose", product, perm=(1, 0, 2))
+
+
+class Wgrad(_Pass):
+    """w from (y, x): the weight gradient. The bias gradient may be a by-product."""
+
+    def forward(self, *inputs: Any) -> Outputs:
+        (dy, x), real = inputs, accumulator(self.problem.dtype)
+        dw, *db = run(self.problem, x.device, dy.storage, x.storage)
+        sums = [core.Tensor(each, (self.problem.shape.k,), real) for each in db]
+        return core.Tensor(dw, self.passes.w, real), *sums
+
+    def save(self, wanted: Wanted, inputs: Sequence[Any], outputs: Outputs) -> Sequence[Any]:
+        return inputs
+
+    def backward(self, dy: Tensor, wanted: Wanted, *saved: Any) -> Gradients:
+        (y, x), passes = saved, self.passes
+        of_y = passes.conv[False](x, dy, None) if wanted[0] else None
+        return of_y, passes.dgrad(y, dy) if wanted[1] else None

@@ -1,0 +1,125 @@
+"""Choosing and placing elements by number, and sorting. Values are floats or int64."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pycnn import core, problems
+from pycnn.core import layout
+from pycnn.core.primitives.base import Gradients, Graph, Outputs, Primitive, Wanted
+from pycnn.core.storage import CACHED, run, run_checked
+from pycnn.dtypes import FLOATS, float32, int64
+from pycnn.problems import Shape
+
+if TYPE_CHECKING:
+    from pycnn.core.tensor import Tensor
+
+
+def _resized(shape: Shape, dim: int, size: int) -> Shape:
+    return (*shape[:dim], size, *shape[dim + 1 :])
+
+
+_taking, _scattering = lru_cache(CACHED)(problems.Take), lru_cache(CACHED)(problems.Scatter)
+
+
+class Take(Primitive):
+    """x at the indices along `dim`. They have the result's shape, or are one `shared` line."""
+
+    name = "take"
+
+    def __init__(self, dim: int, shared: bool, wraps: bool = False) -> None:
+        self.dim, self.shared, self.wraps = dim, shared, wraps
+
+    @staticmethod
+    def moves(x: Tensor, dim: int) -> bool:
+        """With a shared line, small integers pass for floats if their bytes divide into them."""
+        return x.dtype in FLOATS or layout.around(x.shape, dim)[2] * x.dtype.itemsize % 4 == 0
+
+    def forward(self, *inputs: Tensor) -> Outputs:
+        x, indices = inputs
+        count = indices.shape[0 if self.shared else self.dim]
+        (outer, size, inner), dtype = layout.around(x.shape, self.dim), x.dtype
+        if dtype not in FLOATS and dtype != int64:
+            inner, dtype = inner * dtype.itemsize // 4, float32
+        problem = _taking(outer, inner, size, count, dtype, self.shared, wraps=self.wraps)
+        (y,) = run_checked(problem, x.device, x.storage, indices.storage)
+        return (core.Tensor(y, _resized(x.shape, self.dim, count), x.dtype),)
+
+    def save(self, wanted: Wanted, inputs: Sequence[Any], outputs: Outputs) -> Sequence[Any]:
+        return inputs[1], inputs[0].shape[self.dim]
+
+    def backward(self, dy: Tensor, wanted: Wanted, *saved: Any) -> Gradients:
+        indices, size = saved
+        return [Scatter(self.dim, self.shared, size, True, self.wraps)(dy, indices), None]
+
+    def onnx(self, graph: Graph, *inputs: Any) -> Any:
+        return graph.emit("Gather" if self.shared else "GatherElements", *inputs, axis=self.dim)
+
+
+class Scatter(Primitive):
+    """x placed at the indices among zeros. Clashes are summed in order, or the last one wins."""
+
+    name = "scatter"
+
+    def __init__(
+        self, dim: int, shared: bool, size: int, accumulate: bool = False, wraps: bool = False
+    ) -> None:
+        self.dim, self.shared, self.size = dim, shared, size
+        self.accumulate, self.wraps = accumulate, wraps
+
+    def forward(self, *inputs: Tensor) -> Outputs:
+        (x, indices), dim = inputs, self.dim
+        shape, (outer, count, inner) = (
+            _resized(x.shape, dim, self.size),
+            layout.around(x.shape, dim),
+        )
+        options = x.dtype, self.shared, self.accumulate
+        problem = _scattering(outer, inner, self.size, count, *options, wraps=self.wraps)
+        (y,) = run_checked(problem, x.device, x.storage, indices.storage)
+        return (core.Tensor(y, shape, x.dtype),)
+
+    def save(self, wanted: Wanted, inputs: Sequence[Any], outputs: Outputs) -> Sequence[Any]:
+        return inputs[1:]
+
+    def backward(self, dy: Tensor, wanted: Wanted, *saved: Any) -> Gradients:
+        return [Take(self.dim, self.shared, self.wraps)(dy, *saved), None]
+
+    def onnx(self, graph: Graph, *inputs: Any) -> Any:
+        x, indices = inputs
+        own, rank = graph.emit("Shape", x), len(x.shape)
+        if self.shared:
+            line = graph.emit("Reshape", indices, np.array([-1] + [1] * (rank - self.dim - 1)))
+            indices = graph.emit("Expand", line, own)
+        size = graph.sizes(lambda op: [op.size])
+        zeros = graph.emit("Expand", 0, graph.emit("Where", np.arange(rank) == self.dim, size, own))
+        reduction = "add" if self.accumulate else "none"
+        return graph.emit("ScatterElements", zeros, indices, x, axis=self.dim, reduction=reduction)
+
+
+class Sort(Primitive):
+    """The values in order, and their indices. Ties keep their order; NaN is the largest."""
+
+    name = "sort"
+
+    def __init__(self, dim: int, descending: bool) -> None:
+        self.dim, self.descending = dim, descending
+
+    def forward(self, *inputs: Tensor) -> Outputs:
+        (x,) = inputs
+        problem = problems.Sort(*layout.around(x.shape, self.dim), x.dtype, self.descending)
+        y, indices = run(problem, x.device, x.storage)
+        return x.like(y), core.Tensor(indices, x.shape, int64)
+
+    def save(self, wanted: Wanted, inputs: Sequence[Any], outputs: Outputs) -> Sequence[Any]:
+        return outputs[1:]
+
+    def backward(self, dy: Tensor, wanted: Wanted, *saved: Any) -> Gradients:
+        return [Scatter(self.dim, False, dy.shape[self.dim])(dy, *saved)]
+
+    def onnx(self, graph: Graph, *inputs: Any) -> Any:
+        count = graph.emit("Shape", *inputs, start=self.dim, end=self.dim + 1)
+        return graph.emit_pair("TopK", *inputs, count, axis=self.dim, largest=int(self.descending))

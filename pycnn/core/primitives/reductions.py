@@ -1,0 +1,159 @@
+"""Primitives that work along dimensions: sums, maxima, softmax and cross-entropy."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import groupby
+from math import prod
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pycnn import core, problems
+from pycnn.core import layout
+from pycnn.core.context import context
+from pycnn.core.mapping import compute
+from pycnn.core.primitives.base import Gradients, Graph, Outputs, Primitive, Wanted
+from pycnn.core.primitives.elementwise import where
+from pycnn.core.storage import allocate, run, run_checked
+from pycnn.core.tape import is_unit
+from pycnn.dtypes import DType, int64
+from pycnn.problems import Shape
+from pycnn.problems.rows import ReduceOp
+
+if TYPE_CHECKING:
+    from pycnn.core.tensor import Tensor
+
+_FORMS = {
+    "sum": "ReduceSum",
+    "mean": "ReduceMean",
+    "sum_squares": "ReduceSumSquare",
+    "max": "ReduceMax",
+}
+
+
+class Reduce(Primitive):
+    """Keeps the dimensions, and gives the accumulator's type. Tied maxima share the gradient."""
+
+    def __init__(self, op: ReduceOp, shape: Shape, axes: Shape, dtype: DType) -> None:
+        self.name, self.shape, self.axes, self.dtype = op, shape, axes, dtype
+        self.kept = tuple(1 if dim in axes else size for dim, size in enumerate(shape))
+        # One problem for each run of reduced dimensions that are neighbours in storage.
+        dims = [dim for dim in layout.order(len(shape)) if shape[dim] != 1]
+        runs = [
+            (reduced, prod(shape[dim] for dim in members))
+            for reduced, members in groupby(dims, lambda dim: dim in axes)
+        ]
+        if not any(reduced for reduced, _ in runs):
+            runs.append((True, 1))
+        sizes = [size for _, size in runs]
+        self.passes = []
+        for at, (reduced, size) in enumerate(runs):
+            if reduced:
+                problem = problems.Reduce(prod(sizes[:at]), size, prod(sizes[at + 1 :]), dtype, op)
+                self.passes.append(problem)
+                sizes[at], dtype = 1, problem.outputs[0].dtype
+                op = "sum" if op == "sum_squares" else op
+        self.result_type = dtype
+
+    def forward(self, *inputs: Tensor) -> Outputs:
+        storage = inputs[0].storage
+        for problem in self.passes:
+            (storage,) = run(problem, storage.device, storage)
+        return (core.Tensor(storage, self.kept, self.result_type),)
+
+    def save(self, wanted: Wanted, inputs: Sequence[Any], outputs: Outputs) -> Sequence[Any]:
+        return () if self.name in ("sum", "mean") else (*inputs, *outputs)
+
+    def backward(self, dy: Tensor, wanted: Wanted, *saved: Any) -> Gradients:
+        if self.name == "sum_squares":
+            return [dy * 2 * saved[0]]
+        if self.name == "max":
+            x, peak = saved
+            hits = (x == peak) | (x != x)
+            return [where(hits, dy / hits.sum(self.axes, True), 0.0)]
+        count = prod(self.shape[axis] for axis in self.axes) if self.name == "mean" else 1
+        return [Broadcast(self.shape, self.dtype, max(count, 1))(dy)]
+
+    def onnx(self, graph: Graph, *inputs: Any) -> Any:
+        if self.name == "argmax":
+            return graph.emit("ArgMax", *inputs, axis=self.axes[0])
+        x = graph.cast(inputs[0], graph.dtype)
+        return graph.emit(_FORMS[self.name], x, np.array(self.axes, int64))
+
+
+class Broadcast(Primitive):
+    """A dense, broadcast x / divisor: the gradient of a sum or a mean."""
+
+    name = "broadcast"
+
+    def __init__(self, shape: Shape, dtype: DType, divisor: int) -> None:
+        self.shape, self.dtype, self.divisor = shape, dtype, divisor
+
+    def forward(self, *inputs: Tensor) -> Outputs:
+        storage = allocate(inputs[0].device, prod(self.shape) * self.dtype.itemsize)
+        result = core.Tensor(storage, self.shape, self.dtype)
+        return (compute("div", *inputs, self.divisor, out=result),)
+
+    def backward(self, dy: Tensor, wanted: Wanted, *saved: Any) -> Gradients:
+        return [dy / self.divisor]
+
+
+class Softmax(Primitive):
+    name = "softmax"
+
+    def __init__(self, shape: Shape, dim: int, dtype: DType, log: bool) -> None:
+        self.dim, self.log = layout.checked_dim("softmax", dim, len(shape)), log
+        arguments = *layout.around(shape, self.dim), dtype, log
+        self.problem, self.gradient = problems.Softmax(*arguments), problems.SoftmaxGrad(*arguments)
+
+    def forward(self, *inputs: Tensor) -> Outputs:
+        (x,) = inputs
+        return (x.like(run(self.problem, x.device, x.storage)[0]),)
+
+    def save(self, wanted: Wanted, inputs: Sequence[Any], outputs: Outputs) -> Sequence[Any]:
+        return outputs
+
+    def backward(self, dy: Tensor, wanted: Wanted, *saved: Any) -> Gradients:
+        (y,) = saved
+        if not context.grad_enabled:
+            return [dy.like(run(self.gradient, dy.device, dy.storage, y.storage)[0])]
+        if self.log:
+            return [dy - y.exp() * dy.sum(self.dim, True)]
+        return [y * (dy - (dy * y).sum(self.dim, True))]
+
+    def onnx(self, graph: Graph, *inputs: Any) -> Any:
+        return graph.emit("LogSoftmax" if self.log else "Softmax", *inputs, axis=self.dim)
+
+
+class CrossEntropy(Primitive):
+    """Of (x, labels, weights), with the classes innermost in storage. Also gives d loss / d x."""
+
+    name = "cross_entropy"
+    second_order_from = 1
+
+    def __init__(self, problem: problems.CrossEntropy, shape: Shape) -> None:
+        self.problem, self.shape = problem, shape
+
+    def forward(self, *inputs: Tensor) -> Outputs:
+        storages = [each.storage for each in inputs if each is not None]
+        loss, dx = run_checked(self.problem, storages[0].device, *storages)
+        _, shape, real, _ = self.problem.outputs[0]
+        return core.Tensor(loss, shape, real), core.Tensor(dx, self.shape, real)
+
+    def save(self, wanted: Wanted, inputs: Sequence[Any], outputs: Outputs) -> Sequence[Any]:
+        return outputs[1], *inputs
+
+    def backward(self, dy: Tensor, wanted: Wanted, *saved: Any) -> Gradients:
+        (dx, *inputs), shape = saved, self.shape
+        if inputs and self.problem.logits:
+            # The gradient of the NLL loss is minus the target, which is a constant.
+            dx = CrossEntropy(replace(self.problem, logits=False), shape).forward(*inputs)[1]
+            dim = int(len(shape) > 1)
+            dx = dx - dx.sum(dim, True) * inputs[0].to(dx.dtype).softmax(dim)
+        if is_unit(dy):
+            return [dx, None, None]
+        if dy.shape and len(shape) > 1:
+            dy = dy.reshape(shape[0], 1, *shape[2:])
+        return [dx * dy if inputs else compute("mul", dx, dy, dtype=self.problem.dtype), None, None]

@@ -1,0 +1,194 @@
+"""Sharing memory with other libraries. NumPy speaks DLPack for the CPU, and CuPy for a GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pycnn import core
+from pycnn.backends import Device, Memory, get_device
+from pycnn.backends.plan import ALIGNMENT
+from pycnn.core import creation, host, layout
+from pycnn.core.context import context
+from pycnn.core.layout import Strided
+from pycnn.core.recorder import refuse_recording
+from pycnn.core.storage import Storage
+from pycnn.dtypes import Array, bfloat16
+
+if TYPE_CHECKING:
+    from pycnn.core.tensor import Tensor
+
+_DEVICE_CODES = {"cpu": 1, "cuda": 2}
+_LEGACY_STREAM = 1  # the array interface forbids its other name, 0
+_COPIED = "It is a copy of an array whose memory it cannot share. Change a clone()."
+
+
+def _place(x: Tensor) -> Strided | None:
+    """Where the elements lie in the root, in bytes, if strides can say it."""
+    own = Strided(x.shape, layout.stored_strides(x.shape)) if x.layout is None else x.layout.strided
+    size = x.dtype.itemsize
+    return own and Strided(x.shape, tuple(step * size for step in own.strides), own.offset * size)
+
+
+class _Lease:
+    """The owner of a NumPy array on a storage's memory. While it lives, that can change unseen."""
+
+    def __init__(self, storage: Storage) -> None:
+        self.storage, self.memory = storage, np.asarray(storage.share())
+        self.__array_interface__ = self.memory.__array_interface__
+
+    def __del__(self) -> None:
+        self.storage.release()
+
+
+def numpy(x: Tensor) -> Array:
+    """On the CPU, an array on the same memory. Where there can be none, a read-only copy."""
+    if x.device.type != "cpu" or (place := _place(x)) is None:
+        array = host.read(x)
+        array.flags.writeable = False
+        return array
+    host.announce_read(x)
+    x.device.raise_faults()
+    array = np.ndarray(x.shape, x.dtype, np.asarray(_Lease(x.root)), place.offset, place.strides)
+    array.flags.writeable = not x.root.read_only
+    return array
+
+
+def as_array(x: Tensor, dtype: Any = None, copy: bool | None = None) -> Array:
+    if copy is False and (x.device.type != "cpu" or _place(x) is None):
+        raise ValueError("This tensor cannot become a NumPy array without a copy.")
+    return np.asarray(host.read(x), dtype) if copy else np.array(numpy(x), dtype, copy=copy)
+
+
+def memory(x: Tensor) -> Memory:
+    """The bytes on the device, for a kernel of one's own. Four dimensions lie as NHWC.
+
+    Of a view whose elements do not lie so, it is a copy for reading.
+    """
+    refuse_recording("direct access to a tensor's memory")
+    if context.tracer is not None:
+        context.tracer.read(x)
+    x.root.share()
+    return x.storage.pinned()
+
+
+@contextmanager
+def _library(device: Any) -> Iterator[Any]:
+    """The device's array library. CuPy orders other streams against its current one."""
+    if device.type == "cpu":
+        yield np
+        return
+    import cupy
+
+    with device.stream():
+        yield cupy
+
+
+def _on_gpu(cupy: Any, x: Tensor, memory: Any, place: Strided) -> Any:
+    block = cupy.cuda.UnownedMemory(memory.address, memory.nbytes, memory, _ordinal(x))
+    pointer = cupy.cuda.MemoryPointer(block, place.offset)
+    return cupy.ndarray(x.shape, x.dtype, pointer, strides=place.strides)
+
+
+def _ordinal(x: Tensor) -> int:
+    return getattr(x.device, "ordinal", 0)
+
+
+def _shared(x: Tensor) -> tuple[Any, Strided]:
+    if (place := _place(x)) is None:
+        raise BufferError("No strides describe this view of channels-last memory. Use .clone().")
+    return memory(core.Tensor(x.root, (), x.dtype)), place
+
+
+def device_of(x: Tensor) -> tuple[int, int]:
+    if x.device.type not in _DEVICE_CODES:
+        raise BufferError(f"The memory of {x.device} cannot be shared. Use .numpy().")
+    return _DEVICE_CODES[x.device.type], _ordinal(x)
+
+
+def to_dlpack(x: Tensor, **options: Any) -> Any:
+    device_of(x)
+    if x.requires_grad:
+        raise BufferError("A tensor that requires a gradient cannot be shared. Use .detach().")
+    if x.device.type == "cpu" and x.dtype == bfloat16:
+        raise BufferError("On the CPU, bfloat16 cannot be shared. Use .float().")
+    shared = _shared(x)
+    with _library(x.device) as library:
+        return (numpy(x) if library is np else _on_gpu(library, x, *shared)).__dlpack__(**options)
+
+
+def cuda_array_interface(x: Tensor) -> dict[str, Any]:
+    if x.device.type != "cuda":
+        raise AttributeError(f"A tensor on {x.device} has no __cuda_array_interface__.")
+    whole, place = _shared(x)
+    gpu: Any = x.device
+    with gpu.stream() as stream:
+        handle = stream.ptr or _LEGACY_STREAM
+    return {
+        "version": 3,
+        "shape": x.shape,
+        "typestr": x.dtype.str,
+        # From strides, CuPy would infer that there are bytes at an empty tensor's null address.
+        "strides": place.strides if x.numel() else None,
+        "data": (whole.address + place.offset if x.numel() else 0, False),
+        "stream": handle,
+    }
+
+
+def locate(ext_tensor: Any) -> Device:
+    """The device that holds another library's tensor."""
+    code, ordinal = ext_tensor.__dlpack_device__()
+    if code not in _DEVICE_CODES.values():
+        raise BufferError(f"from_dlpack: the data is on device type {code}, not the CPU or CUDA.")
+    return get_device("cpu" if code == _DEVICE_CODES["cpu"] else f"cuda:{ordinal}")
+
+
+def from_array(array: Array, device: Device) -> Tensor:
+    """A tensor on the array's memory if there can be one, or else a read-only copy."""
+    refuse_recording("sharing a NumPy array")
+    x = _borrowed(array, device) if device.type == "cpu" else None
+    if x is None:
+        x = creation.tensor(array, device=device)
+        x.root.read_only = _COPIED if array.size else ""
+    return x
+
+
+def from_dlpack(ext_tensor: Any) -> Tensor:
+    """A tensor on the same memory if there can be one, or else a read-only copy."""
+    refuse_recording("from_dlpack")
+    device = locate(ext_tensor)
+    with _library(device) as library:
+        array = library.from_dlpack(ext_tensor)
+        if library is np:
+            return from_array(array, device)
+        if (x := _borrowed(array, device)) is None:
+            x = creation.empty(array.shape, dtype=array.dtype, device=device)
+            _on_gpu(library, x, x.root.memory, _place(x) or Strided((), ()))[...] = array
+            x.root.read_only = _COPIED if array.size else ""
+        return x
+
+
+def _borrowed(array: Any, device: Device) -> Tensor | None:
+    dtype, pairs = creation.as_dtype(array.dtype), zip(array.shape, array.strides, strict=True)
+    steps = [stride if size > 1 else 0 for size, stride in pairs]
+    if dtype != array.dtype or not array.size or any(s < 0 or s % dtype.itemsize for s in steps):
+        return None
+    own = Strided(array.shape, tuple(step // dtype.itemsize for step in steps))
+    span = 1 + sum((size - 1) * step for size, step in zip(own.shape, own.strides, strict=True))
+    if device.type == "cpu":
+        if not array.flags.aligned:
+            return None
+        start = array[(*[slice(1)] * array.ndim, ...)].reshape(1).view(np.uint8)
+        whole = np.lib.stride_tricks.as_strided(start, (span * dtype.itemsize,), (1,))
+        storage = Storage(device, whole, "" if array.flags.writeable else "Its array is read-only.")
+    else:
+        from pycnn.backends.cuda.gpu import GpuMemory
+
+        if array.data.ptr % ALIGNMENT:
+            return None
+        storage = Storage(device, GpuMemory(array, array.data.ptr, span * dtype.itemsize))
+    storage.sharers += 1
+    return core.Tensor(storage, own.shape, dtype, layout.simplest(own, Strided.contiguous((span,))))
