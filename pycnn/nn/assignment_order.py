@@ -23,7 +23,7 @@ def in_assignment_order(params: list[Tensor]) -> list[Tensor]:
     places = {param: at for at, param in enumerate(params)}
     ordered = list(params)
     # An outer module's order includes that of its parts, so it is applied after them.
-    for module in sorted(_tracked.values(), key=lambda each: len(list(each.modules()))):
+    for module in sorted(_tracked.values(), key=lambda each: len(list(each.named_modules()))):
         found = [places[param] for param in module.parameters() if param in places]
         if found == sorted(found):
             former = [param for param in dict.fromkeys(_walk(module, set())) if param in places]

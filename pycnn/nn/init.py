@@ -67,12 +67,16 @@ def dirac_(tensor: Tensor, groups: int = 1) -> Tensor:
 def uniform_(
     tensor: Tensor, a: float = 0.0, b: float = 1.0, generator: Generator | None = None
 ) -> Tensor:
+    if a > b:
+        raise ValueError(f"uniform_: the lower bound {a} is above the upper one, {b}.")
     return _assign(tensor, host_generator(generator).random(tensor.shape, np.float32) * (b - a) + a)
 
 
 def normal_(
     tensor: Tensor, mean: float = 0.0, std: float = 1.0, generator: Generator | None = None
 ) -> Tensor:
+    if std < 0:
+        raise ValueError(f"normal_: std cannot be negative, as {std} is.")
     noise = host_generator(generator).standard_normal(tensor.shape, np.float32)
     return _assign(tensor, noise * std + mean)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +12,7 @@ if TYPE_CHECKING:
     from pycnn.nn.module import Module
 
 TABLES = ("_parameters", "_buffers", "_modules")
+_PYTORCH = {("torch", "Tensor"), ("torch.nn.modules.module", "Module")}
 
 
 class Members:
@@ -149,8 +149,7 @@ def _is_module(value: object) -> bool:
 
 
 def _refuse_pytorch(name: str, value: object) -> None:
-    torch = sys.modules.get("torch")
-    if torch and isinstance(value, (torch.Tensor, torch.nn.Module)):
+    if any((base.__module__, base.__name__) in _PYTORCH for base in type(value).__mro__):
         raise TypeError(
             f"{name} is PyTorch's {type(value).__name__}, which a pycnn module would not train, "
             "move or save. Use the layer from pycnn.nn, or convert a tensor with pycnn.tensor."

@@ -177,8 +177,9 @@ def _persistent(module: Members) -> dict[str, Tensor]:
 @contextmanager
 def _undone_on_error(root: Members) -> Iterator[None]:
     """Overrides and hooks decide what fits as the loading goes, so it cannot be checked first."""
-    tables = [(t, dict(t)) for each in root.modules() for t in (each._parameters, each._buffers)]
-    values = [(own, own.detach().clone()) for own in (*root.parameters(), *root.buffers())]
+    modules = [module for _, module in root.named_modules()]
+    tables = [(t, dict(t)) for each in modules for t in (each._parameters, each._buffers)]
+    values = [(own, own.detach().clone()) for each in modules for own in _persistent(each).values()]
     try:
         yield
     except Exception:

@@ -45,6 +45,9 @@ class LRScheduler:
         if context.recorder is not None:
             _repeat_on_replay(self, epoch, context.recorder)
         self._step_count += 1
+        self._update_lr(epoch)
+
+    def _update_lr(self, epoch: int | None = None) -> None:
         self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
         self._get_lr_called_within_step = True
         formula = (
