@@ -41,5 +41,5 @@ def _walk(module: Any, seen: set[int]) -> Iterator[Tensor]:
 
 
 def _by_assignment(module: Any, table: dict[str, Any]) -> list[Any]:
-    names = module._assignment_order | dict.fromkeys(table)
+    names = dict.fromkeys((*module._assignment_order, *table))
     return [table[name] for name in names if table.get(name) is not None]

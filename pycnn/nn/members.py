@@ -22,11 +22,11 @@ class Members:
     _buffers: dict[str, Any]
     _modules: dict[str, Any]
     _non_persistent_buffers_set: set[str]
-    _assignment_order: dict[str, None]
+    _assignment_order: tuple[str, ...]
 
     def __init__(self) -> None:
         vars(self).update({table: {} for table in TABLES})
-        vars(self).update(_non_persistent_buffers_set=set(), _assignment_order={})
+        vars(self).update(_non_persistent_buffers_set=set(), _assignment_order=())
 
     def __getattr__(self, name: str) -> Any:
         own = self.__dict__
@@ -51,18 +51,19 @@ class Members:
         else:
             _refuse_pytorch(name, value)
             super().__setattr__(name, value)
-            own.get("_assignment_order", {}).setdefault(name)
+            if name not in own.get("_assignment_order", [name]):
+                own["_assignment_order"] += (name,)
 
     def __delattr__(self, name: str) -> None:
         if any(name in getattr(self, table) for table in TABLES):
             _vacate(self, name)
         else:
             super().__delattr__(name)
-        self._assignment_order.pop(name, None)
+        vars(self)["_assignment_order"] = tuple(x for x in self._assignment_order if x != name)
 
     def __dir__(self) -> list[str]:
         members = (name for table in TABLES for name in getattr(self, table))
-        return [name for name in (*super().__dir__(), *members) if not name[0].isdigit()]
+        return [name for name in {*super().__dir__(), *members} if not name[0].isdigit()]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -141,6 +142,22 @@ class Members:
         return _member_at(self, "_buffers", target)
 
 
+class Shortcut:
+    """Finds a layer's usual member sooner than `__getattr__`, which waits for a failed lookup."""
+
+    def __init__(self, table: str) -> None:
+        self._table = table
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, module: Members | None, owner: type) -> Any:
+        try:
+            return module.__dict__[self._table][self._name]
+        except KeyError:
+            raise AttributeError(self._name) from None
+
+
 # Helpers are functions, not methods, so that no name in a user's subclass can hide one.
 
 
@@ -182,7 +199,8 @@ def _enter(module: Members, table: str, name: str, value: Any) -> None:
     getattr(module, table)[name] = value
     if name in module._assignment_order:
         assignment_order.track(module)
-    module._assignment_order.setdefault(name)
+    else:
+        vars(module)["_assignment_order"] += (name,)
 
 
 def _vacate(module: Members, name: str, but: str = "") -> None:

@@ -11,11 +11,15 @@ from pycnn.nn import functional as F
 from pycnn.nn import init
 from pycnn.nn.functional.arguments import Size, pair
 from pycnn.nn.functional.convolution import as_padding
+from pycnn.nn.members import Shortcut
 from pycnn.nn.module import Module
 from pycnn.problems import Shape
 
 
 class _Affine(Module):
+    weight: Any = Shortcut("_parameters")
+    bias: Any = Shortcut("_parameters")
+
     def _create_parameters(
         self, shape: Shape, outputs: int, bias: bool, device: Where, dtype: Any
     ) -> None:
@@ -164,6 +168,8 @@ class ConvTranspose2d(_ConvNd):
 class _BatchNorm(Module):
     _version = 2
     _ranks: tuple[int, ...]
+    weight, bias = (Shortcut("_parameters") for _ in range(2))
+    running_mean, running_var, num_batches_tracked = (Shortcut("_buffers") for _ in range(3))
 
     def __init__(
         self,
