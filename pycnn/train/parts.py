@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 
 from pycnn.data import Dataset, Fold, Split
+from pycnn.data.names import listed
 from pycnn.dtypes import Array
 from pycnn.train.seen import Seen, without
 
@@ -48,6 +49,12 @@ def divide(dataset: Dataset, fold: Fold | None, validates: bool, before: Seen) -
     """`before` is what the starting weights have seen. A part that the data lacks is held out of
     its training part: the test part always, and the validation part if the run `validates`."""
     train, notes, held_out = dataset.train, [], Seen().held_out
+    for split in filter(None, (dataset.val, dataset.test)):
+        if untrained := _lacking(train, split):
+            raise ValueError(
+                f"{dataset.name} has no training image of {listed(untrained)}, only images to "
+                "score. Add some, remove the class, or spell its name alike in each part."
+            )
     trained = Seen.union([before, Seen(train.digests)])
     test = None if fold or not dataset.test else trained.testable(dataset.test)
     if dataset.test and test is not None and (repeated := len(dataset.test) - len(test)):
@@ -69,8 +76,16 @@ def divide(dataset: Dataset, fold: Fold | None, validates: bool, before: Seen) -
         digests = before.trained, before.validated
         train, val = _hold_out(dataset.name, "validate", train, _TENTH, *digests)
         notes.append(f"{len(val)} of the training images are held out to validate on.")
+    if untested := _lacking(test, train):
+        notes.append(f"The accuracy says nothing of {listed(untested)}, with no test image.")
     own = Seen(train.digests, val.digests if val else Seen().validated, held_out)
     return Parts(train, val or None, test, Seen.union([before, own]), tuple(notes))
+
+
+def _lacking(split: Split, other: Split) -> list[str]:
+    """The classes that only the other split has images of."""
+    counts = split.counts()
+    return [name for name, count in other.counts().items() if count and not counts.get(name)]
 
 
 def _hold_out(

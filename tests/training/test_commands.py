@@ -205,6 +205,17 @@ def test_two_ranks_resume_with_the_same_bits(command):
     assert same_weights(Run.load("run").model, unbroken.model)
 
 
+def test_two_ranks_fine_tune_and_stop_early_as_one_process_does(command):
+    fit("lenet5", bars(30, classes=2, seed=1), steps=5, out="parent")
+    options = {"data": "bars.npz", "weights": "parent", "optimiser": "sgd", "lr": 0.05}
+    options |= {"head-epochs": 2, "epochs": 4, "patience": 1}
+    train = ["train", *(f"--{name}={value}" for name, value in options.items()), "--balance"]
+    shared = json_of(mpiexec("-n", "2", *PYCNN, *train, "--json"))
+    alone = json_of(command(" ".join([*train, "--json"])))
+    for key in ("best_step", "steps", "test_loss"):
+        assert shared[key] == pytest.approx(alone[key], rel=1e-4)
+
+
 def test_a_rank_that_fails_ends_the_job(command):
     first, second = (
         ["-n", "1", *PYCNN, "train", "--data", data] for data in ("bars.npz", "nowhere")

@@ -61,12 +61,18 @@ def test_what_is_held_out_has_no_copy_in_training(data):
     assert run.results["test_images"] == evaluate(run, data).confusion.sum()
 
 
-def test_a_class_of_one_image_is_trained_on():
+def test_a_class_of_one_image_is_trained_on(capsys):
     labels = np.array(["ant", *["cat", "dog"] * 60][:120])
     ant = Dataset.from_arrays(IMAGES, labels).train.digests[0]
     runs = [fit("lenet5", (IMAGES, labels), steps=1, keep_best=True)]
     runs += cross_validate("lenet5", (IMAGES, labels), 2, steps=1)
     assert all(ant in run.seen.trained for run in runs)
+    assert "says nothing of ant" in capsys.readouterr().err
+
+
+def test_a_class_that_cannot_be_trained_on_is_refused():
+    with pytest.raises(ValueError, match="no training image of 2, only images to score"):
+        fit("lenet5", (IMAGES, LABELS % 2, *bars(9, seed=1)))
 
 
 @pytest.fixture(scope="module")
