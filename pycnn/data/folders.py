@@ -46,7 +46,12 @@ def examples_by_part(root: Folder) -> dict[str, Examples]:
         own = _names(_unwrapped(nested[0]).image_folders)
         alone = f"as {nested[0].name} alone, with the classes {own}"
         raise _two_ways(root, f"with the classes {_names(inside)}", alone)
-    odd = [each for each in inside if is_aside(each.name) or _is_held_out(each.name)]
+    if len(inside) > 1 and all(is_storage(each.name) for each in inside):
+        raise ValueError(
+            f"{root} has no labels: {_names(inside)} are named as places to keep images, not as "
+            "classes. Rename them, or add a table of file names and labels."
+        )
+    odd = [each for each in inside if _is_no_class(each.name) or _is_held_out(each.name)]
     if odd and len(inside) > 1 and not any(each.name.lower() == "invalid" for each in inside):
         raise _two_ways(root, f"with {odd[0].name} as a class", "without that folder")
     return {"train": _examples(root)}

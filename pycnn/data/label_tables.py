@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
-from itertools import compress
+from itertools import compress, takewhile
 
 import numpy as np
 
@@ -31,7 +31,7 @@ class Finder:
 
     def find(self, cell: str) -> list[File]:
         *folders, name = _folded(cell).replace("\\", "/").split("/")
-        found = self._by_name.get(name) or self._by_name.get(name.lstrip("0") or name[:1], [])
+        found = self._by_name.get(name) or self._by_name.get(_unpadded(name), [])
         for depth in range(len(folders), 0, -1) if len(found) > 1 else ():
             if closer := self._by_path.get("/".join([*folders[-depth:], _SUFFIX.sub("", name)])):
                 return [each for each in closer if _folded(each.name) == name] or closer
@@ -40,13 +40,13 @@ class Finder:
     @cached_property
     def _by_name(self) -> dict[str, list[File]]:
         index: dict[str, list[File]] = defaultdict(list)
-        unpadded: dict[str, list[File]] = defaultdict(list)  # a spreadsheet turns 007 into 7
+        unpadded: dict[str, list[File]] = defaultdict(list)
         for image in self.root.images:
             stem = (name := _folded(image.name)).rpartition(".")[0]
             index[name].append(image)
             index[stem].append(image)
             if stem.isdigit():
-                unpadded[stem.lstrip("0") or "0"].append(image)
+                unpadded[_unpadded(stem)].append(image)
         return unpadded | index
 
     @cached_property
@@ -103,25 +103,20 @@ def open_table(file: File, finder: Finder) -> Table | None:
             continue
         header = _header(sample[: hits[0]], len(sample[hits[0]].cells), column)
         title = sample[header].cells[column] if header is not None else ""
-        named = bool(_NAMES_FILES.search(" ".join(words(title)))) and not text.names_labels(title)
+        named = _names_files(title)
         # A column of plain numbers could count anything, so it must be called what it is.
-        plain = all(cells[i].isdigit() for i in hits)
+        plain = all(text.label_text(cells[i]).isdigit() for i in hits)
         score = len({cells[i] for i in hits}) + (not plain) / 2 + named / 4
         if score > most and (not plain or (named and not holds_pixels(file))):
             best, most = (column, header, hits[0]), score
     if best is None:
         return None
     column, header, first = best
-    if header is None:
-        width = len(sample[first].cells)
-        first = next(
-            i
-            for i, row in enumerate(sample)
-            if len(row.cells) == width
-            and row.cells[column]
-            and (i == first or _SUFFIX.search(row.cells[column]))
-        )
-    start = sample[first].line if header is None else sample[header].line + 1
+    if header is None:  # the rows of missing files may come first
+        listing = (row for row in sample[:first] if _SUFFIX.search("".join(row.cells[column:][:1])))
+        start = next(listing, sample[first]).line
+    else:
+        start = sample[header].line + 1
     with text.open_text(file) as stream:
         rows = [row for row in text.rows_of(stream, separator) if row.line >= start]
     return Table(file, [] if header is None else sample[header].cells, rows, column)
@@ -136,6 +131,7 @@ def read_tables(tables: Sequence[Table], finder: Finder) -> Listing:
         labels = _labels(table, images)
         if labels is None:
             continue
+        text.require_classes(table.file, labels)
         listing.tables.append(table.file)
         parts = _parts(table, finder.root)
         listing.divides |= any(parts)
@@ -192,11 +188,14 @@ def folders_could_be_classes(examples: Examples) -> list[str]:
 
 
 def _header(before: Sequence[text.Row], width: int, column: int) -> int | None:
-    """The first of the rows above the images to be as wide as they are and to name no file."""
-    for i, (_, cells) in enumerate(before):
-        if len(cells) >= width and 2 * sum(map(bool, cells)) > width and cells[column]:
-            return None if _SUFFIX.search(cells[column]) else i
-    return None
+    """Of the full rows above the first image, the one with a name for its column, or the first."""
+    titles = {
+        i: cells[column]
+        for i, (_, cells) in enumerate(before)
+        if len(cells) >= width and 2 * sum(map(bool, cells)) > width and cells[column]
+    }
+    rows = list(takewhile(lambda i: not _SUFFIX.search(titles[i]), titles))[:2]
+    return max(rows, key=lambda i: _names_files(titles[i]), default=None)
 
 
 def _images(table: Table, finder: Finder) -> list[File | None]:
@@ -276,6 +275,15 @@ def _match(first: Sequence[object], second: Sequence[object]) -> bool:
 
 def _folder_name(image: File) -> str:
     return image.path.rsplit("/", 2)[-2]
+
+
+def _unpadded(number: str) -> str:
+    """A spreadsheet turns 007 into 7, or into 7.0."""
+    return text.label_text(number).lstrip("0") or number[:1]
+
+
+def _names_files(title: str) -> bool:
+    return bool(_NAMES_FILES.search(" ".join(words(title)))) and not text.names_labels(title)
 
 
 def _folded(name: str) -> str:

@@ -60,8 +60,11 @@ class Scale:
         peaks = np.abs(ranges).max(axis=1)
         peak = max(high, -low)
         faintest = float(peaks.min(initial=peak, where=peaks > 0))
-        full = _full_range(low, high, bytewise or type_ != "float")
-        white, black = max(255.0, peak) if full == BYTES or peak > _SMALL else 1.0, 0.0
+        whole = bytewise or type_ != "float"
+        # By the median image, so that a hot pixel does not move everything to another scale.
+        large = peak > 1 if whole else np.median(peaks[peaks >= faintest]) > _SMALL
+        full = _full_range(low, high, whole, bool(large))
+        white, black = max(255.0, peak) if full == BYTES or (large and peak > _SMALL) else 1.0, 0.0
         # Padding is black, so black must lie near the pixels: 0 K is far from a thermal image.
         if white > 1 and full != BYTES and max(low, -high) > high - low > 0:
             white, black = high, low
@@ -145,13 +148,13 @@ class Scale:
         return wrong
 
 
-def _full_range(low: float, high: float, whole: bool) -> Range | None:
-    if low >= 0 and high <= 1:
-        return UNIT
+def _full_range(low: float, high: float, whole: bool, large: bool) -> Range | None:
     if -1 <= low < -0.5 and 0.5 < high <= 1:
         return SIGNED_UNIT
-    if low >= 0 and high <= 255 and (whole or high > _SMALL):
+    if low >= -_OVERSHOOT and _OVERSHOOT < high <= 1 + _OVERSHOOT:
+        return UNIT
+    if low >= 0 and large and high <= 255:
         return BYTES
-    if low >= 0 and high <= 65535 and whole:
+    if low >= 0 and large and whole and high <= 65535:
         return 0.0, 2.0 ** int(high).bit_length() - 1
     return None

@@ -55,7 +55,7 @@ def read_csv(file: File, row_shape: Shape | None) -> dict[str, Split]:
     pixels, cells = _parse(file, layout)
     type_ = "integer" if pixels.dtype == uint8 or not (pixels % 1).any() else "float"
     labels = [] if layout.label is None else list(map(cache(text.label_text), cells[layout.label]))
-    text.require_no_total(file, labels)
+    text.require_classes(file, labels)
     parts = None
     if layout.part is not None:
         parts = text.rows_by_part(file, layout.names[layout.part], cells[layout.part])
@@ -123,14 +123,17 @@ def _layout_with_cell(file: File, rows: Sequence[Row], separator: str) -> _Layou
         return None
     line, cells = rows[first]
     pixels = max(range(len(cells)), key=lambda i: len(cells[i]))
-    header = rows[first - 1].cells if first and len(rows[first - 1].cells) == len(cells) else []
+    above = (row for row in rows[:first] if len(row.cells) == len(cells))
+    worded = (row for row in above if all(number(cell) is None for cell in row.cells))
+    full = (row for row in worded if 2 * sum(map(bool, row.cells)) > len(cells))
+    skipped, header = next(full, Row(line - 1, []))
     part, label = _part_column(header), _label_column(file, header)
     others = [i for i, cell in enumerate(cells) if cell and i not in (pixels, part)]
     others = [i for i in others if not header or header[i].lower() not in _ID_NAMES]
     if label is None and len(others) > 1:
         raise _unnamed_label(file, [header[i] if header else f"column {i + 1}" for i in others])
     label = others[0] if label is None and others else label
-    return _Layout(separator, ".", line - 1, len(cells), [pixels], label, part, header)
+    return _Layout(separator, ".", skipped, len(cells), [pixels], label, part, header)
 
 
 def _starts_table(cells: list[str], widest: int) -> bool:
@@ -256,7 +259,7 @@ def _blocks(
         )
         if layout.has_pixel_cell:
             rows = [_spaced(cell) or "empty" for cell in table[str(layout.pixels[0])]]
-            block = np.loadtxt(rows, dtype, comments=None, ndmin=2)
+            block = _parse_cells(rows, dtype)
         else:
             block = np.concatenate([table[name] for name in runs], axis=1)
         for column, found in cells.items():
@@ -267,6 +270,18 @@ def _blocks(
         if lengths[-1] != lengths[0] or (dtype != uint8 and not np.isfinite(block).all()):
             raise ValueError("a value is missing or too large")
         yield np.ascontiguousarray(block if order is None else block[:, order])
+
+
+def _parse_cells(cells: list[str], dtype: DType) -> Array:
+    if dtype != uint8:
+        return np.loadtxt(cells, dtype, comments=None, ndmin=2)
+    block = np.empty((len(cells), len(cells[0].split())), uint8)
+    for row, cell in zip(block, cells, strict=True):
+        values = np.fromstring(cell, np.int64, sep=" ")  # a fifth faster than loadtxt
+        if len(values) != len(row) or values.view(np.uint64).max() > 255:
+            raise ValueError("a row is not of bytes")
+        row[:] = values
+    return block
 
 
 def _spaced(cell: str) -> str:

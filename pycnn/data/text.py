@@ -3,6 +3,8 @@
 import csv
 import io
 import re
+import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -21,6 +23,7 @@ _LABEL_WORDS = (
     "labels?|class(es)?|targets?|y|digit|category|emotion|breed|species|diagnosis|dx|character"
 )
 _PART_COLUMNS = "usage|split|set|part|partition|subset|phase|mode|data ?sets?|is val(id)?|is test"
+_NO_VALUE = re.compile(r"NaN|nan|[Nn]/[Aa]|NULL|#N/A|#[A-Z/0]+[!?]")
 _TOTALS = {"total", "totals", "sum", "grand total"}
 
 
@@ -106,6 +109,24 @@ def rows_by_part(file: File, column: str, cells: Sequence[str]) -> dict[str, Arr
     return {part: np.flatnonzero(each_row == part) for part in np.unique(each_row).tolist()}
 
 
-def require_no_total(file: File, labels: Sequence[str]) -> None:
-    if labels and labels[-1].lower() in _TOTALS and labels.count(labels[-1]) == 1:
+def require_classes(file: File, labels: Sequence[str]) -> None:
+    """Refuses slips, and what a spreadsheet leaves in a column, which would otherwise become a class."""
+    counts = Counter(filter(None, labels))
+    if labels and labels[-1].lower() in _TOTALS and counts[labels[-1]] == 1:
         raise ValueError(f"{file}: the last row, {labels[-1]!r}, is not an image. Delete it.")
+    usual: dict[str, str] = {}
+    for label, count in counts.most_common():
+        twin = usual.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip("."), label)
+        if len(twin) > 1 and 4 * count < counts[twin]:
+            raise ValueError(
+                f"{file}: image {labels.index(label) + 1} has the label {label!a}, where "
+                f"{counts[twin]} others have {twin!a}. Spell them alike."
+            )
+    others = [label for label in counts if not re.fullmatch("[+-]?[0-9]+", label)]
+    for label in others:
+        stray = len(others) == counts[label] == 1 and counts.total() >= 5 * len(counts)
+        if stray or _NO_VALUE.fullmatch(label):
+            raise ValueError(
+                f"{file}: image {labels.index(label) + 1} has the label {label!r}, which "
+                f"{'is the only one that is not a number' if stray else 'marks a missing value'}."
+            )

@@ -114,6 +114,10 @@ DAMAGED = {
     "empty_pixel": (with_row(4, [*ROWS[3][:-1], ""]), "line 4, column 37: '' is not a number"),
     "nan_pixel": (with_row(4, [*ROWS[3][:-1], "nan"]), "line 4, column 37: 'nan'"),
     "no_label": (with_row(7, ["", *ROWS[6][1:]]), "line 7: the label is missing"),
+    "stray_label": (with_row(7, ["l", *ROWS[6][1:]]), "image 6 .* 'l', .* only one that is not"),
+    "error_label": (csv_text(csv_rows(IMAGES[:2], ["a", "#REF!"])), "marks a missing value"),
+    "misspelt_label": (csv_text(csv_rows(IMAGES[:6], ["cat"] * 5 + ["Cat"])), "'Cat', where 5"),
+    "units_row": ("y,pixels,Usage\n-,-,-\n1,1 2 3 4,train", "line 2, column 2: '-' is not"),
     "ambiguous_label": (csv_text([["1"] * 37] * 4), "first or the last"),
     "not_an_image": (csv_text([row[:-3] for row in ROWS]), "33 pixel values .* --row-shape"),
     "total_row": (CLEAN + "Total" + ",9" * 36, "the last row, 'Total', is not an image"),
@@ -202,6 +206,12 @@ def test_a_column_of_pixel_cells_has_no_labels(row, tmp_path):
     split = read(tmp_path, cell_table("pixels", row))
     np.testing.assert_array_equal(pixels_of(split)[..., 0], IMAGES)
     assert split.labels is None
+
+
+@pytest.mark.parametrize("value", [256, -1, 1.5])
+def test_a_value_in_a_cell_that_is_not_a_byte_is_kept(value, tmp_path):
+    cells = [*CELLS[:-1], f"{CELLS[-1][:-1]}{value}"]
+    assert pixels_of(read(tmp_path, cell_table("y,x", "{},{}", cells))).flat[-1] == value
 
 
 def test_a_short_cell_of_pixels_is_refused_with_its_line(tmp_path):

@@ -68,7 +68,7 @@ REFUSED = {
     "two_trains": (each("train_1", "train_2", "test"), "train_1, train_2 could each be the train"),
     "flat_parts": ("train test", "has no labels"),
     "storage": ("images_part_1 images_part_2", "has no labels"),
-    "masks": ("images masks", "images, masks, which are not classes"),
+    "masks": ("train/images train/masks", "images, masks, which are not classes"),
     "other_classes": (each("train") + " test/x test/y", "x, y, and none of them is a class"),
 }
 
@@ -147,6 +147,7 @@ TABLES = {
         "{half},im{i},{name},{half}",
         "part_{half}/im{i}.png",
     ),
+    "ids_as_floats": ("Photos,Truth\nid,label", "{i}.0,{name}"),
     "one_hot": ("filename, cat, dog, 007", "{i}.png,{hot}"),
     "numbers_and_names": ("file,class_id,class_name", "{i}.png,{number},{name}"),
     "title": ("Labels of May\n\nimage,label", "{i}.png,{name}"),

@@ -112,6 +112,14 @@ def test_pixels_far_from_zero_fill_the_range():
     np.testing.assert_allclose(model_input(trained_on(split), split)[..., 0], SHARES, atol=1e-6)
 
 
+def test_a_hot_pixel_in_training_leaves_the_scale_alone():
+    images = SHARES.copy()
+    images[0, 0, 0] = 200
+    np.testing.assert_allclose(
+        model_input(trained_on(split_of(images)), split_of(SHARES))[..., 0], SHARES
+    )
+
+
 def test_a_folder_of_8_and_16_bits_is_on_one_scale(tmp_path):
     for number, image in enumerate([*IMAGES[:4], *AS["16 bits"][4:]]):
         Image.fromarray(image).save(tmp_path / f"{number}.png")
