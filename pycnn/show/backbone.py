@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from pycnn import Tensor, nn
 
-ACTIVATIONS = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.GELU, nn.Tanh, nn.Sigmoid)
+_ACTIVATIONS = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid)
 
 
 class Tap(NamedTuple):
@@ -96,4 +96,4 @@ def _size(tap: Tap) -> tuple[int, ...]:
 
 def _ends_a_stage(tap: Tap) -> bool:
     is_block = any(True for _ in tap.layer.children()) and not isinstance(tap.layer, nn.Sequential)
-    return is_block or isinstance(tap.layer, ACTIVATIONS)
+    return is_block or isinstance(tap.layer, _ACTIVATIONS)

@@ -50,7 +50,7 @@ def deconv(
     """Projections of the strongest activations, each beside its patch of the input."""
     image, net = stretched(_only_image(x)), Deconvnet(model, guided)
     sections = [
-        _input_section(x, f"input, for {'guided' if net.guided else 'deconvnet'} projections")
+        _input_section(x, f"input, for {'guided' if net.is_guided(x) else 'deconvnet'} projections")
     ]
     for tap in Backbone(model).chosen(x, layer):
         tiles = []

@@ -40,6 +40,12 @@ def x(rng):
     return pycnn.tensor(rng.standard_normal((2, 3, 10, 12), np.float32))
 
 
+def twin_of(net):
+    twin = own_net(torch.nn)
+    twin.load_state_dict({k: torch.tensor(v.tolist()) for k, v in net.state_dict().items()})
+    return twin
+
+
 def headings(figure):
     return [text.get_text().split(": ")[0] for text in figure.texts]
 
@@ -49,8 +55,7 @@ def headings(figure):
     [(None, "relu", 1), ("first", "first", 0), ("second", "second", 0), ("relu", "relu", 0)],
 )
 def test_grad_cam_is_pytorchs(net, x, layer, module, call):
-    twin, maps = own_net(torch.nn), []
-    twin.load_state_dict({k: torch.tensor(v.tolist()) for k, v in net.state_dict().items()})
+    twin, maps = twin_of(net), []
     twin.get_submodule(module).register_forward_hook(lambda _, __, y: maps.append(y) or y.clone())
     scores = twin(torch.tensor(x.tolist()))
     [gradient] = torch.autograd.grad(scores[0, 2] + scores[1, 0], maps[call])
@@ -103,3 +108,67 @@ def test_what_cannot_be_drawn_is_explained(net, x):
         show.gradcam(net, x, label=3)
     with pytest.raises((ValueError, RuntimeError), match="channels"):
         show.features(net, x[:1, :2])
+
+
+class Chain(nn.Module):
+    """Of three maps, the second is off on the way up, and the third is negative on the way down."""
+
+    def __init__(self, activation):
+        super().__init__()
+        self.activation = activation
+        self.low, self.top = nn.Conv2d(1, 3, 1, bias=False), nn.Conv2d(3, 1, 1, bias=False)
+        low, top = np.reshape([2.0, -1, 1], (3, 1, 1, 1)), np.reshape([3.0, 5, -2], (1, 3, 1, 1))
+        self.load_state_dict({"low.weight": low, "top.weight": top})
+
+    def forward(self, x):
+        return self.top(self.activation(self.low(x)))
+
+
+ACTIVATIONS = {
+    "method": lambda x: x.relu(),
+    "in_place": lambda x: nn.functional.relu(x, inplace=True),
+    "clamp": lambda x: x.clamp(min=0),
+    "gelu": nn.functional.gelu,
+    "silu": nn.functional.silu,
+    "own_swish": lambda x: x * x.sigmoid(),
+    "elu": nn.functional.elu,
+    "module": nn.SiLU(inplace=True),
+}
+
+
+@pytest.mark.parametrize("guided", [False, True])
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_any_activation_is_reversed(name, guided):
+    model, x = Chain(ACTIVATIONS[name]), pycnn.full((1, 1, 1, 1), 1.5)
+    low = pycnn.tensor([3.0, -1.5, 1.5], requires_grad=True)
+    [derivative] = pycnn.autograd.grad(ACTIVATIONS[name](low.clone()).sum(), low)
+    back = np.maximum(model(x).item() * np.array([3, 5, -2]), 0)
+    expected = (back * derivative.numpy() if guided else back) @ [2, -1, 1]
+    assert expected != 0
+    projection = show.Deconvnet(model, guided).project(x, "top", (0, 0, 0))
+    assert projection.item() == pytest.approx(expected, rel=1e-5)
+
+
+def test_guided_projections_pass_a_skip_connection_as_in_pytorch(net, x):
+    twin = twin_of(net)
+    relu, image = torch.nn.functional.relu, torch.tensor(x[:1].tolist(), requires_grad=True)
+
+    def guided(z):
+        y = relu(z)
+        y.register_hook(relu)
+        return y
+
+    pooled = torch.nn.functional.max_pool2d(guided(twin.first(image)), 2)
+    top = guided(twin.second(guided(pooled - 0.1)) + pooled)[0]
+    at = np.unravel_index(top.argmax().item(), top.shape)
+    [expected] = torch.autograd.grad(top[at], image, top[at].detach())
+    np.testing.assert_allclose(
+        show.Deconvnet(net).project(x[:1], "relu:2", at), expected[0], atol=1e-6
+    )
+
+
+def test_functional_pools_count_in_the_choice_of_projection(x):
+    def pooled(times):
+        return lambda y: pooled(times - 1)(nn.functional.max_pool2d(y, 2)) if times else y
+
+    assert [show.Deconvnet(Chain(pooled(n))).is_guided(x[:1, :1]) for n in (1, 2)] == [True, False]
