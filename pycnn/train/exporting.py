@@ -121,7 +121,7 @@ def _metadata(run: Run) -> dict[str, Any]:
     return {
         "classes": list(run.classes),
         "input": pixels,
-        "resize": f"{', then '.join(words for words, _ in steps).capitalize()}.",
+        "resize": " ".join(words for words, _ in steps),
         "resize_steps": [step for _, step in steps],
     }
 
@@ -129,18 +129,24 @@ def _metadata(run: Run) -> dict[str, Any]:
 def _resizing(preprocessing: Preprocessing) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each step from any image to the input: in words, and as the arguments of a call to Pillow."""
     (height, width), resample = preprocessing.stored, preprocessing.resample
+    side = 2 * max(preprocessing.stored)
     yield (
-        f"cut the largest centred part that has the proportions of {width} wide by {height} high, "
-        f"and scale it to that size with an antialiased {resample} filter",
+        f"Decode a JPEG at the least of 1/8, 1/4, 1/2 and full scale that leaves {side} "
+        f"pixels a side, and turn it upright by its EXIF orientation.",
+        {"op": "draft", "size": [side, side]},
+    )
+    yield (
+        f"Cut the largest centred part that has the proportions of {width} wide by {height} high, "
+        f"and scale it to that size with an antialiased {resample} filter.",
         {"op": "fit", "size": [width, height], "filter": resample},
     )
     if preprocessing.stored == preprocessing.size:
         return
     height, width = preprocessing.size
     if _is_magnified(preprocessing):
-        words = f"enlarge it to {width} by {height} by repeating pixels (nearest neighbour)"
+        words = f"Enlarge it to {width} by {height} by repeating pixels (nearest neighbour)."
         yield words, {"op": "resize", "size": [width, height], "filter": "nearest"}
     else:
         box = _test_crop(preprocessing)
-        words = f"keep the {width} by {height} pixels from column {box.left} and row {box.top}"
+        words = f"Keep the {width} by {height} pixels from column {box.left} and row {box.top}."
         yield words, {"op": "crop", "box": list(box)}

@@ -1,11 +1,13 @@
 """In ONNX Runtime, an exported run gives the probabilities of `predict`."""
 
 import json
+import re
 import shutil
 
 import format_1_runs
 import numpy as np
 import pytest
+from manual import ROOT
 from peers import optional
 from PIL import Image, ImageOps
 from typer.testing import CliRunner
@@ -47,7 +49,7 @@ def resized(image, steps):
     for step in steps:
         if step["op"] == "crop":
             planes = [plane.crop(step["box"]) for plane in planes]
-        else:
+        elif step["op"] != "draft":
             call = ImageOps.fit if step["op"] == "fit" else Image.Image.resize
             method = Image.Resampling[step["filter"].upper()]
             planes = [call(plane, tuple(step["size"]), method) for plane in planes]
@@ -123,6 +125,23 @@ def test_a_run_of_format_1(tmp_path, monkeypatch, case):
         if images.dtype != np.uint8:  # these runs were trained on bytes
             images = np.round(images * 255.0 / (65535 if case.endswith("bit-files") else 1))
     assert_agrees(run, images.astype(run.preprocessing.scale.dtype), tmp_path, inputs)
+
+
+@pytest.mark.parametrize("own", [(40, 40), (12, 12)], ids=["cropped", "enlarged"])
+def test_the_manuals_client_agrees_on_a_large_sideways_jpeg(tmp_path, monkeypatch, own):
+    pytest.importorskip("onnxruntime")
+    monkeypatch.chdir(tmp_path)
+    run = trained("lenet5", pictures((*own, 3)), image_size=20, crop=0.8)
+    export(run, "pets.onnx")
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    photo = Image.fromarray(pictures((20, 30, 3))[0]).resize((330, 220), Image.Resampling.NEAREST)
+    photo.save("photo.jpg", exif=exif)
+    names = {}
+    exec(re.search(r"```py\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.S)[1], names)
+    [expected] = pycnn.predict(run, "photo.jpg", progress=False)
+    assert names["label"] == expected.label
+    assert names["probabilities"].max() == pytest.approx(expected.probability, abs=2e-6)
 
 
 @pytest.fixture
