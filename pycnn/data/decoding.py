@@ -7,15 +7,18 @@ import sys
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps
+from PIL.TiffImagePlugin import BITSPERSAMPLE, PLANAR_CONFIGURATION, SAMPLEFORMAT
 
 from pycnn.data.jpeg import is_jpeg
+from pycnn.data.png import decode_plain
 from pycnn.dtypes import Array, float32, uint8
 
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
 _DEEP_COLOUR = re.compile(r"(RGB[AXa]?|LA);16([BLN])")
 _READ_AHEAD = 16  # bytes
-_SAMPLE_FORMAT = 339  # the TIFF tag that says whether integers have a sign
+_TIFF_STARTS = (b"II*\0", b"MM\0*")
+_NATIVE_MODES = {"I;16BS": "I;16NS", "I;32BS": "I;32NS", "F;32BF": "F;32NF"}
 DAMAGE = (OSError, ValueError, SyntaxError, EOFError, struct.error, Image.DecompressionBombError)
 
 
@@ -24,24 +27,25 @@ def decode(data: bytes, least_side: int | None = None, deep_colour: bool = True)
 
     A JPEG may be decoded at a fraction of its size, though no smaller than `least_side`.
     """
+    if (pixels := decode_plain(data)) is not None:
+        return pixels
     image = _open(data)
     if least_side:
         image.draft(None, (least_side, least_side))
+    signed = image.format == "TIFF" and _prepare_tiff(image)
     if deep_colour and (pixels := _deep_colour(image, data)) is not None:
         return pixels
-    unsigned = image.format in ("PNG", "PPM")
-    if image.format == "TIFF" and image.mode == "I":
-        unsigned = image.tag_v2.get(_SAMPLE_FORMAT, (1,))[0] == 1
-    wide = image.format == "TIFF"
     ImageOps.exif_transpose(image, in_place=True)
     if not image.mode.startswith(("I", "F")):
-        return np.atleast_3d(_grey_or_rgb(image))
+        pixels = np.atleast_3d(_grey_or_rgb(image))
+        return pixels.view(np.int8) if signed else pixels
     pixels = np.atleast_3d(image)
     if image.mode == "F" and not np.isfinite(pixels).all():
         raise ValueError("it has a NaN or infinite pixel")
-    if image.mode.startswith("I;16") or (image.mode == "I" and unsigned):
-        return pixels.astype(np.uint32 if image.mode == "I" and wide else np.uint16, copy=False)
-    return pixels
+    if image.mode == "F" or signed:
+        return pixels
+    wide = image.mode == "I" and image.format == "TIFF"
+    return pixels.astype(np.uint32 if wide else np.uint16, copy=False)
 
 
 def orientation(data: bytes) -> int:
@@ -66,7 +70,32 @@ def _open(data: bytes) -> Any:
     try:
         return Image.open(io.BytesIO(data), formats=[f for f in _FORMATS if f in Image.OPEN])
     except Image.UnidentifiedImageError:
+        if data.startswith(_TIFF_STARTS):
+            raise ValueError(
+                "it is a damaged TIFF, or one of a type that Pillow does not read, such as 64-bit "
+                "floats. Save it as grey 32-bit floats, or in an npz file"
+            ) from None
         raise ValueError("it is in no known image format" if data else "it is empty") from None
+
+
+def _prepare_tiff(image: Any) -> bool:
+    """Mends or refuses what Pillow would misread. Says whether the pixels are signed integers."""
+    tags = image.tag_v2
+    planes = tags.get(PLANAR_CONFIGURATION) == 2 and len(image.getbands()) > 1
+    if planes and max(tags.get(BITSPERSAMPLE, (1,))) > 8:
+        raise ValueError("its 16-bit colours are in separate planes. Save them interleaved")
+    codec, _, _, arguments = image.tile[0]
+    if codec == "libtiff" and arguments[0] in _NATIVE_MODES:  # libtiff has swapped the bytes
+        _set_raw_mode(image, _NATIVE_MODES[arguments[0]])
+    return bool(tags.get(SAMPLEFORMAT, (1,))[0] == 2)
+
+
+def _set_raw_mode(image: Any, mode: str) -> None:
+    """Changes how Pillow takes the bytes of each pixel."""
+    image.tile = [
+        ImageFile._Tile(codec, box, offset, mode if isinstance(old, str) else (mode, *old[1:]))
+        for codec, box, offset, old in image.tile
+    ]
 
 
 def _grey_or_rgb(image: Image.Image) -> Any:
@@ -93,8 +122,7 @@ def _deep_colour(image: Any, data: bytes) -> Array | None:
 
     def read_as(mode: str) -> Array:
         again = _open(data)
-        changed = mode if isinstance(arguments, str) else (mode, *arguments[1:])
-        again.tile = [tile._replace(args=changed) for tile in again.tile]
+        _set_raw_mode(again, mode)
         ImageOps.exif_transpose(again, in_place=True)
         return np.asarray(again, np.uint16)
 

@@ -123,7 +123,7 @@ class FileImages(Images):
         return all(are_bytes(self._pixels(row)[None])[0] for row in deep)
 
     def _fitted(self, row: int, form: Form) -> Array:
-        checked, least_side = self._checked[row], 2 * max(form.size)
+        checked, least_side = self._checked[row], form.draft_side
         if checked.photo and checked.turn == 1 and form.is_of_bytes:
             photo = checked.photo
             return cover(self._decoded(row, lambda data: photo.decode(data, least_side)), form)

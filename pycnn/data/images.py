@@ -35,6 +35,11 @@ class Form(NamedTuple):
     scale: Scale | None = None
 
     @property
+    def draft_side(self) -> int:
+        """A JPEG is decoded at a half, a quarter or an eighth of its size, down to this."""
+        return 2 * max(self.size)
+
+    @property
     def is_of_bytes(self) -> bool:
         return self.scale is None or self.scale.full == BYTES
 

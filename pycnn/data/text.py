@@ -84,7 +84,8 @@ def number(cell: str, decimal: str = ",") -> float | None:
 def label_text(cell: str) -> str:
     """A spreadsheet or NumPy may have written 7 as 7.0 or 7.0e+00."""
     value = number(cell) if re.search(r"\d[.,]\d", cell) else None
-    return str(int(value)) if value is not None and value.is_integer() else cell.strip()
+    whole = value is not None and value.is_integer()
+    return f"{value:.0f}" if whole else unicodedata.normalize("NFC", cell.strip())
 
 
 def names_labels(column: str) -> bool:
@@ -110,7 +111,7 @@ def rows_by_part(file: File, column: str, cells: Sequence[str]) -> dict[str, Arr
 
 
 def require_classes(file: File, labels: Sequence[str]) -> None:
-    """Refuses slips, and what a spreadsheet leaves in a column, which would otherwise become a class."""
+    """Refuses the slips in a column of labels that would otherwise become classes."""
     counts = Counter(filter(None, labels))
     if labels and labels[-1].lower() in _TOTALS and counts[labels[-1]] == 1:
         raise ValueError(f"{file}: the last row, {labels[-1]!r}, is not an image. Delete it.")

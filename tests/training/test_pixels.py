@@ -148,6 +148,32 @@ def test_16_bit_colour_keeps_every_bit(tmp_path, rng):
     np.testing.assert_array_equal(pixels_of(load(tmp_path).train), expected)
 
 
+def packed_tiff(pixels, planes=1):
+    """Compressed and big-endian, as Pillow cannot write it."""
+    data = zlib.compress(pixels.astype(pixels.dtype.newbyteorder(">")).tobytes())
+    height, width, channels = pixels.shape
+    tags = {256: width, 257: height, 258: 8 * pixels.itemsize, 259: 8, 262: 1 + (channels == 3)}
+    tags |= {273: 8, 277: channels, 279: len(data), 284: planes}
+    tags[339] = " uif".index(pixels.dtype.kind)
+    entries = b"".join(struct.pack(">HHIHH", tag, 3, 1, value, 0) for tag, value in tags.items())
+    directory = struct.pack(">H", len(tags)) + entries + bytes(4)
+    return b"MM\0*" + struct.pack(">I", 8 + len(data)) + data + directory
+
+
+@pytest.mark.parametrize("dtype", ["i1", "i2", "i4", "f4", "u2"])
+def test_a_compressed_big_endian_tiff_keeps_its_values(dtype, tmp_path, rng):
+    pixels = rng.integers(-100, 100, (5, 7, 3 if dtype == "u2" else 1)).astype(dtype)
+    (tmp_path / "a.tif").write_bytes(packed_tiff(pixels))
+    np.testing.assert_array_equal(pixels_of(load(tmp_path).train), [pixels])
+
+
+@pytest.mark.parametrize(("dtype", "cause"), [("u2", "separate planes"), ("f8", "64-bit floats")])
+def test_a_tiff_that_pillow_cannot_read_exactly_is_refused(dtype, cause, tmp_path):
+    (tmp_path / "a.tif").write_bytes(packed_tiff(np.ones((5, 7, 3), dtype), planes=2))
+    with pytest.raises(ValueError, match=cause):
+        pixels_of(load(tmp_path).train)
+
+
 @pytest.mark.parametrize("suffix", ["png", "jpg"])
 def test_one_colour_image_keeps_the_colour(suffix, tmp_path):
     for number in range(130):
@@ -204,6 +230,15 @@ def test_a_damaged_image_is_skipped_and_listed(damage, photos, tmp_path):
     assert len(names) == 39 and str(photos[3]) in said[1]
     with pytest.raises(ValueError, match=r"3\.jpg: this image cannot be read"):
         list(read_inputs(photos))
+
+
+@pytest.mark.parametrize("lost", [slice(20, None), slice(60, None), slice(60, 70), slice(19, 20)])
+def test_a_damaged_png_is_skipped(lost, tmp_path):
+    path = write_folders(tmp_path, IMAGES, LABELS) / "b/4.png"
+    data = bytearray(path.read_bytes())
+    del data[lost]
+    path.write_bytes(data)
+    assert [each.file for each in load(tmp_path).skipped] == [str(path)]
 
 
 def test_too_many_damaged_images_stop_the_command(photos, tmp_path):
