@@ -74,7 +74,7 @@ class FusedOptimizer(Optimizer):
             turns: dict[Storage, int] = {}  # parameters on the same memory cannot share a launch
             for param in group["params"]:
                 if (grad := param.grad) is not None:
-                    turn = turns[param.storage] = turns.get(param.storage, 0) + 1
+                    turn = turns[param.root] = turns.get(param.root, 0) + 1
                     batches.setdefault((param.device, param.dtype, turn), []).append((param, grad))
             for (device, dtype, _), pairs in batches.items():
                 self._run_update(index, device, dtype, pairs, guard)

@@ -1,13 +1,14 @@
 """What the tests of tensors, layers and compilation share."""
 
 import copy
+import pickle
 
 import numpy as np
 import pytest
 
 import pycnn
 
-COPIERS = [copy.deepcopy]
+COPIERS = [copy.deepcopy, lambda thing: pickle.loads(pickle.dumps(thing))]
 
 
 def host(value):

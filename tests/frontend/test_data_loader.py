@@ -152,6 +152,23 @@ def test_batches_outlive_their_slots_and_may_grow(method):
     assert_alike(list(loader), [pycnn.tensor(each) for each in examples])
 
 
+@pytest.mark.parametrize("size", [None, 2])
+def test_views_and_borrowed_memory_are_batched_and_sent(size):
+    images, frozen = pycnn.arange(48.0).reshape(2, 2, 3, 4), np.arange(64.0)
+    frozen.flags.writeable = False
+
+    def read(n):
+        views = images[n], images[n:][:1], images[n, 0].t(), images[0, 0, 0, n], images[n, :0]
+        return *views, images[n].bfloat16(), images[n] > 5, pycnn.from_numpy(frozen)
+
+    examples = [read(0), read(1)]
+    expected = [list(map(pycnn.stack, zip(*examples, strict=True)))] if size else examples
+    got = list(data.DataLoader(Computed(read, 2), size, num_workers=1))
+    assert_alike(got, expected)
+    assert [x.dtype for x in got[0]] == [x.dtype for x in expected[0]]
+    assert got[0][-1].add_(1).min() == 1
+
+
 def test_an_error_comes_in_its_turn_with_its_type_and_traceback():
     class Local(KeyError):
         pass

@@ -273,3 +273,13 @@ def test_pytorchs_objects_are_refused():
         optim.SGD([weight(torch)])
     with pytest.raises(TypeError, match="of pycnn"):
         optim.lr_scheduler.StepLR(torch.optim.SGD([weight(torch)]), 1)
+
+
+@as_in_torch
+def test_parameters_may_be_views(m):
+    for name in ("SGD", "Adam", "RMSprop"):
+        flat = m.arange(30.0) / 9
+        views = flat[:24].view(2, 3, 2, 2), flat[24:].view(2, 3), flat[24:].view(2, 3).t()
+        params = [m.nn.Parameter(view) for view in views]
+        optimiser = getattr(m.optim, name)(params, 0.1, weight_decay=0.5)
+        yield [descend(optimiser, *params) for _ in range(2)], flat.tolist()

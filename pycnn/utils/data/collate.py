@@ -6,16 +6,20 @@ from typing import Any
 
 import numpy as np
 
+from pycnn.backends import Device, get_device
 from pycnn.core import Tensor
+from pycnn.core.context import context
 from pycnn.core.creation import tensor
 from pycnn.core.shaping import stack
+from pycnn.core.sharing import from_array
+from pycnn.dtypes import Array
 
 
 def default_collate(batch: Sequence[Any]) -> Any:
     """Stacks examples, part by part. Arrays, numbers and PyTorch's tensors become tensors."""
     first = batch[0]
     if isinstance(first, Tensor):
-        return stack(batch)
+        return _stacked(batch)
     if isinstance(first, str | bytes):
         return batch
     if isinstance(first, int):
@@ -29,7 +33,23 @@ def default_collate(batch: Sequence[Any]) -> Any:
     arrays = [np.asarray(each) for each in batch]
     if len({(each.shape, each.dtype) for each in arrays}) > 1 and not isinstance(first, float):
         return stack([tensor(each) for each in arrays])  # NumPy promotes types differently
-    return tensor(np.array(arrays))
+    return _from_rows(np.array(arrays), get_device())
+
+
+def _stacked(tensors: Sequence[Tensor]) -> Tensor:
+    """`stack` costs an op for each tensor, so plain ones on the CPU are joined as bytes."""
+    shape, dtype, device = tensors[0].form
+    plain = device.type == "cpu" and len(shape) < 4 and context.recorder is None
+    if not plain or any(x.form != (shape, dtype, device) or x.requires_grad for x in tensors):
+        return stack(tensors)
+    rows: list[Any] = [each.storage.memory for each in tensors]
+    return _from_rows(np.concatenate(rows).view(dtype).reshape(len(rows), *shape), device)
+
+
+def _from_rows(array: Array, device: Device) -> Tensor:
+    if device.type == "cpu" and array.ndim == 4:  # our kernel puts channels last sooner than NumPy
+        return from_array(array, device).clone()
+    return tensor(array, device=device)
 
 
 def default_convert(data: Any) -> Any:

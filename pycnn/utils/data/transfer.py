@@ -67,6 +67,8 @@ class _Pickler(pickle.Pickler):
 
 def _rebuilt(memory: Any, shape: Shape, dtype: str, name: str) -> Tensor:
     device = get_device(name)
+    if isinstance(memory, memoryview):  # pickle's wrapper for what was read-only in the worker
+        memory = memory.obj
     storage = Storage(device, memory if device.type == "cpu" else device.upload(memory))
     return Tensor(storage, shape, as_dtype(dtype))
 
