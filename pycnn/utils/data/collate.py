@@ -31,9 +31,10 @@ def default_collate(batch: Sequence[Any]) -> Any:
             raise RuntimeError(f"A batch's examples need one length, not {sorted(lengths)}.")
         return _like(first, [default_collate(part) for part in zip(*batch, strict=True)])
     arrays = [np.asarray(each) for each in batch]
-    if len({(each.shape, each.dtype) for each in arrays}) > 1 and not isinstance(first, float):
-        return stack([tensor(each) for each in arrays])  # NumPy promotes types differently
-    return _from_rows(np.array(arrays), get_device())
+    if len({(each.shape, each.dtype) for each in arrays}) == 1:
+        return _from_rows(arrays, get_device())
+    # NumPy would promote the types differently.
+    return tensor(np.array(arrays)) if isinstance(first, float) else stack([*map(tensor, arrays)])
 
 
 def _stacked(tensors: Sequence[Tensor]) -> Tensor:
@@ -43,13 +44,17 @@ def _stacked(tensors: Sequence[Tensor]) -> Tensor:
     if not plain or any(x.form != (shape, dtype, device) or x.requires_grad for x in tensors):
         return stack(tensors)
     rows: list[Any] = [each.storage.memory for each in tensors]
-    return _from_rows(np.concatenate(rows).view(dtype).reshape(len(rows), *shape), device)
+    return _from_rows([row.view(dtype).reshape(shape) for row in rows], device)
 
 
-def _from_rows(array: Array, device: Device) -> Tensor:
-    if device.type == "cpu" and array.ndim == 4:  # our kernel puts channels last sooner than NumPy
-        return from_array(array, device).clone()
-    return tensor(array, device=device)
+def _from_rows(rows: list[Array], device: Device) -> Tensor:
+    if device.type != "cpu" or rows[0].ndim != 3:
+        return tensor(np.array(rows), device=device)
+    # For images, pooled memory spares page faults, and our kernel puts channels last sooner.
+    memory: Any = device.allocate(len(rows) * rows[0].nbytes)
+    images = memory.view(rows[0].dtype).reshape(len(rows), *rows[0].shape)
+    images[...] = rows
+    return from_array(images, device).clone()
 
 
 def default_convert(data: Any) -> Any:
