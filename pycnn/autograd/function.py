@@ -9,6 +9,7 @@ from pycnn.core import Tensor, tape
 from pycnn.core.context import context, no_grad
 from pycnn.core.creation import zeros
 from pycnn.core.primitives.views import ViewOf
+from pycnn.problems import Shape
 
 
 class Context:
@@ -139,6 +140,11 @@ def _form(value: Any) -> Any:
     return value.shape, {"dtype": value.dtype, "device": value.device}
 
 
+def _broadcasts(shape: Shape, to: Shape) -> bool:
+    pairs = zip(reversed(shape), reversed(to), strict=False)
+    return len(shape) <= len(to) and all(size in (1, other) for size, other in pairs)
+
+
 def _conformed(name: str, returned: Any, forms: list[Any], ctx: Context) -> list[Tensor | None]:
     gradients = returned if isinstance(returned, tuple) else (returned,)
     if len(gradients) < len(forms) or any(each is not None for each in gradients[len(forms) :]):
@@ -150,9 +156,9 @@ def _conformed(name: str, returned: Any, forms: list[Any], ctx: Context) -> list
     for at, (gradient, form) in enumerate(zip(gradients, forms, strict=False)):
         if gradient is None or not ctx.needs_input_grad[at]:
             conformed.append(None)
-        elif isinstance(gradient, Tensor) and gradient.shape == form[0]:
+        elif isinstance(gradient, Tensor) and _broadcasts(form[0], gradient.shape):
             # A copy, because a leaf adopts its gradient and the user's code may hold this one.
-            conformed.append(gradient.to(**form[1], copy=True))
+            conformed.append(gradient.sum_to_size(form[0]).to(**form[1], copy=True))
         else:
             raise RuntimeError(
                 f"{name}.backward must return a tensor of shape {form[0]} for argument {at}, "

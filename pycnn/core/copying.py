@@ -48,6 +48,10 @@ def to(
     return result.clone() if copy and result is input else result
 
 
+def as_type(input: Tensor, dtype: Any, non_blocking: bool = False) -> Tensor:
+    return to(input, dtype=dtype)
+
+
 def cpu(input: Tensor) -> Tensor:
     return to(input, "cpu")
 

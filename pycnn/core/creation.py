@@ -13,7 +13,7 @@ from pycnn import core, dtypes
 from pycnn.backends import Device, get_device
 from pycnn.core import layout, sharing
 from pycnn.core.context import context
-from pycnn.core.mapping import number, promoted, result_type
+from pycnn.core.mapping import number, promoted, require_fit, result_type
 from pycnn.core.recorder import refuse_recording
 from pycnn.core.storage import Storage, allocate, filling, run
 from pycnn.dtypes import Array, DType, float32, float64
@@ -52,6 +52,9 @@ def tensor(
         refuse_recording("a copy of a NumPy array")
     elif dtype is None and array.dtype.kind in "fO":
         dtype = _inferred(data)
+    elif dtype is not None and array.size and array.dtype.kind == "i":
+        for extreme in (array.min(), array.max()):
+            require_fit(int(extreme), as_dtype(dtype))
     array = array.astype(as_dtype(array.dtype if dtype is None else dtype), copy=False)
     return _upload(array, get_device(device)).requires_grad_(requires_grad)
 
@@ -123,16 +126,17 @@ def full(
     if dtype is None:
         dtype = result_type(fill_value)
     shape, dtype = checked_shape((size,)), as_dtype(dtype)
+    require_fit(fill_value, dtype)
     (storage,) = run(filling(prod(shape), dtype, fill_value), get_device(device))
     return core.Tensor(storage, shape, dtype).requires_grad_(requires_grad)
 
 
-def zeros(*size: Any, **options: Unpack[Options]) -> Tensor:
-    return full(layout.as_shape(size), 0.0, **options)
+def zeros(*sizes: Any, size: Sequence[int] = (), **options: Unpack[Options]) -> Tensor:
+    return full(layout.as_shape(sizes or (size,)), 0.0, **options)
 
 
-def ones(*size: Any, **options: Unpack[Options]) -> Tensor:
-    return full(layout.as_shape(size), 1.0, **options)
+def ones(*sizes: Any, size: Sequence[int] = (), **options: Unpack[Options]) -> Tensor:
+    return full(layout.as_shape(sizes or (size,)), 1.0, **options)
 
 
 def options_of(x: Tensor, options: Mapping[str, Any]) -> Options:
@@ -145,19 +149,34 @@ def _like(make: Any) -> Callable[..., Tensor]:
     return lambda self, *args, **options: make(*args, **options_of(self, options))
 
 
-def empty_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
-    return empty(input.shape, **options_of(input, options))
+def _ordered_like(input: Tensor, x: Tensor, memory_format: str) -> Tensor:
+    if input.layout is not None and layout.preserves_order(memory_format):
+        x.layout = layout.of_result(x.shape, [input.layout.own])
+    return x
 
 
-def full_like(input: Tensor, fill_value: float, **options: Unpack[Options]) -> Tensor:
-    return full(input.shape, fill_value, **options_of(input, options))
+def empty_like(
+    input: Tensor, *, memory_format: str = "preserve_format", **options: Unpack[Options]
+) -> Tensor:
+    return _ordered_like(input, empty(input.shape, **options_of(input, options)), memory_format)
 
 
-def zeros_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
+def full_like(
+    input: Tensor,
+    fill_value: float,
+    *,
+    memory_format: str = "preserve_format",
+    **options: Unpack[Options],
+) -> Tensor:
+    x = full(input.shape, fill_value, **options_of(input, options))
+    return _ordered_like(input, x, memory_format)
+
+
+def zeros_like(input: Tensor, **options: Any) -> Tensor:
     return full_like(input, 0, **options)
 
 
-def ones_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
+def ones_like(input: Tensor, **options: Any) -> Tensor:
     return full_like(input, 1, **options)
 
 

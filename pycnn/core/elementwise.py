@@ -19,12 +19,17 @@ if TYPE_CHECKING:
 _casting = cache(ops.Cast)
 
 
+def _named(function: Any, op: ops.Op) -> Any:
+    function.__name__ = function.__qualname__ = op.name
+    return function
+
+
 def _unary(op: ops.Op) -> Callable[[Tensor], Tensor]:
-    return lambda input: op.apply(input)[0]
+    return _named(lambda input: op.apply(input)[0], op)
 
 
 def _binary(op: ops.Op) -> Callable[[Value, Any], Tensor]:
-    return lambda input, other: op.apply(input, other)[0]
+    return _named(lambda input, other: op.apply(input, other)[0], op)
 
 
 def reflected(function: Callable[[Any, Any], Tensor]) -> Callable[[Value, Any], Tensor]:
@@ -72,6 +77,8 @@ def pow(input: Any, exponent: Any) -> Tensor:
     input, exponent = (x if hasattr(x, "root") else number(x) for x in (input, exponent))
     if type(exponent) is int and exponent == 2 and input.dtype in FLOATS:
         return input * input
+    if type(exponent) is float and exponent in (0.5, -0.5):  # a power differs at -inf
+        return sqrt(input) if exponent > 0 else rsqrt(input)
     if (dtype := result_type(input, exponent)) in FLOATS:
         return ops.pow(input, exponent)
     if isinstance(exponent, int):
@@ -89,7 +96,7 @@ def square(input: Tensor) -> Tensor:
 
 
 def rsqrt(input: Tensor) -> Tensor:
-    return ops.pow(input, -0.5)
+    return reciprocal(sqrt(input))
 
 
 def reciprocal(input: Tensor) -> Tensor:

@@ -94,16 +94,18 @@ def _parsed(x: Tensor, index: Any) -> tuple[Slice, list[tuple[int, Tensor]]]:
         if type(item) is slice:
             bounds = item.start, item.stop, item.step
             items.append(tuple([each if each is None else as_integer(each) for each in bounds]))
-        elif (
-            type(item) is int
-            or item is None
-            or item is ...
-            or isinstance(item := _as_index(x, item), int)
-        ):
+        elif type(item) is int or item is None or item is ...:
             items.append(item)
         else:
-            lists.append((len(items), item))
-            items += [_ALL] * (item.ndim if item.dtype == bool_ else 1)
+            chosen = _as_index(x, item)
+            if isinstance(chosen, int):
+                items.append(chosen)
+            elif chosen.dtype == bool_ and not chosen.ndim:  # it masks a new dimension
+                lists.append((len(items), chosen.reshape(1)))
+                items.append(None)
+            else:
+                lists.append((len(items), chosen))
+                items += [_ALL] * (chosen.ndim if chosen.dtype == bool_ else 1)
     op, dims = _slicing(x.shape, *items)
     return op, [(dims[at], item) for at, item in lists]
 
@@ -111,17 +113,15 @@ def _parsed(x: Tensor, index: Any) -> tuple[Slice, list[tuple[int, Tensor]]]:
 def _as_index(x: Tensor, item: Any) -> int | Tensor:
     if isinstance(item, np.integer):
         return int(item)
-    if not isinstance(item, core.Tensor | list | tuple | range | np.ndarray):
+    if not isinstance(item, core.Tensor | list | tuple | range | np.ndarray | bool | np.bool_):
         raise TypeError(
             f"An index is made of integers, slices, lists, tensors, None and one ..., not {item!r}."
         )
     numbers = item if isinstance(item, core.Tensor) else creation.tensor(item, device=x.device)
     is_mask = numbers.dtype in (bool_, uint8)
-    if (numbers.numel() and numbers.dtype not in INTEGERS) or (is_mask and not numbers.ndim):
-        raise TypeError(
-            f"A tensor cannot be indexed by {numbers.dtype} values of shape {numbers.shape}."
-        )
-    if not numbers.ndim and context.recorder is None and context.tracer is None:
+    if numbers.numel() and numbers.dtype not in INTEGERS:
+        raise TypeError(f"A tensor cannot be indexed by {numbers.dtype} values.")
+    if not (numbers.ndim or is_mask or context.recorder or context.tracer):
         return int(numbers)
     dtype = bool_ if is_mask else int64
     return numbers.to(dtype) if numbers.device is x.device else numbers.to(x.device, dtype)

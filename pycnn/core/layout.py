@@ -241,6 +241,12 @@ def simplest(own: Strided, root: Strided) -> Layout | None:
     return None if own.is_contiguous and layout.is_dense else layout
 
 
+def preserves_order(memory_format: str) -> bool:
+    if memory_format not in ("preserve_format", "contiguous_format"):
+        raise ValueError(f"There is no memory format {memory_format!r}.")
+    return memory_format == "preserve_format"
+
+
 def of_result(shape: Shape, args: Sequence[Strided]) -> Layout | None:
     """An elementwise result is stored as usual, but PyTorch orders it like its arguments."""
     strides = [broadcast_strides(arg.shape, arg.strides, len(shape)) for arg in args]

@@ -12,7 +12,7 @@ import numpy as np
 from pycnn import core
 from pycnn.core import layout, views
 from pycnn.core.layout import Layout, Strided
-from pycnn.core.storage import CACHED, run
+from pycnn.core.storage import CACHED, Storage, run
 from pycnn.dtypes import FLOATS, HALVES, INTEGERS, DType, bool_, float32, int64
 from pycnn.problems import Map, Shape, View
 from pycnn.problems.elementwise import INTEGER_OPS
@@ -41,21 +41,27 @@ def compute(op: str, *args: Value, dtype: DType | None = None, out: Tensor | Non
         else:
             forms.append(arg if type(arg) in (int, float) else number(arg))
     if out is not None:
-        if (place := out.layout) is not None and place.repeats:
-            if storages:
-                raise RuntimeError(f"This tensor cannot be changed in place. {views.REPEATS}")
-            place = Layout(place.own.distinct(), place.root)  # a fill has one value for them all
-            compute(op, *args, out=core.Tensor(out.root, place.own.shape, out.dtype, place))
-        else:
-            problem = _planned(op, (out.shape, out.dtype, place), out.dtype, *forms)[0]
-            target = out.root if place is None or place.strided else out.storage
-            run(problem, out.device, *storages, target)
+        _store(op, out, storages, forms)
         return out
     if not storages:
         raise TypeError(f"{op}: at least one argument must be a tensor.")
     problem, shape, place = _planned(op, None, dtype, *forms)
     (storage,) = run(problem, storages[0].device, *storages)
     return core.Tensor(storage, shape, problem.result.dtype, place)
+
+
+def _store(op: str, out: Tensor, storages: list[Storage], forms: list[_Form]) -> None:
+    shape, dtype, place = out.shape, out.dtype, out.layout
+    if place is not None and place.repeats:
+        if storages:
+            raise RuntimeError(f"This tensor cannot be changed in place. {views.REPEATS}")
+        place = Layout(place.own.distinct(), place.root)  # a fill has one value for them all
+        shape = place.own.shape
+    problem = _planned(op, (shape, dtype, place), dtype, *forms)[0]
+    if place is None or place.strided:
+        run(problem, out.device, *storages, out.root)
+    else:
+        views.copy_in(run(problem, out.device, *storages)[0], out.root, place, dtype)
 
 
 def _overlaps(arg: Tensor, out: Tensor) -> bool:
@@ -93,6 +99,8 @@ def _planned(
         dtype = natural
     elif op != "copy" and _kind(natural) > _kind(dtype):
         raise TypeError(f"{op}: a {natural} result cannot be stored in place as {dtype}.")
+    if op == "copy" and not isinstance(forms[0], tuple):
+        require_fit(forms[0], dtype)
     args = [
         _view(form, len(shape)) if isinstance(form, tuple) else _constant(op, form, common)
         for form in forms
@@ -114,10 +122,19 @@ def _view(form: _Array, rank: int) -> View:
 
 
 def _constant(op: str, value: float, common: DType) -> float:
-    if op in _COMPARISONS and common in HALVES:
+    """PyTorch compares with a number only after converting it to the tensor's type."""
+    if op in (*_COMPARISONS, "maximum", "minimum"):
         with np.errstate(over="ignore"):
-            return float(common.type(value))
+            value = np.array(value).astype(common).item()
     return value if float(value) != value else float(value)  # a large integer stays exact
+
+
+def require_fit(value: float, dtype: DType) -> None:
+    """Of a number that is to be stored. As in PyTorch, a small negative one wraps in uint8."""
+    if dtype in INTEGERS and dtype != bool_:
+        limits = np.iinfo(dtype)
+        if not (limits.min or -limits.max) <= value <= limits.max:
+            raise OverflowError(f"The number {value} does not fit in {dtype}.")
 
 
 def _kind(dtype: DType) -> int:

@@ -53,6 +53,11 @@ def is_mixed() -> bool:
     return PRECISIONS[context.precision] in HALVES
 
 
+def narrowed(total: Tensor, dtype: DType) -> Tensor:
+    """A float32 sum or loss of 16-bit values, in their type. Mixed precision leaves it as it is."""
+    return total.to(dtype) if dtype in HALVES and not is_mixed() else total
+
+
 def arithmetic(op: str, x: Tensor, w: Tensor) -> tuple[DType, bool]:
     """The type in which to multiply x by w, and whether TF32 may stand in for it."""
     name = context.precision

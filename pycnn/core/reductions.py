@@ -12,11 +12,11 @@ from pycnn import core
 from pycnn.core import layout
 from pycnn.core.elementwise import cast, where, widened
 from pycnn.core.gathering import Extremes, gather
-from pycnn.core.precision import is_mixed
+from pycnn.core.precision import narrowed
 from pycnn.core.primitives.reductions import Reduce, Softmax
 from pycnn.core.primitives.views import repacked
 from pycnn.core.storage import CACHED
-from pycnn.dtypes import FLOATS, HALVES, DType, bool_, int64, uint8
+from pycnn.dtypes import FLOATS, bool_, int64, uint8
 from pycnn.problems import Shape
 from pycnn.problems.base import require_float
 from pycnn.problems.rows import ReduceOp
@@ -60,14 +60,9 @@ def _finish(kept: Tensor, dim: Dims, keepdim: bool) -> Tensor:
     return repacked(kept, _without(kept.shape, _axes("reduce", dim, len(kept.shape))))
 
 
-def _narrowed(total: Tensor, dtype: DType) -> Tensor:
-    """Under mixed precision a sum stays in float32."""
-    return cast(total, dtype) if dtype in HALVES and not is_mixed() else total
-
-
 def _total(op: ReduceOp, x: Tensor, dim: Dims, keepdim: bool, dtype: Any) -> Tensor:
     if dtype is None:
-        return _finish(_narrowed(reduce(op, x, dim), x.dtype), dim, keepdim)
+        return _finish(narrowed(reduce(op, x, dim), x.dtype), dim, keepdim)
     return _finish(reduce(op, x.to(dtype), dim).to(dtype), dim, keepdim)
 
 
@@ -167,7 +162,7 @@ def var(
     *,
     correction: float | None = None,
 ) -> Tensor:
-    return _narrowed(_variance(input, dim, unbiased, keepdim, correction), input.dtype)
+    return narrowed(_variance(input, dim, unbiased, keepdim, correction), input.dtype)
 
 
 def std(
@@ -179,7 +174,7 @@ def std(
     correction: float | None = None,
 ) -> Tensor:
     variance = _variance(input, dim, unbiased, keepdim, correction)
-    return _narrowed(_flat_at_zero(variance).sqrt(), input.dtype)
+    return narrowed(_flat_at_zero(variance).sqrt(), input.dtype)
 
 
 def _flat_at_zero(x: Tensor) -> Tensor:
@@ -196,11 +191,11 @@ def norm(input: Tensor, p: Any = "fro", dim: Dims = None, keepdim: bool = False)
     elif p in (inf, -inf):
         total = (amax if p > 0 else amin)(input.abs(), dim, True)
     elif p == 0:
-        total = reduce("sum", widened(input).abs().sign(), dim)
+        total = cast(reduce("sum", input != 0, dim), input.dtype)
     else:
         powers = _flat_at_zero(widened(input)).abs() ** p
         total = _flat_at_zero(reduce("sum", powers, dim)) ** (1 / p)
-    return _finish(_narrowed(total, input.dtype), dim, keepdim)
+    return _finish(narrowed(total, input.dtype), dim, keepdim)
 
 
 def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
@@ -208,7 +203,7 @@ def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
     peak = reduce("max", x.detach(), dim)
     shift = where(peak.isinf(), 0.0, peak)
     total = reduce("sum", (x - shift).exp(), dim).log() + shift
-    return _finish(_narrowed(total, input.dtype), dim, keepdim)
+    return _finish(narrowed(total, input.dtype), dim, keepdim)
 
 
 def softmax(input: Tensor, dim: int, dtype: Any = None) -> Tensor:

@@ -46,10 +46,8 @@ def stride(input: Tensor, dim: int | None = None) -> Any:
 
 
 def clone(input: Tensor, *, memory_format: str = "preserve_format") -> Tensor:
-    if memory_format == "preserve_format":
+    if layout.preserves_order(memory_format):
         return elementwise.copy(input)
-    if memory_format != "contiguous_format":
-        raise ValueError(f"clone: there is no memory format {memory_format!r}.")
     return repack(input.shape, input.shape, True)(input)
 
 

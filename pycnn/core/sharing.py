@@ -44,6 +44,34 @@ class _Lease:
         self.storage.release()
 
 
+class _Reordered(np.ndarray[Any, Any]):
+    """An array on channels-last memory. NumPy copies to reshape it where, for PyTorch's array, it
+    would not. Such a copy is read-only, so that a write to it cannot be lost."""
+
+    def _guarded(self, result: Array) -> Array:
+        owner: Any = self
+        while isinstance(owner, np.ndarray):
+            owner = owner.base
+        if isinstance(owner, _Lease) and not np.may_share_memory(self, result):
+            result.flags.writeable = False
+        return result
+
+    def reshape(self, *shape: Any, **options: Any) -> Any:
+        return self._guarded(np.asarray(self).reshape(*shape, **options))
+
+    def ravel(self, order: Any = "C") -> Any:
+        return self._guarded(np.asarray(self).ravel(order))
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return array[()] if return_scalar else array
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return np.ascontiguousarray(self).__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:
+        return repr(np.asarray(self))
+
+
 def numpy(x: Tensor) -> Array:
     """On the CPU, an array on the same memory. Where there can be none, a read-only copy."""
     if x.device.type != "cpu" or (place := _place(x)) is None:
@@ -54,7 +82,8 @@ def numpy(x: Tensor) -> Array:
     x.device.raise_faults()
     array = np.ndarray(x.shape, x.dtype, np.asarray(_Lease(x.root)), place.offset, place.strides)
     array.flags.writeable = not x.root.read_only
-    return array
+    expected = tuple(step * x.dtype.itemsize for step in x.stride())
+    return array if place.steps_like(expected) else array.view(_Reordered)
 
 
 def as_array(x: Tensor, dtype: Any = None, copy: bool | None = None) -> Array:

@@ -62,6 +62,7 @@ class Tensor:
         "root",
         "shape",
     )
+    is_sparse = False
     __array_ufunc__ = None  # so that NumPy leaves `scalar * tensor` to us
 
     def __init__(
@@ -269,7 +270,7 @@ class Tensor:
     # Devices and types
 
     to, cpu, cuda = copying.to, copying.cpu, copying.cuda
-    type = type_as = copying.to
+    type, type_as = copying.as_type, copying.to
     bool, byte, char, short, int, long = map(_conversion, dtypes.INTEGERS)
     half, bfloat16, float, double = map(_conversion, dtypes.FLOATS)
     new_tensor, new_empty, new_full = creation.new_tensor, creation.new_empty, creation.new_full

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from pycnn.backends.plan import ALIGNMENT
 from pycnn.core.context import context
 from pycnn.core.layout import Layout, Strided
-from pycnn.core.storage import CACHED, Storage, run
+from pycnn.core.storage import CACHED, Storage, allocate, run
 from pycnn.dtypes import DType
 from pycnn.problems import Map, View
 
@@ -78,7 +78,10 @@ def copy_in(source: Storage, root: Storage, layout: Layout, dtype: DType) -> Non
     """Writes a plain tensor's storage to the elements of a view."""
     if layout.stored is None:
         whole, part = _in_two_steps(layout)
-        flat = copy_out(root, whole, dtype)
+        if prod(layout.own.shape) < layout.size:
+            flat = copy_out(root, whole, dtype)
+        else:
+            flat = allocate(root.device, layout.size * dtype.itemsize)
         copy_in(source, flat, part, dtype)
         copy_in(flat, root, whole, dtype)
     else:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import pycnn.nn.functional as F
-from pycnn.autograd import gradcheck
+from pycnn.autograd import gradcheck, gradgradcheck
 from pycnn.core import Tensor
 from pycnn.core.creation import Where, tensor
 from pycnn.core.elementwise import where
@@ -46,6 +46,15 @@ def _assigned(x: Tensor, row: Tensor) -> Tensor:
     return y.mul_(x)
 
 
+def _written_through(x: Tensor, line: Tensor) -> tuple[Tensor, ...]:
+    y = x * x
+    flat, corner = y.view(-1), y[:, :, 0, :1].expand(2, 3, 2)
+    flat[17:20] *= line
+    F.leaky_relu(y.transpose(0, 1)[1], 0.2, inplace=True)
+    y[[0, 1], [2, 0]] = line.sum()
+    return y, flat, corner
+
+
 def _unpooled(x: Tensor) -> Tensor:
     values, indices = F.max_pool2d(x, 2, return_indices=True)
     return F.max_unpool2d(values, indices, 2, output_size=x.shape)
@@ -66,6 +75,7 @@ GRADIENT_CHECKS: dict[str, tuple[Callable[..., Any], *tuple[tuple[int, ...], ...
         _ROWS,
     ),
     "relu": (lambda x: (x.relu(), F.relu6(x * 5), F.leaky_relu(x)), _ROWS),
+    "composed": (lambda a, b: (F.elu(a), F.silu(a), a.lerp(b, a), a.logsumexp(1)), _ROWS, _ROWS),
     "tanh-sigmoid": (lambda x: (x.tanh(), x.sigmoid()), _ROWS),
     "gelu": (lambda x: (F.gelu(x), F.gelu(x, "tanh")), _ROWS),
     "softmax": (lambda x: (x.softmax(1), x.log_softmax(0)), _ROWS),
@@ -73,6 +83,8 @@ GRADIENT_CHECKS: dict[str, tuple[Callable[..., Any], *tuple[tuple[int, ...], ...
     "max-min": (lambda x: (x.max(), x.max(1).values, x.amin(0)), _ROWS),
     "rearranging": (lambda x: (x.flatten(1), x.permute(3, 0, 2, 1), x[1, :, ::2]), _IMAGES),
     "rows": (lambda x: x[[2, 0, 2]], _ROWS),
+    "indexing": (lambda x: (x[[1, 1], :, [0, -1]], x.sort(1).values, x.flip(3)), _IMAGES),
+    "views": (_written_through, _IMAGES, _CHANNELS),
     "joining": (lambda a, b: (cat([a, b], 1), stack([a, b]), F.pad(a, (2, -1))), _ROWS, _ROWS),
     "assignment": (_assigned, _ROWS, _CHANNELS),
     "matmul": (Tensor.matmul, _ROWS, (3, 5)),
@@ -111,9 +123,9 @@ GRADIENT_CHECKS: dict[str, tuple[Callable[..., Any], *tuple[tuple[int, ...], ...
 }
 
 
-def check_gradient(name: str, device: Where = None, fast_mode: bool = True) -> None:
-    """Raises GradcheckError if the gradient of that entry of GRADIENT_CHECKS is wrong."""
+def check_gradient(name: str, device: Where = None, fast_mode: bool = True, order: int = 1) -> None:
+    """Raises GradcheckError if the first or second derivative of that entry is wrong."""
     function, *shapes = GRADIENT_CHECKS[name]
     rng = np.random.default_rng(0)
     inputs = [tensor(rng.standard_normal(s), device=device, requires_grad=True) for s in shapes]
-    gradcheck(function, inputs, fast_mode=fast_mode)
+    (gradcheck if order == 1 else gradgradcheck)(function, inputs, fast_mode=fast_mode)

@@ -176,6 +176,55 @@ def test_other_ops_run_in_onnx_runtime(tmp_path):
     assert_exports(model, (3, 11, 12), tmp_path / "m.onnx")
 
 
+def unpooled(x, *window):
+    values, indices = F.max_pool2d(x, *window, return_indices=True)
+    return F.max_unpool2d(values, indices, 2, output_size=x.shape)
+
+
+def in_place(x):
+    y = x * 2
+    y.permute(0, 2, 3, 1).relu_()
+    y.view(len(y), -1).sub_(1)
+    y[y > 1] = 0.5
+    return y
+
+
+EXPORTED = {
+    "ELU": nn.ELU(0.5),
+    "SiLU": nn.SiLU(inplace=True),
+    "activations": nn.Sequential(nn.GELU(), nn.ReLU6(), nn.Tanh(), nn.Sigmoid(), nn.Softmax(1)),
+    "ZeroPad2d": nn.ZeroPad2d((1, 0, -1, 2)),
+    "Unflatten": nn.Sequential(nn.Flatten(), nn.BatchNorm1d(168), nn.Unflatten(1, (8, 21))),
+    "Linear": nn.Sequential(nn.Dropout(), nn.Dropout2d(), nn.Linear(6, 2), nn.LogSoftmax(-1)),
+    "batch_statistics": nn.BatchNorm2d(4, track_running_stats=False),
+    "even_LocalResponseNorm": nn.LocalResponseNorm(2, 0.5),
+    "AdaptiveAvgPool2d": nn.AdaptiveAvgPool2d((3, 4)),
+    "AdaptiveMaxPool2d": nn.AdaptiveMaxPool2d((3, 4)),
+    "ceil_mode": nn.MaxPool2d(3, (2, 3), 1, ceil_mode=True),
+    "dilated_pool": nn.MaxPool2d(2, 3, 1, 3, ceil_mode=True),
+    "divisor": nn.AvgPool2d(3, 2, 1, ceil_mode=True, divisor_override=2),
+    "unpadded_average": nn.AvgPool2d(3, 2, 1, ceil_mode=True, count_include_pad=False),
+    "MaxUnpool2d": lambda x: unpooled(x, 2) + unpooled(x, 2, 3, 1, 3),
+    "pad": lambda x: F.pad(F.pad(x, (1, 2), value=3.0), (2, 1, 1, 0), "reflect"),
+    "slices": lambda x: x[:, 1:, ::2, -1] * x.chunk(4, 1)[2][:, :, 1:5, 0],
+    "lists": lambda x: x[:, [0, -1, 0]].flip(3)[:, :, [0, 1], [2, 3]],
+    "picks": lambda x: x[pycnn.arange(len(x)), 1] + pycnn.ones(len(x), 1, 1),
+    "extremes": lambda x: x.max(1).values + x.amin(1) + x.argmax(1) + x.topk(2, 1)[0].sum(1),
+    "statistics": lambda x: (x - x.mean((2, 3), True)) / x.std((2, 3), keepdim=True) / x.norm(),
+    "choices": lambda x: pycnn.where((x > 0) & (x != 1), x.clamp(0.2, 1), x.round()).double(),
+    "attention": lambda x: (x @ x.transpose(2, 3)).softmax(-1) @ x,
+    "joining": lambda x: pycnn.stack([x, x.repeat(1, 2, 1, 1)[:, 2:6], x[:, :1].expand_as(x)], 1),
+    "in_place": in_place,
+}
+
+
+@pytest.mark.parametrize("name", EXPORTED)
+def test_layer_runs_in_onnx_runtime(name, tmp_path):
+    layer = EXPORTED[name]
+    model = layer if isinstance(layer, nn.Module) else Applied(layer)
+    assert_exports(model.train(), (4, 7, 6), tmp_path / "m.onnx")
+
+
 @pytest.mark.parametrize(
     ("function", "message"),
     [

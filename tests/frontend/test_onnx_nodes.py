@@ -143,8 +143,7 @@ def check(case, op, device):
         return False
     results = results if isinstance(results, tuple) else [results]
     for got, expected in zip(results, outputs, strict=False):
-        got = got.numpy().astype(expected.dtype)  # our losses of float16 are float32
-        np.testing.assert_allclose(got, expected, case.rtol, case.atol, strict=True)
+        np.testing.assert_allclose(got.numpy(), expected, case.rtol, case.atol, strict=True)
     return True
 
 

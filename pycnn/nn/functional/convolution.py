@@ -131,7 +131,9 @@ def pad(
         if before or after:
             size = input.shape[dim]
             if mode != "replicate" and max(before, after) > size - (mode == "reflect"):
-                raise ValueError(f"pad: {counts} is too much to {mode} {input.shape}.")
+                raise ValueError(f"pad: {counts} is too much {mode} padding for {input.shape}.")
+            if mode == "circular" and min(before, after) < 0:
+                raise ValueError(f"pad: circular padding cannot crop, as {counts} would.")
             places = _EDGES[mode](np.arange(-before, size + after), size)
             result = result.index_select(dim, computed(places, device=input.device))
     return result.clone() if result is input else result

@@ -1,4 +1,4 @@
-"""Losses. Those of 16-bit inputs are float32."""
+"""Losses. Those of 16-bit inputs are worked out in float32."""
 
 from functools import lru_cache
 from math import prod
@@ -8,6 +8,8 @@ from pycnn import problems
 from pycnn.core import Tensor
 from pycnn.core.creation import arange
 from pycnn.core.elementwise import cast, where
+from pycnn.core.mapping import result_type
+from pycnn.core.precision import narrowed
 from pycnn.core.primitives.elementwise import bce
 from pycnn.core.primitives.reductions import CrossEntropy
 from pycnn.core.primitives.views import repacked
@@ -48,7 +50,7 @@ def cross_entropy(
         shares = shares * weight.reshape(input.size(dim), *[1] * (input.ndim - 2))
     log_probabilities = _widened("cross_entropy", input).log_softmax(dim)
     unmasked = where((shares == 0) & ~log_probabilities.isfinite(), 0.0, log_probabilities)
-    return _reduced(-(shares * unmasked).sum(dim), reduction)
+    return _reduced(-(shares * unmasked).sum(dim), reduction, input, target)
 
 
 def nll_loss(
@@ -93,6 +95,7 @@ def _of_labels(
         weight = cast(weight, accumulator(x.dtype))
     rule = prod(places), classes, x.dtype, *options, weight is not None, logits
     loss = _cross_entropy(x.shape, *rule)(x, cast(labels, int64), weight)
+    loss = narrowed(loss, x.dtype)
     return repacked(loss, places) if options[0] == "none" else loss
 
 
@@ -120,18 +123,22 @@ def _paired(op: str, input: Tensor, target: Tensor) -> Tensor:
     return _widened(op, input)
 
 
-def _reduced(losses: Tensor, reduction: str) -> Tensor:
+def _reduced(losses: Tensor, reduction: str, *inputs: Tensor) -> Tensor:
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"The reduction is 'mean', 'sum' or 'none', not {reduction!r}.")
-    return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()
+    if reduction != "none":
+        losses = losses.sum() if reduction == "sum" else losses.mean()
+    return narrowed(losses, result_type(*inputs)) if losses.dtype != inputs[0].dtype else losses
 
 
 def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
-    return _reduced((_paired("mse_loss", input, target) - target).square(), reduction)
+    return _reduced(
+        (_paired("mse_loss", input, target) - target).square(), reduction, input, target
+    )
 
 
 def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
-    return _reduced((_paired("l1_loss", input, target) - target).abs(), reduction)
+    return _reduced((_paired("l1_loss", input, target) - target).abs(), reduction, input, target)
 
 
 def binary_cross_entropy_with_logits(
@@ -151,4 +158,4 @@ def binary_cross_entropy_with_logits(
         losses = losses * weight
     if losses.shape != x.shape:
         raise ValueError(f"{op}: the weights must broadcast to the input's shape {x.shape}.")
-    return _reduced(losses, reduction)
+    return _reduced(losses, reduction, input, target)
