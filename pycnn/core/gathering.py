@@ -84,12 +84,15 @@ def _matched(op: str, x: Tensor, dim: int, index: Tensor) -> tuple[int, Any]:
     if any(size > own for size, own in pairs):
         raise ValueError(f"{op}: {index.shape} may exceed {x.shape} only in dimension {dim}.")
     _require_choice(x, axis, index)
+    if all(size == own for size, own in pairs):
+        return axis, ...
     return axis, tuple(slice(None if size == own else size) for size, own in pairs)
 
 
 def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
     axis, part = _matched("gather", input, dim, index)
-    return cast(Take(axis, False)(_movable(input[part]), cast(index, int64)), input.dtype)
+    x = input if part is ... else input[part]
+    return cast(Take(axis, False)(_movable(x), cast(index, int64)), input.dtype)
 
 
 def _source(op: str, x: Tensor, index: Tensor, src: Any) -> Tensor:
@@ -107,7 +110,7 @@ def scatter_(
 ) -> Tensor:
     axis, part = _matched("scatter", self, dim, index)
     values = _source("scatter", self, index, value if src is None else src)
-    self[part] = put(self[part], axis, cast(index, int64), values, shared=False)
+    self[part] = put(self if part is ... else self[part], axis, cast(index, int64), values, shared=False)
     return self
 
 

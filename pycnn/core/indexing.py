@@ -34,6 +34,10 @@ class _Choice(NamedTuple):
     shape: Shape  # of the result
 
     @property
+    def source(self) -> Tensor:
+        return self.view if self.view.shape == self.merged else self.view.reshape(self.merged)
+
+    @property
     def taken(self) -> Shape:
         return (*self.merged[: self.dim], len(self.positions), *self.merged[self.dim + 1 :])
 
@@ -42,9 +46,8 @@ def get(x: Tensor, index: Any) -> Tensor:
     op, lists = _parsed(x, index)
     if not lists:
         return op(x)
-    choice = _chosen(op(x), lists)
-    merged = choice.view.reshape(choice.merged)
-    result = repacked(gathering.take(merged, choice.dim, choice.positions), choice.shape)
+    choice = _chosen(x if op.is_whole else op(x), lists)
+    result = repacked(gathering.take(choice.source, choice.dim, choice.positions), choice.shape)
     if not any(each.ndim for _, each in lists):
         result.root.read_only = "It was chosen by a tensor in a compiled function. Use x[i] = ..."
     return result
@@ -53,7 +56,7 @@ def get(x: Tensor, index: Any) -> Tensor:
 def assign(x: Tensor, index: Any, value: Any) -> None:
     """Of two values for one element, the last stays."""
     op, lists = _parsed(x, index)
-    view = op(x)
+    view = x if op.is_whole else op(x)
     if not isinstance(value, core.Tensor | int | float | np.generic):
         value = creation.tensor(value, x.dtype, x.device)
     if not lists:
@@ -66,8 +69,7 @@ def assign(x: Tensor, index: Any, value: Any) -> None:
         choice = _chosen(view, lists)
         values = _fitted(creation.as_tensor(value, x.dtype, x.device), choice.shape)
         values = values.expand(choice.shape).reshape(choice.taken)
-        merged = choice.view.reshape(choice.merged)
-        changed = gathering.put(merged, choice.dim, choice.positions, values)
+        changed = gathering.put(choice.source, choice.dim, choice.positions, values)
         choice.view.copy_(changed.reshape(choice.view.shape))
 
 
@@ -175,7 +177,6 @@ def _chosen(view: Tensor, lists: list[tuple[int, Tensor]]) -> _Choice:
         positions = numbers[0]
     else:
         # Looking a number up checks it against its own dimension.
-        layout.broadcast_shape("index", *(each.shape for each in numbers))
         terms = []
         for at, (each, size) in enumerate(zip(numbers, sizes, strict=True)):
             table = core.Tensor(

@@ -36,9 +36,9 @@ def _place(x: Tensor) -> Strided | None:
 class _Lease:
     """The owner of a NumPy array on a storage's memory. While it lives, that can change unseen."""
 
-    def __init__(self, storage: Storage) -> None:
-        self.storage, self.memory = storage, np.asarray(storage.share())
-        self.__array_interface__ = self.memory.__array_interface__
+    def __init__(self, storage: Storage, memory: Any) -> None:
+        self.storage, self.memory = storage, memory
+        self.__array_interface__ = memory.__array_interface__
 
     def __del__(self) -> None:
         self.storage.release()
@@ -80,7 +80,8 @@ def numpy(x: Tensor) -> Array:
         return array
     host.announce_read(x)
     x.device.raise_faults()
-    array = np.ndarray(x.shape, x.dtype, np.asarray(_Lease(x.root)), place.offset, place.strides)
+    whole = np.asarray(_Lease(x.root, x.root.share()))
+    array = np.ndarray(x.shape, x.dtype, whole, place.offset, place.strides)
     array.flags.writeable = not x.root.read_only
     expected = tuple(step * x.dtype.itemsize for step in x.stride())
     return array if place.steps_like(expected) else array.view(_Reordered)

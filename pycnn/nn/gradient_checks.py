@@ -50,8 +50,8 @@ def _written_through(x: Tensor, line: Tensor) -> tuple[Tensor, ...]:
     y = x * x
     flat, corner = y.view(-1), y[:, :, 0, :1].expand(2, 3, 2)
     flat[17:20] *= line
-    F.leaky_relu(y.transpose(0, 1)[1], 0.2, inplace=True)
     y[[0, 1], [2, 0]] = line.sum()
+    F.leaky_relu(y.transpose(0, 1)[1].sub_(1), 0.2, inplace=True)
     return y, flat, corner
 
 

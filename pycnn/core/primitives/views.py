@@ -208,6 +208,7 @@ class Slice(View):
         self.ranges = [range(size)[each] for size, each in zip(before, slices, strict=True)]
         self.sliced = tuple(map(len, self.ranges))
         self.shape = self.sliced if shape is None else shape
+        self.is_whole = self.shape == before and all(each == slice(None) for each in slices)
 
     def moved(self, own: Strided) -> Strided:
         pairs = list(zip(self.ranges, own.strides, strict=True))
