@@ -110,7 +110,9 @@ def scatter_(
 ) -> Tensor:
     axis, part = _matched("scatter", self, dim, index)
     values = _source("scatter", self, index, value if src is None else src)
-    self[part] = put(self if part is ... else self[part], axis, cast(index, int64), values, shared=False)
+    self[part] = put(
+        self if part is ... else self[part], axis, cast(index, int64), values, shared=False
+    )
     return self
 
 

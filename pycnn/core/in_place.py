@@ -45,11 +45,9 @@ def apply(op: ops.Op, x: Tensor, *others: Value) -> Tensor:
         if isinstance(arg := args[at], core.Tensor) and arg.root is x.root:
             kept[at] = arg.clone()
     op.forward(*args, out=x)
-    node = Applied(op, sources, wanted, kept, (x.alias_on(x.root),))
+    node = Applied(op, sources, kept, (x.alias_on(x.root),))
     if base is not x:
-        sources = [source_of(base), node]
-        wanted = [base._requires_grad, True]
-        node = Applied(WriteThrough(x, base), sources, wanted, (base, x), (base,))
+        node = Applied(WriteThrough(x, base), [source_of(base), node], (base, x), (base,))
     base.set_history(node)
     return x
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from pycnn import core
 from pycnn.backends import Device
-from pycnn.core import creation, gathering, host, layout
+from pycnn.core import creation, gathering, host
 from pycnn.core.context import context
 from pycnn.core.primitives.views import Slice, repacked
 from pycnn.core.storage import CACHED, Storage

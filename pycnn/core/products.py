@@ -13,7 +13,6 @@ from pycnn.core.precision import arithmetic
 from pycnn.core.primitives.convolution import Passes
 from pycnn.core.primitives.views import repacked
 from pycnn.core.storage import CACHED
-from pycnn.dtypes import accumulator
 from pycnn.problems import ConvShape, Shape
 
 if TYPE_CHECKING:
@@ -36,10 +35,10 @@ def convolve(
     passes = _passes(op, shape, (x.shape, w.shape, out), arithmetic(op, x, w), algorithm)
     x = cast(x, passes.dtype)
     if bias is None:
-        return passes.conv[False](x, w, None)
+        return passes.conv[False].apply(x, w, None)[0]
     if bias.shape != (shape.k,):
         raise ValueError(f"{op}: the bias must have shape {(shape.k,)}, not {bias.shape}.")
-    return passes.conv[True](x, w, cast(bias, accumulator(passes.dtype)))
+    return passes.conv[True].apply(x, w, cast(bias, passes.real))[0]
 
 
 def convolve_transposed(

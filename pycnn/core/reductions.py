@@ -6,6 +6,7 @@ import builtins
 from collections.abc import Sequence
 from functools import lru_cache
 from math import inf, prod
+from operator import index as as_integer
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from pycnn import core
@@ -42,11 +43,12 @@ def _checked_axes(op: str, dim: Dims, rank: int) -> Shape:
     return tuple(sorted(axes)) if axes and rank else tuple(range(rank))
 
 
-def reduce(op: ReduceOp, x: Tensor, dim: Dims = None) -> Tensor:
-    """The reduction with its dimensions kept, in the accumulator's type."""
+def reduce(op: ReduceOp, x: Tensor, dim: Dims = None, keepdim: bool = True) -> Tensor:
+    """The reduction in the accumulator's type."""
     if x.dtype not in FLOATS:
         x = cast(x, int64)
-    return _reducing(op, x.shape, _axes(op, dim, len(x.shape)), x.dtype)(x)
+    primitive = _reducing(op, x.shape, _axes(op, dim, len(x.shape)), x.dtype, keepdim)
+    return repacked(primitive(x), primitive.final)
 
 
 @lru_cache(CACHED)
@@ -62,8 +64,8 @@ def _finish(kept: Tensor, dim: Dims, keepdim: bool) -> Tensor:
 
 def _total(op: ReduceOp, x: Tensor, dim: Dims, keepdim: bool, dtype: Any) -> Tensor:
     if dtype is None:
-        return _finish(narrowed(reduce(op, x, dim), x.dtype), dim, keepdim)
-    return _finish(reduce(op, x.to(dtype), dim).to(dtype), dim, keepdim)
+        return narrowed(reduce(op, x, dim, keepdim), x.dtype)
+    return reduce(op, x.to(dtype), dim, keepdim).to(dtype)
 
 
 def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
@@ -90,7 +92,7 @@ def _mirrored(x: Tensor) -> Tensor:
 
 
 def amax(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    return _finish(cast(reduce("max", input, dim), input.dtype), dim, keepdim)
+    return cast(reduce("max", input, dim, keepdim), input.dtype)
 
 
 def amin(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
@@ -100,8 +102,7 @@ def amin(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
 def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     if dim is None:
         return repacked(reduce("argmax", input.flatten()), (1,) * input.ndim if keepdim else ())
-    axis = layout.checked_dim("argmax", dim, input.ndim)
-    return _finish(reduce("argmax", input, axis), axis, keepdim)
+    return reduce("argmax", input, as_integer(dim), keepdim)
 
 
 def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:

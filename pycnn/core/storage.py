@@ -17,18 +17,12 @@ from pycnn.problems import Map, Problem, Shape, View
 
 if TYPE_CHECKING:
     from pycnn.core.precision import WeightCopy
+    from pycnn.core.tape import Saved
     from pycnn.core.views import WriteBack
 
 # Problems are cached by the arguments that they were built from; this many of each kind.
 CACHED = 2048
 _MEMORY = attrgetter("memory")
-
-
-class Snapshot:
-    """Values that gradients need. They are copied only when an outsider could change them."""
-
-    __slots__ = ("__weakref__", "copy")
-    copy: Storage
 
 
 class Storage:
@@ -52,7 +46,7 @@ class Storage:
         self.version = 0  # rises whenever the values may have changed
         self.sharers = 0  # how many outsiders, such as NumPy arrays, can write it unseen
         self.releases = 0  # the part of `version` that counts sharers leaving, not known writes
-        self.saved: ref[Snapshot] | None = None  # alive while a gradient needs these values
+        self.saved: ref[Saved] | None = None  # alive while a gradient needs these values
         self.weight_copy: WeightCopy | None = None
         self.write_back: WriteBack | None = None  # of the dense copy of a view
 
@@ -63,9 +57,9 @@ class Storage:
     def share(self) -> Memory:
         """The memory, for one more outsider."""
         memory = self.pinned()
-        if self.saved and (snapshot := self.saved()):
+        if self.saved and (saved := self.saved()):
             with eagerly():
-                snapshot.copy = self.clone(memory.nbytes)
+                saved.snapshot = self.clone(memory.nbytes)
             self.saved = None
         self.sharers += 1
         return memory
@@ -119,7 +113,8 @@ def run(problem: Problem, device: Device, *given: Storage) -> list[Storage]:
                 f"devices, {device} and {storage.device}. Move them to one with .to(device)."
             )
     for position in changed:
-        given[position].require_writable()
+        if given[position].read_only:
+            given[position].require_writable()
     if (recorder := context.recorder) is None:
         made = []  # every eager op comes this way, and a comprehension would cost a call
         for nbytes in sizes:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from heapq import heappop, heappush
-from itertools import count
+from itertools import count, repeat
+from operator import is_not
 from typing import TYPE_CHECKING, Any, TypeAlias
 from weakref import ref
 
 from pycnn import core
 from pycnn.core.context import context, setting
 from pycnn.core.mapping import compute
-from pycnn.core.storage import Snapshot, Storage, constant
+from pycnn.core.storage import Storage, constant
 
 if TYPE_CHECKING:
     from pycnn.core.tensor import Tensor
@@ -22,6 +23,7 @@ Hooks: TypeAlias = "dict[object, Callable[[Tensor], Tensor | None]]"
 
 # Counts down, so that a heap gives the newest node first: one whose users have all been visited.
 _ranks = count(0, -1)
+NONES = repeat(None)
 
 
 class Node:
@@ -51,7 +53,8 @@ class Node:
             raise RuntimeError(f"{self.name}: create_graph=True cannot pass through this op.")
         backward = self.backward
         for storage, version in self.take_saved(retain):
-            self.require_unchanged(storage, version)
+            if storage.version - storage.releases != version:
+                raise self.stale()
         if not retain:
             self.backward = self.saved = None
         return backward(gradient)
@@ -68,37 +71,38 @@ class Node:
             self.saved = None
         return saved
 
-    def require_unchanged(self, storage: Storage, version: int) -> None:
-        if storage.version - storage.releases != version:
-            raise RuntimeError(
-                f"{self.name}: a tensor that its gradient needs was changed in place after "
-                "the forward pass. Change a clone(), or call backward first."
-            )
+    def stale(self) -> RuntimeError:
+        return RuntimeError(
+            f"{self.name}: a tensor that its gradient needs was changed in place after "
+            "the forward pass. Change a clone(), or call backward first."
+        )
 
 
 class Saved:
     """A tensor that a gradient will read. A write to it is an error, or makes no difference."""
 
-    __slots__ = ("root", "shape", "snapshot", "tensor", "version")
+    __slots__ = ("__weakref__", "first", "root", "shape", "snapshot", "tensor", "version")
 
     def __init__(self, tensor: Tensor, is_result: bool) -> None:
         root = self.root = tensor.root
         self.version, self.shape = root.version - root.releases, tensor.shape
-        self.snapshot = root.saved and root.saved()
+        # If the root is shared later, the first to have saved it is given a snapshot for all.
+        self.first = root.saved and root.saved()
+        self.snapshot: Storage | None = None
         if root.sharers:  # it could change unseen
             tensor = tensor.clone()
-        elif self.snapshot is None:
-            self.snapshot = Snapshot()
-            root.saved = ref(self.snapshot)
+        elif self.first is None:
+            root.saved = ref(self)
         # A result's history would make a cycle.
         self.tensor = tensor.alias_on(tensor.root) if is_result else tensor
 
     def load(self, node: Node) -> Tensor:
-        node.require_unchanged(self.root, self.version)
-        tensor = self.tensor
+        root, tensor = self.root, self.tensor
+        if root.version - root.releases != self.version:
+            raise node.stale()
         if tensor.shape != self.shape:
             raise RuntimeError(f"{node.name}: a tensor was given data of another shape.")
-        if (copy := getattr(self.snapshot, "copy", None)) and tensor.root is self.root:
+        if (copy := (self.first or self).snapshot) and tensor.root is root:
             return compute("copy", tensor.alias_on(copy), out=tensor.clone())
         return tensor
 
@@ -215,12 +219,15 @@ def propagate(
                 gradient = _hooked(node, gradient)
             if (node in wanted) if useful else node.retained:
                 found[node] = gradient
-            needs = [each in useful if useful else each is not None for each in sources]
-            skipped = useful and not any(needs)
-            pulled = () if skipped else node.pull(gradient, needs, retain)
-            arrivals = zip(sources, pulled, strict=not skipped)
+            needs = list(
+                map(useful.__contains__, sources) if useful else map(is_not, sources, NONES)
+            )
+            if useful and not any(needs):
+                arrivals = ()
+            else:
+                arrivals = zip(sources, node.pull(gradient, needs, retain), strict=True)
         for leaf in found:
-            if not isinstance(leaf, Node):
+            if not isinstance(leaf, Node) and (leaf._hooks or context.recorder):
                 found[leaf] = _hooked(leaf, found[leaf])
     return found
 

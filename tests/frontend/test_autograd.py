@@ -10,7 +10,7 @@ import pycnn.nn.functional as F
 from pycnn import nn
 from pycnn.autograd import GradcheckError, grad
 from pycnn.nn.gradient_checks import GRADIENT_CHECKS, check_gradient
-from pycnn.problems import ConvDgrad, ConvWgrad, Map
+from pycnn.problems import ConvDgrad, ConvWgrad, Map, Scatter
 
 
 @pytest.mark.parametrize("name", GRADIENT_CHECKS)
@@ -36,7 +36,7 @@ class Cube(pycnn.Function):
 @pytest.mark.parametrize("where", [slice(None), 5])
 def test_gradcheck_finds_a_wrong_gradient(error, where, fast_mode, rng):
     x, factors = leaf(rng.uniform(1, 2, 12), "cpu", np.float64), pycnn.ones(12).double()
-    before = x.numpy()
+    before = x.numpy().copy()
     assert pycnn.gradcheck(Cube.apply, (x, factors), fast_mode=fast_mode)
     factors[where] = error
     with pytest.raises(GradcheckError, match="input 0 is wrong"):
@@ -163,6 +163,49 @@ def test_an_unneeded_value_may_change():
 def test_a_mode_decorates_with_or_without_brackets(mode):
     assert not mode(pycnn.is_grad_enabled)() and not mode()(pycnn.is_grad_enabled)()
     assert pycnn.is_grad_enabled()
+
+
+def test_no_grad_holds_while_a_generator_runs():
+    seen = []
+
+    @pycnn.no_grad()
+    def modes():
+        try:
+            seen.append((yield pycnn.is_grad_enabled()))
+            yield pycnn.is_grad_enabled()
+        finally:
+            seen.append(pycnn.is_grad_enabled())
+
+    generator = modes()
+    assert (next(generator), pycnn.is_grad_enabled(), generator.send(7)) == (False, True, False)
+    generator.close()
+    assert seen == [7, False] and pycnn.is_grad_enabled()
+
+
+def test_the_gradient_of_indexing_is_one_scatter_add(monkeypatch):
+    device, problems, n = pycnn.device("cpu"), [], 8192
+    z, labels = pycnn.zeros(n, 10, requires_grad=True), pycnn.arange(n).clamp(max=9)
+    picked = z[pycnn.arange(n), labels]
+    seed, run = pycnn.ones(n), device.run
+    monkeypatch.setattr(device, "run", lambda p, *buffers: (problems.append(p), run(p, *buffers)))
+    picked.backward(seed)
+    assert [(type(each), each.accumulate) for each in problems] == [(Scatter, True)]
+    assert z.grad.sum(0).tolist() == [1] * 9 + [n - 9]
+
+
+def test_grad_skips_the_weights_that_it_was_not_asked_about(monkeypatch):
+    device, problems, x = pycnn.device("cpu"), [], leaf([[1, 2]], "cpu")
+    y, run = nn.Linear(2, 1)(x), device.run
+    monkeypatch.setattr(device, "run", lambda p, *buffers: (problems.append(p), run(p, *buffers)))
+    grad(y, x)
+    assert ConvDgrad in map(type, problems) and ConvWgrad not in map(type, problems)
+
+
+def test_a_functions_view_of_its_input_cannot_be_changed():
+    methods = {"forward": staticmethod(lambda ctx, x: x), "backward": staticmethod(lambda _, g: -g)}
+    reversed_gradient = type("Reversed", (pycnn.Function,), methods).apply(leaf([1], "cpu") * 1)
+    with pytest.raises(RuntimeError, match="by a Function"):
+        reversed_gradient.relu_()
 
 
 def test_modes_belong_to_their_thread():

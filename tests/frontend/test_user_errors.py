@@ -56,6 +56,10 @@ MISTAKES = {
     "does not have 3 elements": lambda: ones(2).topk(3),
     "elements are one in memory": lambda: ones(1).expand(3).add_(1),
     "Use reshape, not view": lambda: ones(2, 3).t().view(-1).zero_(),
+    "label or index 2": lambda: ones(3, 2)[[0], [2]],
+    "300 does not fit": lambda: whole(1).byte().fill_(300),
+    "no negative powers": lambda: whole(2) ** -1,
+    "a dimension is an integer": lambda: ones(2, 2).sum(True),
     "need one length": lambda: data.TensorDataset(ones(2), ones(3)),
     "cannot be split": lambda: data.random_split(range(5), [2, 2]),
     "does not fit in place": lambda: ones(3).add_(ones(2, 3)),
@@ -95,5 +99,7 @@ MISTAKES = {
 def test_mistake_is_named(message):
     if "sim" in message.split(":")[0].split():
         pytest.importorskip("cuda.bindings", reason="the simulator needs NVRTC")
-    with pytest.raises((ValueError, TypeError, IndexError, RuntimeError), match=message):
+    with pytest.raises(
+        (ValueError, TypeError, IndexError, OverflowError, RuntimeError), match=message
+    ):
         MISTAKES[message]()

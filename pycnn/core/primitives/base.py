@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from operator import is_not
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias
 
 from pycnn import core
 from pycnn.core.context import context
-from pycnn.core.tape import Node, Saved, Source, source_of, with_history
+from pycnn.core.tape import NONES, Node, Saved, Source, source_of, with_history
 from pycnn.dtypes import FLOATS, DType
 
 if TYPE_CHECKING:
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 
 Outputs: TypeAlias = "tuple[Tensor, *tuple[Any, ...]]"
 Gradients: TypeAlias = "Sequence[Tensor | None]"
-Wanted: TypeAlias = Sequence[bool]
+Wanted: TypeAlias = Sequence[object]  # for each input, whether it needs a gradient
 
 PRIMITIVES: list[type[Primitive]] = []
 
@@ -82,11 +83,12 @@ class Primitive:
         if context.recorder is not None:
             context.recorder.watch(*inputs)
         if context.grad_enabled:
-            sources = list(map(source_of, inputs))
-            wanted = [source is not None for source in sources]
-            if True in wanted and (result := outputs[0]).dtype in FLOATS:
-                result._node = Applied(self, sources, wanted, inputs, outputs)
-                result._requires_grad = True
+            for value in inputs:
+                if isinstance(value, core.Tensor) and (value._requires_grad or value._view):
+                    sources = list(map(source_of, inputs))
+                    if any(map(is_not, sources, NONES)) and (y := outputs[0]).dtype in FLOATS:
+                        y._node, y._requires_grad = Applied(self, sources, inputs, outputs), True
+                    break
         return outputs
 
     def __call__(self, *inputs: Any) -> Tensor:
@@ -99,38 +101,36 @@ class Applied(Node):
     __slots__ = ("forms", "result_at")
 
     def __init__(
-        self,
-        op: Primitive,
-        sources: Sequence[Source],
-        wanted: Wanted,
-        inputs: Sequence[Any],
-        outputs: Outputs,
+        self, op: Primitive, sources: Sequence[Source], inputs: Sequence[Any], outputs: Outputs
     ) -> None:
         Node.__init__(self, op.name, sources, op)
-        self.forms, self.saved, self.result_at = [], [], -1
-        for at, value in enumerate(inputs):
-            self.forms.append((value.shape, value.dtype) if wanted[at] else None)
-        for value in op.save(wanted, inputs, outputs):
+        # The shape and dtype of each input that wants a gradient, and None for the others.
+        forms: list[Any] = []
+        for at, source in enumerate(sources):
+            forms.append(None if source is None else (inputs[at].shape, inputs[at].dtype))
+        saved, self.forms, self.result_at = [], forms, -1
+        for value in op.save(forms, inputs, outputs):
             if isinstance(value, core.Tensor):
                 if is_result := value is outputs[0]:
-                    self.result_at = len(self.saved)
+                    self.result_at = len(saved)
                 value = Saved(value, is_result)
-            self.saved.append(value)
+            saved.append(value)
+        self.saved = saved
 
     def pull(self, gradient: Tensor, wanted: Wanted, retain: bool) -> Gradients:
         op, saved = self.backward, self.take_saved(retain)
         if not context.grad_enabled:
             saved = saved[: op.second_order_from]
-        values = [each.load(self) if type(each) is Saved else each for each in saved]
+        values = []  # every op's gradient comes this way, and a comprehension would cost a call
+        for each in saved:
+            values.append(each.load(self) if type(each) is Saved else each)
         if context.grad_enabled and self.result_at >= 0:
             values[self.result_at] = with_history(values[self.result_at], self)
-        conformed: list[Tensor | None] = []
-        found = op.backward(gradient, wanted, *values)
-        for dx, want, form in zip(found, wanted, self.forms, strict=True):
-            if want and form and dx is not None and (dx.shape, dx.dtype) != form:
-                dx = dx.sum_to_size(form[0]).to(form[1])
-            conformed.append(dx if want else None)
-        return conformed
+        gradients = list(op.backward(gradient, wanted, *values))
+        for at, form in enumerate(self.forms):
+            if wanted[at] and (dx := gradients[at]) is not None and (dx.shape, dx.dtype) != form:
+                gradients[at] = dx.sum_to_size(form[0]).to(form[1])
+        return gradients
 
 
 def unexportable(what: str) -> NotImplementedError:

@@ -32,28 +32,35 @@ class Passes:
     ) -> None:
         self.name, self.shape, (self.x, self.w, self.y) = name, shape, shapes
         self.dtype, tf32 = arithmetic
+        self.real = accumulator(self.dtype)
         common = shape, self.dtype, algorithm, tf32
         # Without and with a bias.
-        self.conv = [Conv(self, problems.Conv(*common, Epilogue(bias))) for bias in (False, True)]
-        self.wgrad = [Wgrad(self, problems.ConvWgrad(*common, bias=bias)) for bias in (False, True)]
-        self.dgrad = Dgrad(self, problems.ConvDgrad(*common))
+        self.conv = [
+            Conv(self, problems.Conv(*common, Epilogue(bias)), self.y) for bias in (False, True)
+        ]
+        self.wgrad = [
+            Wgrad(self, problems.ConvWgrad(*common, bias=bias), self.w) for bias in (False, True)
+        ]
+        self.dgrad = Dgrad(self, problems.ConvDgrad(*common), self.x)
         self.bias_only = problems.Reduce(1, prod(shape.y[:3]), shape.k, self.dtype, "sum")
 
 
 class _Pass(Primitive):
-    def __init__(self, passes: Passes, problem: problems.ConvPass) -> None:
-        self.name, self.passes, self.problem = passes.name, passes, problem
+    def __init__(self, passes: Passes, problem: problems.ConvPass, result: Shape) -> None:
+        self.name, self.passes, self.problem, self.result = passes.name, passes, problem, result
 
 
 class _WithWeights(_Pass):
     """Its by-product is the weights in the type that is multiplied, for the gradient to reuse."""
 
-    def _run(self, shape: Shape, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Outputs:
-        dtype = self.problem.dtype
-        images, weights = x.storage, weights_as(w, dtype)
-        rest = () if bias is None else (bias.storage,)
-        (y,) = run(self.problem, x.device, images, weights, *rest)
-        return core.Tensor(y, shape, dtype), weights
+    def forward(self, *inputs: Any) -> Outputs:
+        x, dtype = inputs[0], self.problem.dtype
+        operands = [x.storage, weights_as(inputs[1], dtype)]
+        if inputs[-1] is not None and len(inputs) == 3:
+            operands.append(inputs[2].storage)
+        return core.Tensor(run(self.problem, x.device, *operands)[0], self.result, dtype), operands[
+            1
+        ]
 
     def save(self, wanted: Wanted, inputs: Sequence[Any], outputs: Outputs) -> Sequence[Any]:
         x, w = inputs[:2]
@@ -69,21 +76,18 @@ class _WithWeights(_Pass):
 class Conv(_WithWeights):
     """y from (x, w, bias)."""
 
-    def forward(self, *inputs: Any) -> Outputs:
-        return self._run(self.passes.y, *inputs)
-
     def backward(self, dy: Tensor, wanted: Wanted, *saved: Any) -> Gradients:
         (x, w, converted), passes = saved, self.passes
         dx = dw = db = None
         if wanted[1]:
-            fused = wanted[2] and not context.grad_enabled
+            fused = bool(wanted[2]) and not context.grad_enabled
             dw, *sums = passes.wgrad[fused].apply(dy, x)
             db = sums[0] if fused else None
         if wanted[2] and context.grad_enabled:
             db = dy.sum([dim for dim in range(dy.ndim) if dim != 1])
         elif wanted[2] and db is None:
             (total,) = run(passes.bias_only, dy.device, dy.storage)
-            db = core.Tensor(total, (passes.shape.k,), accumulator(dy.dtype))
+            db = core.Tensor(total, (passes.shape.k,), passes.real)
         if wanted[0]:
             dx = passes.dgrad(dy, self._weights(w, converted))
         return dx, dw, db
@@ -97,9 +101,6 @@ class Conv(_WithWeights):
 
 class Dgrad(_WithWeights):
     """x from (y, w): the input gradient, a transposed convolution or a matrix product."""
-
-    def forward(self, *inputs: Any) -> Outputs:
-        return self._run(self.passes.x, *inputs)
 
     def backward(self, dy: Tensor, wanted: Wanted, *saved: Any) -> Gradients:
         (y, w, converted), passes = saved, self.passes
@@ -125,10 +126,10 @@ class Wgrad(_Pass):
     """w from (y, x): the weight gradient. The bias gradient may be a by-product."""
 
     def forward(self, *inputs: Any) -> Outputs:
-        (dy, x), real = inputs, accumulator(self.problem.dtype)
+        (dy, x), real = inputs, self.passes.real
         dw, *db = run(self.problem, x.device, dy.storage, x.storage)
         sums = [core.Tensor(each, (self.problem.shape.k,), real) for each in db]
-        return core.Tensor(dw, self.passes.w, real), *sums
+        return core.Tensor(dw, self.result, real), *sums
 
     def save(self, wanted: Wanted, inputs: Sequence[Any], outputs: Outputs) -> Sequence[Any]:
         return inputs

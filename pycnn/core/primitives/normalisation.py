@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from math import prod
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,14 +15,16 @@ import numpy as np
 from pycnn import core, problems
 from pycnn.core import layout, shaping
 from pycnn.core.context import context
-from pycnn.core.mapping import compute
 from pycnn.core.primitives.base import Gradients, Graph, Outputs, Primitive, Wanted
-from pycnn.core.storage import constant, run
+from pycnn.core.storage import constant, copying, run
 from pycnn.dtypes import DType, accumulator
 from pycnn.problems import Shape
 
 if TYPE_CHECKING:
     from pycnn.core.tensor import Tensor
+
+
+_STORAGE = attrgetter("storage")
 
 
 def _stored(shape: Shape) -> Shape:
@@ -49,6 +52,7 @@ class BatchNorm(Primitive):
         self.training, self.eps, self.real = training, eps, accumulator(dtype)
         self.channels, self.axes = shape[1], (0, *range(2, len(shape)))
         self.per_channel = (shape[1], *[1] * (len(shape) - 2))
+        self.copy = copying(self.channels, self.real, self.real)
         self.moments = problems.Moments(stored, dtype)
         self.problem = problems.BatchNorm(stored, dtype, eps, momentum)
         self.gradient = problems.BatchNormGrad(stored, dtype, eps, frozen=not training)
@@ -60,7 +64,7 @@ class BatchNorm(Primitive):
 
     def forward(self, *inputs: Any) -> Outputs:
         x, weight, bias, *running = inputs
-        values, kept = x.storage, [each.storage for each in running]
+        values, kept = x.storage, list(map(_STORAGE, running))
         statistics, moved = (
             (run(self.moments, x.device, values), kept) if self.training else (kept, [])
         )
@@ -72,7 +76,7 @@ class BatchNorm(Primitive):
         if self.training:
             return *inputs[:2], *outputs[1:]
         # A later training pass may move the running statistics before backward.
-        return *inputs[:2], *(compute("copy", each).root for each in inputs[3:])
+        return *inputs[:2], *[run(self.copy, each.device, each)[0] for each in outputs[1:]]
 
     def backward(self, dy: Tensor, wanted: Wanted, *saved: Any) -> Gradients:
         x, weight, *statistics = saved

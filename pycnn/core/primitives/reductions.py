@@ -13,9 +13,11 @@ import numpy as np
 from pycnn import core, problems
 from pycnn.core import layout
 from pycnn.core.context import context
+from pycnn.core.layout import Layout, Strided
 from pycnn.core.mapping import compute
 from pycnn.core.primitives.base import Gradients, Graph, Outputs, Primitive, Wanted
 from pycnn.core.primitives.elementwise import where
+from pycnn.core.primitives.views import repacked
 from pycnn.core.storage import allocate, run, run_checked
 from pycnn.core.tape import is_unit
 from pycnn.dtypes import DType, int64
@@ -34,11 +36,18 @@ _FORMS = {
 
 
 class Reduce(Primitive):
-    """Keeps the dimensions, and gives the accumulator's type. Tied maxima share the gradient."""
+    """Gives the accumulator's type. Tied maxima share the gradient."""
 
-    def __init__(self, op: ReduceOp, shape: Shape, axes: Shape, dtype: DType) -> None:
+    def __init__(
+        self, op: ReduceOp, shape: Shape, axes: Shape, dtype: DType, keepdim: bool
+    ) -> None:
         self.name, self.shape, self.axes, self.dtype = op, shape, axes, dtype
         self.kept = tuple(1 if dim in axes else size for dim, size in enumerate(shape))
+        rest = tuple(size for dim, size in enumerate(shape) if dim not in axes)
+        # Dropping dimensions of an image may reorder the rest, which is the caller's to do.
+        in_order = Layout(Strided.contiguous(rest), Strided.contiguous(self.kept)).is_dense
+        self.result = rest if in_order and not keepdim else self.kept
+        self.final = self.kept if keepdim else rest
         # One problem for each run of reduced dimensions that are neighbours in storage.
         dims = [dim for dim in layout.order(len(shape)) if shape[dim] != 1]
         runs = [
@@ -61,26 +70,28 @@ class Reduce(Primitive):
         storage = inputs[0].storage
         for problem in self.passes:
             (storage,) = run(problem, storage.device, storage)
-        return (core.Tensor(storage, self.kept, self.result_type),)
+        return (core.Tensor(storage, self.result, self.result_type),)
 
     def save(self, wanted: Wanted, inputs: Sequence[Any], outputs: Outputs) -> Sequence[Any]:
         return () if self.name in ("sum", "mean") else (*inputs, *outputs)
 
     def backward(self, dy: Tensor, wanted: Wanted, *saved: Any) -> Gradients:
+        dy = repacked(dy, self.kept) if dy.shape else dy
         if self.name == "sum_squares":
             return [dy * 2 * saved[0]]
         if self.name == "max":
             x, peak = saved
-            hits = (x == peak) | (x != x)
+            hits = (x == peak.reshape(self.kept)) | (x != x)
             return [where(hits, dy / hits.sum(self.axes, True), 0.0)]
         count = prod(self.shape[axis] for axis in self.axes) if self.name == "mean" else 1
         return [Broadcast(self.shape, self.dtype, max(count, 1))(dy)]
 
     def onnx(self, graph: Graph, *inputs: Any) -> Any:
+        keepdims = int(self.result == self.kept)
         if self.name == "argmax":
-            return graph.emit("ArgMax", *inputs, axis=self.axes[0])
+            return graph.emit("ArgMax", *inputs, axis=self.axes[0], keepdims=keepdims)
         x = graph.cast(inputs[0], graph.dtype)
-        return graph.emit(_FORMS[self.name], x, np.array(self.axes, int64))
+        return graph.emit(_FORMS[self.name], x, np.array(self.axes, int64), keepdims=keepdims)
 
 
 class Broadcast(Primitive):

@@ -8,6 +8,7 @@ import numpy as np
 
 from pycnn.core import Tensor
 from pycnn.core.creation import computed
+from pycnn.core.elementwise import cast
 from pycnn.core.layout import as_shape
 from pycnn.core.primitives.views import repacked
 from pycnn.core.products import convolve, convolve_transposed, dense_shape
@@ -75,7 +76,7 @@ def conv_transpose2d(
         return y
     if bias.shape != (shape.c,):
         raise ValueError(f"conv_transpose2d: the bias must be {(shape.c,)}, not {bias.shape}.")
-    return y + bias.to(y.dtype).reshape(-1, 1, 1)
+    return y + repacked(cast(bias, y.dtype), (shape.c, 1, 1))
 
 
 @lru_cache(CACHED)

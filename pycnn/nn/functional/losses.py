@@ -132,9 +132,8 @@ def _reduced(losses: Tensor, reduction: str, *inputs: Tensor) -> Tensor:
 
 
 def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
-    return _reduced(
-        (_paired("mse_loss", input, target) - target).square(), reduction, input, target
-    )
+    gap = _paired("mse_loss", input, target) - target
+    return _reduced(gap * gap, reduction, input, target)
 
 
 def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:

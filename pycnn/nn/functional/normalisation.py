@@ -41,16 +41,19 @@ def batch_norm(
                 f"batch_norm: the layer has shape {vector.shape}, which is not the number of "
                 f"channels of the input {input.shape}."
             )
-    if tracks(*running):
+    if running and (running[0]._requires_grad or running[1]._requires_grad) and tracks(*running):
         raise ValueError("batch_norm: the running statistics cannot require gradients.")
     x = _channels_innermost("batch_norm", input)
     op = _batch_norm(x.shape, x.dtype, eps, momentum if training and running else None, training)
-    vectors = [v if v is None else cast(v, op.real) for v in (weight, bias, *running)]
+    vectors = [weight, bias, *running]
+    for at, vector in enumerate(vectors):
+        if vector is not None and vector.dtype != op.real:
+            vectors[at] = cast(vector, op.real)
     y = op(x, *vectors)
-    for narrow, moved in zip(running, vectors[2:], strict=True):
-        if training and moved is not None and moved is not narrow:
+    for at, narrow in enumerate(running if training else (), 2):
+        if (moved := vectors[at]) is not None and moved is not narrow:
             narrow.copy_(moved)
-    return repacked(y, input.shape)
+    return y if x is input else repacked(y, input.shape)
 
 
 def local_response_norm(
