@@ -10,6 +10,7 @@ import numpy as np
 from pycnn import core
 from pycnn.backends import get_device
 from pycnn.core import creation, host
+from pycnn.core.context import context
 from pycnn.core.elementwise import cast
 from pycnn.core.primitives.views import Transfer, strides_of
 from pycnn.dtypes import Array
@@ -64,6 +65,8 @@ def cuda(input: Tensor, device: Any = None, non_blocking: bool = False) -> Tenso
 
 def deep_copy(x: Tensor, memo: dict[int, Any]) -> Any:
     """Tensors that share memory have copies that do."""
+    if context.tracer is not None:
+        context.tracer.read(x)
     if id(x.root) not in memo:
         nbytes = strides_of(x).size * x.dtype.itemsize
         memo[id(x.root)] = x.root.clone(nbytes)

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from pycnn import core
-from pycnn.backends import Device
 from pycnn.core import creation, gathering, host
 from pycnn.core.context import context
+from pycnn.core.primitives.indexing import multiples
 from pycnn.core.primitives.views import Slice, repacked
-from pycnn.core.storage import CACHED, Storage
+from pycnn.core.storage import CACHED
 from pycnn.dtypes import INTEGERS, bool_, int64, uint8
 from pycnn.problems import Shape
 
@@ -179,9 +179,7 @@ def _chosen(view: Tensor, lists: list[tuple[int, Tensor]]) -> _Choice:
         # Looking a number up checks it against its own dimension.
         terms = []
         for at, (each, size) in enumerate(zip(numbers, sizes, strict=True)):
-            table = core.Tensor(
-                _multiples(size, prod(sizes[at + 1 :]), view.device), (size,), int64
-            )
+            table = multiples(0, prod(sizes[at + 1 :]), size, view.device)
             terms.append(repacked(gathering.take(table, 0, each.flatten()), each.shape))
         positions = sum(terms[1:], terms[0])
     # The chosen dimension takes the lists' place, or comes first if slices part them.
@@ -193,8 +191,3 @@ def _chosen(view: Tensor, lists: list[tuple[int, Tensor]]) -> _Choice:
     before, after = view.shape[:first], view.shape[first + len(indexed) :]
     merged, shape = (*before, prod(sizes), *after), (*before, *positions.shape, *after)
     return _Choice(view, merged, first, positions.flatten(), shape)
-
-
-@lru_cache(64)
-def _multiples(count: int, step: int, device: Device) -> Storage:
-    return Storage(device, device.upload(np.arange(count, dtype=int64) * step), "It is a constant.")

@@ -179,7 +179,7 @@ def locate(ext_tensor: Any) -> Device:
 def from_array(array: Array, device: Device) -> Tensor:
     """A tensor on the array's memory if there can be one, or else a read-only copy."""
     refuse_recording("sharing a NumPy array")
-    x = _borrowed(array, device) if device.type == "cpu" else None
+    x = _borrowed(np.asarray(array), device) if device.type == "cpu" else None
     if x is None:
         x = creation.tensor(array, device=device)
         x.root.read_only = _COPIED if array.size else ""

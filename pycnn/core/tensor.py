@@ -233,6 +233,8 @@ class Tensor:
     def data(self, other: Tensor) -> None:
         if self.requires_grad and not other.is_floating_point():
             raise TypeError(f"A tensor that requires a gradient cannot hold {other.dtype} data.")
+        if context.tracer is not None:
+            context.tracer.replace(self, other)
         if other.form != self.form:
             self.grad = None
         other = _trainable(other) if self._requires_grad else other

@@ -55,8 +55,9 @@ def dense(view: Tensor, layout: Layout) -> Storage:
 def _made_dense(root: Storage, layout: Layout, dtype: DType) -> Storage:
     start = layout.strided.offset * dtype.itemsize if layout.strided else 0
     nbytes = prod(layout.own.shape) * dtype.itemsize
+    aligned = root.device.type == "cpu" or start % ALIGNMENT == 0
     # A recorder knows only whole storages.
-    copied = not (layout.is_range and nbytes and start % ALIGNMENT == 0 and not context.recorder)
+    copied = not (layout.is_range and nbytes and aligned and context.recorder is None)
     if copied:
         storage = copy_out(root, layout, dtype)
     else:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from pycnn.core import Tensor, host
 from pycnn.core.context import no_grad, setting
 from pycnn.core.primitives.base import Primitive, unexportable
-from pycnn.core.primitives.views import View
+from pycnn.core.primitives.views import Detach, View
 from pycnn.core.random import get_rng_state, set_rng_state
 from pycnn.core.storage import Storage
 from pycnn.dtypes import Array, DType
@@ -86,6 +86,16 @@ class Trace:
             view, target = self._views[target]
             (value,) = self._step(view, [value, self.value(target)], [target], inverse=True)
         self._values[target] = value
+
+    def replace(self, tensor: Tensor, data: Tensor) -> None:
+        old = tensor.alias_on(tensor.root)  # its views stay with the old data
+        self._views = {
+            (old if x is tensor else x): (op, old if source is tensor else source)
+            for x, (op, source) in self._views.items()
+        }
+        if tensor in self._values:
+            self._values[old] = self._values.pop(tensor)
+        self._views[tensor] = Detach(), old if data is tensor else data
 
     def read(self, tensor: Tensor) -> None:
         if tensor.root in self._varying:

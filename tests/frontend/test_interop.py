@@ -186,6 +186,7 @@ def in_place(x):
     y.permute(0, 2, 3, 1).relu_()
     y.view(len(y), -1).sub_(1)
     y[y > 1] = 0.5
+    y.data = y.data.sign()
     return y
 
 

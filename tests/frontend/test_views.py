@@ -45,6 +45,7 @@ def derivation(rng, shape):
     if rank:
         dim, order = rng.randrange(rank), rng.sample(range(rank), rank)
         lines += [f"x.permute({order})"] * 3 + [f"x.sum({dim})", f"x.softmax({dim})"]
+        lines += [f"x.index_select({dim}, numbers([{rng.randrange(shape[dim])}]))"]
         lines += [f"x.split(2, {dim})[-1]", f"x.chunk(2, {dim})[0]", f"x.unbind({dim})[-1]"]
     if rank < 5:
         lines += [f"x.expand({[2, *(rng.choice([1, 3]) if n == 1 else n for n in shape)]})"]
@@ -73,6 +74,7 @@ def execute(program, library, device):
         return x
 
     names = {"new": new, "no_grad": library.no_grad, "F": library.nn.functional}
+    names["numbers"] = lambda values: library.tensor(values, device=device)
     exec("\n".join(program), names)
     return [value for name, value in names.items() if name[0] == "t"], leaves, new
 
@@ -163,6 +165,20 @@ def test_view_aliases_for_reads_writes_and_gradients(name, device):
     for alias in (w.data, w.detach()):
         VIEWS[name](alias).sub_(1)
     assert_close(w, numbers - 2 * chosen, 0)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.uint8])
+@pytest.mark.parametrize("cut", ["a", "a[7:]", "a[1::2, 1:]", "a.swapaxes(1, 3)"])
+def test_a_batch_of_a_view_reads_only_its_rows(cut, dtype, rng, monkeypatch):
+    a, rows = rng.integers(0, 99, (100, 3, 4, 4)).astype(dtype), [5, -1, 0]
+    device, written = pycnn.device("cpu"), []
+    views = [eval(cut, {"a": a}), pycnn.from_numpy(eval(cut, {"a": a}))]
+    run = device.run
+    monkeypatch.setattr(device, "run", lambda p, *b: (written.append(b[-1].nbytes), run(p, *b)))
+    assert_close(views[1][rows], views[0][rows], 0)
+    assert max(written) <= a[rows].nbytes * 2
+    with pytest.raises(IndexError):
+        views[1][[len(views[0])]]
 
 
 def test_overlapping_copy_reads_the_old_values():

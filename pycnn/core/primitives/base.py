@@ -46,6 +46,9 @@ class Tracer(Protocol):
     def overwrite(self, op: Primitive, inputs: Sequence[Any], target: Tensor) -> None:
         """Like `add`, for a result that is about to be stored in place."""
 
+    def replace(self, tensor: Tensor, data: Tensor) -> None:
+        """A tensor is about to be given other `data`."""
+
     def read(self, tensor: Tensor) -> None:
         """The host is about to see a tensor's values."""
 
@@ -108,7 +111,8 @@ class Applied(Node):
         forms: list[Any] = []
         for at, source in enumerate(sources):
             forms.append(None if source is None else (inputs[at].shape, inputs[at].dtype))
-        saved, self.forms, self.result_at = [], forms, -1
+        saved: list[Any] = []
+        self.forms, self.result_at = forms, -1
         for value in op.save(forms, inputs, outputs):
             if isinstance(value, core.Tensor):
                 if is_result := value is outputs[0]:

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
+from math import gcd
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from pycnn import core, problems
-from pycnn.core import layout
+from pycnn.backends import Device
+from pycnn.core import layout, views
+from pycnn.core.layout import Layout, Strided
 from pycnn.core.primitives.base import Gradients, Graph, Outputs, Primitive, Wanted
-from pycnn.core.storage import CACHED, run, run_checked
+from pycnn.core.storage import CACHED, Storage, run, run_checked
 from pycnn.dtypes import FLOATS, float32, int64
 from pycnn.problems import Shape
 
@@ -24,6 +27,28 @@ def _resized(shape: Shape, dim: int, size: int) -> Shape:
 
 
 _taking, _scattering = lru_cache(CACHED)(problems.Take), lru_cache(CACHED)(problems.Scatter)
+
+
+@lru_cache(64)
+def _multiples(start: int, step: int, count: int, device: Device) -> Storage:
+    values = start + step * np.arange(count, dtype=int64)
+    return Storage(device, device.upload(values), "It is a constant.")
+
+
+def multiples(start: int, step: int, count: int, device: Device) -> Tensor:
+    """A table from an index to a position. Looking it up checks the index too."""
+    return core.Tensor(_multiples(start, step, count, device), (count,), int64)
+
+
+def _pitch(x: Tensor, dim: int) -> int | None:
+    """For a view: a length of the root's rows such that each x[..., i] lies within one row."""
+    if x.layout is None or x.layout.is_dense or x.layout.strided is None or not x.numel():
+        return None
+    shape, strides, offset = x.layout.strided
+    pitch = gcd(strides[dim], x.layout.size)
+    reach = sum((shape[at] - 1) * strides[at] for at in range(x.ndim) if at != dim)
+    moves = x.dtype in FLOATS or pitch * x.dtype.itemsize % 4 == 0
+    return pitch if moves and offset % pitch + reach < pitch else None
 
 
 class Take(Primitive):
@@ -42,12 +67,27 @@ class Take(Primitive):
     def forward(self, *inputs: Tensor) -> Outputs:
         x, indices = inputs
         count = indices.shape[0 if self.shared else self.dim]
+        if self.shared and count < x.shape[self.dim] and (pitch := _pitch(x, self.dim)):
+            return (self._from_root(x, indices, pitch),)
         (outer, size, inner), dtype = layout.around(x.shape, self.dim), x.dtype
         if dtype not in FLOATS and dtype != int64:
             inner, dtype = inner * dtype.itemsize // 4, float32
         problem = _taking(outer, inner, size, count, dtype, self.shared, wraps=self.wraps)
         (y,) = run_checked(problem, x.device, x.storage, indices.storage)
         return (core.Tensor(y, _resized(x.shape, self.dim, count), x.dtype),)
+
+    def _from_root(self, x: Tensor, indices: Tensor, pitch: int) -> Tensor:
+        """Takes whole rows of the root, so that a batch of a view does not copy all of it."""
+        assert x.layout and x.layout.strided
+        (_, strides, offset), dim, count = x.layout.strided, self.dim, len(indices)
+        table = multiples(offset // pitch, strides[dim] // pitch, x.shape[dim], x.device)
+        (numbers,) = Take(0, True, self.wraps).forward(table, indices)
+        root = core.Tensor(x.root, (x.layout.size // pitch, pitch), x.dtype)
+        (rows,) = Take(0, True).forward(root, numbers)
+        own = Strided(_resized(x.shape, dim, count), _resized(strides, dim, pitch), offset % pitch)
+        place = Layout(own, Strided.contiguous(rows.shape))
+        storage = rows.root if place.is_dense else views.copy_out(rows.root, place, x.dtype)
+        return core.Tensor(storage, own.shape, x.dtype)
 
     def save(self, wanted: Wanted, inputs: Sequence[Any], outputs: Outputs) -> Sequence[Any]:
         return inputs[1], inputs[0].shape[self.dim]
