@@ -18,7 +18,7 @@ from pycnn.bench.worker import settle
 from pycnn.models import ARCHITECTURES
 
 
-def contenders(name: str, images: np.ndarray, folder: Path) -> dict[str, Callable[[], Any]]:
+def implementations(name: str, images: np.ndarray, folder: Path) -> dict[str, Callable[[], Any]]:
     model = ARCHITECTURES[name].build(pycnn.nn).to("cpu").eval()
     compiled, x = pycnn.compile(model), pycnn.tensor(images, device="cpu")
 
@@ -46,7 +46,7 @@ def timers(runs: dict[str, Callable[[], Any]]) -> dict[str, Timer]:
     def seconds(run: Callable[[], Any], calls: int) -> float:
         nonlocal latest
         if latest is not run:
-            settle()  # the last contender's threads may still be spinning
+            settle()  # the last implementation's threads may still be spinning
             latest = run
         return timeit.timeit(run, number=calls)
 
@@ -56,7 +56,9 @@ def timers(runs: dict[str, Callable[[], Any]]) -> dict[str, Timer]:
 def compare(name: str, batch: int) -> str:
     shape = batch, *ARCHITECTURES[name].batch_shape[1:]
     with TemporaryDirectory() as folder:
-        runs = contenders(name, np.random.default_rng(0).random(shape, np.float32), Path(folder))
+        runs = implementations(
+            name, np.random.default_rng(0).random(shape, np.float32), Path(folder)
+        )
     with pycnn.no_grad(), torch.inference_mode():
         expected = runs["torch"]()
         for run in runs.values():

@@ -78,11 +78,11 @@ def test_batch_norm_gradients(backward, name, rng):
 
 
 @pytest.mark.parametrize("loss", cases_of(p.CrossEntropy))
-def test_cross_entropy_slope(loss, rng):
+def test_cross_entropy_gradient(loss, rng):
     values = sample(loss, rng)
-    slope = solve(loss, values)["dx"]
+    dx = solve(loss, values)["dx"]
     function = varying(loss, values, "x", "loss")
-    assert_is_gradient(function, values["x"], lambda dy: dy[..., None] * slope, rng)
+    assert_is_gradient(function, values["x"], lambda dy: dy[..., None] * dx, rng)
 
 
 @pytest.mark.parametrize("op", [op for op in ARITY if f"{op}_grad" in ARITY])
@@ -109,7 +109,7 @@ def test_an_accumulating_scatter_is_the_gradient_of_take(scatter, rng):
     assert_is_gradient(varying(take, values, "x"), values["x"], varying(scatter, values, "x"), rng)
 
 
-def test_gate_is_the_gradient_of_relu_and_dropout(rng):
+def test_one_activation_grad_serves_relu_and_dropout(rng):
     shape = p.ConvShape.dense(5, 30, 4)
     layer, drop = p.Conv(shape, float64), p.Dropout(150, float64, 0.25)
     values = sample(layer, rng) | {"key": np.array(7)}

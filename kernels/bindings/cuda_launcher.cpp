@@ -14,7 +14,7 @@ namespace py = pybind11;
 namespace cuda {
 namespace {
 
-constexpr std::size_t kMostParameterBytes = 4096;
+constexpr std::size_t kMaxParameterBytes = 4096;
 
 using Extent = std::array<unsigned, 3>;
 // The parameter bytes from the first number on stand for an address in the buffer of the second,
@@ -39,7 +39,7 @@ class LaunchList {
   void add(Function& function, Extent grid, Extent block, unsigned shared, bool overlap,
            std::string packed, std::vector<std::size_t> offsets, std::vector<Patch> pointers,
            std::vector<std::pair<Patch, TensorLayout>> tensor_maps) {
-    if (packed.size() > kMostParameterBytes) throw py::value_error("Too many parameter bytes.");
+    if (packed.size() > kMaxParameterBytes) throw py::value_error("Too many parameter bytes.");
     context_->allow_shared(function, shared);
     overlap &= context_->overlaps_kernels();
     launches_.push_back({&function, grid, block, shared, overlap, std::move(packed),
@@ -54,7 +54,7 @@ class LaunchList {
  private:
   void start(const Launch& launch, const std::vector<CUdeviceptr>& addresses,
              CUstream stream) const {
-    alignas(128) char packed[kMostParameterBytes];
+    alignas(128) char packed[kMaxParameterBytes];
     std::memcpy(packed, launch.packed.data(), launch.packed.size());
     for (const auto& [at, buffer, offset] : launch.pointers) {
       const CUdeviceptr address = addresses.at(buffer) + offset;

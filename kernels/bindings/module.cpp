@@ -42,7 +42,7 @@ py::array allocate(py::handle wanted) {
   return py::array_t<uint8_t>(size, data, owner);
 }
 
-void run(const Program& program, const py::args& arrays) {
+void run(const CpuProgram& program, const py::args& arrays) {
   const auto& sizes = program.buffer_sizes();
   if (arrays.size() != sizes.size())
     throw py::type_error("Expected " + std::to_string(sizes.size()) + " buffers");
@@ -75,8 +75,8 @@ PYBIND11_MODULE(_native, module) {
   module.def("allocate", allocate);
   module.def("signature", [](const std::string& name) { return find_kernel(name).parameters; });
 
-  py::class_<Program>(module, "Program")
+  py::class_<CpuProgram>(module, "CpuProgram")
       .def(py::init<std::vector<std::size_t>, std::size_t>())
-      .def("add", &Program::add)
+      .def("add", &CpuProgram::add)
       .def("run", run);
 }

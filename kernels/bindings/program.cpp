@@ -47,8 +47,8 @@ const Kernel& find_kernel(const std::string& name) {
 
 int default_threads() { return omp_get_max_threads(); }
 
-void Program::add(const std::string& name, Index threads, const std::string& args,
-                  const Pointers& pointers) {
+void CpuProgram::add(const std::string& name, Index threads, const std::string& args,
+                     const Pointers& pointers) {
   const std::size_t first_word = words_.size();
   words_.resize(first_word + ceil_div(args.size(), sizeof(Index)));
   std::memcpy(&words_[first_word], args.data(), args.size());
@@ -58,7 +58,7 @@ void Program::add(const std::string& name, Index threads, const std::string& arg
   threads_ = std::max(threads_, threads);
 }
 
-void Program::run(std::vector<std::byte*> buffers) const {
+void CpuProgram::run(std::vector<std::byte*> buffers) const {
   std::optional<Block> workspace;
   buffers.push_back(workspace_size_ ? workspace.emplace(workspace_size_).data() : nullptr);
   std::vector<Index> words = words_;
@@ -67,9 +67,9 @@ void Program::run(std::vector<std::byte*> buffers) const {
 
   std::atomic<bool> out_of_memory = false;
   // With fewer threads than planned, each takes several shares, and the results are the same.
-  const auto work = [&](const Launch& launch, Index thread, Index team) {
+  const auto work = [&](const Launch& launch, Index thread, Index team_size) {
     try {
-      for (; thread < launch.threads && !out_of_memory; thread += team) {
+      for (; thread < launch.threads && !out_of_memory; thread += team_size) {
         launch.kernel->run({thread, launch.threads},
                            reinterpret_cast<const std::byte*>(&words[launch.first_word]));
       }

@@ -7,13 +7,13 @@
 
 #include "../cpu/kernel.h"
 
-class Program {
+class CpuProgram {
  public:
   // For each pointer among a launch's arguments: its byte position, and the buffer that it is an
   // offset into. The buffer after the last is the workspace.
   using Pointers = std::vector<std::pair<std::size_t, std::size_t>>;
 
-  Program(std::vector<std::size_t> buffer_sizes, std::size_t workspace_size)
+  CpuProgram(std::vector<std::size_t> buffer_sizes, std::size_t workspace_size)
       : buffer_sizes_(std::move(buffer_sizes)), workspace_size_(workspace_size) {}
 
   void add(const std::string& kernel, Index threads, const std::string& args,

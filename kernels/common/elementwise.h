@@ -129,17 +129,17 @@ PYCNN_INLINE V gelu_grad(V dy, V x) {
 // GELU's tanh approximation, through (1 + tanh(u)) / 2 = sigmoid(2u).
 constexpr double kGeluLinear = 1.5957691216057308, kGeluCubic = kGeluLinear * 0.044715;
 template <class V>
-PYCNN_INLINE V gelu_gate(V x) {
+PYCNN_INLINE V gelu_tanh_cdf(V x) {
   return sigmoid(x * (V(kGeluLinear) + V(kGeluCubic) * x * x));
 }
 template <class V>
 PYCNN_INLINE V gelu_tanh(V x) {
-  return x * gelu_gate(x);
+  return x * gelu_tanh_cdf(x);
 }
 template <class V>
 PYCNN_INLINE V gelu_tanh_grad(V dy, V x) {
-  const V gate = gelu_gate(x), slope = V(kGeluLinear) + V(3 * kGeluCubic) * x * x;
-  return dy * (gate + x * sigmoid_grad(slope, gate));
+  const V cdf = gelu_tanh_cdf(x), inner = V(kGeluLinear) + V(3 * kGeluCubic) * x * x;
+  return dy * (cdf + x * sigmoid_grad(inner, cdf));
 }
 
 // Binary cross-entropy of logit x, in a form whose exponential cannot overflow.

@@ -33,6 +33,6 @@ PYCNN_INLINE V cross_entropy_term(V target, V log_probability) {
 
 // d loss / d x, where `total` is the row's sum of target shares.
 template <class V>
-PYCNN_INLINE V cross_entropy_slope(bool logits, V target, V total, V log_probability) {
+PYCNN_INLINE V cross_entropy_grad(bool logits, V target, V total, V log_probability) {
   return logits ? total * exp(log_probability) - target : -target;
 }

@@ -1,7 +1,7 @@
 // Batch norm and local response norm, for one channel or a vector of them.
 #pragma once
 
-// Statistics that stay exact when the spread is tiny beside the mean, unlike a sum of squares.
+// Statistics that stay exact when the deviation is tiny beside the mean, unlike a sum of squares.
 template <class V>
 struct Moments {
   V count, mean;
@@ -44,19 +44,20 @@ PYCNN_INLINE void track_statistics(V& running_mean, V& running_var, V mean, V va
 
 // The gradient of x, from a channel's dbeta = sum of dy and dgamma = sum of dy * normalised x.
 template <class V>
-struct BatchNormSlope {
-  V mean, scale, offset, tilt;
+struct BatchNormBackward {
+  V mean, scale, offset, centred_scale;
   bool frozen;
 
-  PYCNN_INLINE BatchNormSlope(V mean, V inverse, V gamma, V dgamma, V dbeta, V count, bool frozen)
+  PYCNN_INLINE BatchNormBackward(V mean, V inverse, V gamma, V dgamma, V dbeta, V count,
+                                 bool frozen)
       : mean(mean),
         scale(gamma * inverse),
         offset(dbeta / count),
-        tilt(dgamma * inverse / count),
+        centred_scale(dgamma * inverse / count),
         frozen(frozen) {}
 
   PYCNN_INLINE V dx(V dy, V x) const {
-    return scale * (frozen ? dy : dy - offset - (x - mean) * tilt);
+    return scale * (frozen ? dy : dy - offset - (x - mean) * centred_scale);
   }
 };
 

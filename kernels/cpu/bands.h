@@ -8,8 +8,8 @@
 
 namespace VARIANT {
 
-// NHWC images. With a mask, `data` is the gradient of a halving max pool, and stands for the full
-// size images that hold each value at its argmax and zero elsewhere.
+// NHWC images. With a mask, `data` is the gradient of a 2x2 stride-2 max pool, and stands for the
+// full size images that hold each value at its argmax and zero elsewhere.
 struct Images {
   const Real* data;
   const uint8_t* mask;
@@ -19,10 +19,10 @@ struct Images {
   void copy_row(Index image, Index row, Index begin, Index end, Real* to, Index pixel_stride) const;
 };
 
-// How a launch is cut up: into bands of output rows, and its filters among `teams` of threads.
+// How a launch is cut up: into bands of output rows, and its filters into `filter_splits`.
 // A band has several images only if it has all of their rows.
 struct Division {
-  Index images, rows, teams;
+  Index images, rows, filter_splits;
 };
 
 // The output rows that one band serves.

@@ -55,7 +55,7 @@ PYCNN_INLINE void for_each_run(Share share, Index pixels, Index run, Visit visit
     visit(first, std::min(run, end - first));
 }
 
-// A run of pixels is swept once for each vector of channels, whose sums stay in registers.
+// A run of pixels is read once for each vector of channels, whose sums stay in registers.
 PYCNN_FLATTEN void partial_moments(Share share, const Real* x, Index pixels, Index channels,
                                    Real* partials) {
   const auto mine = RunningMoments::of_thread(partials, channels, share.thread);
@@ -151,19 +151,19 @@ void normalise(Share share, const Images x, const Statistics statistics, const R
 }
 
 // Calls visit(first, count, dense gradient of those pixels) for this thread's runs, each of about
-// kRunPixels cycles, or fewer if it has to be spread out from a pooled gradient.
+// kRunPixels cycles, or fewer if it has to be unpooled first.
 template <class Visit>
 PYCNN_INLINE void for_each_gradient_run(Share share, const Images& dy, const Cycle& cycle,
                                         Visit visit) {
   Scratch scratch;
   const Index line_size = dy.width * dy.channels;
   const Index lines = ceil_div(dy.mask ? 2 * kLookahead : kRunPixels * cycle.length, line_size);
-  Real* spread = dy.mask ? scratch.take<Real>(lines * line_size) : nullptr;
+  Real* unpooled = dy.mask ? scratch.take<Real>(lines * line_size) : nullptr;
   for_each_run(share, dy.count * dy.height, lines, [&](Index first, Index count) {
-    for (Index i = 0; spread && i < count; ++i)
+    for (Index i = 0; unpooled && i < count; ++i)
       dy.copy_row((first + i) / dy.height, (first + i) % dy.height, 0, dy.width,
-                  spread + i * line_size, dy.channels);
-    visit(first * dy.width, count * dy.width, spread ? spread : dy.data + first * line_size);
+                  unpooled + i * line_size, dy.channels);
+    visit(first * dy.width, count * dy.width, unpooled ? unpooled : dy.data + first * line_size);
   });
 }
 
@@ -243,21 +243,21 @@ PYCNN_FLATTEN void batch_norm_backward(Share share, const Images dy, const Real*
              *gamma = cycle.repeated(scratch, statistics.gamma);
   const Real* inverse =
       cycle.repeated(scratch, [&](Lanes lanes, Index c) { return statistics.inverse(lanes, c); });
-  auto* const slopes = scratch.take<BatchNormSlope<Vec>>(ceil_div(cycle.length, kLanes));
+  auto* const backward = scratch.take<BatchNormBackward<Vec>>(ceil_div(cycle.length, kLanes));
   for_lanes(cycle.length, [&](Lanes lanes, Index k) {
-    slopes[k / kLanes] = {lanes.load(mean + k),
-                          lanes.load(inverse + k),
-                          lanes.load(gamma + k),
-                          lanes.load(products + k),
-                          lanes.load(sums + k),
-                          Vec(dy.count * dy.height * dy.width),
-                          frozen};
+    backward[k / kLanes] = {lanes.load(mean + k),
+                            lanes.load(inverse + k),
+                            lanes.load(gamma + k),
+                            lanes.load(products + k),
+                            lanes.load(sums + k),
+                            Vec(dy.count * dy.height * dy.width),
+                            frozen};
   });
   for_each_gradient_run(share, dy, cycle, [&](Index first, Index count, const Real* gradient) {
     cycle.for_each(first, count, [&](Lanes lanes, Index at, Index k) {
       lanes.store(dx + at,
-                  slopes[size_t(k) / kLanes].dx(lanes.load(gradient + (at - first * channels)),
-                                                load_ahead(lanes, x + at)));
+                  backward[size_t(k) / kLanes].dx(lanes.load(gradient + (at - first * channels)),
+                                                  load_ahead(lanes, x + at)));
     });
   });
 }

@@ -116,7 +116,8 @@ struct Sums {
 };
 
 template <class Form>
-PYCNN_FLATTEN PYCNN_APART void convolve(const Patch patch, const Real* weights, const Sums sums) {
+PYCNN_FLATTEN PYCNN_NOINLINE void convolve(const Patch patch, const Real* weights,
+                                           const Sums sums) {
   for_lanes(sums.columns, [&](Lanes lanes, Index j) {
     const Index channel = sums.channel + j;
     typename Form::Vectors filter;
@@ -167,15 +168,15 @@ void depthwise(Share share, Images x, Window window, std::span<const PackedPhase
 
 // Adds a patch's part to the gradient of the weights.
 template <class Form>
-PYCNN_FLATTEN PYCNN_APART void correlate(const Patch patch, const Real* dy, Index dy_line,
-                                         Real* dw) {
+PYCNN_FLATTEN PYCNN_NOINLINE void correlate(const Patch patch, const Real* dy, Index dy_line,
+                                            Real* dw) {
   for_lanes(patch.channels, [&](Lanes lanes, Index channel) {
     typename Form::Vectors sums = {};
     Form::slide(patch, lanes, channel, [&](Index i, const auto& inputs) {
       const Real* const at = dy + i * patch.channels + channel;
       if (patch.ahead) prefetch(at + dy_line);
-      const Vec slope = lanes.load(at);
-      Form::for_each_tap([&](int r, int s) { sums[r][s] += slope.lanes * inputs[r][s]; });
+      const Vec gradient = lanes.load(at);
+      Form::for_each_tap([&](int r, int s) { sums[r][s] += gradient.lanes * inputs[r][s]; });
     });
     Form::for_each_tap([&](int r, int s) {
       Real* const total = dw + patch.weight(r, s) + channel;

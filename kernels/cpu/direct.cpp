@@ -50,7 +50,7 @@ void direct(Share share, Images x, Window window, Division division,
   const auto convolve = [&](const Band& band, const PackedPhase& phase, const Pixels& pixel,
                             Index number) {
     const Panel panel = panels[number];
-    const Index depth = phase.rows.count * phase.cols.count * panels.channels;
+    const Index gemm_k = phase.rows.count * phase.cols.count * panels.channels;
     const Index count =
         band.images * std::min(band.rows, phase.height - band.first_row) * phase.width;
     const Index origin = layout.place(band.first_image, band.first_row / side, 0);
@@ -59,12 +59,12 @@ void direct(Share share, Images x, Window window, Division division,
       multiply({.a = bands.data() + panels.first_input(panel),
                 .rows = pixel.corners + first,
                 .steps = pixel.steps,
-                .b = phase.weights + number * depth * panels.width,
+                .b = phase.weights + number * gemm_k * panels.width,
                 .b_stride = panels.width,
                 .c = tile,
                 .c_stride = panels.width,
                 .row_count = rows,
-                .depth = depth,
+                .gemm_k = gemm_k,
                 .columns = round_up(panel.columns, kLanes)},
                ahead);
       epilogue.finish({tile, panels.width, pixel.places + first / per_pixel, rows / per_pixel,
@@ -72,12 +72,12 @@ void direct(Share share, Images x, Window window, Division division,
     }
   };
 
-  bands.for_each(share.row(division.teams), [&](const Band& band, const Band& next) {
+  bands.for_each(share.row(division.filter_splits), [&](const Band& band, const Band& next) {
     bands.request(ahead, Lookahead::kInput, next);
-    if (division.teams == 1)
+    if (division.filter_splits == 1)
       epilogue.request(ahead, layout.place(next.first_image, next.first_row / side, 0),
                        next.rows / side * layout.row, next.images, layout.image);
-    for (const Index number : share.column(division.teams).of(panels.count())) {
+    for (const Index number : share.column(division.filter_splits).of(panels.count())) {
       for (size_t i = 0; i < phases.size(); ++i) convolve(band, phases[i], pixels[i], number);
     }
   });
@@ -95,7 +95,7 @@ void direct_wgrad(Share share, Images x, Window window, Division division, Image
       bands.window_elements(scratch, {window.rows.taps}, {window.cols.taps}, panels.channels);
   const Index* corners = bands.corners(scratch);
   const Index rows = window.taps() * panels.channels;
-  const Share split = share.row(division.teams);
+  const Share split = share.row(division.filter_splits);
 
   bool begun = false;
   Lookahead ahead;
@@ -103,7 +103,7 @@ void direct_wgrad(Share share, Images x, Window window, Division division, Image
     gradients.load(band);
     bands.request(ahead, Lookahead::kInput, next);
     gradients.request(ahead, Lookahead::kGradient, next);
-    for (const Index number : share.column(division.teams).of(panels.count())) {
+    for (const Index number : share.column(division.filter_splits).of(panels.count())) {
       const Panel panel = panels[number];
       multiply({.a = bands.data() + panels.first_input(panel),
                 .rows = elements,
@@ -113,7 +113,7 @@ void direct_wgrad(Share share, Images x, Window window, Division division, Image
                 .c = partials + (split.thread * panels.count() + number) * rows * panels.width,
                 .c_stride = panels.width,
                 .row_count = rows,
-                .depth = bands.outputs(band),
+                .gemm_k = bands.outputs(band),
                 .columns = round_up(panel.columns, kLanes),
                 .accumulate = begun},
                ahead);

@@ -24,10 +24,10 @@ PYCNN_FLATTEN void store_tile(const Epilogue e, const Tile tile) {
       for_each_place(tile, j, [&](Index i, Index at) {
         e.store_pooled<activation>(lanes, at, [&](int tap) { return row(4 * i + tap); });
       });
-    } else if (e.gate) {
+    } else if (e.activated) {
       for_each_place(tile, j, [&](Index i, Index at) {
         lanes.store(e.y + at,
-                    activate_grad(activation, row(i), lanes.load(e.gate + at)) * Vec(e.scale));
+                    activate_grad(activation, row(i), lanes.load(e.activated + at)) * Vec(e.scale));
       });
     } else {
       for_each_place(

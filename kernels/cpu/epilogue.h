@@ -26,8 +26,8 @@ struct Epilogue {
   Real* y;
   Index channels;
   const Real* bias;
-  uint8_t* mask;     // pool, and store the argmax here
-  const Real* gate;  // laid out as y: apply the activation's gradient at this output, and `scale`
+  uint8_t* mask;          // pool, and store the argmax here
+  const Real* activated;  // laid out as y: apply the activation's gradient there, and `scale`
   Activation activation;
   const Key* key;  // dropout, with `threshold` and `scale`
   Index threshold;
@@ -41,7 +41,7 @@ struct Epilogue {
   // Asks for the memory of the results that come next; the arguments are those of a request.
   void request(Lookahead& ahead, Index origin, Index length, Index runs, Index stride) const {
     ahead.request(Lookahead::kOutput, y + origin, length, runs, stride);
-    if (gate) ahead.request(Lookahead::kGate, gate + origin, length, runs, stride);
+    if (activated) ahead.request(Lookahead::kActivated, activated + origin, length, runs, stride);
   }
 
   // Calls visit with the activation as a compile-time constant.

@@ -7,7 +7,7 @@ struct Fault {
   Index bound, index;
 
   // Whether the index is in range; if not, it is recorded for the host to raise.
-  bool admits(Index candidate, Index limit) {
+  bool in_range(Index candidate, Index limit) {
     if (candidate >= 0 && candidate < limit) return true;
     if (__sync_bool_compare_and_swap(&bound, 0, limit)) index = candidate;
     return false;

@@ -26,20 +26,20 @@ struct Matrices {
   }
 };
 
-// y[:, group] = epilogue(a[group] b[group]), with `panels.channels` as the depth. b is packed a
+// y[:, group] = epilogue(a[group] b[group]), with `panels.channels` as its K. b is packed a
 // slice at a time as it is needed, so a dense layer's weights, which dwarf its batch, are read only
 // once. With `accumulate`, the product is added to y. The epilogue may not pool.
-void gemm(Share share, Matrices a, Matrices b, Index rows, Panels panels, Index teams,
+void gemm(Share share, Matrices a, Matrices b, Index rows, Panels panels, Index filter_splits,
           Epilogue epilogue, Layout layout, bool accumulate) {
-  constexpr Index kRows = 480, kDepth = 128;
-  const Index slices = std::max<Index>(1, ceil_div(panels.channels, kDepth));
-  const Index slice_depth = round_up(ceil_div(panels.channels, slices), kLanes);
+  constexpr Index kRows = 480, kSliceK = 128;
+  const Index slices = std::max<Index>(1, ceil_div(panels.channels, kSliceK));
+  const Index slice_k = round_up(ceil_div(panels.channels, slices), kLanes);
   Scratch scratch;
   const Index* a_rows = multiples(scratch, kRows, a.strides.row);
-  const Index* a_steps = multiples(scratch, kDepth, a.strides.column);
+  const Index* a_steps = multiples(scratch, kSliceK, a.strides.column);
   const Index* places = multiples(scratch, kRows, layout.row);
-  Real* slice = scratch.take<Real>(kDepth * panels.width);
-  std::fill_n(slice, kDepth * panels.width, Real(0));
+  Real* slice = scratch.take<Real>(kSliceK * panels.width);
+  std::fill_n(slice, kSliceK * panels.width, Real(0));
   const bool plain = !epilogue.bias && epilogue.activation == Activation::none && !epilogue.key &&
                      !epilogue.moments;
   Real* tile = scratch.take<Real>(kRows * panels.width);
@@ -47,28 +47,28 @@ void gemm(Share share, Matrices a, Matrices b, Index rows, Panels panels, Index 
 
   // A narrow product waits for a. Rows that are too long would leave the cache before their turn.
   const bool streams_a =
-      panels.groups == 1 && panels.filters < panels.channels && panels.channels <= 2 * kDepth;
+      panels.groups == 1 && panels.filters < panels.channels && panels.channels <= 2 * kSliceK;
   Lookahead ahead;
-  const Index end = share.row(teams).end(rows);
-  for (Index first = share.row(teams).begin(rows); first < end; first += kRows) {
+  const Index end = share.row(filter_splits).end(rows);
+  for (Index first = share.row(filter_splits).begin(rows); first < end; first += kRows) {
     const Index count = std::min(kRows, end - first);
     if (streams_a)
       a.request(ahead, Lookahead::kInput, a.at(0, first + count, 0),
                 std::min(kRows, end - first - count), panels.channels);
-    for (const Index number : share.column(teams).of(panels.count())) {
+    for (const Index number : share.column(filter_splits).of(panels.count())) {
       const Panel panel = panels[number];
       const Index origin = layout.place(panel.group, first, 0);
       const Panel next = panels[(number + 1) % panels.count()];
       epilogue.request(ahead, layout.place(next.group, first, 0) + next.first, next.columns, count,
                        layout.row);
-      for (Index done = 0; done < panels.channels; done += slice_depth) {
-        const Index depth = std::min(slice_depth, panels.channels - done);
+      for (Index done = 0; done < panels.channels; done += slice_k) {
+        const Index gemm_k = std::min(slice_k, panels.channels - done);
         copy_matrix(b.at(panel.group, done, panel.first), b.strides, slice, {panels.width, 1},
-                    depth, panel.columns);
-        const Index after = done + depth < panels.channels ? done + depth : 0;
+                    gemm_k, panel.columns);
+        const Index after = done + gemm_k < panels.channels ? done + gemm_k : 0;
         const Panel& upcoming = after ? panel : next;
         b.request(ahead, Lookahead::kWeights, b.at(upcoming.group, after, upcoming.first),
-                  std::min(slice_depth, panels.channels - after), upcoming.columns);
+                  std::min(slice_k, panels.channels - after), upcoming.columns);
         multiply({.a = a.at(panel.group, first, done),
                   .rows = a_rows,
                   .steps = a_steps,
@@ -77,7 +77,7 @@ void gemm(Share share, Matrices a, Matrices b, Index rows, Panels panels, Index 
                   .c = plain ? epilogue.y + origin + panel.first : tile,
                   .c_stride = plain ? layout.row : panels.width,
                   .row_count = count,
-                  .depth = depth,
+                  .gemm_k = gemm_k,
                   .columns = panel.columns,
                   .accumulate = accumulate || done > 0},
                  ahead);
@@ -90,7 +90,7 @@ void gemm(Share share, Matrices a, Matrices b, Index rows, Panels panels, Index 
 }
 
 // The same product for a few rows, where packing b would cost far more than multiplying by it.
-// Both factors are contiguous along the depth, so each result is a dot product.
+// Both factors are contiguous along K, so each result is a dot product.
 PYCNN_FLATTEN void dots(Share share, Matrices a, Matrices b, Index rows, Panels panels,
                         Epilogue epilogue, Layout layout) {
   constexpr int kTogether = 4;

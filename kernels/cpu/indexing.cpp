@@ -20,7 +20,7 @@ struct Indexing {
   PYCNN_INLINE void for_each(Index image, Index j, Index begin, Index end, Visit visit) const {
     const auto row = [&](Index index) {
       index = wrapped(index, lowest);
-      return fault->admits(index, size) ? (image * size + index) * channels : -1;
+      return fault->in_range(index, size) ? (image * size + index) * channels : -1;
     };
     if (!shared) {
       for (Index c = begin; c < end; ++c) {

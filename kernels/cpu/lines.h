@@ -16,7 +16,8 @@ struct Extent {
 
 // Combines term(i) over a few i, in four chains so that none waits on the last.
 template <class Term, class Combine>
-PYCNN_INLINE Vec fold_run(Index begin, Index end, Vec neutral, const Term& term, Combine combine) {
+PYCNN_INLINE Vec reduce_run(Index begin, Index end, Vec neutral, const Term& term,
+                            Combine combine) {
   Vec chains[] = {neutral, neutral, neutral, neutral};
   for (; begin + 4 <= end; begin += 4)
     unroll<4>([&](auto n) { chains[n] = combine(chains[n], term(begin + n)); });
@@ -24,16 +25,16 @@ PYCNN_INLINE Vec fold_run(Index begin, Index end, Vec neutral, const Term& term,
   return combine(combine(chains[0], chains[1]), combine(chains[2], chains[3]));
 }
 
-constexpr Index kLongestRun = 256;
+constexpr Index kMaxRun = 256;
 
 // The same over any number, by halves, so that a sum's error does not grow with its length.
 template <class Term, class Combine>
-PYCNN_FLATTEN PYCNN_APART Vec fold_halves(Index begin, Index end, Vec neutral, const Term term,
-                                          Combine combine) {
-  if (end - begin <= kLongestRun) return fold_run(begin, end, neutral, term, combine);
+PYCNN_FLATTEN PYCNN_NOINLINE Vec reduce_pairwise(Index begin, Index end, Vec neutral,
+                                                 const Term term, Combine combine) {
+  if (end - begin <= kMaxRun) return reduce_run(begin, end, neutral, term, combine);
   const Index middle = begin + (end - begin) / 2;
-  const Vec first = fold_halves(begin, middle, neutral, term, combine);
-  return combine(first, fold_halves(middle, end, neutral, term, combine));
+  const Vec first = reduce_pairwise(begin, middle, neutral, term, combine);
+  return combine(first, reduce_pairwise(middle, end, neutral, term, combine));
 }
 
 // A term is a function of (lanes, element offset) that gives a vector.
@@ -50,14 +51,14 @@ struct Line {
   }
 
   template <class Term, class Combine>
-  PYCNN_INLINE Vec fold(Vec neutral, Term term, Combine combine) const {
+  PYCNN_INLINE Vec reduce(Vec neutral, Term term, Combine combine) const {
     const Index steps = kContiguous ? length / kLanes : length;
     const auto step = [line = *this, term](Index i) {
       return kContiguous ? term(Lanes(kLanes), line.start + i * kLanes)
                          : term(line.across, line.start + i * line.stride);
     };
-    Vec result = steps <= kLongestRun ? fold_run(0, steps, neutral, step, combine)
-                                      : fold_halves(0, steps, neutral, step, combine);
+    Vec result = steps <= kMaxRun ? reduce_run(0, steps, neutral, step, combine)
+                                  : reduce_pairwise(0, steps, neutral, step, combine);
     if (!kContiguous) return result;
     if (const Lanes tail(length % kLanes); tail.count)
       result = combine(result, tail.or_else(term(tail, start + steps * kLanes), neutral));
@@ -66,7 +67,7 @@ struct Line {
 
   template <class Term>
   PYCNN_INLINE Vec sum(Term term) const {
-    return fold(Vec(0), term, std::plus{});
+    return reduce(Vec(0), term, std::plus{});
   }
 
   // Of a line that is not empty; NaN if it holds one.
@@ -76,13 +77,13 @@ struct Line {
 
   // Quicker, but may miss a NaN.
   PYCNN_INLINE Vec peak(const Real* x) const {
-    return extreme(x, [](Vec a, Vec b) { return larger(a, b); });
+    return extreme(x, [](Vec a, Vec b) { return fast_max(a, b); });
   }
 
   template <class Combine>
   PYCNN_INLINE Vec extreme(const Real* x, Combine combine) const {
     const Vec first = kContiguous ? Vec(x[start]) : across.load(x + start);
-    return fold(first, [x](Lanes lanes, Index i) { return lanes.load(x + i); }, combine);
+    return reduce(first, [x](Lanes lanes, Index i) { return lanes.load(x + i); }, combine);
   }
 };
 

@@ -34,13 +34,13 @@ struct Neighbourhood {
 template <class... Stages>
 PYCNN_INLINE void in_stages(Share share, Index pixels, Index channels, Stages... stages) {
   for (const Index run : share.of(ceil_div(pixels, kRunPixels))) {
-    const auto sweep = [&](auto stage) {
+    const auto loop = [&](auto stage) {
       for (Index i = 0, pixel = run * kRunPixels; i < kRunPixels && pixel < pixels; ++i, ++pixel) {
         for_lanes(channels,
                   [&](Lanes lanes, Index c) { stage(lanes, i, c, pixel * channels + c); });
       }
     };
-    (sweep(stages), ...);
+    (loop(stages), ...);
   }
 }
 

@@ -9,7 +9,7 @@ namespace VARIANT {
 class Lookahead {
  public:
   // Most urgent first. A new request replaces what is left of the last one of its kind.
-  enum Kind { kWeights, kPlane, kInput, kGradient, kOutput, kGate, kKinds };
+  enum Kind { kWeights, kPlane, kInput, kGradient, kOutput, kActivated, kKinds };
 
   // Asks for `runs` runs of `length` elements that start `stride` apart.
   void request(Kind kind, const Real* first, Index length, Index runs = 1, Index stride = 0) {

@@ -9,7 +9,7 @@ namespace VARIANT {
 namespace {
 
 constexpr Index kBlock = 1024;
-constexpr int kMostViews = 4;
+constexpr int kMaxViews = 4;
 
 struct MapOperand {
   const void* address;  // null for a constant
@@ -22,7 +22,7 @@ struct MapOperand {
 
 // The result's stride comes first, then the arguments'.
 struct Dimension {
-  Index size, strides[kMostViews];
+  Index size, strides[kMaxViews];
 };
 
 // Where a block lies in a view.
@@ -32,14 +32,14 @@ struct Block {
   // Calls visit(element of the view, element of a dense buffer).
   template <class Visit>
   PYCNN_INLINE void for_each(Visit visit) const {
-    const auto sweep = [&](auto step) {
+    const auto loop = [&](auto step) {
       for (Index i = 0; i < rows; ++i) {
         for (Index j = 0; j < columns; ++j)
           visit(offset + i * row_stride + j * step, i * columns + j);
       }
     };
     // With a constant step, the compiler vectorises the loop.
-    column_stride <= 1 ? dispatch<2>(column_stride, sweep) : sweep(column_stride);
+    column_stride <= 1 ? dispatch<2>(column_stride, loop) : loop(column_stride);
   }
 };
 
@@ -74,8 +74,8 @@ using BlockOp = void (*)(const Rows* operands, Index rows, Index columns);
 void map_blocks(Share share, BlockOp apply, std::span<const MapOperand> views,
                 std::span<const Dimension> shape) {
   const Dimension down = shape.end()[-2], along = shape.back();
-  alignas(64) Real buffers[kMostViews][kBlock];
-  bool staged[kMostViews] = {};
+  alignas(64) Real buffers[kMaxViews][kBlock];
+  bool staged[kMaxViews] = {};
   Index limit = 8 * kBlock;  // a block that needs no buffer can be larger
   for (size_t v = 0; v < views.size(); ++v) {
     staged[v] = !views[v].data() || along.strides[v] != 1 || !holds_reals(views[v]);
@@ -92,8 +92,8 @@ void map_blocks(Share share, BlockOp apply, std::span<const MapOperand> views,
 
   for (const Index number : share.of(count)) {
     const Index j = number % blocks_along * columns, i = number / blocks_along % blocks_down * rows;
-    Block blocks[kMostViews];
-    Rows operands[kMostViews];
+    Block blocks[kMaxViews];
+    Rows operands[kMaxViews];
     for (size_t v = 0; v < views.size(); ++v) {
       Block& block =
           blocks[v] = {i * down.strides[v] + j * along.strides[v], std::min(rows, down.size - i),

@@ -44,7 +44,7 @@ constexpr int kMantissaBits = 23, kExponentBias = 127;
 // 2^n e^r, with |r| at most ln(2) / 2.
 PYCNN_INLINE Vec exp(Vec x) {
   if constexpr (!kSingle) return lanewise([](Real lane) { return std::exp(lane); }, x);
-  x = larger(Vec(-105), smaller(Vec(89), x));
+  x = fast_max(Vec(-105), fast_min(Vec(89), x));
   const Vec rounder(1.5 * (1 << kMantissaBits));  // adding it leaves a whole number in the low bits
   const Vec shifted = x * Vec(1.4426950408889634) + rounder, n = shifted - rounder;
   const Vec r = x - n * Vec(kLn2High) - n * Vec(kLn2Low);
@@ -92,7 +92,9 @@ PYCNN_INLINE Vec tanh(Vec x) {
 // A minimax rational function, good to 3e-7 of its value. It passes 1 where erf rounds to 1.
 PYCNN_INLINE Vec erf(Vec x) {
   if constexpr (!kSingle) return lanewise([](Real lane) { return std::erf(lane); }, x);
-  const auto clamped = [](Vec v, int bound) { return larger(Vec(-bound), smaller(Vec(bound), v)); };
+  const auto clamped = [](Vec v, int bound) {
+    return fast_max(Vec(-bound), fast_min(Vec(bound), v));
+  };
   x = clamped(x, 5);
   const Vec above = polynomial(x * x, 1.12837911, 0.191549838, 0.0528753847, 0.00380814169,
                                0.000284687354, 2.02591286e-06);

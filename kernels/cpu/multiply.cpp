@@ -7,14 +7,14 @@ namespace {
 
 // Three quarters of the vector registers hold sums. Each row also takes a general register.
 constexpr int kSumRegisters = kVectorBytes == 64 ? 24 : 12;
-constexpr int kMostRows = 9;
-constexpr int most_rows(int vectors) { return std::min(kMostRows, kSumRegisters / vectors); }
+constexpr int kMaxRows = 9;
+constexpr int most_rows(int vectors) { return std::min(kMaxRows, kSumRegisters / vectors); }
 
 // A slice of b this deep stays in the second-level cache while every row passes over it.
 constexpr Index kDepthSlice = 512;
 
 // Memory delivers a line in about the time of this many multiply-adds, and queues only so many.
-constexpr Index kProductsPerLine = 24, kMostLinesAtOnce = 64;
+constexpr Index kProductsPerLine = 24, kMaxLinesAtOnce = 64;
 
 // The whole product for kRows rows from `first` on. The loops unroll, so the sums stay in
 // registers.
@@ -27,7 +27,7 @@ PYCNN_INLINE void multiply_tile(const Product& p, Index first) {
 
   const Real* b = p.b;
   const Index b_stride = p.b_stride;
-  for (const Index step : std::span(p.steps, p.depth)) {
+  for (const Index step : std::span(p.steps, p.gemm_k)) {
     UNROLLED for (int n = 0; n < kRows * kVectors; ++n) sums[n] +=
         Vec(a[n / kVectors][step]) * load(b + n % kVectors * kLanes);
     b += b_stride;
@@ -46,7 +46,7 @@ PYCNN_INLINE void multiply_tile(const Product& p, Index first) {
 
 template <int kVectors, int kRows>
 void multiply_tiles(const Product& p, Index first, Index count, Lookahead& ahead) {
-  const Index lines = std::min(kMostLinesAtOnce, kRows * kVectors * p.depth / kProductsPerLine);
+  const Index lines = std::min(kMaxLinesAtOnce, kRows * kVectors * p.gemm_k / kProductsPerLine);
   for (; count > 0; --count, first += kRows) {
     if (ahead.pending()) ahead.fetch(lines);
     multiply_tile<kVectors, kRows>(p, first);
@@ -58,9 +58,8 @@ using Tiles = void (*)(const Product&, Index, Index, Lookahead&);
 // By vectors - 1, then rows - 1.
 constexpr auto kTiles = []<int... n>(std::integer_sequence<int, n...>) {
   return std::array<Tiles, sizeof...(n)>{
-      multiply_tiles<n / kMostRows + 1,
-                     std::min(n % kMostRows + 1, most_rows(n / kMostRows + 1))>...};
-}(std::make_integer_sequence<int, kPanelVectors * kMostRows>{});
+      multiply_tiles<n / kMaxRows + 1, std::min(n % kMaxRows + 1, most_rows(n / kMaxRows + 1))>...};
+}(std::make_integer_sequence<int, kPanelVectors * kMaxRows>{});
 
 }  // namespace
 
@@ -77,7 +76,7 @@ void Lookahead::fetch(Index lines) {
 
 void multiply(const Product& product, Lookahead& ahead) {
   const unsigned vectors = ceil_div(product.columns, kLanes), rows = product.row_count;
-  const Tiles* tiles = &kTiles[(vectors - 1) * kMostRows];
+  const Tiles* tiles = &kTiles[(vectors - 1) * kMaxRows];
   // Tiles of nearly equal height, as one of a row or two would wait on its own sums.
   const unsigned count = (rows - 1) / most_rows(vectors) + 1, height = rows / count,
                  taller = rows % count;
@@ -85,14 +84,14 @@ void multiply(const Product& product, Lookahead& ahead) {
   Product slice = product;
   Index done = 0;
   do {
-    slice.depth = std::min(kDepthSlice, product.depth - done);
+    slice.gemm_k = std::min(kDepthSlice, product.gemm_k - done);
     if (taller) tiles[height](slice, 0, taller, ahead);
     tiles[height - 1](slice, taller * (height + 1), count - taller, ahead);
-    slice.steps += slice.depth;
-    slice.b += slice.depth * slice.b_stride;
+    slice.steps += slice.gemm_k;
+    slice.b += slice.gemm_k * slice.b_stride;
     slice.accumulate = true;
-    done += slice.depth;
-  } while (done < product.depth);
+    done += slice.gemm_k;
+  } while (done < product.gemm_k);
 }
 
 }  // namespace VARIANT

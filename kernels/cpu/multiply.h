@@ -18,7 +18,7 @@ struct Product {
   Index b_stride;
   Real* c;
   Index c_stride;
-  Index row_count, depth, columns;
+  Index row_count, gemm_k, columns;
   bool accumulate = false;
 };
 

@@ -55,15 +55,15 @@ struct Packing {
   // Calls visit(packed offset, weight offset, channels, filters) for this thread's blocks.
   template <class Visit>
   void for_each_block(Share share, Visit visit) const {
-    constexpr Index kDepth = 64;
-    const Index taps = rows * columns, slices = ceil_div(panels.channels, kDepth);
+    constexpr Index kSliceK = 64;
+    const Index taps = rows * columns, slices = ceil_div(panels.channels, kSliceK);
     for (const Index block : share.of(panels.count() * taps * slices)) {
-      const Index matrix = block / slices, tap = matrix % taps, channel = block % slices * kDepth;
+      const Index matrix = block / slices, tap = matrix % taps, channel = block % slices * kSliceK;
       const Panel panel = panels[matrix / taps];
       visit((matrix * panels.channels + channel) * panels.width,
             panel.group * group_stride + panel.first * filter_stride + tap / columns * row_stride +
                 tap % columns * column_stride + channel * channel_stride,
-            std::min(kDepth, panels.channels - channel), panel.columns);
+            std::min(kSliceK, panels.channels - channel), panel.columns);
     }
   }
 };

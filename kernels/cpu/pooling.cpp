@@ -99,12 +99,12 @@ PYCNN_FLATTEN void max_pool(Share share, const Real* x, Real* y, Mask* mask,
   });
 }
 
-// Calls spread(image of dx, p, q, element of dy) for each output, to add to the pixels of its
-// window. That takes far fewer divisions than gathering does. Windows may overlap, so threads take
-// whole images.
-template <class Spread>
+// Calls add_to_window(image of dx, p, q, element of dy) for each output, to add to the pixels of
+// its window. That takes far fewer divisions than gathering does. Windows may overlap, so threads
+// take whole images.
+template <class AddToWindow>
 PYCNN_INLINE void for_each_output(Share share, const PoolShape& shape, const Window& window,
-                                  Real* dx, Spread spread) {
+                                  Real* dx, AddToWindow add_to_window) {
   const Index line = window.cols.size * shape.channels;
   for (const Index n : share.of(shape.images)) {
     Real* const image = dx + n * shape.x_size();
@@ -116,7 +116,8 @@ PYCNN_INLINE void for_each_output(Share share, const PoolShape& shape, const Win
                           : window.rows.size;
       std::fill(image + cleared, image + end * line, Real(0));
       cleared = end * line;
-      for (int q = 0; q < window.cols.out; ++q, at += shape.channels) spread(image, p, q, at);
+      for (int q = 0; q < window.cols.out; ++q, at += shape.channels)
+        add_to_window(image, p, q, at);
     }
   }
 }
@@ -137,7 +138,7 @@ PYCNN_FLATTEN void max_pool_grad(Share share, const Real* dy, const Mask* mask, 
   });
 }
 
-// The gradient of the halving pool, where each pixel has just one window to look at.
+// The gradient of the 2x2 stride-2 pool, where each pixel has just one window to look at.
 void unpool(Share share, Images dy, Real* dx) {
   for (const Index line : share.of(dy.count * dy.height))
     dy.copy_row(line / dy.height, line % dy.height, 0, dy.width, dx + line * dy.width * dy.channels,

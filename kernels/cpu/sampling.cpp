@@ -96,7 +96,7 @@ void gather_batch(Share share, const Source* images, const Index* labels, const 
     factors[i] = scale[i % channels], shifts[i] = offset[i % channels];
 
   for (const Index slot : share.of(batch)) {
-    const Index index = fault->admits(indices[slot], count) ? indices[slot] : 0;
+    const Index index = fault->in_range(indices[slot], count) ? indices[slot] : 0;
     const Source* image = images + index * rule.stored_h * rule.stored_w * channels;
     const Crop crop = choose_crop(rule, *key, slot);
     y[slot] = labels[index];

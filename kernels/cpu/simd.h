@@ -25,7 +25,7 @@
 #define PYCNN_INLINE PYCNN_ALWAYS_INLINE inline
 #define UNROLLED _Pragma("GCC unroll 32")
 // Never inlined, so that its loops have the registers to themselves.
-#define PYCNN_APART __attribute__((noinline))
+#define PYCNN_NOINLINE __attribute__((noinline))
 
 template <class T>
   requires std::is_arithmetic_v<T>
@@ -76,8 +76,8 @@ PYCNN_INLINE Bits operator!=(Vec a, Vec b) { return a.lanes != b.lanes; }
 PYCNN_INLINE Vec select(Bits condition, Vec a, Vec b) { return condition ? a.lanes : b.lanes; }
 
 // One instruction each; they give b if either is NaN.
-PYCNN_INLINE Vec larger(Vec a, Vec b) { return a.lanes > b.lanes ? a.lanes : b.lanes; }
-PYCNN_INLINE Vec smaller(Vec a, Vec b) { return a.lanes < b.lanes ? a.lanes : b.lanes; }
+PYCNN_INLINE Vec fast_max(Vec a, Vec b) { return a.lanes > b.lanes ? a.lanes : b.lanes; }
+PYCNN_INLINE Vec fast_min(Vec a, Vec b) { return a.lanes < b.lanes ? a.lanes : b.lanes; }
 
 using Unaligned = Real __attribute__((vector_size(kVectorBytes), aligned(sizeof(Real))));
 PYCNN_INLINE Vec load(const Real* from) {

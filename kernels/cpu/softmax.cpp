@@ -77,7 +77,7 @@ struct Targets {
   double smoothing;
 
   bool counts(Index row) const {
-    return labels[row] != ignored && fault->admits(labels[row], classes);
+    return labels[row] != ignored && fault->in_range(labels[row], classes);
   }
 
   double total_weight() const {
@@ -95,27 +95,27 @@ struct Targets {
   }
 };
 
-// Writes each row's loss and slope; for a mean, both are already divided by the total weight.
+// Writes each row's loss and dx; for a mean, both are already divided by the total weight.
 PYCNN_FLATTEN void cross_entropy(Share share, const Real* x, Targets targets, Real* losses,
-                                 Real* slope, bool logits, bool mean) {
+                                 Real* dx, bool logits, bool mean) {
   const Vec divisor(mean ? targets.total_weight() : 1);
   for (const Index row : share.of(targets.rows)) {
     const Line<true> line{row * targets.classes, targets.classes, 1, Lanes(1)};
     Vec loss(0);
     if (targets.counts(row)) {
-      if (logits) softmax_line(line, x, slope, true);
-      const Real* log_probability = logits ? slope : x;
+      if (logits) softmax_line(line, x, dx, true);
+      const Real* log_probability = logits ? dx : x;
       const auto target = [=](Lanes lanes, Index i) {
         return targets.shares(row, lanes, i - line.start);
       };
       const Vec total = line.sum(target);
       loss = line.sum([=](Lanes lanes, Index i) {
         const Vec share = target(lanes, i), log_p = lanes.load(log_probability + i);
-        lanes.store(slope + i, cross_entropy_slope(logits, share, total, log_p) / divisor);
+        lanes.store(dx + i, cross_entropy_grad(logits, share, total, log_p) / divisor);
         return cross_entropy_term(share, log_p);
       });
     } else {
-      std::fill_n(slope + line.start, line.length, Real(0));
+      std::fill_n(dx + line.start, line.length, Real(0));
     }
     line.across.store(losses + row, loss / divisor);
   }

@@ -1,4 +1,4 @@
-// Both gradients of a convolution that a halving max pool follows, straight from the pooled
+// Both gradients of a convolution that a 2x2 stride-2 max pool follows, straight from the pooled
 // gradient and its mask. Only the argmax of a window has a gradient, and behind a ReLU often not
 // even that, so each works from lists of the values that are not zero.
 //   Vectors   lie along a filter row, whose S * C elements are contiguous in the image too.
@@ -53,12 +53,12 @@ PYCNN_FLATTEN void add_terms(std::span<const SparseRow> rows, const Real* dense,
 
 void sparse_multiply(std::span<const SparseRow> rows, const Real* dense,
                      std::span<const Slot> slots) {
-  constexpr int kMostSlots = 10;  // each takes a general register
-  const Index passes = ceil_div(slots.size(), kMostSlots);
+  constexpr int kMaxSlots = 10;  // each takes a general register
+  const Index passes = ceil_div(slots.size(), kMaxSlots);
   for (Share pass{0, passes}; pass.thread < passes; ++pass.thread) {
     const Index first = pass.begin(slots.size());
-    dispatch<kMostSlots>(pass.end(slots.size()) - first - 1,
-                         [&](auto last) { add_terms<last + 1>(rows, dense, &slots[first]); });
+    dispatch<kMaxSlots>(pass.end(slots.size()) - first - 1,
+                        [&](auto last) { add_terms<last + 1>(rows, dense, &slots[first]); });
   }
 }
 
@@ -82,9 +82,11 @@ void sparse_wgrad(Share share, Images x, Window window, Division division, Image
   Bands bands(scratch, x, window, division, Access::row_vectors, window.cols.taps * x.channels);
   const auto slots = filter_slots(scratch, window, x.channels, bands.tap(1, 0));
   const Index filters = dy.channels, filter_size = slots.size() * kLanes;
-  const Share split = share.row(division.teams), team = share.column(division.teams);
+  const Share split = share.row(division.filter_splits),
+              filter_share = share.column(division.filter_splits);
   Real* const dw = partials + split.thread * filters * filter_size;
-  std::fill(dw + team.begin(filters) * filter_size, dw + team.end(filters) * filter_size, Real(0));
+  std::fill(dw + filter_share.begin(filters) * filter_size,
+            dw + filter_share.end(filters) * filter_size, Real(0));
 
   const Index across = window.cols.out / 2, most = division.images * division.rows / 2 * across;
   int* corners = scratch.take<int>(most);
@@ -101,7 +103,7 @@ void sparse_wgrad(Share share, Images x, Window window, Division division, Image
         (band.first_image * (window.rows.out / 2) + band.first_row / 2) * across * filters;
     Term* next = terms;
     SparseRow* row = rows;
-    for (const Index k : team.of(filters)) {
+    for (const Index k : filter_share.of(filters)) {
       const Term* begin = next;
       for (Index i = 0, at = first + k, count = bands.outputs(band) / 4; i < count;
            ++i, at += filters) {

@@ -134,14 +134,14 @@ class CellWriter {
 // For each run of at most `cells` cells and each of this thread's panels, fills `inputs` with the
 // transformed patches of the panel's group and calls visit(first cell, count, panel number).
 template <class Visit>
-void for_each_run(Share team, const Bands& bands, const Band& band, const Index* corners,
+void for_each_run(Share filter_share, const Bands& bands, const Band& band, const Index* corners,
                   const Panels& panels, Index cells, const Planes& inputs, Visit visit) {
   const Index runs = ceil_div(bands.outputs(band), cells);
   for (Index run = 0; run < runs; ++run) {
     const Index first = Share{run, runs}.begin(bands.outputs(band)),
                 count = Share{run, runs}.end(bands.outputs(band)) - first;
     Index group = -1;
-    for (const Index number : team.of(panels.count())) {
+    for (const Index number : filter_share.of(panels.count())) {
       if (const Panel panel = panels[number]; std::exchange(group, panel.group) != panel.group) {
         to_planes<kPoints>(kInput, bands, {corners + first, size_t(count)},
                            panels.first_input(panel), panels.channels, inputs);
@@ -169,12 +169,12 @@ void winograd(Share share, Images x, Window patches, Division division, Index ce
   const Index matrix = panels.channels * panels.width,
               rows_per_cell = side_of(kTaps) / (epilogue.mask ? 2 : 1);
   Lookahead ahead;
-  bands.for_each(share.row(division.teams), [&](const Band& band, const Band& next) {
+  bands.for_each(share.row(division.filter_splits), [&](const Band& band, const Band& next) {
     bands.request(ahead, Lookahead::kInput, next);
-    if (division.teams == 1)
+    if (division.filter_splits == 1)
       epilogue.request(ahead, layout.place(next.first_image, next.first_row * rows_per_cell, 0),
                        next.rows * rows_per_cell * layout.row, next.images, layout.image);
-    for_each_run(share.column(division.teams), bands, band, corners, panels, cells, inputs,
+    for_each_run(share.column(division.filter_splits), bands, band, corners, panels, cells, inputs,
                  [&](Index first, Index count, Index number) {
                    const Panel panel = panels[number];
                    for (Index product = 0; product < kProducts; ++product) {
@@ -188,7 +188,7 @@ void winograd(Share share, Images x, Window patches, Division division, Index ce
                                .c = products.plane(product),
                                .c_stride = products.row_stride,
                                .row_count = count,
-                               .depth = panels.channels,
+                               .gemm_k = panels.channels,
                                .columns = round_up(panel.columns, kLanes)},
                               ahead);
                    }
@@ -207,10 +207,10 @@ void winograd_wgrad(Share share, Images x, Window patches, Division division, In
   Bands gradients(scratch, dy, tiling(dy, patches.rows.out, patches.cols.out, kSide), division,
                   Access::channel_vectors, panels.filters);
   const Index *corners = bands.corners(scratch), *gradient_corners = gradients.corners(scratch);
-  const Planes inputs(scratch, cells, panels.channels), slopes(scratch, cells, panels.width);
+  const Planes inputs(scratch, cells, panels.channels), dy_planes(scratch, cells, panels.width);
   const Index* rows = multiples(scratch, panels.channels, 1);
   const Index* steps = multiples(scratch, cells, inputs.row_stride);
-  const Share split = share.row(division.teams);
+  const Share split = share.row(division.filter_splits);
   const Index matrix = panels.channels * panels.width;
 
   bool begun = false;
@@ -219,11 +219,11 @@ void winograd_wgrad(Share share, Images x, Window patches, Division division, In
     gradients.load(band);
     bands.request(ahead, Lookahead::kInput, next);
     gradients.request(ahead, Lookahead::kGradient, next);
-    for_each_run(share.column(division.teams), bands, band, corners, panels, cells, inputs,
+    for_each_run(share.column(division.filter_splits), bands, band, corners, panels, cells, inputs,
                  [&](Index first, Index count, Index number) {
                    const Panel panel = panels[number];
                    to_planes<kSide>(kEvaluate, gradients, {gradient_corners + first, size_t(count)},
-                                    panel.channel, panel.columns, slopes);
+                                    panel.channel, panel.columns, dy_planes);
                    for (Index product = 0; product < kProducts; ++product) {
                      Real* c =
                          partials +
@@ -232,12 +232,12 @@ void winograd_wgrad(Share share, Images x, Window patches, Division division, In
                      multiply({.a = inputs.plane(product),
                                .rows = rows,
                                .steps = steps,
-                               .b = slopes.plane(product),
-                               .b_stride = slopes.row_stride,
+                               .b = dy_planes.plane(product),
+                               .b_stride = dy_planes.row_stride,
                                .c = c,
                                .c_stride = panels.width,
                                .row_count = panels.channels,
-                               .depth = count,
+                               .gemm_k = count,
                                .columns = round_up(panel.columns, kLanes),
                                .accumulate = begun || first > 0},
                               ahead);

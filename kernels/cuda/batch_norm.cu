@@ -26,34 +26,34 @@ __global__ __launch_bounds__(kBlock) void moments(Lines<Index> lines, const T* x
   using L = Lanes<Real, kWidth>;
   using V = typename L::Vector;
   using Found = Tally<Real, kWidth>;
-  const Team<Index> team(lines, false);
+  const LineGroup<Index> group(lines, false);
 
   V pivot(0), sum(0), squares(0);
   Real count = 0;
-  team.for_each([&](const auto& stop) { return Pack<T, kWidth>::load(x + stop.at * kWidth); },
-                [&](const auto& pack, const auto&) {
-                  if (count == 0) pivot = pack.values();
-                  const V gap = pack.values() - pivot;
-                  sum = sum + gap;
-                  squares = squares + gap * gap;
-                  count += 1;
-                });
+  group.for_each([&](const auto& place) { return Pack<T, kWidth>::load(x + place.at * kWidth); },
+                 [&](const auto& pack, const auto&) {
+                   if (count == 0) pivot = pack.values();
+                   const V gap = pack.values() - pivot;
+                   sum = sum + gap;
+                   squares = squares + gap * gap;
+                   count += 1;
+                 });
 
   const Found none{0, V(0), V(0)};
   Found found = count ? Found::of(Moments<V>::around(pivot, V(count), sum, squares)) : none;
   const auto merge = [](const Found& a, const Found& b) {
     return Found::of(a.moments().merged(b.moments()));
   };
-  if (!team.gather(found, none, partials, tickets, merge)) return;
+  if (!group.gather(found, none, partials, tickets, merge)) return;
   const V variance = found.moments().variance();
-  L::store(mean + team.line * kWidth, found.count ? found.mean : variance);  // no rows: both NaN
-  L::store(var + team.line * kWidth, variance);
+  L::store(mean + group.line * kWidth, found.count ? found.mean : variance);  // no rows: both NaN
+  L::store(var + group.line * kWidth, variance);
 }
 
-// `sharers` threads take turns at the rows of each pack of channels.
+// So many `threads` take turns at the rows of each pack of channels.
 template <class Index>
-struct Sweep {
-  Index rows, sharers;
+struct RowPartition {
+  Index rows, threads;
   int channels, height, width;
 };
 
@@ -62,19 +62,20 @@ struct Share {
   Index first_row;
   int channel;
 
-  PYCNN_INLINE explicit Share(const Sweep<Index>& sweep) {
-    const Index thread = thread_in_grid<Index>(), packs = sweep.channels / kWidth;
+  PYCNN_INLINE explicit Share(const RowPartition<Index>& partition) {
+    const Index thread = thread_in_grid<Index>(), packs = partition.channels / kWidth;
     first_row = thread / packs;
     channel = thread % packs * kWidth;
   }
 
   // Calls use(load(row, at), at) for each of this thread's rows; `at` is its element in that row.
   template <int kAtOnce, class Load, class Use>
-  PYCNN_INLINE void for_each(const Sweep<Index>& sweep, Load load, Use use) const {
-    if (first_row >= sweep.sharers) return;
-    const auto at = [&](Index row) { return row * sweep.channels + channel; };
+  PYCNN_INLINE void for_each(const RowPartition<Index>& partition, Load load, Use use) const {
+    if (first_row >= partition.threads) return;
+    const auto at = [&](Index row) { return row * partition.channels + channel; };
     in_batches<kAtOnce>(
-        first_row, sweep.sharers, sweep.rows, [&](Index row, int) { return load(row, at(row)); },
+        first_row, partition.threads, partition.rows,
+        [&](Index row, int) { return load(row, at(row)); },
         [&](const auto& loaded, Index row, int) { use(loaded, at(row)); });
   }
 };
@@ -91,10 +92,10 @@ struct Running {
   Real momentum, count;
 };
 
-// With kPool, the sweep's rows are the pooled pixels.
+// With kPool, the partition's rows are the pooled pixels.
 template <class T, int kWidth, bool kResidual, bool kPool, Activation kActivation, class Index,
           class Real = Accumulator<T>>
-__global__ __launch_bounds__(kBlock) void normalise(Sweep<Index> sweep, const T* x,
+__global__ __launch_bounds__(kBlock) void normalise(RowPartition<Index> partition, const T* x,
                                                     Statistics<Real> statistics, const Real* beta,
                                                     const T* residual, Running<Real> running, T* y,
                                                     unsigned char* mask) {
@@ -105,7 +106,7 @@ __global__ __launch_bounds__(kBlock) void normalise(Sweep<Index> sweep, const T*
   struct Taps {
     Pack<T, kWidth> x[kTaps], residual[kTaps];
   };
-  const Share<kWidth, Index> share(sweep);
+  const Share<kWidth, Index> share(partition);
   const int c = share.channel;
 
   const V mean = L::load(statistics.mean + c), var = L::load(statistics.var + c);
@@ -114,20 +115,20 @@ __global__ __launch_bounds__(kBlock) void normalise(Sweep<Index> sweep, const T*
 
   const auto load = [&](Index row, Index at) {
     if constexpr (kPool) {
-      const Index across = sweep.width / 2, down = sweep.height / 2, line = row / across;
-      const Index top = line / down * sweep.height + line % down * 2;
-      at = (top * sweep.width + row % across * 2) * sweep.channels + c;
+      const Index across = partition.width / 2, down = partition.height / 2, line = row / across;
+      const Index top = line / down * partition.height + line % down * 2;
+      at = (top * partition.width + row % across * 2) * partition.channels + c;
     }
     Taps taps;
 #pragma unroll
     for (int tap = 0; tap < kTaps; ++tap) {
-      const Index from = at + Index(tap / 2 * sweep.width + tap % 2) * sweep.channels;
+      const Index from = at + Index(tap / 2 * partition.width + tap % 2) * partition.channels;
       taps.x[tap] = Pack<T, kWidth>::load(x + from);
       if constexpr (kResidual) taps.residual[tap] = Pack<T, kWidth>::load(residual + from);
     }
     return taps;
   };
-  share.template for_each<kBatch / kTaps>(sweep, load, [&](const Taps& taps, Index at) {
+  share.template for_each<kBatch / kTaps>(partition, load, [&](const Taps& taps, Index at) {
     const auto normalised = [&](int tap) {
       V value = batch_norm(taps.x[tap].values(), mean, scale, shift);
       if constexpr (kResidual) value = value + taps.residual[tap].values();
@@ -172,16 +173,16 @@ struct Backward {
   const T* x;
 
   template <int kWidth, bool kPooled, class Index>
-  PYCNN_INLINE auto load(const Sweep<Index>& sweep, Index row, Index at) const {
+  PYCNN_INLINE auto load(const RowPartition<Index>& partition, Index row, Index at) const {
     Gradient<T, kWidth, kPooled> loaded;
     loaded.x = Pack<T, kWidth>::load(x + at);
     if constexpr (kPooled) {
-      const int across = sweep.width / 2, down = sweep.height / 2;
-      const Index line = row / sweep.width, image = line / sweep.height;
-      const int w = row - line * sweep.width, h = line - image * sweep.height;
+      const int across = partition.width / 2, down = partition.height / 2;
+      const Index line = row / partition.width, image = line / partition.height;
+      const int w = row - line * partition.width, h = line - image * partition.height;
       const bool inside = h / 2 < down && w / 2 < across;
       const Index window = inside ? (image * down + h / 2) * across + w / 2 : 0;
-      at += (window - row) * sweep.channels;
+      at += (window - row) * partition.channels;
       loaded.tap = inside ? h % 2 * 2 + w % 2 : -1;
       loaded.mask = Pack<unsigned char, kWidth>::load(mask + at);
     }
@@ -192,58 +193,62 @@ struct Backward {
 
 template <class T, int kWidth, bool kPooled, class Index, class Real = Accumulator<T>>
 __global__ __launch_bounds__(kBlock) void normalise_backward_sums(
-    Lines<Index> lines, Sweep<Index> sweep, Backward<T> inputs, Statistics<Real> statistics,
-    Real* dgamma, Real* dbeta, void* partials, int* tickets) {
+    Lines<Index> lines, RowPartition<Index> partition, Backward<T> inputs,
+    Statistics<Real> statistics, Real* dgamma, Real* dbeta, void* partials, int* tickets) {
   wait_for_earlier_kernels();
   using L = Lanes<Real, kWidth>;
   using V = typename L::Vector;
   struct Sums {
-    V dy, tilt;
+    V dy, dy_centred;
 
     PYCNN_INLINE Sums operator+(const Sums& other) const {
-      return {dy + other.dy, tilt + other.tilt};
+      return {dy + other.dy, dy_centred + other.dy_centred};
     }
   };
-  const Team<Index> team(lines, false);
-  const Index c = team.real ? team.line * kWidth : 0;
+  const LineGroup<Index> group(lines, false);
+  const Index c = group.real ? group.line * kWidth : 0;
   const V mean = L::load(statistics.mean + c);
 
   const Sums none{V(0), V(0)};
   Sums sums = none;
-  team.for_each(
-      [&](const auto& stop) {
-        return inputs.template load<kWidth, kPooled>(sweep, stop.position, stop.at * kWidth);
+  group.for_each(
+      [&](const auto& place) {
+        return inputs.template load<kWidth, kPooled>(partition, place.position, place.at * kWidth);
       },
       [&](const auto& loaded, const auto&) {
         const V dy = loaded.dy();
         sums = sums + Sums{dy, dy * (loaded.x.values() - mean)};
       });
 
-  if (!team.gather(sums, none, partials, tickets)) return;
+  if (!group.gather(sums, none, partials, tickets)) return;
   L::store(dgamma + c,
-           sums.tilt * inverse_deviation(L::load(statistics.var + c), V(statistics.eps)));
+           sums.dy_centred * inverse_deviation(L::load(statistics.var + c), V(statistics.eps)));
   L::store(dbeta + c, sums.dy);
 }
 
 template <class T, int kWidth, bool kPooled, class Index, class Real = Accumulator<T>>
-__global__ __launch_bounds__(kBlock) void normalise_backward(Sweep<Index> sweep, Backward<T> inputs,
+__global__ __launch_bounds__(kBlock) void normalise_backward(RowPartition<Index> partition,
+                                                             Backward<T> inputs,
                                                              Statistics<Real> statistics,
                                                              const Real* dgamma, const Real* dbeta,
                                                              bool frozen, T* dx) {
   wait_for_earlier_kernels();
   using L = Lanes<Real, kWidth>;
   using V = typename L::Vector;
-  const Share<kWidth, Index> share(sweep);
+  const Share<kWidth, Index> share(partition);
   const int c = share.channel;
-  const BatchNormSlope<V> slope(L::load(statistics.mean + c),
-                                inverse_deviation(L::load(statistics.var + c), V(statistics.eps)),
-                                L::load(statistics.gamma + c), L::load(dgamma + c),
-                                L::load(dbeta + c), V(sweep.rows), frozen);
+  const BatchNormBackward<V> backward(
+      L::load(statistics.mean + c),
+      inverse_deviation(L::load(statistics.var + c), V(statistics.eps)),
+      L::load(statistics.gamma + c), L::load(dgamma + c), L::load(dbeta + c), V(partition.rows),
+      frozen);
 
   share.template for_each<kBatch>(
-      sweep,
-      [&](Index row, Index at) { return inputs.template load<kWidth, kPooled>(sweep, row, at); },
+      partition,
+      [&](Index row, Index at) {
+        return inputs.template load<kWidth, kPooled>(partition, row, at);
+      },
       [&](const auto& loaded, Index at) {
-        L::store(dx + at, slope.dx(loaded.dy(), loaded.x.values()));
+        L::store(dx + at, backward.dx(loaded.dy(), loaded.x.values()));
       });
 }

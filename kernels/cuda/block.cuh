@@ -24,7 +24,7 @@ PYCNN_INLINE bool last_to_arrive(int* ticket, int count) {
   return last;
 }
 
-// The threads that make up a block for `last_block_done`. A kernel may define a smaller crew.
+// The threads that make up a block for `last_block_done`. A kernel may define a smaller group.
 struct WholeBlock {
   PYCNN_INLINE static bool leads() { return threadIdx.x == 0; }
   PYCNN_INLINE static void sync() { __syncthreads(); }
@@ -32,10 +32,10 @@ struct WholeBlock {
 };
 
 // The same for whole blocks: true for every thread of the last of `blocks` to get here.
-template <class Crew = WholeBlock>
+template <class ThreadGroup = WholeBlock>
 PYCNN_INLINE bool last_block_done(int* ticket, int blocks) {
-  Crew::sync();  // the leader's fence then covers the whole crew's stores
-  return Crew::any(Crew::leads() && last_to_arrive(ticket, blocks));
+  ThreadGroup::sync();  // the leader's fence then covers the whole group's stores
+  return ThreadGroup::any(ThreadGroup::leads() && last_to_arrive(ticket, blocks));
 }
 
 // The first statement of a kernel whose launch may overlap the end of the one before. Such a

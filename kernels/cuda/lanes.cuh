@@ -52,10 +52,11 @@ template <class T, int N = kPackWidth<T>>
 struct Pack {
   // clang-format on
   static constexpr int kBytes = N * sizeof(T);
-  using Word = Either<
+  using Word = Conditional<
       (kBytes >= 16), uint4,
-      Either<kBytes == 8, uint2,
-             Either<kBytes == 4, unsigned, Either<kBytes == 2, unsigned short, unsigned char>>>>;
+      Conditional<kBytes == 8, uint2,
+                  Conditional<kBytes == 4, unsigned,
+                              Conditional<kBytes == 2, unsigned short, unsigned char>>>>;
   Word words[kBytes / sizeof(Word)];
 
   PYCNN_INLINE static Pack load(const T* from) { return *reinterpret_cast<const Pack*>(from); }

@@ -1,7 +1,7 @@
 // Work along the middle axis of an (outer, length, inner) array of packs.
-// Teams     Each of the outer * inner lines belongs to a team of threads in one block. A row's
+// Groups    Each of the outer * inner lines belongs to a group of threads in one block. A row's
 //           (inner == 1) are adjacent threads; otherwise adjacent threads take adjacent lines.
-//           Either way a warp reads runs of memory.
+//           Either way a warp reads contiguous memory.
 // Splits    gridDim.y blocks may share the same lines; `gather` joins what they found.
 // Order     Every reduction combines in a fixed order, so its bits repeat.
 #pragma once
@@ -11,12 +11,12 @@
 template <class Index>
 struct Lines {
   Index count, length, inner;
-  int team;  // a power of two
+  int group_size;  // a power of two
 };
 
-// One pack of a line.
+// Where one pack of a line lies.
 template <class Index>
-struct Stop {
+struct PackPlace {
   Index position;  // along the line
   Index at;        // in the array
   int slot;        // in shared memory, where a block may hold all its packs
@@ -25,20 +25,20 @@ struct Stop {
 // The loads that a thread has in flight at once.
 constexpr int kBatch = 4;
 
-// For i = first, first + stride and so on below end, the visit-th such: use(load(i, visit), i,
-// visit).
+// A strided loop that issues kAtOnce loads before using any, to hide their latency.
+// It calls use(load(i, iteration), i, iteration).
 template <int kAtOnce, class Index, class Load, class Use>
 PYCNN_INLINE void in_batches(Index first, Index stride, Index end, Load load, Use use) {
 #pragma unroll 1
-  for (int visit = 0; first < end; first += kAtOnce * stride, visit += kAtOnce) {
+  for (int iteration = 0; first < end; first += kAtOnce * stride, iteration += kAtOnce) {
     decltype(load(first, 0)) loaded[kAtOnce];
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      if (first + i * stride < end) loaded[i] = load(first + i * stride, visit + i);
+      if (first + i * stride < end) loaded[i] = load(first + i * stride, iteration + i);
     }
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      if (first + i * stride < end) use(loaded[i], first + i * stride, visit + i);
+      if (first + i * stride < end) use(loaded[i], first + i * stride, iteration + i);
     }
   }
 }
@@ -52,50 +52,53 @@ struct Sum {
 
 // Shared memory for exchanges between warps; all reductions of one size use the same.
 template <int kWords, int kThreads>
-PYCNN_INLINE auto& notice_board() {
+PYCNN_INLINE auto& shared_scratch() {
   __shared__ unsigned words[kWords][kThreads];
   return words;
 }
 
-template <class Index, int kMostThreads = kBlock>
-struct Team {
+template <class Index, int kMaxThreads = kBlock>
+struct LineGroup {
   Index line;
-  int member;
-  bool real;  // else the block has run out of lines, but this team must still join the barriers
+  int rank;
+  bool real;  // else the block has run out of lines, but this group must still join the barriers
 
   // `row` says that inner is 1, which spares a division if it is known at compile time.
-  PYCNN_INLINE Team(const Lines<Index>& lines, bool row)
-      : inner_(row ? 1 : lines.inner), size_(lines.team) {
-    const int thread = threadIdx.x, team_bits = __popc(size_ - 1), teams = blockDim.x >> team_bits;
-    low_bit_ = row ? 1 : teams;
+  PYCNN_INLINE LineGroup(const Lines<Index>& lines, bool row)
+      : inner_(row ? 1 : lines.inner), size_(lines.group_size) {
+    const int thread = threadIdx.x, group_bits = __popc(size_ - 1),
+              groups = blockDim.x >> group_bits;
+    low_bit_ = row ? 1 : groups;
     end_bit_ = low_bit_ * size_;
-    member = thread >> __popc(low_bit_ - 1) & (size_ - 1);
-    line = Index(blockIdx.x) * teams + (row ? thread >> team_bits : thread & (teams - 1));
+    rank = thread >> __popc(low_bit_ - 1) & (size_ - 1);
+    line = Index(blockIdx.x) * groups + (row ? thread >> group_bits : thread & (groups - 1));
     real = line < lines.count;
     origin_ = real ? line / inner_ * lines.length * inner_ + line % inner_ : 0;
     length_ = real ? lines.length : 0;
   }
 
-  PYCNN_INLINE bool leads() const { return real && member == 0; }
+  PYCNN_INLINE bool leads() const { return real && rank == 0; }
 
-  // Calls use(load(stop), stop) for each of this thread's packs, in order.
+  // Calls use(load(place), place) for each of this thread's packs, in order.
   template <int kAtOnce = kBatch, class Load, class Use>
   PYCNN_INLINE void for_each(Load load, Use use) const {
-    const auto stop = [&](Index position, int visit) {
-      return Stop<Index>{position, origin_ + position * inner_,
-                         int(visit * blockDim.x + threadIdx.x)};
+    const auto place = [&](Index position, int iteration) {
+      return PackPlace<Index>{position, origin_ + position * inner_,
+                              int(iteration * blockDim.x + threadIdx.x)};
     };
     in_batches<kAtOnce, Index>(
-        blockIdx.y * size_ + member, gridDim.y * size_, length_,
-        [&](Index position, int visit) { return load(stop(position, visit)); },
-        [&](const auto& loaded, Index position, int visit) { use(loaded, stop(position, visit)); });
+        blockIdx.y * size_ + rank, gridDim.y * size_, length_,
+        [&](Index position, int iteration) { return load(place(position, iteration)); },
+        [&](const auto& loaded, Index position, int iteration) {
+          use(loaded, place(position, iteration));
+        });
   }
 
-  // Combines the members' values, and gives each the result. The whole block must call it.
+  // Combines the group's values, and gives each the result. The whole block must call it.
   template <class V, class Combine = Sum>
   PYCNN_INLINE V reduce(V value, Combine combine = {}) const {
     constexpr int kWords = sizeof(V) / 4;
-    auto& posted = notice_board<kWords, kMostThreads>();
+    auto& slots = shared_scratch<kWords, kMaxThreads>();
 #pragma unroll 1
     for (int bit = low_bit_; bit < end_bit_; bit *= 2) {
       auto other = bit_cast<Vec<unsigned, kWords>>(value);
@@ -103,11 +106,11 @@ struct Team {
         other = shuffle_xor(other, bit);
       } else {
 #pragma unroll
-        for (int i = 0; i < kWords; ++i) posted[i][threadIdx.x] = other[i];
+        for (int i = 0; i < kWords; ++i) slots[i][threadIdx.x] = other[i];
         __syncthreads();
 #pragma unroll
-        for (int i = 0; i < kWords; ++i) other[i] = posted[i][threadIdx.x ^ bit];
-        __syncthreads();  // the next round posts again
+        for (int i = 0; i < kWords; ++i) other[i] = slots[i][threadIdx.x ^ bit];
+        __syncthreads();  // the next round writes again
       }
       value = combine(value, bit_cast<V>(other));
     }
@@ -123,9 +126,9 @@ struct Team {
     constexpr int kWords = sizeof(V) / 4;
     constexpr int kAtOnce = kWords > 16 ? 1 : 2;  // more would cost the main loop its occupancy
     using Words = Vec<unsigned, kWords>;
-    const int splits = gridDim.y, team_bits = __popc(size_ - 1);
-    const int rounds = (splits + size_ - 1) >> team_bits;
-    auto* posted = static_cast<unsigned (*)[kWords][kBlock]>(partials) + blockIdx.x * rounds;
+    const int splits = gridDim.y, group_bits = __popc(size_ - 1);
+    const int rounds = (splits + size_ - 1) >> group_bits;
+    auto* slots = static_cast<unsigned (*)[kWords][kBlock]>(partials) + blockIdx.x * rounds;
 #pragma unroll 1
     for (bool whole = splits == 1;; whole = true) {
       value = reduce(value, combine);
@@ -134,16 +137,16 @@ struct Team {
         const int reader = threadIdx.x + (blockIdx.y & (size_ - 1)) * low_bit_;
         const auto words = bit_cast<Words>(value);
 #pragma unroll
-        for (int i = 0; i < kWords; ++i) posted[blockIdx.y >> team_bits][i][reader] = words[i];
+        for (int i = 0; i < kWords; ++i) slots[blockIdx.y >> group_bits][i][reader] = words[i];
       }
       if (!last_block_done(tickets + blockIdx.x, splits)) return false;
       value = identity;
       in_batches<kAtOnce>(
-          member, size_, real ? splits : 0,
+          rank, size_, real ? splits : 0,
           [&](int, int round) {
             Words words;
 #pragma unroll
-            for (int i = 0; i < kWords; ++i) words[i] = posted[round][i][threadIdx.x];
+            for (int i = 0; i < kWords; ++i) words[i] = slots[round][i][threadIdx.x];
             return words;
           },
           [&](const Words& words, int, int) { value = combine(value, bit_cast<V>(words)); });
@@ -152,47 +155,47 @@ struct Team {
 
  private:
   Index inner_, origin_, length_;
-  int size_, low_bit_, end_bit_;  // members differ in these bits of their thread number
+  int size_, low_bit_, end_bit_;  // a group's threads differ in these bits of their thread number
 };
 
-// Several passes over a team's line, of which only the first reads global memory if kHeld.
+// Several passes over a group's line, of which only the first reads global memory if kHeld.
 // Shared    A slot for each pack of the block. Only the thread that wrote one reads it.
-template <bool kHeld, class Team, class Load>
+template <bool kHeld, class Group, class Load>
 struct Passes {
-  const Team& team;
+  const Group& group;
   Load load;
 
   template <class Use>
   PYCNN_INLINE void first(Use use) const {
-    team.for_each(load, [&](const auto& item, const auto& stop) {
-      if constexpr (kHeld) held(stop) = item;
-      use(item, stop);
+    group.for_each(load, [&](const auto& item, const auto& place) {
+      if constexpr (kHeld) held(place) = item;
+      use(item, place);
     });
   }
 
   template <class Use>
   PYCNN_INLINE void again(Use use) const {
     if constexpr (kHeld)
-      team.template for_each<1>([&](const auto& stop) { return held(stop); }, use);
+      group.template for_each<1>([&](const auto& place) { return held(place); }, use);
     else
-      team.for_each(load, use);
+      group.for_each(load, use);
   }
 
   template <class Index>
-  PYCNN_INLINE auto& held(const Stop<Index>& stop) const {
+  PYCNN_INLINE auto& held(const PackPlace<Index>& place) const {
     extern __shared__ uint4 slots[];
-    return reinterpret_cast<decltype(load(stop))*>(slots)[stop.slot];
+    return reinterpret_cast<decltype(load(place))*>(slots)[place.slot];
   }
 };
 
-template <bool kHeld, class Team, class Load>
-PYCNN_INLINE Passes<kHeld, Team, Load> passes_over(const Team& team, Load load) {
-  return {team, load};
+template <bool kHeld, class Group, class Load>
+PYCNN_INLINE Passes<kHeld, Group, Load> passes_over(const Group& group, Load load) {
+  return {group, load};
 }
 
-// In a row, a pack's lanes belong to one line and fold into one value; otherwise each is a line.
+// In a row, a pack's lanes belong to one line and reduce to one value; otherwise each is a line.
 template <bool kRow, class V, int N, class Combine = Sum>
-PYCNN_INLINE auto fold(const Vec<V, N>& lanes, Combine combine = {}) {
+PYCNN_INLINE auto reduce_lanes(const Vec<V, N>& lanes, Combine combine = {}) {
   if constexpr (kRow) {
     V all = lanes[0];
 #pragma unroll

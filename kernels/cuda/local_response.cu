@@ -63,18 +63,18 @@ __global__ __launch_bounds__(kBlock) void local_response_backward(Index size, in
   const Index at = thread_in_grid<Index>() * kWidth;
   if (at >= size) return;
   const Neighbours<T, kWidth, rule.size - 1> inputs(x + at, at % channels, channels);
-  const Neighbours<T, kWidth, rule.before()> slopes(dy + at, at % channels, channels);
+  const Neighbours<T, kWidth, rule.before()> gradients(dy + at, at % channels, channels);
 
   Vec<Real, kWidth> result(0);
 #pragma unroll(kWidth == 1 ? 1 : kWidth + rule.size)
   for (int j = -rule.after(); j < kWidth + rule.before(); ++j) {
     const Real base = inputs.base(rule, j), damping = rule.damping(base);
     const Real feedback =
-        inputs.inside(j) ? rule.feedback(slopes[j], inputs[j] * damping, base) : 0;
+        inputs.inside(j) ? rule.feedback(gradients[j], inputs[j] * damping, base) : 0;
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
       if (j >= i - rule.after() && j <= i + rule.before()) result[i] += inputs[i] * feedback;
-      if (j == i) result[i] += slopes[i] * damping;
+      if (j == i) result[i] += gradients[i] * damping;
     }
   }
   Pack<T, kWidth>::of(result).store(dx + at);

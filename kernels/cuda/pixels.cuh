@@ -13,7 +13,7 @@ struct Pixel {
 // Calls visit(pixel), unless this thread is beyond the last of `size` elements.
 template <int kHeight, int kAcross, int kWidth, class Index, class Visit>
 PYCNN_INLINE void at_own_pixel(Index size, int channels, Visit visit) {
-  using Unsigned = Either<sizeof(Index) == 4, unsigned, unsigned long long>;
+  using Unsigned = Conditional<sizeof(Index) == 4, unsigned, unsigned long long>;
   const Index at = thread_in_grid<Index>() * kWidth;
   if (at >= size) return;
   const Unsigned pixel = Unsigned(at) / unsigned(channels), row = pixel / kAcross;

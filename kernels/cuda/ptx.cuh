@@ -135,7 +135,7 @@ PYCNN_INLINE void mbarrier_init(Mbarrier& barrier, int arrivals) {
                : "memory");
 }
 
-// Shows this thread's `mbarrier_init`s to the copy engine.
+// Shows this thread's `mbarrier_init`s to TMA.
 PYCNN_INLINE void fence_mbarrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
@@ -195,8 +195,8 @@ PYCNN_INLINE void wgmma_wait_group() {
 PYCNN_INLINE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
 
 // Starts sums (64 x 2 kCount) += a (64 x 16) times the transpose of b, both given as descriptors of
-// shared memory. An operand that is not kAlong... has its lines across the depth.
-template <class T, bool kAAlongDepth, bool kBAlongDepth, int kCount>
+// shared memory. An operand that is not K-major has its lines across K.
+template <class T, bool kAKMajor, bool kBKMajor, int kCount>
 PYCNN_INLINE void wgmma_mma_async(float (&sums)[kCount], unsigned long long a,
                                   unsigned long long b) {
   // clang-format off
@@ -216,7 +216,7 @@ PYCNN_INLINE void wgmma_mma_async(float (&sums)[kCount], unsigned long long a,
   ",%123,%124,%125,%126,%127"
 #define PYCNN_TYPED(type, shape, operands, ...) \
   asm volatile("wgmma.mma_async.sync.aligned." shape ".f32." type "." type " {" operands \
-               : __VA_ARGS__ : "l"(a), "l"(b), "n"(int(!kAAlongDepth)), "n"(int(!kBAlongDepth)))
+               : __VA_ARGS__ : "l"(a), "l"(b), "n"(int(!kAKMajor)), "n"(int(!kBKMajor)))
 #define PYCNN_WGMMA(...) \
   if constexpr (kSame<T, half>) PYCNN_TYPED("f16", __VA_ARGS__); \
   else PYCNN_TYPED("bf16", __VA_ARGS__)

@@ -44,7 +44,7 @@ struct Maximum {
 // NaN beats every number, and the first of equals wins, whatever the order in which they meet.
 template <class Real, class Index>
 struct FirstMaximum {
-  using Position = Either<sizeof(Real) == 8, long long, Index>;  // so that there is no padding
+  using Position = Conditional<sizeof(Real) == 8, long long, Index>;  // so that there is no padding
   Real value;
   Position position;
 
@@ -71,30 +71,30 @@ __global__ __launch_bounds__(kBlock) void reduce(Lines<Index> lines, const T* x,
   wait_for_earlier_kernels();
   constexpr int kLines = kRow ? 1 : kWidth;
   using States = Vec<State, kLines>;
-  const Team<Index> team(lines, kRow);
+  const LineGroup<Index> group(lines, kRow);
 
   States found(State::none());
-  team.for_each([&](const auto& stop) { return Pack<T, kWidth>::load(x + stop.at * kWidth); },
-                [&](const auto& pack, const auto& stop) {
-                  const auto values = pack.values();
-                  Vec<State, kWidth> lanes;
+  group.for_each(
+      [&](const auto& place) { return Pack<T, kWidth>::load(x + place.at * kWidth); },
+      [&](const auto& pack, const auto& place) {
+        const auto values = pack.values();
+        Vec<State, kWidth> lanes;
 #pragma unroll
-                  for (int i = 0; i < kWidth; ++i)
-                    lanes[i] =
-                        State::of(values[i], kRow ? stop.position * kWidth + i : stop.position);
-                  const States next = fold<kRow>(lanes, [](State a, State b) { return a.with(b); });
+        for (int i = 0; i < kWidth; ++i)
+          lanes[i] = State::of(values[i], kRow ? place.position * kWidth + i : place.position);
+        const States next = reduce_lanes<kRow>(lanes, [](State a, State b) { return a.with(b); });
 #pragma unroll
-                  for (int i = 0; i < kLines; ++i) found[i] = found[i].with(next[i]);
-                });
+        for (int i = 0; i < kLines; ++i) found[i] = found[i].with(next[i]);
+      });
 
   const auto combine = [](States a, const States& b) {
 #pragma unroll
     for (int i = 0; i < kLines; ++i) a[i] = a[i].with(b[i]);
     return a;
   };
-  if (!team.gather(found, States(State::none()), partials, tickets, combine)) return;
+  if (!group.gather(found, States(State::none()), partials, tickets, combine)) return;
   Vec<Y, kLines> results;
 #pragma unroll
   for (int i = 0; i < kLines; ++i) results[i] = found[i].template result<Y>(divisor);
-  bit_cast<Pack<Y, kLines>>(results).store(y + team.line * kLines);
+  bit_cast<Pack<Y, kLines>>(results).store(y + group.line * kLines);
 }

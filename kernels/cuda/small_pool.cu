@@ -62,7 +62,7 @@ __global__ __launch_bounds__(kBlock) void small_pool_backward(Index size, int ch
   constexpr int kReaders = ceil_div(rows.taps, rows.stride) * kWide;
 
   at_own_pixel<kDown, kAcross, kWidth>(size, channels, [&](const Pixel<Index>& own) {
-    Pack<T, kWidth> slopes[kReaders] = {};
+    Pack<T, kWidth> gradients[kReaders] = {};
     Pack<unsigned char, kWidth> masks[kReaders] = {};
     Real shares[kReaders] = {};
 #pragma unroll
@@ -70,7 +70,7 @@ __global__ __launch_bounds__(kBlock) void small_pool_backward(Index size, int ch
       const int p = own.row - reader / kWide, q = own.column - reader % kWide;
       if (unsigned(p) >= rows.out || unsigned(q) >= cols.out) continue;
       const Index at = place_in(own, rows.out, cols.out, channels, p, q);
-      slopes[reader] = Pack<T, kWidth>::load(dy + at);
+      gradients[reader] = Pack<T, kWidth>::load(dy + at);
       if constexpr (kMax)
         masks[reader] = Pack<unsigned char, kWidth>::load(mask + at);
       else
@@ -85,9 +85,10 @@ __global__ __launch_bounds__(kBlock) void small_pool_backward(Index size, int ch
       for (int reader = 0; reader < kReaders; ++reader) {
         const int r = reader / kWide * rows.stride + down, s = reader % kWide * cols.stride + right;
         if (r >= rows.taps || s >= cols.taps) continue;
-        const V slope = slopes[reader].values();
-        sum = sum + (kMax ? routed(slope, masks[reader].template values<Real>(), r * cols.taps + s)
-                          : slope * V(shares[reader]));
+        const V gradient = gradients[reader].values();
+        sum =
+            sum + (kMax ? routed(gradient, masks[reader].template values<Real>(), r * cols.taps + s)
+                        : gradient * V(shares[reader]));
       }
       const int h = rows.start(own.row) + down, w = cols.start(own.column) + right;
       if (rows.inside(h) && cols.inside(w))

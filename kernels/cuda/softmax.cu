@@ -6,12 +6,12 @@
 #include "../common/loss.h"
 
 // A long row leaves room for only one block in an SM, which must then be a large one.
-constexpr int kWidestBlock = 1024;
+constexpr int kMaxBlock = 1024;
 
 template <bool kRow>
-constexpr int kMostThreads = kRow ? kWidestBlock : kBlock;
+constexpr int kMaxThreads = kRow ? kMaxBlock : kBlock;
 
-struct Larger {
+struct Max {
   template <class V>
   PYCNN_INLINE V operator()(V a, V b) const {
     return fmax(a, b);  // a NaN is lost here, but reaches the sum of exponentials
@@ -27,9 +27,9 @@ PYCNN_INLINE Vec<Real, N> exp_for(Vec<Real, N> x) {
 }
 
 // Each lane's total over its whole line.
-template <bool kRow, class Team, class V, class Combine = Sum>
-PYCNN_INLINE V over_line(const Team& team, const V& lanes, Combine combine = {}) {
-  const auto total = team.reduce(fold<kRow>(lanes, combine), combine);
+template <bool kRow, class Group, class V, class Combine = Sum>
+PYCNN_INLINE V over_line(const Group& group, const V& lanes, Combine combine = {}) {
+  const auto total = group.reduce(reduce_lanes<kRow>(lanes, combine), combine);
   if constexpr (kRow)
     return V(total[0]);
   else
@@ -46,7 +46,7 @@ template <class T, class V, bool kRow, class Passes>
 PYCNN_INLINE Normaliser<V> normaliser(const Passes& passes, bool logarithm) {
   V peak(-infinity<Accumulator<T>>()), sum(0);
   passes.first([&](const auto& pack, const auto&) { peak = fmax(peak, pack.values()); });
-  peak = over_line<kRow>(passes.team, peak, Larger{});
+  peak = over_line<kRow>(passes.group, peak, Max{});
   if (logarithm) {
     V peaks(0);
     passes.again([&](const auto& pack, const auto&) {
@@ -54,62 +54,62 @@ PYCNN_INLINE Normaliser<V> normaliser(const Passes& passes, bool logarithm) {
       sum = sum + select(shifted == V(0), V(0), exp_for<T>(shifted));
       peaks = peaks + select(shifted == V(0), V(1), V(0));
     });
-    sum = over_line<kRow>(passes.team, sum);
-    return {peak, log_of_sum(sum, over_line<kRow>(passes.team, peaks))};
+    sum = over_line<kRow>(passes.group, sum);
+    return {peak, log_of_sum(sum, over_line<kRow>(passes.group, peaks))};
   }
   passes.again(
       [&](const auto& pack, const auto&) { sum = sum + exp_for<T>(pack.values() - peak); });
-  return {peak, V(1) / over_line<kRow>(passes.team, sum)};
+  return {peak, V(1) / over_line<kRow>(passes.group, sum)};
 }
 
 template <class T, int kWidth, bool kRow, bool kHeld, class Index>
-__global__ __launch_bounds__(kMostThreads<kRow>) void softmax(Lines<Index> lines, const T* x, T* y,
-                                                              bool logarithm) {
+__global__ __launch_bounds__(kMaxThreads<kRow>) void softmax(Lines<Index> lines, const T* x, T* y,
+                                                             bool logarithm) {
   wait_for_earlier_kernels();
   using Packed = Pack<T, kWidth>;
   using V = Vec<Accumulator<T>, kWidth>;
-  const Team<Index, kMostThreads<kRow>> team(lines, kRow);
+  const LineGroup<Index, kMaxThreads<kRow>> group(lines, kRow);
   const auto passes = passes_over<kHeld>(
-      team, [&](const auto& stop) { return Packed::load(x + stop.at * kWidth); });
+      group, [&](const auto& place) { return Packed::load(x + place.at * kWidth); });
 
   const Normaliser<V> line = normaliser<T, V, kRow>(passes, logarithm);
-  passes.again([&](const Packed& pack, const auto& stop) {
+  passes.again([&](const Packed& pack, const auto& place) {
     const V shifted = pack.values() - line.peak;
     Packed::of(logarithm ? shifted - line.term : exp_for<T>(shifted) * line.term)
-        .store(y + stop.at * kWidth);
+        .store(y + place.at * kWidth);
   });
 }
 
 template <class T, int kWidth, bool kRow, bool kHeld, class Index>
-__global__ __launch_bounds__(kMostThreads<kRow>) void softmax_backward(Lines<Index> lines,
-                                                                       const T* dy, const T* y,
-                                                                       T* dx, bool logarithm) {
+__global__ __launch_bounds__(kMaxThreads<kRow>) void softmax_backward(Lines<Index> lines,
+                                                                      const T* dy, const T* y,
+                                                                      T* dx, bool logarithm) {
   wait_for_earlier_kernels();
   using Packed = Pack<T, kWidth>;
   using V = Vec<Accumulator<T>, kWidth>;
   struct Both {
     Packed dy, y;
   };
-  const Team<Index, kMostThreads<kRow>> team(lines, kRow);
-  const auto passes = passes_over<kHeld>(team, [&](const auto& stop) {
-    return Both{Packed::load(dy + stop.at * kWidth), Packed::load(y + stop.at * kWidth)};
+  const LineGroup<Index, kMaxThreads<kRow>> group(lines, kRow);
+  const auto passes = passes_over<kHeld>(group, [&](const auto& place) {
+    return Both{Packed::load(dy + place.at * kWidth), Packed::load(y + place.at * kWidth)};
   });
 
   V sum(0);
   passes.first([&](const Both& both, const auto&) {
     sum = sum + softmax_grad_term(logarithm, both.dy.values(), both.y.values());
   });
-  sum = over_line<kRow>(team, sum);
-  passes.again([&](const Both& both, const auto& stop) {
-    const V slope = softmax_grad(logarithm, both.dy.values(), both.y.values(), sum);
-    Packed::of(slope).store(dx + stop.at * kWidth);
+  sum = over_line<kRow>(group, sum);
+  passes.again([&](const Both& both, const auto& place) {
+    const V gradient = softmax_grad(logarithm, both.dy.values(), both.y.values(), sum);
+    Packed::of(gradient).store(dx + place.at * kWidth);
   });
 }
 
 // The sum over all threads of the block, whose size is known only at run time.
 template <class Real>
 PYCNN_INLINE Real sum_over_block(Real value) {
-  return Team<int, kWidestBlock>({1, 0, 1, int(blockDim.x)}, true).reduce(Vec<Real, 1>(value))[0];
+  return LineGroup<int, kMaxBlock>({1, 0, 1, int(blockDim.x)}, true).reduce(Vec<Real, 1>(value))[0];
 }
 
 // The sum over all threads of the grid. True in the one thread that then holds it.
@@ -163,18 +163,20 @@ struct Criterion {
 };
 
 template <class T, int kWidth, bool kHeld, class Index, class Real = Accumulator<T>>
-__global__ __launch_bounds__(kWidestBlock) void cross_entropy(
-    Lines<Index> lines, const T* x, Labels<Real> labels, Criterion<Real> criterion,
-    long long* fault, Real* loss, Real* slope, Real* partials, int* ticket) {
+__global__ __launch_bounds__(kMaxBlock) void cross_entropy(Lines<Index> lines, const T* x,
+                                                           Labels<Real> labels,
+                                                           Criterion<Real> criterion,
+                                                           long long* fault, Real* loss, Real* dx,
+                                                           Real* partials, int* ticket) {
   wait_for_earlier_kernels();
   using Packed = Pack<T, kWidth>;
   using L = Lanes<Real, kWidth>;
   using V = typename L::Vector;
-  const Team<Index, kWidestBlock> team(lines, true);
+  const LineGroup<Index, kMaxBlock> group(lines, true);
   const auto passes = passes_over<kHeld>(
-      team, [&](const auto& stop) { return Packed::load(x + stop.at * kWidth); });
+      group, [&](const auto& place) { return Packed::load(x + place.at * kWidth); });
 
-  const long long label = team.real ? labels.of_row[team.line] : labels.ignored;
+  const long long label = group.real ? labels.of_row[group.line] : labels.ignored;
   const bool counted = label != labels.ignored && in_range(label, labels.classes, fault);
   Real divisor = 1;
   if (criterion.total_weight)
@@ -190,26 +192,26 @@ __global__ __launch_bounds__(kWidestBlock) void cross_entropy(
     return target_share(hit, weight, V(criterion.smoothing), V(labels.classes));
   };
   V total(0);
-  team.template for_each<1>([&](const auto& stop) { return target(stop.position); },
-                            [&](const V& share, const auto&) { total = total + share; });
-  total = over_line<true>(team, total);
+  group.template for_each<1>([&](const auto& place) { return target(place.position); },
+                             [&](const V& share, const auto&) { total = total + share; });
+  total = over_line<true>(group, total);
 
   const Normaliser<V> row = normaliser<T, V, true>(passes, true);
   const V scale(1 / divisor);
   V cost(0);
-  passes.again([&](const Packed& pack, const auto& stop) {
+  passes.again([&](const Packed& pack, const auto& place) {
     const V log_probability =
         criterion.logits ? pack.values() - row.peak - row.term : pack.values();
-    const V share = target(stop.position);
+    const V share = target(place.position);
     cost = cost + cross_entropy_term(share, log_probability);
-    const V own = cross_entropy_slope(criterion.logits, share, total, log_probability);
-    L::store(slope + stop.at * kWidth, counted ? own * scale : V(0));
+    const V own = cross_entropy_grad(criterion.logits, share, total, log_probability);
+    L::store(dx + place.at * kWidth, counted ? own * scale : V(0));
   });
 
-  Real sum = counted ? fold<true>(cost)[0] : 0;
+  Real sum = counted ? reduce_lanes<true>(cost)[0] : 0;
   if (criterion.reduction == Reduction::none) {
-    sum = team.reduce(Vec<Real, 1>(sum))[0];
-    if (team.leads()) loss[team.line] = sum;
+    sum = group.reduce(Vec<Real, 1>(sum))[0];
+    if (group.leads()) loss[group.line] = sum;
   } else if (sum_over_grid(sum, partials, ticket)) {
     *loss = sum / divisor;
   }

@@ -7,15 +7,15 @@ template <class A>
 constexpr bool kSame<A, A> = true;
 
 template <bool kFirst, class A, class B>
-struct Choice {
+struct ConditionalType {
   using Type = A;
 };
 template <class A, class B>
-struct Choice<false, A, B> {
+struct ConditionalType<false, A, B> {
   using Type = B;
 };
 template <bool kFirst, class A, class B>
-using Either = typename Choice<kFirst, A, B>::Type;
+using Conditional = typename ConditionalType<kFirst, A, B>::Type;
 
 template <class To, class From>
 PYCNN_INLINE To bit_cast(const From& from) {
@@ -57,7 +57,7 @@ constexpr bool kIsHalf = kSame<T, half> || kSame<T, bfloat16>;
 
 // The type in which arithmetic on T is done, and in which its statistics are kept.
 template <class T>
-using Accumulator = Either<kIsHalf<T>, float, T>;
+using Accumulator = Conditional<kIsHalf<T>, float, T>;
 
 // The value that x would have after being stored as a T.
 template <class T>

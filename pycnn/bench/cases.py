@@ -1,4 +1,4 @@
-"""What can be timed, with its inputs and the results that every contender must give."""
+"""What can be timed, with its inputs and the results that every implementation must give."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -85,7 +85,7 @@ class Case:
 
     @property
     def burst(self) -> int:
-        """How many calls a contender makes each time that it is asked for one."""
+        """How many calls an implementation makes each time that it is asked for one."""
         return 1
 
     @property

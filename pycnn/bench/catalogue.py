@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from pycnn.bench import dimensions, ops
 from pycnn.bench.cases import Case, Kernel, Layer, Setup, conv_passes
-from pycnn.bench.nets import NET_SUITES, NETS, Step
+from pycnn.bench.nets import NET_SUITES, NETS, TrainingStep
 from pycnn.bench.probes import probes
 from pycnn.bench.suites import SUITES, label
 from pycnn.problems import ConvShape, PoolShape, Problem, Window
@@ -84,7 +84,7 @@ def _steps(
         models, batch_size = ["lenet5"], batch_size or 2
     for name in models or choose("suite", suite or "small", NET_SUITES):
         choose("model", name, NETS)
-        yield Step(name, "step", setup, batch_size)
+        yield TrainingStep(name, "step", setup, batch_size)
 
 
 def _convolutions(kind: str, setup: Setup, suite: str | None, text: str | None) -> Iterator[Case]:

@@ -11,7 +11,7 @@ from rich.table import Table
 
 from pycnn.bench.results import Row
 
-_WIDEST = 600
+_MAX_WIDTH = 600
 
 
 def duration(seconds: float) -> str:
@@ -92,7 +92,7 @@ def table(rows: Sequence[Row]) -> str:
         grid.add_column(_COLUMNS[key][0], justify="left" if key in _WORDS else "right")
     for each in cells:
         grid.add_row(*(each.get(key, "") for key in keys))
-    console = Console(width=_WIDEST, markup=False, color_system=None)
+    console = Console(width=_MAX_WIDTH, markup=False, color_system=None)
     with console.capture() as captured:
         console.print(grid)
     return "\n".join(line.rstrip() for line in captured.get().splitlines())

@@ -5,9 +5,9 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
-from pycnn.bench import contenders, programs
-from pycnn.bench.contenders import Contender
-from pycnn.bench.nets import Step
+from pycnn.bench import implementations, workloads
+from pycnn.bench.implementations import Implementation
+from pycnn.bench.nets import TrainingStep
 from pycnn.bench.results import Row, is_ours, row_of
 from pycnn.bench.worker import Worker
 from pycnn.reference import Values
@@ -17,18 +17,20 @@ _RETURN_PAGES = (("GLIBC_TUNABLES", "glibc.malloc.mmap_threshold=65536"),)
 _SETTLING_STEPS = 3
 
 
-def measure(case: Step, peers: Collection[str], steps: int) -> list[Row]:
+def measure(case: TrainingStep, peers: Collection[str], steps: int) -> list[Row]:
     """Eager PyTorch in its leaner layout, and both of pycnn's modes; each in a fresh process."""
     if case.setup.simulated:
         raise ValueError("--memory needs a real device; the simulator has its own overheads.")
     idler = replace(case, name="mnist-bn", batch_size=2)
     work = [(each, each.prepare()[0]) for each in (idler, case)]
     rows: dict[str, Row] = {}
-    for contender in contenders.lineup(case, peers, ("nchw", "channels-last")):
-        if not contender.mode.endswith("+graph"):
+    for implementation in implementations.lineup(case, peers, ("nchw", "channels-last")):
+        if not implementation.mode.endswith("+graph"):
             with Worker(_RETURN_PAGES) as worker:
-                row = row_of(case, contender.name) | worker.call(_use, contender, *work, steps)
-            rows[contender.name] = min(row, rows.get(contender.name, row), key=_peak)
+                row = row_of(case, implementation.name) | worker.call(
+                    _use, implementation, *work, steps
+                )
+            rows[implementation.name] = min(row, rows.get(implementation.name, row), key=_peak)
     for row in filter(is_ours, rows.values()) if "torch" in rows else ():
         row["peak_over_torch"] = _peak(row) / _peak(rows["torch"])
     return list(rows.values())
@@ -39,27 +41,30 @@ def _peak(row: Row) -> int:
 
 
 def _use(
-    contender: Contender, idler: tuple[Step, Values], job: tuple[Step, Values], steps: int
+    implementation: Implementation,
+    idler: tuple[TrainingStep, Values],
+    job: tuple[TrainingStep, Values],
+    steps: int,
 ) -> Row:
     """A tiny net runs first, so that the library's code and threads count as idle use."""
-    library = contender.module().Library(job[0].setup, contender.mode)
+    library = implementation.module().Library(job[0].setup, implementation.mode)
 
     def used(field: str) -> int:
         # Neither library's pool gives memory back to a GPU, so there its use is also its peak.
         return library.gpu_bytes() if library.setup.on_gpu else _process_bytes(field)
 
-    programs.training_step(library, programs.loaded(library, *idler), idler[1])().item()
+    workloads.training_step(library, workloads.loaded(library, *idler), idler[1])().item()
     if not library.setup.on_gpu:
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     idle = used("VmRSS")
-    step = programs.training_step(library, programs.loaded(library, *job), job[1])
+    step = workloads.training_step(library, workloads.loaded(library, *job), job[1])
     for _ in range(_SETTLING_STEPS):
         step().item()
     settled = used("VmRSS")
     for _ in range(steps):
         step().item()
     return {
-        "mode": contender.mode,
+        "mode": implementation.mode,
         "peak_bytes": used("VmHWM") - idle,
         "growth_bytes": used("VmRSS") - settled,
         "steps": steps,

@@ -63,7 +63,7 @@ NET_SUITES = {
 
 
 @dataclass(frozen=True)
-class Step(Case):
+class TrainingStep(Case):
     """Forward, cross-entropy, backward and Adam, on one batch of the net called `name`."""
 
     batch_size: int | None = None

@@ -13,7 +13,7 @@ from pycnn.bench.roofline import Roofline, useful_flops
 from pycnn.bench.timing import Timing
 from pycnn.files import replacing
 
-# One contender in one case, as it appears in JSON.
+# One implementation in one case, as it appears in JSON. Saved files call its name "contender".
 Row = dict[str, Any]
 
 _KERNEL_PASSES = ("forward", "dgrad", "wgrad")
@@ -22,23 +22,23 @@ _KERNEL_PASSES = ("forward", "dgrad", "wgrad")
 class Failure(NamedTuple):
     name: str
     pass_name: str
-    contender: str
+    implementation: str
     reason: str
 
     @classmethod
-    def of(cls, case: Case, contender: str, reason: str) -> Self:
-        return cls(case.name, case.pass_name, contender, reason)
+    def of(cls, case: Case, implementation: str, reason: str) -> Self:
+        return cls(case.name, case.pass_name, implementation, reason)
 
     def __str__(self) -> str:
-        return f"{self.name} {self.pass_name}, {self.contender}: {self.reason}"
+        return f"{self.name} {self.pass_name}, {self.implementation}: {self.reason}"
 
 
-def row_of(case: Case, contender: str) -> Row:
-    return {"name": case.name, "pass": case.pass_name, "contender": contender}
+def row_of(case: Case, implementation: str) -> Row:
+    return {"name": case.name, "pass": case.pass_name, "contender": implementation}
 
 
 def timed_row(case: Case, modes: dict[str, Timing], rates: bool = True) -> Row:
-    """The figures of a contender's fastest mode."""
+    """The figures of an implementation's fastest mode."""
     each = {mode: timing.seconds / case.burst for mode, timing in modes.items()}
     mode = min(each, key=each.__getitem__)
     row = {"seconds": each[mode], "spread": modes[mode].spread, "mode": mode, "modes": each}
@@ -82,14 +82,14 @@ def summarise(rows: Iterable[Row]) -> list[Row]:
     return [
         {
             "pass": group,
-            "contender": contender,
+            "contender": implementation,
             "peer": peer,
             "cases": len(ratios),
             "geometric_mean": geometric_mean(ratio for ratio, _ in ratios),
             "minimum": min(ratios)[0],
             "minimum_at": min(ratios)[1],
         }
-        for (group, contender, peer), ratios in groups.items()
+        for (group, implementation, peer), ratios in groups.items()
     ]
 
 

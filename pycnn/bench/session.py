@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pycnn.backends import get_device
-from pycnn.bench import contenders, memory, results
-from pycnn.bench.arena import Arena
+from pycnn.bench import implementations, memory, results
 from pycnn.bench.cases import Case, Setup
 from pycnn.bench.catalogue import choose
 from pycnn.bench.machine import versions
-from pycnn.bench.nets import Step
+from pycnn.bench.nets import TrainingStep
 from pycnn.bench.results import Failure, Row
 from pycnn.bench.roofline import Roofline, peak_cases
+from pycnn.bench.runner import Runner
 from pycnn.core.precision import PRECISIONS, fastest_precision
 from pycnn.problems.conv import ALGORITHMS
 
@@ -37,7 +37,7 @@ class Session:
     kind: str
     setup: Setup
     peers: Collection[str] = ()
-    torch_modes: Collection[str] = contenders.TORCH_MODES
+    torch_modes: Collection[str] = implementations.TORCH_MODES
     rounds: int = 5
     saved: Sequence[Row] = ()
     roofline: Roofline | None = None
@@ -46,7 +46,7 @@ class Session:
     skipped: list[Failure] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        contenders.require(self.peers, self.torch_modes)
+        implementations.require(self.peers, self.torch_modes)
         if self.setup.simulated and (self.peers or self.saved):
             raise ValueError("The simulator gives counts, never times, so it races no one.")
 
@@ -55,11 +55,11 @@ class Session:
         cases = self._applicable(cases)
         if self.setup.on_gpu:
             self._compile_ahead(cases)
-        with Arena(self.torch_modes, self.rounds) as arena:
+        with Runner(self.torch_modes, self.rounds) as runner:
             if roofline and not self.setup.simulated and any(case.problems for case in cases):
-                self.roofline = self._measure_roofline(arena)
+                self.roofline = self._measure_roofline(runner)
             for case in cases:
-                rows, failures = arena.run(case, self.peers)
+                rows, failures = runner.run(case, self.peers)
                 if not self.setup.simulated:
                     results.add_ratios(rows, self.roofline, self.saved)
                 self.rows += rows
@@ -68,7 +68,7 @@ class Session:
 
     def run_memory(self, cases: Sequence[Case], steps: int) -> Iterator[Case]:
         for case in cases:
-            if not isinstance(case, Step):
+            if not isinstance(case, TrainingStep):
                 raise ValueError("--memory is for `pycnn bench step`.")
             self.rows += memory.measure(case, self.peers, steps)
             yield case
@@ -108,7 +108,7 @@ class Session:
         problems = {problem for case in cases for problem in case.problems}
         gpu.compile(plan for problem in problems for plan in gpu.tuner.needed_for(problem))
 
-    def _measure_roofline(self, arena: Arena) -> Roofline | None:
+    def _measure_roofline(self, runner: Runner) -> Roofline | None:
         """The best of pycnn and the vendors' libraries, so that slow kernels cannot lower it."""
         vendors = [peer for peer in self.peers if peer == "torch"]
         best = dict.fromkeys(Roofline._fields, 0.0)
@@ -120,7 +120,7 @@ class Session:
         for case in peak_cases(self.setup):
             figure = case.pass_name
             peers = [*vendors, "numpy"] if figure == "tflops" and not self.setup.on_gpu else vendors
-            rows, failures = arena.run(case, peers)
+            rows, failures = runner.run(case, peers)
             self.failures += failures
             best[figure] = max([best[figure], *(row[figure] for row in rows if figure in row)])
         return Roofline(**best) if all(best.values()) else None

@@ -1,4 +1,4 @@
-"""The one timing routine: contenders take turns, and each gets a median and a spread."""
+"""The one timing routine: implementations take turns, and each gets a median and a spread."""
 
 from collections.abc import Callable, Hashable, Mapping
 from math import ceil
@@ -40,7 +40,7 @@ def _turn(timer: Timer, estimate: float) -> list[float]:
     if estimate > _LONG_CALL_SECONDS:
         return [timer(1)]
     calls = ceil(_SAMPLE_SECONDS / estimate)
-    timer(calls)  # the last turn was another contender's
+    timer(calls)  # the last turn was another implementation's
     return [timer(calls) / calls for _ in range(2)]
 
 

@@ -1,4 +1,4 @@
-"""Processes that hold the contenders, so that no two libraries share threads or an allocator."""
+"""A process for each library, so that no two share threads or an allocator."""
 
 import os
 import subprocess
@@ -14,7 +14,7 @@ Environment = tuple[tuple[str, str], ...]
 
 # The kernel counts other threads' time at its ticks, which may be 10 ms apart.
 _TICK_SECONDS = 0.01
-_LONGEST_SPIN_SECONDS = 10
+_MAX_SPIN_SECONDS = 10
 
 
 class WorkerError(RuntimeError):
@@ -66,13 +66,13 @@ class Worker:
 
 def settle() -> None:
     """Waits for this process's threads to sleep: OpenMP's and BLAS's spin after their work."""
-    for _ in range(round(_LONGEST_SPIN_SECONDS / _TICK_SECONDS)):
+    for _ in range(round(_MAX_SPIN_SECONDS / _TICK_SECONDS)):
         before = time.process_time()
         time.sleep(_TICK_SECONDS)
         if time.process_time() - before < _TICK_SECONDS / 10:
             return
     raise RuntimeError(
-        "Idle threads keep spinning, which would slow the other contenders. "
+        "Idle threads keep spinning, which would slow the other implementations. "
         "Unset OMP_WAIT_POLICY and GOMP_SPINCOUNT."
     )
 

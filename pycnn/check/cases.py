@@ -59,7 +59,7 @@ CONV_SHAPES = {
 }
 
 _WINDOWS = {
-    "halving": Window.checked("pool", (7, 6), (2, 2), (2, 2)),
+    "two_by_two": Window.checked("pool", (7, 6), (2, 2), (2, 2)),
     "overlap_ceil": Window.checked("pool", (8, 9), (3, 3), (2, 2), (1, 1), ceil_mode=True),
     "adaptive": Window.adaptive("pool", (5, 7), (3, 4)),
 }
@@ -103,7 +103,7 @@ def _fused(dtype: DType) -> Named:
     yield "statistics", Conv(odd, dtype, epilogue=Epilogue(statistics=True))
     yield "dropout", Conv(dense, dtype, epilogue=Epilogue(True, activation="tanh", dropout=0.3))
     yield "pooled", ConvDgrad(odd, dtype, pooled=True, activation_grad=ActivationGrad("relu"))
-    yield "gated", ConvDgrad(dense, dtype, activation_grad=ActivationGrad("relu", 2.0))
+    yield "activation_grad", ConvDgrad(dense, dtype, activation_grad=ActivationGrad("relu", 2.0))
     yield "pooled", ConvWgrad(odd, dtype, pooled=True, bias=True)
 
 
@@ -118,7 +118,7 @@ def _pooling(dtype: DType) -> Named:
         yield name, MaxPoolGrad(shape, dtype)
         if dtype == float32:
             yield name, PoolIndices(shape)
-    averages: list[tuple[str, Any]] = [("halving", 1), ("adaptive", "padded")]
+    averages: list[tuple[str, Any]] = [("two_by_two", 1), ("adaptive", "padded")]
     averages += [("overlap_ceil", "padded"), ("overlap_ceil", "pixels")]
     for name, divisor in averages:
         shape = PoolShape.checked("pool", 2, 20, _WINDOWS[name])

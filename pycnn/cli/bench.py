@@ -44,7 +44,7 @@ def bench(
         ),
     ] = "nchw,channels-last,compile,default",
     cache: Annotated[str, Option(help="warm, or cold: kernels rotate through buffers.")] = "warm",
-    rounds: Annotated[int, Option(min=1, help="Turns for each contender.")] = 5,
+    rounds: Annotated[int, Option(min=1, help="Turns for each implementation.")] = 5,
     roofline: Annotated[bool, Option(help="Measure the peak arithmetic and bandwidth.")] = True,
     memory: Annotated[bool, Option("--memory", help="For step: memory instead of time.")] = False,
     steps: Annotated[int, Option(min=1, help="For --memory: steps to watch for growth.")] = 10,

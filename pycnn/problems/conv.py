@@ -90,9 +90,7 @@ class Epilogue(NamedTuple):
     """What happens to a convolution's result before it is stored, in this order."""
 
     bias: bool = False
-    pool: bool = (
-        False  # the 2x2 stride-2 max pool, which compares values rounded to the storage type
-    )
+    pool: bool = False  # 2x2 stride-2 max; it compares values rounded to the storage type
     activation: str | None = None
     dropout: float = 0.0
     statistics: bool = False  # also give the Moments of what is stored
@@ -101,7 +99,7 @@ class Epilogue(NamedTuple):
 class ActivationGrad(NamedTuple):
     """Carries dx back through the activation that made x: `<activation>_grad(dx, x) * scale`.
 
-    ReLU then dropout is one gate with dropout's scale, as x is positive just where both pass.
+    ReLU then dropout is ReLU's with dropout's scale, as x is positive just where both pass.
     """
 
     activation: str
@@ -183,9 +181,7 @@ class Conv(ConvPass):
 
 @problem
 class ConvGradient(ConvPass):
-    pooled: bool = (
-        False  # dy is the gradient of the 2x2 stride-2 max pool that followed, with its mask
-    )
+    pooled: bool = False  # dy is the gradient of a 2x2 max pool that followed, with its mask
 
     def _source(self) -> Iterator[Operand]:
         yield Operand("dy", self.shape.pool.y if self.pooled else self.shape.y, self.dtype)
@@ -219,15 +215,15 @@ class ConvDgrad(ConvGradient):
         return ("x",) if self.activation_grad else ()
 
     def parts(self) -> tuple[Part, ...]:
-        """Peels off the pooled source first, and then the gate."""
+        """Peels off the pooled source first, and then the activation's gradient."""
         if self.pooled or not self.activation_grad:
             return super().parts()
         size = prod(self.shape.x)
         view = View(self.dtype, size, (1,))
-        plain = Part(replace(self, activation_grad=None), {"dx": "ungated"})
-        gate = Map.dense(f"{self.activation_grad.activation}_grad", size, self.dtype)
+        plain = Part(replace(self, activation_grad=None), {"dx": "before_activation"})
+        gradient = Map.dense(f"{self.activation_grad.activation}_grad", size, self.dtype)
         scale = Map("mul", (size,), (view, self.activation_grad.scale), view)
-        parts = plain, Part(gate, {"x0": "ungated", "x1": "x", "y": "dx"})
+        parts = plain, Part(gradient, {"x0": "before_activation", "x1": "x", "y": "dx"})
         return (
             parts
             if self.activation_grad.scale == 1

@@ -22,4 +22,4 @@ def then_pool(first: Problem, pool: PoolShape, dtype: DType) -> tuple[Part, ...]
 
 
 def after_unpooling(last: Problem, pool: PoolShape, dtype: DType) -> tuple[Part, ...]:
-    return Part(MaxPoolGrad(pool, dtype), {"dx": "spread"}), Part(last, {"dy": "spread"})
+    return Part(MaxPoolGrad(pool, dtype), {"dx": "unpooled"}), Part(last, {"dy": "unpooled"})

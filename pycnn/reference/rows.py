@@ -59,9 +59,9 @@ def cross_entropy(
 
     log_probability = _log_softmax(x) if problem.logits else x
     losses = np.where(target == 0, 0, -target * log_probability).sum(1)
-    slope = -target
+    dx = -target
     if problem.logits:
-        slope = slope + target.sum(1, keepdims=True) * np.exp(log_probability)
+        dx = dx + target.sum(1, keepdims=True) * np.exp(log_probability)
     divisor = np.sum(hit * weights) if problem.reduction == "mean" else 1.0
     loss = losses if problem.reduction == "none" else losses.sum() / divisor
-    return {"loss": loss, "dx": np.where(counted, slope / divisor, 0), "fault": fault}
+    return {"loss": loss, "dx": np.where(counted, dx / divisor, 0), "fault": fault}

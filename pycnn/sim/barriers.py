@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pycnn.sim.decoder import Step
+from pycnn.sim.decoder import DecodedOp
 from pycnn.sim.fault import LaneFault
 from pycnn.sim.lanes import Lanes
 from pycnn.sim.types import WARP
@@ -21,32 +21,32 @@ class BlockBarrier:
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
-        self.steps: set[Step] = set()
-        self.bypassed: dict[Step, np.ndarray] = {}
+        self.ops: set[DecodedOp] = set()
+        self.bypassed: dict[DecodedOp, np.ndarray] = {}
 
-    def release(self, step: Step, arrived: Lanes) -> Lanes:
+    def release(self, op: DecodedOp, arrived: Lanes) -> Lanes:
         machine = self.machine
-        self.steps.add(step)
+        self.ops.add(op)
         members = machine.launched  # what exited threads did is ordered too
         if arrived.count < machine.live.count:
             complete = ~self._any_in_block(machine.live.mask & ~arrived.mask)
             arrived, members = arrived.where(complete), members.where(complete)
-        if step in self.bypassed:
-            self.bypassed[step] &= ~arrived.mask
+        if op in self.bypassed:
+            self.bypassed[op] &= ~arrived.mask
         if arrived:
             machine.clocks.synchronise(members.index, members.take(machine.block), machine.blocks)
         return arrived
 
-    def note_bypass(self, step: Step, waiting: Lanes, running: Lanes) -> None:
-        if step in self.steps:
+    def note_bypass(self, op: DecodedOp, waiting: Lanes, running: Lanes) -> None:
+        if op in self.ops:
             bypassing = running.mask & self._any_in_block(waiting.mask)
-            self.bypassed[step] = bypassing | self.bypassed.get(step, False)
+            self.bypassed[op] = bypassing | self.bypassed.get(op, False)
 
     def on_exit(self, lanes: Lanes) -> None:
         """Returning early is allowed; skipping a barrier and carrying on is not."""
-        for step, bypassed in self.bypassed.items():
+        for op, bypassed in self.bypassed.items():
             if skipped := lanes.where(bypassed):
-                reason = f"divergent barrier: the thread went round {step.instruction}"
+                reason = f"divergent barrier: the thread went round {op.instruction}"
                 raise LaneFault(skipped.index[0], f"{reason}, where others of its block wait")
 
     def _any_in_block(self, mask: np.ndarray) -> np.ndarray:

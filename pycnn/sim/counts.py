@@ -33,15 +33,15 @@ class Counts:
 
     @classmethod
     def of(cls, launch: Launch) -> Counts:
-        program, executions, traffic = launch.program, launch.executions, launch.traffic
+        kernel, executions, traffic = launch.kernel, launch.executions, launch.traffic
 
         def rows() -> Iterator[Row]:
             unclaimed = dict(traffic or {})  # the inlined copies of an instruction share one total
             for index, warps in sorted(executions.items()):
-                for step in program.blocks[index].steps:
-                    own = [int(total) for total in unclaimed.pop(step.instruction, (0, 0, 0, 0))]
-                    depth = program.loop_depths[index]
-                    yield Row(step.instruction, warps, depth, None if traffic is None else own)
+                for op in kernel.blocks[index].ops:
+                    own = [int(total) for total in unclaimed.pop(op.instruction, (0, 0, 0, 0))]
+                    depth = kernel.loop_depths[index]
+                    yield Row(op.instruction, warps, depth, None if traffic is None else own)
 
         return cls(lambda: list(rows()))
 

@@ -1,4 +1,4 @@
-"""Turns one instruction into a Step: a closure over register slots, and what it reads and writes.
+"""Decodes one instruction: a closure over register slots, and what it reads and writes.
 
 The modules of `instructions` register a builder for each mnemonic. A builder takes the modifiers
 and operands that it understands from a Decoder, and whatever is left over is refused.
@@ -26,9 +26,8 @@ if TYPE_CHECKING:
     from pycnn.sim.memory import Access
 
 Run = Callable[["Machine"], None]
-ActivationGrad = Callable[
-    ["Machine", Lanes], Lanes
-]  # of the lanes that have arrived, those that may go on
+# Gives those of the lanes that have arrived that may go on.
+WaitCondition = Callable[["Machine", Lanes], Lanes]
 Builder = Callable[["Decoder"], Run]
 
 EXIT = -1
@@ -54,7 +53,7 @@ def do_nothing(machine: Machine) -> None:
 
 
 @dataclass(eq=False, slots=True)
-class Step:
+class DecodedOp:
     instruction: Instruction
     run: Run = do_nothing
     reads: list[int] = field(default_factory=list)
@@ -63,8 +62,8 @@ class Step:
     guard_negated: bool = False
     jumps: list[int] = field(default_factory=list)  # places in the flat body, or EXIT
     selector: int | None = None  # the slot that chooses among several jumps
-    gate: ActivationGrad | None = None
-    gate_key: object = None  # lanes that passed one gate would pass the next with an equal key
+    wait_condition: WaitCondition | None = None
+    wait_key: object = None  # lanes that ended one wait would end the next with an equal key
     has_effects: bool = False  # on anything but registers
     payload: Collection[int] = ()  # reads that may be undefined without harm
     copied: int | None = None  # the source of a plain move
@@ -120,24 +119,24 @@ class Decoder:
 
     def __init__(self, source: Instruction, frame: Frame, linked: Linked, slots: Slots) -> None:
         self.frame, self.linked, self.slots = frame, linked, slots
-        self.step, self.scope = Step(source), source.scope
+        self.op, self.scope = DecodedOp(source), source.scope
         self.mnemonic, *self.modifiers = _OPCODE_PART.findall(source.opcode)
         self.operands = source.operands.copy()
 
-    def decode(self) -> Step:
+    def decode(self) -> DecodedOp:
         last = self.modifiers[-1] if self.modifiers else None
         builder = _builders.get((self.mnemonic, last)) or _builders.get((self.mnemonic, None))
         if not builder:
             raise Unsupported("the instruction is unknown")
-        if guard := self.step.instruction.guard:
-            self.step.guard = self.source(PRED, guard.lstrip("!"))
-            self.step.guard_negated = guard.startswith("!")
-        self.step.run = builder(self)
+        if guard := self.op.instruction.guard:
+            self.op.guard = self.source(PRED, guard.lstrip("!"))
+            self.op.guard_negated = guard.startswith("!")
+        self.op.run = builder(self)
         if self.modifiers:
             raise Unsupported(f"the modifier .{self.modifiers[0]} is unknown here")
         if self.operands:
             raise Unsupported(f"the operand {self.operands[0]} is one too many")
-        return self.step
+        return self.op
 
     def option(self, *choices: str) -> str | None:
         """Consume the first modifier that is among `choices`, if there is one."""
@@ -191,7 +190,7 @@ class Decoder:
         slot = self.slots.register(self.scope, text)
         if slot is not None:
             self._check_width(slot, dtype, or_wider)
-            self.step.reads.append(slot)
+            self.op.reads.append(slot)
             return slot
         if text in SPECIAL_REGISTERS:
             return self.slots.special(text, dtype)
@@ -213,7 +212,7 @@ class Decoder:
             self._check_width(slot, dtype, or_wider)
         else:
             raise Unsupported(f"{text} is not a register")
-        self.step.writes.append(slot)
+        self.op.writes.append(slot)
         return slot
 
     def sources(self, dtype: np.dtype, length: int | None = None) -> list[int]:

@@ -5,22 +5,22 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from pycnn.sim.decoder import EXIT, Run, Step
+from pycnn.sim.decoder import EXIT, DecodedOp, Run
 
 
 @dataclass(eq=False, slots=True)
 class BasicBlock:
     """Steps that lanes run together. Only the first may make them wait, and only the last jump."""
 
-    steps: list[Step]
+    ops: list[DecodedOp]
     jumps: list[int] = field(default_factory=list)  # indices of blocks, or EXIT
     next: int | None = None  # where lanes go that do not jump
     writes: int = 0
     live_in: int = 0
     reaches: int = 0  # the blocks that can run after this one
     has_effects: bool = False
-    # Each step with what runs it, and the temporaries that die in it.
-    code: list[tuple[Step, Run, list[int]]] = field(default_factory=list)
+    # Each op with what runs it, and the temporaries that die in it.
+    code: list[tuple[DecodedOp, Run, list[int]]] = field(default_factory=list)
 
     @property
     def successors(self) -> list[int]:
@@ -38,13 +38,13 @@ def members_of(bits: int) -> Iterator[int]:
         bits ^= lowest
 
 
-def build_blocks(steps: list[Step]) -> list[BasicBlock]:
-    starts = _block_starts(steps)
+def build_blocks(ops: list[DecodedOp]) -> list[BasicBlock]:
+    starts = _block_starts(ops)
     index_of = {start: index for index, start in enumerate(starts)}
 
     def block_at(place: int) -> int:
         """Lanes bound for a bare return leave at once, so that nobody waits for them."""
-        if place in (EXIT, len(steps)) or (steps[place].jumps, steps[place].guard) == (
+        if place in (EXIT, len(ops)) or (ops[place].jumps, ops[place].guard) == (
             [EXIT],
             None,
         ):
@@ -52,11 +52,11 @@ def build_blocks(steps: list[Step]) -> list[BasicBlock]:
         return index_of[place]
 
     blocks = []
-    for start, stop in zip(starts, [*starts[1:], len(steps)], strict=True):
-        block, last = BasicBlock(steps[start:stop]), steps[stop - 1]
+    for start, stop in zip(starts, [*starts[1:], len(ops)], strict=True):
+        block, last = BasicBlock(ops[start:stop]), ops[stop - 1]
         block.jumps = [block_at(place) for place in last.jumps]
         block.next = None if last.jumps and last.guard is None else block_at(stop)
-        block.has_effects = any(step.has_effects for step in block.steps)
+        block.has_effects = any(op.has_effects for op in block.ops)
         blocks.append(block)
     _analyse(blocks)
     return blocks
@@ -89,17 +89,17 @@ def _reachable(blocks: list[BasicBlock], start: int, region: set[int]) -> set[in
     return found
 
 
-def _block_starts(steps: list[Step]) -> list[int]:
-    starts = {0} | {place for step in steps for place in step.jumps}
-    starts |= {place + 1 for place, step in enumerate(steps) if step.jumps}
+def _block_starts(ops: list[DecodedOp]) -> list[int]:
+    starts = {0} | {place for op in ops for place in op.jumps}
+    starts |= {place + 1 for place, op in enumerate(ops) if op.jumps}
     passed = None
-    for place, step in enumerate(steps):
+    for place, op in enumerate(ops):
         if place in starts:
             passed = None
-        if step.gate and (step.gate_key is None or step.gate_key != passed):
+        if op.wait_condition and (op.wait_key is None or op.wait_key != passed):
             starts.add(place)
-            passed = step.gate_key if step.guard is None else None
-    return sorted(starts - {EXIT, len(steps)})
+            passed = op.wait_key if op.guard is None else None
+    return sorted(starts - {EXIT, len(ops)})
 
 
 def _analyse(blocks: list[BasicBlock]) -> None:
@@ -108,12 +108,12 @@ def _analyse(blocks: list[BasicBlock]) -> None:
     for block in blocks:
         defined: set[int] = set()
         exposed: set[int] = set()
-        for step in block.steps:
-            exposed.update(slot for slot in step.reads if slot not in defined)
-            if step.guard is None:
-                defined.update(step.writes)
+        for op in block.ops:
+            exposed.update(slot for slot in op.reads if slot not in defined)
+            if op.guard is None:
+                defined.update(op.writes)
         block.live_in = bit_set(exposed)
-        block.writes = bit_set(slot for step in block.steps for slot in step.writes)
+        block.writes = bit_set(slot for op in block.ops for slot in op.writes)
         overwritten.append(bit_set(defined))
 
     backwards = [(b, b.successors, o) for b, o in zip(blocks, overwritten, strict=True)][::-1]

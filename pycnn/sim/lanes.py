@@ -48,7 +48,7 @@ class Lanes:
         """The values of these lanes alone, from the last axis."""
         return register if self.is_everyone else register.take(self.index, axis=-1)
 
-    def spread(self, values: np.ndarray) -> np.ndarray:
+    def to_all_lanes(self, values: np.ndarray) -> np.ndarray:
         """The inverse of `take` for rows of values; the other lanes get zeros."""
         if self.is_everyone:
             return values

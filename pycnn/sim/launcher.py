@@ -9,8 +9,8 @@ import numpy as np
 from pycnn.sim.arguments import Argument, Arguments
 from pycnn.sim.counts import Counts
 from pycnn.sim.fault import Fault
+from pycnn.sim.kernel import load
 from pycnn.sim.machine import Launch, Machine
-from pycnn.sim.program import load
 from pycnn.sim.races import MAX_BLOCKS
 from pycnn.sim.scheduler import Scheduler
 
@@ -37,14 +37,14 @@ def launch(
     pointer), or a NumPy scalar or np.void (passed by value). `strict=False` waives the proxy-fence
     rules that Triton's output breaks. `count_traffic` also counts bank conflicts and sectors.
     """
-    program = load(ptx, name)
-    arguments = Arguments(program.linked, args)
+    kernel = load(ptx, name)
+    arguments = Arguments(kernel.linked, args)
     grid, block = _extents("grid", grid, GRID_LIMITS), _extents("block", block, BLOCK_LIMITS)
     traffic: dict | None = {} if count_traffic else None
-    _check_shape(name, program.linked.kernel.directives, grid, block, shared_bytes)
-    state = Launch(program, grid, block, int(shared_bytes), arguments.storage, strict, traffic)
+    _check_shape(name, kernel.linked.kernel.directives, grid, block, shared_bytes)
+    state = Launch(kernel, grid, block, int(shared_bytes), arguments.storage, strict, traffic)
 
-    shared = max(program.linked.shared.nbytes + state.shared_bytes, 1)
+    shared = max(kernel.linked.shared.nbytes + state.shared_bytes, 1)
     batch = max(min(BATCH_LANES // state.width, BATCH_SHARED_BYTES // shared), 1)
     with np.errstate(all="ignore"):  # idle lanes compute on whatever their registers hold
         for first in range(0, state.block_count, batch):

@@ -12,16 +12,16 @@ import numpy as np
 
 from pycnn.sim.allocation import POISON, Storage
 from pycnn.sim.clocks import Clocks, Releases
-from pycnn.sim.decoder import Step
+from pycnn.sim.decoder import DecodedOp
 from pycnn.sim.lanes import Lanes
 from pycnn.sim.memory import Access, Memory
-from pycnn.sim.races import COLUMN_BITS, Shadow
+from pycnn.sim.races import COLUMN_BITS, ShadowMemory
 from pycnn.sim.special import SPECIAL_REGISTERS
 from pycnn.sim.syntax import Instruction
 from pycnn.sim.types import UNSIGNED, WARP, round_up
 
 if TYPE_CHECKING:
-    from pycnn.sim.program import Program
+    from pycnn.sim.kernel import DecodedKernel
 
 Unit = TypeVar("Unit")
 
@@ -30,7 +30,7 @@ Unit = TypeVar("Unit")
 class Launch:
     """What all blocks of a launch share."""
 
-    program: Program
+    kernel: DecodedKernel
     grid: tuple[int, ...]
     block: tuple[int, ...]
     shared_bytes: int
@@ -39,7 +39,7 @@ class Launch:
     traffic: dict[Instruction, np.ndarray] | None  # None unless it is being counted
     executions: Counter[int] = field(default_factory=Counter)  # warps through each basic block
     history: list[Access] = field(default_factory=list)  # its length is the time
-    shadows: dict[Storage, Shadow] = field(default_factory=dict)
+    shadows: dict[Storage, ShadowMemory] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.threads = self.block[0] * self.block[1] * self.block[2]
@@ -106,11 +106,11 @@ class Machine:
         for slot, row in zip(slots, rows, strict=True):
             self.registers[slot] = row
 
-    def passing_guard(self, step: Step, lanes: Lanes) -> Lanes:
-        if step.guard is None:
+    def passing_guard(self, op: DecodedOp, lanes: Lanes) -> Lanes:
+        if op.guard is None:
             return lanes
-        predicate = self.registers[step.guard]
-        return lanes.where(~predicate if step.guard_negated else predicate)
+        predicate = self.registers[op.guard]
+        return lanes.where(~predicate if op.guard_negated else predicate)
 
     def restore_others(self, writers: Lanes, before: list[tuple[int, np.ndarray | None]]) -> None:
         """Instructions write whole registers; give lanes that did not run their values back."""
@@ -129,16 +129,16 @@ class Machine:
         return np.full(self.size * dtype.itemsize, pattern, np.uint8).view(dtype)
 
     def _initial_registers(self) -> list[np.ndarray | None]:
-        program = self.launch.program
-        dtypes = program.slots.dtypes
+        kernel = self.launch.kernel
+        dtypes = kernel.slots.dtypes
         registers: list[np.ndarray | None] = [None] * len(dtypes)
         values = {
-            slot: SPECIAL_REGISTERS[name](self) for slot, name in program.slots.specials.items()
+            slot: SPECIAL_REGISTERS[name](self) for slot, name in kernel.slots.specials.items()
         }
-        for slot, bits in (program.slots.constants | values).items():
+        for slot, bits in (kernel.slots.constants | values).items():
             register = np.empty(self.size, UNSIGNED[dtypes[slot].itemsize])
             register[:] = bits
             registers[slot] = register.view(dtypes[slot])
-        for slot in program.undefined:
+        for slot in kernel.undefined:
             registers[slot] = self.undefined(dtypes[slot])
         return registers

@@ -25,7 +25,7 @@ from pycnn.sim.allocation import (
 )
 from pycnn.sim.fault import LaneFault
 from pycnn.sim.linker import SHARED_START, Layout
-from pycnn.sim.races import Shadow
+from pycnn.sim.races import ShadowMemory
 from pycnn.sim.syntax import Instruction
 from pycnn.sim.types import UNSIGNED
 
@@ -64,7 +64,7 @@ class Region:
     storage: Storage
     start: int
     lane_starts: np.ndarray
-    shadow: Shadow | None  # None if no two threads can race here
+    shadow: ShadowMemory | None  # None if no two threads can race here
 
 
 @dataclass(eq=False, slots=True)
@@ -87,9 +87,9 @@ class Memory:
     @cached_property
     def shared(self) -> Region:
         launch = self.machine.launch
-        layout, owners = launch.program.linked.shared, self.machine.block
+        layout, owners = launch.kernel.linked.shared, self.machine.block
         region = _private_region("shared", SHARED_START, layout, launch.shared_bytes, owners)
-        region.shadow = Shadow(region.storage.data.size)
+        region.shadow = ShadowMemory(region.storage.data.size)
         return region
 
     def load(self, access: Access, lanes: np.ndarray, addresses: np.ndarray) -> np.ndarray:
@@ -215,7 +215,7 @@ class Memory:
             region = self.shared
         elif window == LOCAL_WINDOW:
             owners = np.arange(self.machine.size)
-            region = _private_region("local", address, launch.program.linked.local, 0, owners)
+            region = _private_region("local", address, launch.kernel.linked.local, 0, owners)
         elif window == PARAM_WINDOW:
             nbytes = launch.parameters.data.size
             region = Region(
@@ -223,7 +223,7 @@ class Memory:
             )
         elif found := Allocation.at(address):
             storage = found.storage
-            shadow = launch.shadows.setdefault(storage, Shadow(storage.data.size))
+            shadow = launch.shadows.setdefault(storage, ShadowMemory(storage.data.size))
             extent = found.address, found.nbytes, storage, found.start
             region = Region(
                 "global", *extent, self._same_for_all, shadow if storage.writable else None

@@ -1,4 +1,4 @@
-"""The race shadow: for each cell of memory, stamps of the accesses that a new one could race with.
+"""Shadow memory: for each cell of memory, stamps of the accesses that a new one could race with.
 
 A cell is as wide as the narrowest access so far. It keeps the last plain write, the last atomic
 write and two reads: the latest, and the farthest from it that is not yet ordered. A stamp packs
@@ -30,7 +30,7 @@ _MAX_DEFERRED_LANES = 1 << 22
 NO_RACE = (-1, 0)
 
 
-class Shadow:
+class ShadowMemory:
     """The cells of one storage. `read` and `write` return the index and rival stamp of a race."""
 
     def __init__(self, nbytes: int) -> None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pycnn.sim.decoder import Run, Step
+from pycnn.sim.decoder import DecodedOp, Run
 from pycnn.sim.fault import LaneFault
 from pycnn.sim.lanes import Lanes
 from pycnn.sim.types import UNSIGNED
@@ -20,23 +20,23 @@ if TYPE_CHECKING:
     from pycnn.sim.machine import Machine
 
 
-def _is_pure(step: Step) -> bool:
-    return not step.has_effects and not step.jumps
+def _is_pure(op: DecodedOp) -> bool:
+    return not op.has_effects and not op.jumps
 
 
-def dependents(steps: list[Step], undefined: list[int]) -> set[int]:
+def dependents(ops: list[DecodedOp], undefined: list[int]) -> set[int]:
     """The slots that may hold something computed from the `undefined` ones."""
     found, size = set(undefined), 0
     while size < len(found):
         size = len(found)
-        for step in steps:
-            if _is_pure(step) and not found.isdisjoint(step.reads):
-                found.update(step.writes)
+        for op in ops:
+            if _is_pure(op) and not found.isdisjoint(op.reads):
+                found.update(op.writes)
     return found
 
 
-def tracked(step: Step, run: Run) -> Run:
-    return lambda machine: machine.unit(Garbage).run(step, run)
+def tracked(op: DecodedOp, run: Run) -> Run:
+    return lambda machine: machine.unit(Garbage).run(op, run)
 
 
 def _bits(register: np.ndarray) -> np.ndarray:
@@ -48,26 +48,26 @@ class Garbage:
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
-        program = machine.launch.program
+        kernel = machine.launch.kernel
         self.flips = {
-            slot: _bits(machine.undefined(program.slots.dtypes[slot])) for slot in program.undefined
+            slot: _bits(machine.undefined(kernel.slots.dtypes[slot])) for slot in kernel.undefined
         }
 
-    def run(self, step: Step, run: Run) -> None:
+    def run(self, op: DecodedOp, run: Run) -> None:
         machine, active = self.machine, self.machine.active
-        suspects = [slot for slot in step.reads if self._affected(slot, active)]
-        if suspects and _is_pure(step):
-            self._run_twice(step, run)
+        suspects = [slot for slot in op.reads if self._affected(slot, active)]
+        if suspects and _is_pure(op):
+            self._run_twice(op, run)
             return
-        acting = machine.passing_guard(step, active)
+        acting = machine.passing_guard(op, active)
         for slot in suspects:
-            users = self._affected(slot, active if slot == step.guard else acting)
-            if users and slot not in step.payload:
-                name = machine.launch.program.slots.names[slot]
+            users = self._affected(slot, active if slot == op.guard else acting)
+            if users and slot not in op.payload:
+                name = machine.launch.kernel.slots.names[slot]
                 reason = f"uninitialised register: {name} depends on one that was never written"
                 raise LaneFault(users.index[0], reason)
         run(machine)
-        for slot in step.writes:
+        for slot in op.writes:
             if slot in self.flips:
                 self._update(slot, np.zeros_like(self.flips[slot]), acting)
 
@@ -77,17 +77,17 @@ class Garbage:
     def _affected(self, slot: int, lanes: Lanes) -> Lanes | None:
         return lanes.where(self.flips[slot] != 0) if slot in self.flips else None
 
-    def _run_twice(self, step: Step, run: Run) -> None:
+    def _run_twice(self, op: DecodedOp, run: Run) -> None:
         machine, registers = self.machine, self.machine.registers
-        actual = {slot: registers[slot] for slot in (*step.reads, *step.writes)}
+        actual = {slot: registers[slot] for slot in (*op.reads, *op.writes)}
         for slot, value in actual.items():
             if slot in self.flips and value is not None:
                 registers[slot] = (_bits(value) ^ self.flips[slot]).view(value.dtype)
         run(machine)
-        others = [registers[slot] for slot in step.writes]
+        others = [registers[slot] for slot in op.writes]
         machine.write_all(list(actual), actual.values())
         run(machine)
-        for slot, other in zip(step.writes, others, strict=True):
+        for slot, other in zip(op.writes, others, strict=True):
             if other is not None and registers[slot] is not None:
                 self._update(slot, _bits(other) ^ _bits(registers[slot]), machine.active)
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from pycnn.sim.async_proxy import Groups
-from pycnn.sim.decoder import Run, Step
+from pycnn.sim.decoder import DecodedOp, Run
 from pycnn.sim.fault import LaneFault
 from pycnn.sim.lanes import Lanes
 
@@ -63,9 +63,7 @@ class Warpgroup:
         self.unfenced.update(writes)
 
     def _fault(self, reason: str, slot: int) -> LaneFault:
-        return LaneFault(
-            self.lanes[0], reason.format(self.machine.launch.program.slots.names[slot])
-        )
+        return LaneFault(self.lanes[0], reason.format(self.machine.launch.kernel.slots.names[slot]))
 
 
 class Warpgroups:
@@ -89,29 +87,29 @@ class Warpgroups:
         return [warpgroup for warpgroup in self.all if lanes.mask[warpgroup.span].any()]
 
 
-def watch_registers(steps: list[Step]) -> None:
-    """Make every step that touches a register of some wgmma, or a copy of one, check its state."""
-    watched = {slot for step in steps for slot in step.holds}
+def watch_registers(ops: list[DecodedOp]) -> None:
+    """Make every op that touches a register of some wgmma, or a copy of one, check its state."""
+    watched = {slot for op in ops for slot in op.holds}
     if not watched:
         return
-    copies = [{step.copied, *step.writes} for step in steps if step.copied is not None]
+    copies = [{op.copied, *op.writes} for op in ops if op.copied is not None]
     size = 0
     while size < len(watched):
         size = len(watched)
         for copy in copies:
             if not watched.isdisjoint(copy):
                 watched |= copy
-    for step in steps:
-        reads, writes = ([s for s in slots if s in watched] for slots in (step.reads, step.writes))
-        if (reads or writes) and not step.holds:
-            step.run = _watched(step, step.run, reads, writes)
+    for op in ops:
+        reads, writes = ([s for s in slots if s in watched] for slots in (op.reads, op.writes))
+        if (reads or writes) and not op.holds:
+            op.run = _watched(op, op.run, reads, writes)
 
 
-def _watched(step: Step, run: Run, reads: list[int], writes: list[int]) -> Run:
+def _watched(op: DecodedOp, run: Run, reads: list[int], writes: list[int]) -> Run:
     def check_and_run(machine: Machine) -> None:
         for warpgroup in machine.unit(Warpgroups).active():
-            if step.copied is not None:
-                warpgroup.copy(writes[0], step.copied)
+            if op.copied is not None:
+                warpgroup.copy(writes[0], op.copied)
             else:
                 warpgroup.compute(reads, writes)
         run(machine)

@@ -10,18 +10,18 @@ from hypothesis import strategies as st
 
 import pycnn
 from pycnn import problems
-from pycnn.bench import cases, catalogue, contenders
-from pycnn.bench.arena import Standard
+from pycnn.bench import cases, catalogue, implementations
 from pycnn.bench.cases import Chain, Kernel, Setup
-from pycnn.bench.contenders import Contender
-from pycnn.bench.nets import NETS, UNTUNED, Step
+from pycnn.bench.implementations import Implementation
+from pycnn.bench.nets import NETS, UNTUNED, TrainingStep
+from pycnn.bench.runner import Standard
 from pycnn.bench.suites import SUITES, label, layer
 from pycnn.dtypes import bfloat16
 
 CPU = Setup("cpu")
 RAGGED = "n=6,c=6,h=11,w=9,k=10,r=3,s=2,stride=2,pad=1,groups=2"
 KERNEL_KINDS = [kind for kind in catalogue.KINDS if kind != "step"]
-OURS = Contender("pycnn")
+OURS = Implementation("pycnn")
 
 
 @pytest.fixture
@@ -30,25 +30,27 @@ def repeated(monkeypatch):
     monkeypatch.setattr(cases, "_REFERENCE_BYTES", 4000)
 
 
-def objections(kind, library, setup=CPU):
+def mismatches(kind, library, setup=CPU):
     """For each case and mode that the library has, what is wrong with its results."""
     if library == "torch":
         pytest.importorskip("torch")
     found = {}
     for case in catalogue.cases(kind, setup, shape=RAGGED):
         values, expected = case.prepare()
-        for each in contenders.lineup(case, contenders.PEERS, ("nchw", "channels-last", "default")):
-            if each.library == library and (trial := contenders.trial(each, case, values)):
+        for each in implementations.lineup(
+            case, implementations.PEERS, ("nchw", "channels-last", "default")
+        ):
+            if each.library == library and (trial := implementations.trial(each, case, values)):
                 trial.run()
-                objection = Standard("it", expected).objection(case, each, trial.results)
-                found[case.pass_name, each.mode] = objection
+                mismatch = Standard("it", expected).mismatch(case, each, trial.results)
+                found[case.pass_name, each.mode] = mismatch
     return found
 
 
 @pytest.mark.parametrize("library", ["pycnn", "torch"])
 @pytest.mark.parametrize("kind", KERNEL_KINDS)
 def test_both_libraries_pass_every_case(kind, library, repeated):
-    found = objections(kind, library)
+    found = mismatches(kind, library)
     assert len(found) >= 2
     assert found == dict.fromkeys(found)
 
@@ -56,19 +58,19 @@ def test_both_libraries_pass_every_case(kind, library, repeated):
 @pytest.mark.parametrize("library", ["numpy", pytest.param("numba", marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("kind", ["conv", "gemm", "pool", "relu", "softmax"])
 def test_host_peers_pass_their_cases(kind, library, repeated):
-    found = objections(kind, library)
+    found = mismatches(kind, library)
     assert len(found) >= 2
     assert found == dict.fromkeys(found)
 
 
 @pytest.mark.parametrize("kind", ["conv", "block", "pool", "softmax"])
 def test_torch_passes_in_bfloat16_as_a_gpu_would_run_it(kind, repeated):
-    found = objections(kind, "torch", Setup("cpu", "bfloat16"))
+    found = mismatches(kind, "torch", Setup("cpu", "bfloat16"))
     assert set(found.values()) == {None}
 
 
 def test_the_loop_nest_convolves():
-    assert list(objections("conv", "numba").values()) == [None] * 3
+    assert list(mismatches("conv", "numba").values()) == [None] * 3
 
 
 def test_every_problem_has_a_row():
@@ -86,43 +88,46 @@ def test_one_wrong_element_at_either_end_of_the_batch_is_refused(place, wrong, r
     y = case.enlarged("y", expected["y"])
     standard = Standard("the reference", expected)
     assert case.copies > 1
-    assert standard.objection(case, OURS, {"y": case.ends("y", y)}) is None
+    assert standard.mismatch(case, OURS, {"y": case.ends("y", y)}) is None
     y.flat[place] = wrong
-    assert "y differs from the reference" in standard.objection(
-        case, OURS, {"y": case.ends("y", y)}
-    )
+    assert "y differs from the reference" in standard.mismatch(case, OURS, {"y": case.ends("y", y)})
 
 
 def test_a_peer_that_gives_nothing_is_refused():
     [case] = catalogue.cases("relu", CPU, "tiny", passes=["forward"])
-    assert Standard("it", case.prepare()[1]).objection(case, Contender("torch"), {})
+    assert Standard("it", case.prepare()[1]).mismatch(case, Implementation("torch"), {})
 
 
 @pytest.mark.parametrize("name", UNTUNED)
 def test_steps_agree_with_torch(name):
     pytest.importorskip("torch")
-    case = Step(name, "step", CPU, batch_size=3)
+    case = TrainingStep(name, "step", CPU, batch_size=3)
     values, _ = case.prepare()
-    peer, *ours = contenders.lineup(case, ["torch"], ["channels-last"])
-    standard = Standard.set_by(peer, contenders.trial(peer, case, values).results)
+    peer, *ours = implementations.lineup(case, ["torch"], ["channels-last"])
+    standard = Standard.set_by(peer, implementations.trial(peer, case, values).results)
     assert [each.mode for each in ours] == ["eager", "compiled"]
     for each in ours:
-        assert standard.objection(case, each, contenders.trial(each, case, values).results) is None
+        assert (
+            standard.mismatch(case, each, implementations.trial(each, case, values).results) is None
+        )
 
 
 def test_warming_up_for_a_graph_leaves_torch_untrained(monkeypatch):
     """The capture itself needs a GPU, so here a replay is a plain call."""
     pytest.importorskip("torch")
-    case, peer = Step("mnist-bn", "step", CPU, batch_size=4), Contender("torch", "nchw")
+    case, peer = (
+        TrainingStep("mnist-bn", "step", CPU, batch_size=4),
+        Implementation("torch", "nchw"),
+    )
     values, _ = case.prepare()
-    plain = contenders.trial(peer, case, values).results["loss"]
+    plain = implementations.trial(peer, case, values).results["loss"]
 
-    def warmed(library, program, *inputs):
-        library._warm_up(lambda: program(*inputs))
-        return lambda: program(*inputs)
+    def warmed(library, workload, *inputs):
+        library._warm_up(lambda: workload(*inputs))
+        return lambda: workload(*inputs)
 
     monkeypatch.setattr(peer.module().Library, "whole", warmed)
-    np.testing.assert_array_equal(contenders.trial(peer, case, values).results["loss"], plain)
+    np.testing.assert_array_equal(implementations.trial(peer, case, values).results["loss"], plain)
 
 
 @pytest.mark.parametrize("mode", ["default", "channels-last"])
@@ -134,7 +139,7 @@ def test_only_the_default_row_leaves_pytorch_as_it_comes_on_a_gpu(mode, monkeypa
     settings = (cudnn, "benchmark"), (cudnn, "allow_tf32"), (matmul, "allow_tf32")
     for owner, name in settings:
         request.addfinalizer(partial(setattr, owner, name, getattr(owner, name)))
-    library = Contender("torch").module().Library(Setup("cuda:0", "bfloat16"), mode)
+    library = Implementation("torch").module().Library(Setup("cuda:0", "bfloat16"), mode)
     library.setup = Setup("cpu", "bfloat16")
     model = library.place(torch.nn.Conv2d(2, 2, 3))
     with library.precision():
@@ -150,8 +155,8 @@ def test_the_default_row_alone_may_round_as_tf32_does():
     [case] = catalogue.cases("conv", Setup("cuda:0"), shape=RAGGED, passes=["forward"])
     standard = Standard("it", case.prepare()[1])
     results = {"y": [standard.values["y"] * 1.001]}
-    lineup = contenders.lineup(case, ["torch"], ["nchw", "default"])
-    assert [each.name for each in lineup if not standard.objection(case, each, results)] == [
+    lineup = implementations.lineup(case, ["torch"], ["nchw", "default"])
+    assert [each.name for each in lineup if not standard.mismatch(case, each, results)] == [
         "torch-default"
     ]
 
@@ -161,26 +166,29 @@ def test_pycnn_takes_the_probes_on_a_gpu(machine):
     for case in catalogue.cases("probes", Setup("sim", "bfloat16")):
         case = replace(case, setup=Setup("cuda:0", "bfloat16"))
         values, expected = case.prepare()
-        results = contenders.start(OURS, case, values)
-        assert Standard("it", expected).objection(case, OURS, results) is None
-        facts = contenders.facts(OURS, case)
+        results = implementations.start(OURS, case, values)
+        assert Standard("it", expected).mismatch(case, OURS, results) is None
+        facts = implementations.facts(OURS, case)
         if isinstance(case, Chain):
-            assert contenders.seconds(OURS, 1) > 0
+            assert implementations.seconds(OURS, 1) > 0
             graph = [(each.overlap, each.runs) for each in machine.launches[-20:]]
             assert graph == [(case.pass_name == "overlap", 1)] * 20
         else:
             assert facts["plan"] in facts["candidates"]
-        contenders.finish(case)
+        implementations.finish(case)
 
 
 def test_a_step_that_leaves_a_layer_untrained_is_refused(monkeypatch):
-    case, eager = Step("lenet5", "step", CPU, batch_size=4), Contender("pycnn", "eager")
+    case, eager = (
+        TrainingStep("lenet5", "step", CPU, batch_size=4),
+        Implementation("pycnn", "eager"),
+    )
     values, _ = case.prepare()
-    standard = Standard.set_by(eager, contenders.trial(eager, case, values).results)
+    standard = Standard.set_by(eager, implementations.trial(eager, case, values).results)
     adam = pycnn.optim.Adam
     monkeypatch.setattr(pycnn.optim, "Adam", lambda every, rate: adam([*every][2:], rate))
-    lazy = contenders.trial(eager, case, values)
-    assert "progress differs" in standard.objection(case, eager, lazy.results)
+    lazy = implementations.trial(eager, case, values)
+    assert "progress differs" in standard.mismatch(case, eager, lazy.results)
 
 
 @pytest.mark.parametrize("name", ["lenet5", "deep-mnist", "shapes", "cifar-vgg", "speedrun"])

@@ -7,10 +7,10 @@ import time
 import numpy as np
 import pytest
 
-from pycnn.bench import catalogue, contenders, display, results, worker
-from pycnn.bench.arena import Arena
+from pycnn.bench import catalogue, display, implementations, results, worker
 from pycnn.bench.cases import Setup
 from pycnn.bench.roofline import Roofline, useful_flops
+from pycnn.bench.runner import Runner
 from pycnn.bench.suites import layer
 from pycnn.bench.timing import Timing, race
 from pycnn.bench.worker import Worker, WorkerError
@@ -21,7 +21,7 @@ from pycnn.reference import solve
 CPU = Setup("cpu")
 
 
-def test_contenders_alternate_and_an_outlier_does_not_move_the_median():
+def test_implementations_alternate_and_an_outlier_does_not_move_the_median():
     order, costs = [], iter([5e-3] * 3 + [1e-3, 1e-3, 5e-3, 1e-3, 0.1] + [1e-3] * 3)
 
     def steady(calls):
@@ -62,7 +62,7 @@ def test_a_worker_that_hangs_is_killed():
 
 
 def test_settling_refuses_a_thread_that_never_sleeps(monkeypatch):
-    monkeypatch.setattr(worker, "_LONGEST_SPIN_SECONDS", 0.05)
+    monkeypatch.setattr(worker, "_MAX_SPIN_SECONDS", 0.05)
     monkeypatch.setattr(time, "process_time", time.monotonic)
     with pytest.raises(RuntimeError, match="OMP_WAIT_POLICY"):
         worker.settle()
@@ -77,21 +77,21 @@ def test_each_process_settles_before_another_is_timed(monkeypatch):
 
     monkeypatch.setattr(Worker, "call", logged)
     [case] = catalogue.cases("relu", CPU, "tiny", passes=["forward"])
-    with Arena((), rounds=2) as arena:
-        rows, failures = arena.run(case, ["numpy"])
+    with Runner((), rounds=2) as runner:
+        rows, failures = runner.run(case, ["numpy"])
     assert ([row["contender"] for row in rows], failures) == (["numpy", "pycnn"], [])
     spinning = set()
     for child, function in log:
-        assert function is not contenders.seconds or spinning <= {child}
+        assert function is not implementations.seconds or spinning <= {child}
         (spinning.discard if function is worker.settle else spinning.add)(child)
 
 
-def test_a_wrong_contender_is_reported_and_never_timed(monkeypatch):
+def test_a_wrong_implementation_is_reported_and_never_timed(monkeypatch):
     [case] = catalogue.cases("relu", CPU, "tiny", passes=["forward"])
     values, expected = case.prepare()
     monkeypatch.setattr(type(case), "prepare", lambda _: (values, {"y": expected["y"] * 1.001}))
-    with Arena((), rounds=1) as arena:
-        rows, [failure] = arena.run(case, ())
+    with Runner((), rounds=1) as runner:
+        rows, [failure] = runner.run(case, ())
     assert rows == []
     assert "pycnn: y differs from the reference by 1.0e-03" in str(failure)
 
@@ -123,7 +123,7 @@ def test_a_wrong_contender_is_reported_and_never_timed(monkeypatch):
 )
 def test_lineups(device, kind, pass_name, expected):
     case = catalogue.cases(kind, Setup(device), passes=[pass_name])[0]
-    *others, last = contenders.lineup(case, ["torch"], contenders.TORCH_MODES)
+    *others, last = implementations.lineup(case, ["torch"], implementations.TORCH_MODES)
     assert (", ".join(map(str, others)), last.library) == (expected, "pycnn")
     for each in (*others, last):
         assert ("mmap_max=0" in str(each.environment)) == (each.name == "torch")

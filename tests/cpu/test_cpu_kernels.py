@@ -203,7 +203,7 @@ def test_crops_that_hang_over_or_miss_the_image(instruction_set, size, channels)
 
 
 def test_an_input_gradient_is_costed_by_its_inputs():
-    """Here they outnumber the outputs five to one, so sweeping over them is mostly padding."""
+    """Here they outnumber the outputs five to one, so sliding over them is mostly padding."""
     shape = p.ConvShape.checked((64, 64, 7, 7), (64, 64, 5, 5))
     assert CpuDevice().plan(p.ConvDgrad(shape, float32)).name == "im2col"
 

@@ -33,14 +33,14 @@ DTYPES = [bfloat16, *(pytest.param(t, marks=pytest.mark.exhaustive) for t in (fl
 def problems(n, dtype):
     """With n = 8192, each input is 256 MB or more."""
     image, size = (n, 16, 16, 64), n * 16 * 16 * 64
-    halving = pool(n, 64, (16, 16), (2, 2), (2, 2))
+    two_by_two = pool(n, 64, (16, 16), (2, 2), (2, 2))
     return {
         "relu": Map.dense("relu", size, dtype),
         "relu_grad": Map.dense("relu_grad", size, dtype),
         "transpose": transpose(n, 256, 64, dtype),
-        "max_pool": MaxPool(halving, dtype),
-        "max_pool_grad": MaxPoolGrad(halving, dtype),
-        "avg_pool": AvgPool(halving, dtype),
+        "max_pool": MaxPool(two_by_two, dtype),
+        "max_pool_grad": MaxPoolGrad(two_by_two, dtype),
+        "avg_pool": AvgPool(two_by_two, dtype),
         "sum": Reduce(1, size, 1, dtype, "sum"),
         "softmax": Softmax(16 * n, 1024, 1, dtype),
         "softmax_grad": SoftmaxGrad(16 * n, 1024, 1, dtype),

@@ -157,9 +157,9 @@ PLANTED = {  # file, old, new, problem
         "other[i];",
         _SPLIT,
     ),
-    "barrier_before_a_reduction_posts_again": (
+    "barrier_before_a_reduction_writes_again": (
         "lines.cuh",
-        "__syncthreads();  // the next round posts again",
+        "__syncthreads();  // the next round writes again",
         "",
         _SPLIT,
     ),
@@ -190,7 +190,12 @@ PLANTED = {  # file, old, new, problem
         _SPLIT,
     ),
     "tap_off_by_one": ("small_pool.cu", "inside(left + s)", "inside(left + s + 1)", _POOL),
-    "held_slot_shared": ("lines.cuh", "[stop.slot]", "[stop.slot / 2]", Softmax(9, 40, 1, float32)),
+    "held_slot_shared": (
+        "lines.cuh",
+        "[place.slot]",
+        "[place.slot / 2]",
+        Softmax(9, 40, 1, float32),
+    ),
     "variance_of_a_sample": (
         "batch_norm.cu",
         "count += 1",

@@ -1,4 +1,4 @@
-"""The functions of a stand-in for libcuda.so.1, as cuda.h describes them at version 12000."""
+"""The functions of a fake libcuda.so.1, as cuda.h describes them at version 12000."""
 
 import ctypes
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_uint, c_uint64, c_void_p

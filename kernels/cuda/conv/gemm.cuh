@@ -1,5 +1,5 @@
 // The pipelined main loop: one block's tile of A times B^T, for any two views (matrices.cuh).
-// Tiles     A block's warps divide its rows x cols, and in `slices` the depth of each step.
+// Tiles     A block's warps divide its rows x cols, and in `slices` the K of each step.
 // Shared    `stages` steps of A and B, swizzled (loader.cuh); afterwards the staged sums.
 #pragma once
 
@@ -7,7 +7,7 @@
 #include "staging.cuh"
 
 struct Tile {
-  int rows, cols, depth;
+  int rows, cols, k;
   int warps_down, warps_across, slices;
   int stages;
   bool tensor_cores;
@@ -16,34 +16,35 @@ struct Tile {
   PYCNN_INLINE constexpr int threads() const { return warps_down * warps_across * slices * kWarp; }
 };
 
-template <class T, Tile kTile, bool kAAlongDepth, bool kBAlongDepth>
+template <class T, Tile kTile, bool kAKMajor, bool kBKMajor>
 struct Gemm {
   static constexpr int kWarps = kTile.warps_down * kTile.warps_across;
   static constexpr int kThreads = kTile.threads();
   static constexpr int kWarpRows = kTile.rows / kTile.warps_down;
   static constexpr int kWarpCols = kTile.cols / kTile.warps_across;
-  static constexpr int kWarpDepth = kTile.depth / kTile.slices;
+  static constexpr int kWarpK = kTile.k / kTile.slices;
 
-  // Across the depth, a TF32 fragment takes 32 bytes from each of four lines.
-  template <int kExtent, bool kAlongDepth>
-  using Shared = SharedTile<T, kExtent, kTile.depth, kAlongDepth,
-                            kTile.tensor_cores && !kIsHalf<T> && !kAlongDepth ? 32 : 16>;
-  using TileA = Shared<kTile.rows, kAAlongDepth>;
-  using TileB = Shared<kTile.cols, kBAlongDepth>;
-  using Product = Either<kTile.tensor_cores, TensorCoreProduct<TileA, TileB, kWarpRows, kWarpCols>,
-                         FmaProduct<TileA, TileB, kWarpRows, kWarpCols>>;
-  using Sums = Staging<Accumulator<T>, kTile.rows, kTile.cols, Everyone<kThreads>, kTile.slices>;
+  // Unless the tile is K-major, a TF32 fragment takes 32 bytes from each of four lines.
+  template <int kExtent, bool kKMajor>
+  using Shared = SharedTile<T, kExtent, kTile.k, kKMajor,
+                            kTile.tensor_cores && !kIsHalf<T> && !kKMajor ? 32 : 16>;
+  using TileA = Shared<kTile.rows, kAKMajor>;
+  using TileB = Shared<kTile.cols, kBKMajor>;
+  using Product =
+      Conditional<kTile.tensor_cores, TensorCoreProduct<TileA, TileB, kWarpRows, kWarpCols>,
+                  FmaProduct<TileA, TileB, kWarpRows, kWarpCols>>;
+  using Sums = Staging<Accumulator<T>, kTile.rows, kTile.cols, ThreadBlock<kThreads>, kTile.slices>;
   static constexpr int kStageBytes = TileA::kBytes + TileB::kBytes;
-  static constexpr int kSlabs = kWarpDepth / Product::kSlab;
+  static constexpr int kFragments = kWarpK / Product::kFragmentK;
 
-  // Multiplies `steps` steps from (row, col, depth) on, and stages the sums.
+  // Multiplies `steps` steps from (row, col, k) on, and stages the sums.
   template <class A, class B, class Index>
   PYCNN_INLINE static Sums multiply(char* shared, const A& a, const B& b, Index row, Index col,
-                                    Index depth, int steps) {
+                                    Index k, int steps) {
     const int warp = threadIdx.x / kWarp, slice = warp / kWarps % kTile.slices;
     const int warp_row = warp % kTile.warps_down * kWarpRows;
     const int warp_col = warp / kTile.warps_down % kTile.warps_across * kWarpCols;
-    Product product(warp_row, warp_col, slice * kWarpDepth);
+    Product product(warp_row, warp_col, slice * kWarpK);
     Loader<A, TileA, kThreads, Index> load_a(a, row);
     Loader<B, TileB, kThreads, Index> load_b(b, col);
 
@@ -52,7 +53,7 @@ struct Gemm {
       stage = stage == (kTile.stages - 1) * kStageBytes ? 0 : stage + kStageBytes;
     };
     const auto start_loading = [&](int step) {
-      const Index at = depth + Index(step) * kTile.depth;
+      const Index at = k + Index(step) * kTile.k;
       load_a.start(shared + filling, at, step < steps);
       load_b.start(shared + filling + TileA::kBytes, at, step < steps);
     };
@@ -67,25 +68,25 @@ struct Gemm {
       if constexpr (kHasAsyncCopy) cp_async_wait_group<kTile.stages - 2>();
       __syncthreads();
     };
-    const auto read = [&](int slab) {
+    const auto read = [&](int fragment) {
       const char* stage = shared + reading;
-      return product.load(stage, stage + TileA::kBytes, slab * Product::kSlab);
+      return product.load(stage, stage + TileA::kBytes, fragment * Product::kFragmentK);
     };
 
     if (steps > 0) {
 #pragma unroll 1
       for (int step = 0; step < kTile.stages - 1; ++step) start_loading(step), finish_loading(step);
       await_stage();
-      // Registers run one slab ahead of the arithmetic, across the barrier too.
-      typename Product::Slab next = read(0);
+      // Registers run one k-fragment ahead of the arithmetic, across the barrier too.
+      typename Product::KFragment next = read(0);
 #pragma unroll 1
       for (int step = 0; step < steps; ++step) {
 #pragma unroll
-        for (int slab = 1; slab <= kSlabs; ++slab) {
-          const typename Product::Slab current = next;
-          if (slab < kSlabs) next = read(slab);
-          if (slab == 1) start_loading(step + kTile.stages - 1);
-          if (slab == kSlabs) {
+        for (int fragment = 1; fragment <= kFragments; ++fragment) {
+          const typename Product::KFragment current = next;
+          if (fragment < kFragments) next = read(fragment);
+          if (fragment == 1) start_loading(step + kTile.stages - 1);
+          if (fragment == kFragments) {
             finish_loading(step + kTile.stages - 1);
             await_stage();
             if (step + 1 < steps) advance(reading);
@@ -99,7 +100,7 @@ struct Gemm {
     }
 
     const Sums sums(shared);
-    product.show([&](int i, int j, typename Product::Shown values) {
+    product.for_each_accumulator([&](int i, int j, typename Product::Accumulators values) {
       sums.put(warp_row + i, warp_col + j, values, slice);
     });
     return sums;

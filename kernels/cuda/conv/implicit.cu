@@ -1,9 +1,9 @@
 // All three passes of a convolution, and of a dense layer, as one matrix product A times B^T.
-//             rows      columns        depth         A               B
+//             rows      columns        K             A               B
 //   forward   pixels    filters        the window    patches of x    w
 //   dgrad     pixels    channels       the window    patches of dy   w, mirrored
 //   wgrad     filters   the window     pixels        dy              patches of x
-// Tiles     A block owns one tile of one part's product; blocks along grid y split its depth.
+// Tiles     A block owns one tile of one part's product; blocks along grid y split its K.
 // Layouts   Images NHWC, w KRSC, all dense and 16-byte aligned. Sums are float, or double.
 // Edges     Padding, and all that lies past the end of an operand, loads as zero.
 #include "epilogue.cuh"
@@ -13,23 +13,22 @@
 template <class T, class Index, Layer kLayer, Tile kTile, int kFanIn, bool kUnrolled>
 __global__ void __launch_bounds__(kTile.threads(), kTile.resident)
     conv_gemm(const Arguments<T, Index> args, const T* columns) {
-  using S = Sweep<T, Index, kLayer>;
-  using G = Gemm<T, kTile, !S::kWgrad, S::kForward>;
-  constexpr int kColumns = S::kWgrad ? S::kFilterSize + kLayer.bias : S::kResultChannels;
+  using Conv = ConvGeometry<T, Index, kLayer>;
+  using G = Gemm<T, kTile, !Conv::kWgrad, Conv::kForward>;
+  constexpr int kColumns = Conv::kWgrad ? Conv::kFilterSize + kLayer.bias : Conv::kResultChannels;
   extern __shared__ __align__(128) char shared[];
   wait_for_earlier_kernels();
 
-  const auto job = Job<Index>::template of<S, kTile.rows, ceil_div(kColumns, kTile.cols)>(
+  const auto job = Job<Index>::template of<Conv, kTile.rows, ceil_div(kColumns, kTile.cols)>(
       args, blockIdx.x, blockIdx.y);
-  const S sweep(args, job.part);
+  const Conv geometry(args, job.part);
   const int first_column = job.column_tile * kTile.cols;
-  const Steps steps = Steps::share<kFanIn>(
-      ceil_div(S::kWgrad ? args.pixels : sweep.window_size(), kTile.depth), job.split, gridDim.y);
-  const auto [a, b] = factors(sweep, patches_of<kUnrolled>(sweep, columns, job.part));
-  const Index depth = (S::kWgrad ? args.first_pixel : 0) + Index(steps.first) * kTile.depth;
-  const auto epilogue = epilogue_of<typename G::Sums, kFanIn>(sweep, job);
+  const StepRange steps = StepRange::share<kFanIn>(
+      ceil_div(Conv::kWgrad ? args.pixels : geometry.window_size(), kTile.k), job.split, gridDim.y);
+  const auto [a, b] = factors(geometry, patches_of<kUnrolled>(geometry, columns, job.part));
+  const Index k = (Conv::kWgrad ? args.first_pixel : 0) + Index(steps.first) * kTile.k;
+  const auto epilogue = epilogue_of<typename G::Sums, kFanIn>(geometry, job);
 
-  const auto sums =
-      G::multiply(shared, a, b, job.first_row, Index(first_column), depth, steps.count);
+  const auto sums = G::multiply(shared, a, b, job.first_row, Index(first_column), k, steps.count);
   if (sums.template total<kFanIn>(args.splits, job.tile, job.split)) epilogue.store(sums);
 }

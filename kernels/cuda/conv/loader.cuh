@@ -5,24 +5,25 @@
 
 constexpr bool kHasAsyncCopy = __CUDA_ARCH__ >= 800;
 
-// kExtent rows or columns of the product by kDepth terms of its sum, laid out as in global memory:
-// its lines run along the depth, or else across it. Within each 128 bytes, units of kUnit bytes
-// trade places by the line's number, so that the same unit of successive lines is in other banks.
-template <class Stored, int kExtent, int kDepth, bool kLinesAlongDepth, int kUnit = 16>
+// kExtent rows or columns of the product by kTileK terms of its sum, laid out as in global memory:
+// in a K-major tile, a line runs along K. Within each 128 bytes, units of kUnit bytes are swizzled
+// by the line's number, so that the same unit of successive lines is in other banks.
+template <class Stored, int kExtent, int kTileK, bool kIsKMajor, int kUnit = 16>
 struct SharedTile {
   using T = Stored;
-  static constexpr bool kAlongDepth = kLinesAlongDepth;
-  static constexpr int kLines = kAlongDepth ? kExtent : kDepth;
-  static constexpr int kLineBytes = (kAlongDepth ? kDepth : kExtent) * sizeof(T);
+  static constexpr bool kKMajor = kIsKMajor;
+  static constexpr int kLines = kKMajor ? kExtent : kTileK;
+  static constexpr int kLineBytes = (kKMajor ? kTileK : kExtent) * sizeof(T);
   static constexpr int kBytes = kLines * kLineBytes;
 
   PYCNN_INLINE static int swizzled(int line, int spot) {
     const unsigned plain = line * kLineBytes + spot * sizeof(T);
-    return plain ^ plain / greater(kLineBytes, 128) % (lesser(kLineBytes, 128) / kUnit) * kUnit;
+    return plain ^
+           plain / const_max(kLineBytes, 128) % (const_min(kLineBytes, 128) / kUnit) * kUnit;
   }
 
-  PYCNN_INLINE static int offset(int across, int depth) {
-    return kAlongDepth ? swizzled(across, depth) : swizzled(depth, across);
+  PYCNN_INLINE static int offset(int across, int k) {
+    return kKMajor ? swizzled(across, k) : swizzled(k, across);
   }
 
   // The address of the sum of two positions that share no bits. The swizzle is linear, so its
@@ -34,37 +35,38 @@ struct SharedTile {
   }
 };
 
-// Copies tiles of a view, 16 bytes a thread at a time. Whole 16-byte runs go by cp.async. Shorter
-// or pooled ones pass through registers, so that shared memory is still written without conflicts.
+// Copies tiles of a view, 16 bytes a thread at a time. Whole 16-byte vectors go by cp.async.
+// Shorter or pooled ones pass through registers, so that shared memory is still written without
+// conflicts.
 template <class View, class Tile, int kThreads, class Index>
 class Loader {
   using T = typename Tile::T;
   using Piece = Chunk<T, View>;
-  static constexpr bool kAsync = kHasAsyncCopy && Piece::kRuns == 1 && !Piece::Tensor::kPooled;
+  static constexpr bool kAsync = kHasAsyncCopy && Piece::kVectors == 1 && !Piece::Tensor::kPooled;
   static constexpr int kPerLine = Tile::kLineBytes / 16, kLinesAtOnce = kThreads / kPerLine;
   static constexpr int kRounds = ceil_div(Tile::kLines, kLinesAtOnce);
 
  public:
   // For the tiles of the rows or columns from `across` on.
   PYCNN_INLINE Loader(const View& view, Index across) : view(view), spots(view, spot) {
-    if constexpr (Tile::kAlongDepth)
+    if constexpr (Tile::kKMajor)
       find_lines(across);
     else
       spots = {view, int(across) + spot};
   }
 
-  // Starts to copy the tile at `depth`. An asynchronous copy that is not `wanted` writes zeros,
+  // Starts to copy the tile at `k`. An asynchronous copy that is not `wanted` writes zeros,
   // which keeps branches out of the main loop.
-  PYCNN_INLINE void start(char* tile, Index depth, bool wanted) {
+  PYCNN_INLINE void start(char* tile, Index k, bool wanted) {
     if (!takes_part() || !(kAsync || wanted)) return;
-    if constexpr (Tile::kAlongDepth)
-      spots = {view, int(depth) + spot};
+    if constexpr (Tile::kKMajor)
+      spots = {view, int(k) + spot};
     else
-      find_lines(depth);
+      find_lines(k);
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
       if constexpr (kAsync) {
-        const auto place = lines[round] + spots.runs[0];
+        const auto place = lines[round] + spots.vectors[0];
         if (spots.holds_ones(0))
           Piece::ones().store(target(tile, round));
         else

@@ -1,40 +1,40 @@
 // One warp's kRows x kCols of a matrix product, on tensor cores or by FMA.
 //
-// Both kinds `load` a slab of kSlab terms from the shared tiles into registers, `add` its product
-// to their sums, and in the end show those to a visitor as (row, column, adjacent values).
+// Both kinds `load` a k-fragment of kFragmentK terms from the shared tiles into registers, and
+// `add` its product to their sums. `for_each_accumulator` visits (row, column, adjacent sums).
 #pragma once
 
 #include "loader.cuh"
 
-// 16 rows or columns by 32 bytes of depth, as mma.sync wants them: four 8 x 16-byte quarters.
-// The second register lies across from the first in A, but deeper than it in B.
+// 16 rows or columns by 32 bytes of K, as mma.sync wants them: four 8 x 16-byte quarters.
+// The second register lies across from the first in A, but further along K in B.
 template <class Tile, bool kIsB>
 struct FragmentReader {
   using T = typename Tile::T;
-  static constexpr int kHalfDepth = kPackWidth<T>;
+  static constexpr int kHalfK = kPackWidth<T>;
   // ldmatrix can transpose only 16-bit elements.
-  static constexpr bool kByMatrix = Tile::kAlongDepth || kIsHalf<T>;
+  static constexpr bool kByMatrix = Tile::kKMajor || kIsHalf<T>;
 
   int own;
 
   PYCNN_INLINE static int quarter(int number) {
-    const int across = kIsB ? number / 2 : number % 2, deeper = kIsB ? number % 2 : number / 2;
-    return Tile::offset(8 * across, kHalfDepth * deeper);
+    const int across = kIsB ? number / 2 : number % 2, along_k = kIsB ? number % 2 : number / 2;
+    return Tile::offset(8 * across, kHalfK * along_k);
   }
 
-  PYCNN_INLINE FragmentReader(int across, int depth) {
+  PYCNN_INLINE FragmentReader(int across, int k) {
     const int lane = threadIdx.x % kWarp;
     const int inner = kByMatrix ? quarter(lane / 8) ^ Tile::swizzled(lane % 8, 0)
                                 : Tile::offset(lane / 4, lane % 4);
-    own = opaque(Tile::offset(across, depth) ^ inner);
+    own = opaque(Tile::offset(across, k) ^ inner);
   }
 
-  PYCNN_INLINE uint4 read(const char* tile, int across, int depth) const {
-    const int corner = Tile::offset(across, depth);
+  PYCNN_INLINE uint4 read(const char* tile, int across, int k) const {
+    const int corner = Tile::offset(across, k);
     Vec<unsigned, 4> words;
     if constexpr (kByMatrix)
-      words = bit_cast<Vec<unsigned, 4>>(
-          ldmatrix_x4<!Tile::kAlongDepth>(Tile::joined(tile, own, corner)));
+      words =
+          bit_cast<Vec<unsigned, 4>>(ldmatrix_x4<!Tile::kKMajor>(Tile::joined(tile, own, corner)));
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if constexpr (!kByMatrix)
@@ -45,9 +45,9 @@ struct FragmentReader {
   }
 };
 
-// Shows a lane's four sums of the 16 x 8 at (row, col); mma.sync and wgmma lay them out alike.
+// Visits a lane's four sums of the 16 x 8 at (row, col); mma.sync and wgmma lay them out alike.
 template <class Visit>
-PYCNN_INLINE void show_fragment(const float* sums, int row, int col, Visit visit) {
+PYCNN_INLINE void for_each_in_fragment(const float* sums, int row, int col, Visit visit) {
   const int lane = threadIdx.x % kWarp;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -60,9 +60,9 @@ PYCNN_INLINE void show_fragment(const float* sums, int row, int col, Visit visit
 template <class TileA, class TileB, int kRows, int kCols>
 struct TensorCoreProduct {
   using T = typename TileA::T;
-  using Shown = Vec<float, 2>;
-  static constexpr int kSlab = 32 / sizeof(T);
-  struct Slab {
+  using Accumulators = Vec<float, 2>;
+  static constexpr int kFragmentK = 32 / sizeof(T);
+  struct KFragment {
     uint4 a[kRows / 16], b[kCols / 16];
   };
 
@@ -70,68 +70,71 @@ struct TensorCoreProduct {
   FragmentReader<TileB, true> b;
   float sums[kRows / 16][kCols / 8][4] = {};
 
-  PYCNN_INLINE TensorCoreProduct(int row, int col, int depth) : a(row, depth), b(col, depth) {}
+  PYCNN_INLINE TensorCoreProduct(int row, int col, int k) : a(row, k), b(col, k) {}
 
-  PYCNN_INLINE Slab load(const char* tile_a, const char* tile_b, int depth) const {
-    Slab slab;
+  PYCNN_INLINE KFragment load(const char* tile_a, const char* tile_b, int k) const {
+    KFragment fragment;
 #pragma unroll
-    for (int i = 0; i < kRows / 16; ++i) slab.a[i] = a.read(tile_a, 16 * i, depth);
+    for (int i = 0; i < kRows / 16; ++i) fragment.a[i] = a.read(tile_a, 16 * i, k);
 #pragma unroll
-    for (int j = 0; j < kCols / 16; ++j) slab.b[j] = b.read(tile_b, 16 * j, depth);
-    return slab;
+    for (int j = 0; j < kCols / 16; ++j) fragment.b[j] = b.read(tile_b, 16 * j, k);
+    return fragment;
   }
 
-  PYCNN_INLINE void add(const Slab& slab) {
+  PYCNN_INLINE void add(const KFragment& fragment) {
 #pragma unroll
     for (int i = 0; i < kRows / 16; ++i) {
 #pragma unroll
       for (int j = 0; j < kCols / 16; ++j) {
-        mma_sync<T>(sums[i][2 * j], slab.a[i], {slab.b[j].x, slab.b[j].y});
-        mma_sync<T>(sums[i][2 * j + 1], slab.a[i], {slab.b[j].z, slab.b[j].w});
+        mma_sync<T>(sums[i][2 * j], fragment.a[i], {fragment.b[j].x, fragment.b[j].y});
+        mma_sync<T>(sums[i][2 * j + 1], fragment.a[i], {fragment.b[j].z, fragment.b[j].w});
       }
     }
   }
 
   template <class Visit>
-  PYCNN_INLINE void show(Visit visit) const {
+  PYCNN_INLINE void for_each_accumulator(Visit visit) const {
 #pragma unroll
     for (int i = 0; i < kRows / 16; ++i) {
 #pragma unroll
-      for (int j = 0; j < kCols / 8; ++j) show_fragment(sums[i][j], 16 * i, 8 * j, visit);
+      for (int j = 0; j < kCols / 8; ++j) for_each_in_fragment(sums[i][j], 16 * i, 8 * j, visit);
     }
   }
 };
 
 // A thread's share of kExtent rows or columns, which kLanes lanes divide among them. It takes them
-// in runs where they are adjacent in shared memory, and else reads both terms of a slab at once.
+// as vectors where they are adjacent in shared memory, and else reads both terms of a k-fragment.
 template <class Tile, int kExtent, int kLanes>
 struct LaneReader {
   using T = typename Tile::T;
   using Real = Accumulator<T>;
   static constexpr int kCount = kExtent / kLanes;
-  static constexpr int kRun = Tile::kAlongDepth ? 1 : lesser(kCount, kPackWidth<T>);
+  static constexpr int kVectorWidth = Tile::kKMajor ? 1 : const_min(kCount, kPackWidth<T>);
 
   int first, own;
 
-  PYCNN_INLINE LaneReader(int lane, int across, int depth)
-      : first(lane * kRun), own(opaque(Tile::offset(across + first, depth))) {}
+  PYCNN_INLINE LaneReader(int lane, int across, int k)
+      : first(lane * kVectorWidth), own(opaque(Tile::offset(across + first, k))) {}
 
   // How far the thread's row or column i lies from its first.
-  PYCNN_INLINE static int distance(int i) { return i / kRun * kRun * kLanes + i % kRun; }
+  PYCNN_INLINE static int distance(int i) {
+    return i / kVectorWidth * kVectorWidth * kLanes + i % kVectorWidth;
+  }
 
-  PYCNN_INLINE void read(const char* tile, int depth, Real (&values)[2][kCount]) const {
+  PYCNN_INLINE void read(const char* tile, int k, Real (&values)[2][kCount]) const {
     const auto at = [&](int i, int term) {
-      const int offset = Tile::offset(distance(i), depth + term);
+      const int offset = Tile::offset(distance(i), k + term);
       return reinterpret_cast<const T*>(Tile::joined(tile, own, offset));
     };
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
 #pragma unroll
       for (int term = 0; term < 2; ++term) {
-        if constexpr (Tile::kAlongDepth)
+        if constexpr (Tile::kKMajor)
           values[term][i] = Lanes<Real, 2>::load(at(i, 0))[term];
         else
-          values[term][i] = Lanes<Real, kRun>::load(at(i - i % kRun, term))[i % kRun];
+          values[term][i] =
+              Lanes<Real, kVectorWidth>::load(at(i - i % kVectorWidth, term))[i % kVectorWidth];
       }
     }
   }
@@ -140,44 +143,44 @@ struct LaneReader {
 template <class TileA, class TileB, int kRows, int kCols>
 struct FmaProduct {
   using Real = Accumulator<typename TileA::T>;
-  using Shown = Vec<Real, 1>;
-  static constexpr int kSlab = 2, kDown = kRows / 4, kAcross = kCols / 8;
-  struct Slab {
-    Real a[kSlab][kDown], b[kSlab][kAcross];
+  using Accumulators = Vec<Real, 1>;
+  static constexpr int kFragmentK = 2, kDown = kRows / 4, kAcross = kCols / 8;
+  struct KFragment {
+    Real a[kFragmentK][kDown], b[kFragmentK][kAcross];
   };
 
   LaneReader<TileA, kRows, 4> a;
   LaneReader<TileB, kCols, 8> b;
   Real sums[kDown][kAcross] = {};
 
-  PYCNN_INLINE FmaProduct(int row, int col, int depth)
-      : a(threadIdx.x / 8 % 4, row, depth), b(threadIdx.x % 8, col, depth) {}
+  PYCNN_INLINE FmaProduct(int row, int col, int k)
+      : a(threadIdx.x / 8 % 4, row, k), b(threadIdx.x % 8, col, k) {}
 
-  PYCNN_INLINE Slab load(const char* tile_a, const char* tile_b, int depth) const {
-    Slab slab;
-    a.read(tile_a, depth, slab.a);
-    b.read(tile_b, depth, slab.b);
-    return slab;
+  PYCNN_INLINE KFragment load(const char* tile_a, const char* tile_b, int k) const {
+    KFragment fragment;
+    a.read(tile_a, k, fragment.a);
+    b.read(tile_b, k, fragment.b);
+    return fragment;
   }
 
-  PYCNN_INLINE void add(const Slab& slab) {
+  PYCNN_INLINE void add(const KFragment& fragment) {
 #pragma unroll
-    for (int term = 0; term < kSlab; ++term) {
+    for (int term = 0; term < kFragmentK; ++term) {
 #pragma unroll
       for (int i = 0; i < kDown; ++i) {
 #pragma unroll
-        for (int j = 0; j < kAcross; ++j) sums[i][j] += slab.a[term][i] * slab.b[term][j];
+        for (int j = 0; j < kAcross; ++j) sums[i][j] += fragment.a[term][i] * fragment.b[term][j];
       }
     }
   }
 
   template <class Visit>
-  PYCNN_INLINE void show(Visit visit) const {
+  PYCNN_INLINE void for_each_accumulator(Visit visit) const {
 #pragma unroll
     for (int i = 0; i < kDown; ++i) {
 #pragma unroll
       for (int j = 0; j < kAcross; ++j)
-        visit(a.first + a.distance(i), b.first + b.distance(j), Shown(sums[i][j]));
+        visit(a.first + a.distance(i), b.first + b.distance(j), Accumulators(sums[i][j]));
     }
   }
 };

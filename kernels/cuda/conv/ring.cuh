@@ -1,15 +1,15 @@
-// A ring of stages in shared memory, which the copy engine fills and consumer warps drain.
+// A ring of stages in shared memory, which TMA fills and consumer warps drain.
 #pragma once
 
 #include "../ptx.cuh"
 
 // Waits for a phase, but not for ever: a fault ends the kernel with an error, not a hung card.
 PYCNN_INLINE void await_phase(Mbarrier& barrier, int parity) {
-  constexpr unsigned long long kMostNanoseconds = 10'000'000'000;
+  constexpr unsigned long long kMaxNanoseconds = 10'000'000'000;
   if (mbarrier_try_wait(barrier, parity)) return;
   const unsigned long long start = globaltimer();
   while (!mbarrier_try_wait(barrier, parity)) {
-    if (globaltimer() - start > kMostNanoseconds) __trap();
+    if (globaltimer() - start > kMaxNanoseconds) __trap();
   }
 }
 

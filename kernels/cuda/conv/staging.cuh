@@ -1,22 +1,22 @@
 // A block's tile of sums in shared memory. Every kernel ends by putting its sums here, however its
-// threads held them, so that one epilogue serves all and stores whole runs of channels.
+// threads held them, so that one epilogue serves all and stores whole vectors of channels.
 #pragma once
 
-#include "fold.cuh"
+#include "reduction_tree.cuh"
 
 // All the threads of a block of kCount.
 template <int kCount>
-struct Everyone : WholeBlock {
+struct ThreadBlock : WholeBlock {
   static constexpr int kThreads = kCount;
 };
 
 // kSlices partial sums of each element; kCols is a power of two from 8 on.
-template <class Real, int kHeight, int kWidth, class Workers, int kSlices = 1>
+template <class Real, int kHeight, int kWidth, class Threads, int kSlices = 1>
 struct Staging {
-  using Crew = Workers;
+  using ThreadGroup = Threads;
   static constexpr int kRows = kHeight, kCols = kWidth, kSize = kRows * kCols;
   static constexpr int kBytes = kSlices * kSize * sizeof(Real);
-  static constexpr int kRun = kPackWidth<Real>;
+  static constexpr int kVectorWidth = kPackWidth<Real>;
 
   Real* sums;
 
@@ -25,12 +25,12 @@ struct Staging {
   // Swizzled for both a tensor core's 8 columns of 4 rows and a reader's every other 4 columns.
   PYCNN_INLINE static int index(unsigned row, unsigned col) {
     const unsigned plain = row * kCols + col;
-    return plain ^ (plain >> 3 & 4) ^ (row / greater(32 / kCols, 1) % 4 * 8 & (kCols - 1));
+    return plain ^ (plain >> 3 & 4) ^ (row / const_max(32 / kCols, 1) % 4 * 8 & (kCols - 1));
   }
 
   template <int N>
   PYCNN_INLINE void put(int row, int col, const Vec<Real, N>& values, int slice = 0) const {
-    constexpr int kStep = lesser(N, kRun);
+    constexpr int kStep = const_min(N, kVectorWidth);
 #pragma unroll
     for (int i = 0; i < N / kStep; ++i) {
       Lanes<Real, kStep>::store(sums + slice * kSize + index(row, col + i * kStep),
@@ -47,7 +47,7 @@ struct Staging {
 
   template <int N>
   PYCNN_INLINE Vec<Real, N> get(int row, int col) const {
-    constexpr int kStep = lesser(N, kRun);
+    constexpr int kStep = const_min(N, kVectorWidth);
     Vec<Vec<Real, kStep>, N / kStep> values;
 #pragma unroll
     for (int i = 0; i < N / kStep; ++i)
@@ -57,30 +57,31 @@ struct Staging {
 
   // For a kernel that puts sums in only some of the elements.
   PYCNN_INLINE void clear() const {
-    share_out<Crew::kThreads, kSlices * kSize>([&](unsigned i) { sums[i] = 0; });
-    Crew::sync();
+    block_strided_for<ThreadGroup::kThreads, kSlices * kSize>([&](unsigned i) { sums[i] = 0; });
+    ThreadGroup::sync();
   }
 
-  // Adds up the slices, and the splits if they fold. True in a block that has sums to store.
+  // Adds up the slices, and the splits if a tree joins them. True if this block has the total.
   template <int kFanIn>
-  PYCNN_INLINE bool total(const Forest& splits, int tile, int split) const {
-    using Run = Pack<Real>;
-    const auto add = [](Run a, Run b) { return Run::of(a.values() + b.values()); };
-    constexpr int kRuns = kSize / kRun;
-    Run* runs = reinterpret_cast<Run*>(sums);
-    Crew::sync();
+  PYCNN_INLINE bool total(const ReductionTrees& splits, int tile, int split) const {
+    using Vector = Pack<Real>;
+    const auto add = [](Vector a, Vector b) { return Vector::of(a.values() + b.values()); };
+    constexpr int kVectors = kSize / kVectorWidth;
+    Vector* vectors = reinterpret_cast<Vector*>(sums);
+    ThreadGroup::sync();
     if constexpr (kSlices > 1) {
-      share_out<Crew::kThreads, kRuns>([&](unsigned i) {
-        Run sum = runs[i];
+      block_strided_for<ThreadGroup::kThreads, kVectors>([&](unsigned i) {
+        Vector sum = vectors[i];
 #pragma unroll
-        for (int slice = 1; slice < kSlices; ++slice) sum = add(sum, runs[slice * kRuns + i]);
-        runs[i] = sum;
+        for (int slice = 1; slice < kSlices; ++slice) sum = add(sum, vectors[slice * kVectors + i]);
+        vectors[i] = sum;
       });
     }
     if constexpr (kFanIn > 1) {
-      if (!fold<Crew, kRuns, kFanIn>(runs, splits, tile, split, add)) return false;
+      if (!tree_reduce<ThreadGroup, kVectors, kFanIn>(vectors, splits, tile, split, add))
+        return false;
     }
-    if constexpr (kSlices > 1 || kFanIn > 1) Crew::sync();
+    if constexpr (kSlices > 1 || kFanIn > 1) ThreadGroup::sync();
     return true;
   }
 };

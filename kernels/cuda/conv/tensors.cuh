@@ -1,8 +1,8 @@
-// Reading the operands: zeros outside an image, and a pooled gradient as if it had been spread out.
+// Reading the operands: zeros outside an image, and a pooled gradient as if it had been unpooled.
 #pragma once
 
 #include "../ptx.cuh"
-#include "sweep.cuh"
+#include "geometry.cuh"
 
 // A position in a tensor. Places add up, so the part that a loop leaves alone is computed once.
 template <class Index>
@@ -95,33 +95,33 @@ struct Images {
   }
 };
 
-template <class S>
-using Inputs = Images<typename S::T, typename S::Index, S::kLayer.window.rows.size,
-                      S::kLayer.window.cols.size, S::kLayer.c>;
+template <class Conv>
+using Inputs = Images<typename Conv::T, typename Conv::Index, Conv::kLayer.window.rows.size,
+                      Conv::kLayer.window.cols.size, Conv::kLayer.c>;
 
-template <class S>
-using Gradients = Images<typename S::T, typename S::Index, S::kLayer.window.rows.out,
-                         S::kLayer.window.cols.out, S::kLayer.k, S::kLayer.pool>;
+template <class Conv>
+using Gradients = Images<typename Conv::T, typename Conv::Index, Conv::kLayer.window.rows.out,
+                         Conv::kLayer.window.cols.out, Conv::kLayer.k, Conv::kLayer.pool>;
 
-// The images that a sweep's window slides over.
-template <class S>
-using Source = Either<S::kDgrad, Gradients<S>, Inputs<S>>;
+// The images that the window slides over.
+template <class Conv>
+using Source = Conditional<Conv::kDgrad, Gradients<Conv>, Inputs<Conv>>;
 
-template <class S>
-PYCNN_INLINE Source<S> source_of(const S& sweep) {
-  return {S::kDgrad ? sweep.args.data.dy : sweep.args.data.x, sweep.args.data.dy_mask};
+template <class Conv>
+PYCNN_INLINE Source<Conv> source_of(const Conv& geometry) {
+  return {Conv::kDgrad ? geometry.args.data.dy : geometry.args.data.x, geometry.args.data.dy_mask};
 }
 
-// The source's place under the window's first element, when the sweep is at `pixel`.
-template <class S, class Index>
-PYCNN_INLINE Place<Index> window_corner(const S& sweep, Pixel<Index> pixel) {
-  return Source<S>::at(pixel.image, sweep.rows.start(pixel.row), sweep.cols.start(pixel.col),
-                       sweep.group * S::kSourceChannels)
+// The source's place under the window's first element, when the window is at `pixel`.
+template <class Conv, class Index>
+PYCNN_INLINE Place<Index> window_corner(const Conv& geometry, Pixel<Index> pixel) {
+  return Source<Conv>::at(pixel.image, geometry.rows.start(pixel.row),
+                          geometry.cols.start(pixel.col), geometry.group * Conv::kSourceChannels)
       .only_if(pixel.real);
 }
 
-// The longest run of a count of channels that is aligned for one access.
+// The widest vector that is always aligned, within pixels of so many channels.
 template <class T>
-PYCNN_INLINE constexpr int run_of(int channels) {
+PYCNN_INLINE constexpr int vector_width(int channels) {
   return gcd(channels, kPackWidth<T>);
 }

@@ -1,14 +1,14 @@
 // The matrix products of implicit.cu on Hopper's own instructions.
-// Blocks    One to an SM, each taking tiles in turn. One thread has the copy engine (TMA) fill a
-//           ring of stages, running ahead into the next tile; two warpgroups multiply and store.
+// Blocks    One to an SM, each taking tiles in turn. One thread has TMA fill a ring of stages,
+//           running ahead into the next tile; two warpgroups multiply and store.
 // Operands  Made of panels: 64 lines of 64 channels, swizzled. A box of pixels under one tap is the
-//           same box of the source at shifted coordinates, so the copy engine does all indexing.
+//           same box of the source at shifted coordinates, so TMA does all indexing.
 //           forward, dgrad: the tile's rows are one box; a step is 64 channels of one tap.
 //           wgrad: a step is one box of 64 pixels; each 64 columns are 64 channels of one tap.
 //           Each split stores its own copy of dw.
 // Shared    The stages, then the staged sums, which leave a piece of the columns at a time.
 // Requires  sm_90a, 16-bit types, and groups of a multiple of 8 channels and filters.
-// Edges     The copy engine reads zeros outside a tensor, and so in the padding.
+// Edges     TMA reads zeros outside a tensor, and so in the padding.
 #include "epilogue.cuh"
 #include "products.cuh"
 #include "ring.cuh"
@@ -41,57 +41,59 @@ struct Consumers {
   }
 };
 
-// How wgmma finds 16 terms, from `depth` on, in the panels that start at `first`.
-template <bool kAlongDepth>
-PYCNN_INLINE unsigned long long descriptor(const char* first, int depth) {
-  constexpr unsigned long long kNextPanel = kAlongDepth ? 16 : kPanelBytes, kNext8Lines = 8 * 128;
+// How wgmma finds 16 terms, from `k` on, in the panels that start at `first`.
+template <bool kKMajor>
+PYCNN_INLINE unsigned long long descriptor(const char* first, int k) {
+  constexpr unsigned long long kNextPanel = kKMajor ? 16 : kPanelBytes, kNext8Lines = 8 * 128;
   constexpr unsigned long long kLayout =
       1ULL << 62 /* swizzled by 128 bytes */ | kNext8Lines / 16 << 32 | kNextPanel / 16 << 16;
   const unsigned start = shared_address(first) % (1 << 18) / 16;
-  return kLayout | start + depth * (kAlongDepth ? 2 : 128) / 16;
+  return kLayout | start + k * (kKMajor ? 2 : 128) / 16;
 }
 
 // One tile's work, as the producer and the consumers both see it.
-template <class S, WgmmaTile kTile>
+template <class Conv, WgmmaTile kTile>
 struct Task {
-  using Index = typename S::Index;
-  static constexpr int kPanelsPerTap = ceil_div(S::kSourceChannels, kPanel);
+  using Index = typename Conv::Index;
+  static constexpr int kPanelsPerTap = ceil_div(Conv::kSourceChannels, kPanel);
   static constexpr int kColumns =
-      S::kWgrad ? S::kTaps * kPanelsPerTap * kPanel : S::kResultChannels;
+      Conv::kWgrad ? Conv::kTaps * kPanelsPerTap * kPanel : Conv::kResultChannels;
   static constexpr int kABytes = kTile.rows / kPanel * kPanelBytes;
 
   Job<Index> job;
-  S sweep;
+  Conv geometry;
   int first_column;
-  Steps steps;
+  StepRange steps;
 
-  PYCNN_INLINE Task(const Arguments<typename S::T, Index>& args, int number, int tiles, int splits)
-      : job(Job<Index>::template of<S, kTile.rows, ceil_div(kColumns, kTile.cols)>(
-            args, S::kWgrad ? number % tiles : number, S::kWgrad ? number / tiles : 0)),
-        sweep(args, job.part),
+  PYCNN_INLINE Task(const Arguments<typename Conv::T, Index>& args, int number, int tiles,
+                    int splits)
+      : job(Job<Index>::template of<Conv, kTile.rows, ceil_div(kColumns, kTile.cols)>(
+            args, Conv::kWgrad ? number % tiles : number, Conv::kWgrad ? number / tiles : 0)),
+        geometry(args, job.part),
         first_column(job.column_tile * kTile.cols),
-        steps(S::kWgrad ? Steps::share<kApart>(args.pixels / kPanel, job.split, splits)
-                        : Steps{0, sweep.rows.taps * sweep.cols.taps * kPanelsPerTap}) {}
+        steps(Conv::kWgrad
+                  ? StepRange::share<kTwoPass>(args.pixels / kPanel, job.split, splits)
+                  : StepRange{0, geometry.rows.taps * geometry.cols.taps * kPanelsPerTap}) {}
 
   // The window's element at the start of one of its panels.
   PYCNN_INLINE Tap panel_start(unsigned panel) const {
-    const int tap = panel / kPanelsPerTap, row = sweep.cols.over_taps(tap);
-    return {row, tap - row * sweep.cols.taps, int(panel % kPanelsPerTap * kPanel)};
+    const int tap = panel / kPanelsPerTap, row = geometry.cols.over_taps(tap);
+    return {row, tap - row * geometry.cols.taps, int(panel % kPanelsPerTap * kPanel)};
   }
 
   // `windows` maps the source as (channel, group, column, row, image). `other` maps dy likewise for
   // wgrad, and else w as (channel, tap, filter, group, 0).
   PYCNN_INLINE void copy(int step, char* stage, Mbarrier& barrier, const TensorMap& windows,
                          const TensorMap& other) const {
-    const auto box = sweep.pixel_at(S::kWgrad ? Index(step) * kPanel : job.first_row);
-    const int image = box.image, group = sweep.group;
+    const auto box = geometry.pixel_at(Conv::kWgrad ? Index(step) * kPanel : job.first_row);
+    const int image = box.image, group = geometry.group;
     const auto copy_under = [&](Tap tap, char* to) {
-      const int col = sweep.cols.start(box.col) + tap.col * S::Cols::kDilation;
-      const int row = sweep.rows.start(box.row) + tap.row * S::Rows::kDilation;
+      const int col = geometry.cols.start(box.col) + tap.col * Conv::Cols::kDilation;
+      const int row = geometry.rows.start(box.row) + tap.row * Conv::Rows::kDilation;
       cp_async_bulk_tensor(to, windows, {tap.channel, group, col, row, image}, barrier);
     };
     const Tap tap = panel_start(step);
-    if constexpr (S::kWgrad) {
+    if constexpr (Conv::kWgrad) {
       for (int i = 0; i < kTile.rows / kPanel; ++i) {
         const int filter = job.first_row + i * kPanel;
         cp_async_bulk_tensor(stage + i * kPanelBytes, other,
@@ -103,31 +105,32 @@ struct Task {
     for (int j = 0; j < kTile.cols / kPanel; ++j) {
       char* panel = stage + kABytes + j * kPanelBytes;
       const int column = first_column + j * kPanel;
-      const int channel = S::kDgrad ? column : tap.channel;
-      const int filter = S::kDgrad ? tap.channel : column;
-      if constexpr (S::kWgrad)
+      const int channel = Conv::kDgrad ? column : tap.channel;
+      const int filter = Conv::kDgrad ? tap.channel : column;
+      if constexpr (Conv::kWgrad)
         copy_under(panel_start(column / kPanel), panel);
       else
-        cp_async_bulk_tensor(
-            panel, other, {channel, sweep.filter_tap(tap.row, tap.col), filter, group, 0}, barrier);
+        cp_async_bulk_tensor(panel, other,
+                             {channel, geometry.filter_tap(tap.row, tap.col), filter, group, 0},
+                             barrier);
     }
   }
 
   // Which weight of a filter a column of wgrad's product is; past kFilterSize if none.
   PYCNN_INLINE static int weight_at(unsigned column) {
     const int tap = column / (kPanelsPerTap * kPanel), channel = column % (kPanelsPerTap * kPanel);
-    return channel < S::kGroupC ? tap * S::kGroupC + channel : S::kFilterSize + 1;
+    return channel < Conv::kGroupC ? tap * Conv::kGroupC + channel : Conv::kFilterSize + 1;
   }
 };
 
 // One warpgroup's half of a tile: the upper or lower one, or the left or right if it is 64 high.
-template <class S, WgmmaTile kTile>
+template <class Conv, WgmmaTile kTile>
 struct WarpgroupProduct {
   static constexpr bool kSideBySide = kTile.rows == kPanel;
   static constexpr int kDown = kSideBySide ? 1 : kTile.rows / kPanel / 2;
   static constexpr int kCols = kSideBySide ? kTile.cols / 2 : kTile.cols;
   // Past the channels of a narrow source, a panel holds only zeros.
-  static constexpr int kDepth = S::kWgrad ? kPanel : lesser(S::kSourceChannels, kPanel);
+  static constexpr int kTileK = Conv::kWgrad ? kPanel : const_min(Conv::kSourceChannels, kPanel);
 
   int row = kSideBySide ? 0 : threadIdx.x / kWarpgroup * kDown * kPanel;
   int col = kSideBySide ? threadIdx.x / kWarpgroup * kCols : 0;
@@ -159,8 +162,8 @@ struct WarpgroupProduct {
 #pragma unroll
       for (int i = 0; i < kDown * Piece::kCols / 8; ++i) {
         const int down = i % kDown, across = i / kDown * 8;
-        show_fragment(sums[down] + (own + across) / 2, warp_row + down * kPanel, across,
-                      [&](int r, int c, Vec<float, 2> pair) { piece.put(r, c, pair); });
+        for_each_in_fragment(sums[down] + (own + across) / 2, warp_row + down * kPanel, across,
+                             [&](int r, int c, Vec<float, 2> pair) { piece.put(r, c, pair); });
       }
     }
   }
@@ -168,12 +171,12 @@ struct WarpgroupProduct {
  private:
   PYCNN_INLINE void start(const char* a, const char* b) {
 #pragma unroll
-    for (int depth = 0; depth < kDepth; depth += 16) {
+    for (int k = 0; k < kTileK; k += 16) {
 #pragma unroll
       for (int i = 0; i < kDown; ++i) {
-        wgmma_mma_async<typename S::T, !S::kWgrad, S::kForward>(
-            sums[i], descriptor<!S::kWgrad>(a + i * kPanelBytes, depth),
-            descriptor<S::kForward>(b, depth));
+        wgmma_mma_async<typename Conv::T, !Conv::kWgrad, Conv::kForward>(
+            sums[i], descriptor<!Conv::kWgrad>(a + i * kPanelBytes, k),
+            descriptor<Conv::kForward>(b, k));
       }
     }
   }
@@ -184,9 +187,9 @@ struct WarpgroupProduct {
   }
 };
 
-template <class Piece, class S, WgmmaTile kTile>
-PYCNN_INLINE void store_tile(const Task<S, kTile>& task, const WarpgroupProduct<S, kTile>& product,
-                             const Piece& piece) {
+template <class Piece, class Conv, WgmmaTile kTile>
+PYCNN_INLINE void store_tile(const Task<Conv, kTile>& task,
+                             const WarpgroupProduct<Conv, kTile>& product, const Piece& piece) {
 #pragma unroll 1
   for (int first = 0; first < kTile.cols; first += Piece::kCols) {
     const int column = task.first_column + first;
@@ -196,13 +199,13 @@ PYCNN_INLINE void store_tile(const Task<S, kTile>& task, const WarpgroupProduct<
       product.put(piece, first);
       Consumers::sync();  // and this one is whole
     };
-    if constexpr (S::kWgrad) {
+    if constexpr (Conv::kWgrad) {
       stage();
-      store_filter_gradients<S::kFilterSize, 4>(
-          task.sweep, piece, task.job.first_row, task.job.split,
+      store_filter_gradients<Conv::kFilterSize, 4>(
+          task.geometry, piece, task.job.first_row, task.job.split,
           [&](int at) { return task.weight_at(column + at); });
     } else {
-      const ImageEpilogue<S, Piece> epilogue(task.sweep, task.job.first_row, column);
+      const ImageEpilogue<Conv, Piece> epilogue(task.geometry, task.job.first_row, column);
       stage();
       epilogue.store(piece);
     }
@@ -213,7 +216,7 @@ template <class T, class Index, Layer kLayer, WgmmaTile kTile>
 __global__ void __launch_bounds__(3 * kWarpgroup, 1)
     conv_wgmma(const __grid_constant__ TensorMap windows, const __grid_constant__ TensorMap other,
                const Arguments<T, Index> args, int tiles, int splits) {
-  using S = Sweep<T, Index, kLayer>;
+  using Conv = ConvGeometry<T, Index, kLayer>;
   using Piece = Staging<float, kTile.rows, kPieceSums / kTile.rows, Consumers>;
   constexpr int kStageBytes = (kTile.rows + kTile.cols) / kPanel * kPanelBytes;
   using Stages = Ring<kTile.stages, kStageBytes>;
@@ -226,7 +229,7 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1)
     setmaxnreg<kProducerRegisters, false>();
     if (threadIdx.x != Consumers::kThreads) return;
     for (int number = blockIdx.x; number < tiles * splits; number += gridDim.x) {
-      const Task<S, kTile> task(args, number, tiles, splits);
+      const Task<Conv, kTile> task(args, number, tiles, splits);
 #pragma unroll 1
       for (int step = task.steps.first; step < task.steps.first + task.steps.count; ++step)
         ring.fill(
@@ -235,8 +238,8 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1)
   } else {
     setmaxnreg<kConsumerRegisters, true>();
     for (int number = blockIdx.x; number < tiles * splits; number += gridDim.x) {
-      const Task<S, kTile> task(args, number, tiles, splits);
-      WarpgroupProduct<S, kTile> product;
+      const Task<Conv, kTile> task(args, number, tiles, splits);
+      WarpgroupProduct<Conv, kTile> product;
       product.multiply(ring, task.steps.count);
       store_tile(task, product, Piece(staged));
     }

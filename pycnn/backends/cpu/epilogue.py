@@ -15,7 +15,7 @@ class EpilogueArgs(NamedTuple):
     channels: int
     bias: Pointer | None = None
     mask: Pointer | None = None
-    gate: Pointer | None = None
+    activated: Pointer | None = None
     activation: int = 0
     key: Pointer | None = None
     threshold: int = 0

@@ -27,8 +27,8 @@ _KERNELS = {
 @planner(MaxPool, MaxPoolGrad, PoolIndices)
 def plan_max_pool(problem: MaxPool | MaxPoolGrad | PoolIndices, target: Target) -> Plan:
     shape, work = problem.shape, prod(problem.shape.x)
-    halving = all(axis == Axis(axis.size, axis.size // 2, 2, 2) for axis in shape.window)
-    if isinstance(problem, MaxPoolGrad) and halving and 2 * shape.c > target.lanes:
+    two_by_two = all(axis == Axis(axis.size, axis.size // 2, 2, 2) for axis in shape.window)
+    if isinstance(problem, MaxPoolGrad) and two_by_two and 2 * shape.c > target.lanes:
         dy = Images(Pointer("dy"), Pointer("mask"), *shape.x)
         return target.single("unpool", dy, Pointer("dx"), work=work)
     kernel = f"{_KERNELS[type(problem)]}_{shape.mask.dtype}"

@@ -17,24 +17,24 @@ Place = tuple[int | None, int]
 _LENGTH = parse("i8").members[0]
 
 
-def reusable_program(problem: Problem, plan: Plan) -> _native.Program:
+def reusable_program(problem: Problem, plan: Plan) -> _native.CpuProgram:
     """A program that takes the problem's operands each time it runs."""
     count = len(problem.operands)
-    program = _native.Program([operand.nbytes for operand in problem.operands], plan.workspace)
+    program = _native.CpuProgram([operand.nbytes for operand in problem.operands], plan.workspace)
     _add_plan(program, problem, plan, [(number, 0) for number in range(count)], workspace=count)
     return program
 
 
-def bound_program(calls: Sequence[tuple[Problem, Plan, Sequence[int]]]) -> _native.Program:
+def bound_program(calls: Sequence[tuple[Problem, Plan, Sequence[int]]]) -> _native.CpuProgram:
     """A program of several plans in one workspace, each with its operands' addresses built in."""
-    program = _native.Program([], max((plan.workspace for _, plan, _ in calls), default=0))
+    program = _native.CpuProgram([], max((plan.workspace for _, plan, _ in calls), default=0))
     for problem, plan, addresses in calls:
         _add_plan(program, problem, plan, [(None, address) for address in addresses], workspace=0)
     return program
 
 
 def _add_plan(
-    program: _native.Program, problem: Problem, plan: Plan, places: list[Place], workspace: int
+    program: _native.CpuProgram, problem: Problem, plan: Plan, places: list[Place], workspace: int
 ) -> None:
     buffers = plan.buffers(problem)
     places = places + [(workspace, offset) for _, offset in plan.scratch_offsets()]

@@ -18,7 +18,7 @@ from pycnn.backends.cuda.tuner import Tuner
 from pycnn.problems import ConvPass, Problem
 
 # Starts a plan's launches, given the addresses of its buffers and a stream.
-Program = Callable[[Sequence[int], int], None]
+LoadedPlan = Callable[[Sequence[int], int], None]
 # Allocates the scratch buffers of each of some plans that run one after another.
 Scratch = Callable[[], Sequence[Sequence[Memory]]]
 
@@ -26,11 +26,11 @@ Scratch = Callable[[], Sequence[Sequence[Memory]]]
 class Launcher(Protocol):
     name: str
 
-    def load(self, bindings: Sequence[Binding]) -> Program: ...
+    def load(self, bindings: Sequence[Binding]) -> LoadedPlan: ...
 
 
-class Step(NamedTuple):
-    program: Program
+class BoundCall(NamedTuple):
+    loaded: LoadedPlan
     addresses: list[int]
     memory: tuple[Memory, ...]  # held, as neither an address nor a CUDA graph keeps it alive
 
@@ -62,15 +62,15 @@ class CudaDevice(Device):
         """Whether `auto` may choose the convolutions that use Hopper's own instructions."""
 
     @abstractmethod
-    def _start(self, program: Program, addresses: Sequence[int]) -> None:
-        """Runs a program after all work so far."""
+    def _start(self, loaded: LoadedPlan, addresses: Sequence[int]) -> None:
+        """Runs a plan after all work so far."""
 
     @abstractmethod
     def _scratch(self, plans: Sequence[Plan]) -> Scratch: ...
 
     @abstractmethod
-    def _record(self, steps: Sequence[Step]) -> Callable[[], None]:
-        """A function that replays the steps, and holds on to them."""
+    def _record(self, bound: Sequence[BoundCall]) -> Callable[[], None]:
+        """A function that replays the calls, and holds on to them."""
 
     def temporary_memory(self) -> AbstractContextManager[None]:
         """Inside, this thread allocates from a separate pool, which is emptied on leaving.
@@ -111,13 +111,13 @@ class CudaDevice(Device):
         compiler.compile_all(kernels, self.arch.name, self.needs_cubins)
 
     def prepare(self, problem: Problem, plan: Plan) -> Callable[..., None]:
-        program = self._load(problem, plan)
+        loaded = self._load(problem, plan)
         sizes = [operand.nbytes for operand in problem.operands]
         allocate = self._scratch([plan])
 
         def run(*buffers: Memory) -> None:
             scratch = allocate()[0] if plan.scratch else ()
-            self._start(program, self._addresses(problem, sizes, buffers, scratch))
+            self._start(loaded, self._addresses(problem, sizes, buffers, scratch))
 
         return run
 
@@ -130,14 +130,14 @@ class CudaDevice(Device):
         self, calls: Sequence[Call], plans: dict[Problem, Plan]
     ) -> Callable[[], None]:
         """As `sequence`, but with the given plan for each problem."""
-        programs = {problem: self._load(problem, plan) for problem, plan in plans.items()}
+        loaded = {problem: self._load(problem, plan) for problem, plan in plans.items()}
         scratch = dict(zip(plans, self._scratch(list(plans.values()))(), strict=True))
-        steps = []
+        bound = []
         for problem, buffers in calls:
             sizes = [operand.nbytes for operand in problem.operands]
             addresses = self._addresses(problem, sizes, buffers, scratch[problem])
-            steps.append(Step(programs[problem], addresses, (*buffers, *scratch[problem])))
-        return self._record(steps)
+            bound.append(BoundCall(loaded[problem], addresses, (*buffers, *scratch[problem])))
+        return self._record(bound)
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -149,7 +149,7 @@ class CudaDevice(Device):
             "cache": str(cache.folder()),
         }
 
-    def _load(self, problem: Problem, plan: Plan) -> Program:
+    def _load(self, problem: Problem, plan: Plan) -> LoadedPlan:
         buffers, arch = (*plan.buffers(problem), TICKET_COUNTERS), self.arch
         launches = [launch for launch in plan.launches if all(launch.grid)]
         if len(launches) > 1:

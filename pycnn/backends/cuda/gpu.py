@@ -10,7 +10,7 @@ import numpy as np
 from pycnn.backends import DeviceUnavailable
 from pycnn.backends.cuda import compiler
 from pycnn.backends.cuda.arch import MIB, Arch
-from pycnn.backends.cuda.device import CudaDevice, MemoryUse, Program, Scratch, Step
+from pycnn.backends.cuda.device import BoundCall, CudaDevice, LoadedPlan, MemoryUse, Scratch
 from pycnn.backends.cuda.launch import Plan
 from pycnn.backends.cuda.launchers import LAUNCHERS
 from pycnn.backends.cuda.pool import Pool
@@ -181,9 +181,9 @@ class Gpu(CudaDevice):
             if wait:
                 stream.synchronize()
 
-    def _start(self, program: Program, addresses: Sequence[int]) -> None:
+    def _start(self, loaded: LoadedPlan, addresses: Sequence[int]) -> None:
         with self._order.lock:
-            program(addresses, self._order.follow().ptr)
+            loaded(addresses, self._order.follow().ptr)
 
     def _scratch(self, plans: Sequence[Plan]) -> Scratch:
         nbytes = max((plan.workspace for plan in plans), default=0)
@@ -197,23 +197,23 @@ class Gpu(CudaDevice):
 
         return allocate
 
-    def _record(self, steps: Sequence[Step]) -> Callable[[], None]:
-        graph = self._capture(steps)
+    def _record(self, bound: Sequence[BoundCall]) -> Callable[[], None]:
+        graph = self._capture(bound)
 
-        def replay(held: Sequence[Step] = steps) -> None:
+        def replay(held: Sequence[BoundCall] = bound) -> None:
             with self.stream() as stream:
                 graph.launch(stream)
 
         return replay
 
-    def _capture(self, steps: Sequence[Step]) -> Any:
+    def _capture(self, bound: Sequence[BoundCall]) -> Any:
         """One CUDA graph. Compiling, loading and allocating are all done beforehand."""
         with self._current:
             stream = self._cuda.Stream(non_blocking=True)
             try:
                 stream.begin_capture()
-                for step in steps:
-                    step.program(step.addresses, stream.ptr)
+                for call in bound:
+                    call.loaded(call.addresses, stream.ptr)
                 return stream.end_capture()
             except BaseException:
                 # Ending a spoilt capture fails too, which must not hide the cause.

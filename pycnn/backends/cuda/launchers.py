@@ -13,7 +13,7 @@ from typing import Any
 from pycnn import _native
 from pycnn.backends.cuda.binding import Binding
 from pycnn.backends.cuda.compiler import Compiled
-from pycnn.backends.cuda.device import Launcher, Program
+from pycnn.backends.cuda.device import Launcher, LoadedPlan
 from pycnn.backends.cuda.tensor_map import SWIZZLES, TensorMap
 from pycnn.dtypes import bfloat16, float16, float32, float64, int32, int64, uint8
 
@@ -31,9 +31,9 @@ def primary_context(ordinal: int) -> Any:
 
 @cache
 def _layout(tensor_map: TensorMap) -> Any:
-    _, dtype, dims, strides, box, steps, swizzle = tensor_map
+    _, dtype, dims, strides, box, bound, swizzle = tensor_map
     return _native.cuda.TensorLayout(
-        _MAP_TYPES[dtype], dims, strides, box, steps, SWIZZLES.index(swizzle), tensor_map.span
+        _MAP_TYPES[dtype], dims, strides, box, bound, SWIZZLES.index(swizzle), tensor_map.span
     )
 
 
@@ -56,11 +56,11 @@ class CupyLauncher:
 
         self._cupy, self._ordinal, self._current = cupy, ordinal, cupy.cuda.Device(ordinal)
 
-    def load(self, bindings: Sequence[Binding]) -> Program:
+    def load(self, bindings: Sequence[Binding]) -> LoadedPlan:
         with self._loading, self._current:
             kernels = [self._kernel(each.compiled, each.launch.shared) for each in bindings]
 
-        def program(addresses: Sequence[int], stream: int) -> None:
+        def loaded(addresses: Sequence[int], stream: int) -> None:
             on = SimpleNamespace(ptr=stream)  # all that CuPy reads of a stream
             with self._current:
                 for kernel, each in zip(kernels, bindings, strict=True):
@@ -69,7 +69,7 @@ class CupyLauncher:
                         each.grid, each.block, arguments, shared_mem=each.launch.shared, stream=on
                     )
 
-        return program
+        return loaded
 
     def _kernel(self, compiled: Compiled, shared: int) -> Any:
         path = _cubin_folder() / f"{compiled.key}.cubin"  # CuPy remembers modules by path
@@ -93,7 +93,7 @@ class NativeLauncher:
     def __init__(self, ordinal: int) -> None:
         self._context = primary_context(ordinal)
 
-    def load(self, bindings: Sequence[Binding]) -> Program:
+    def load(self, bindings: Sequence[Binding]) -> LoadedPlan:
         launches = _native.cuda.LaunchList(self._context)
         for each in bindings:
             compiled = each.compiled

@@ -11,7 +11,7 @@ import numpy as np
 from pycnn import sim
 from pycnn.backends.cuda.arch import Arch
 from pycnn.backends.cuda.binding import Binding
-from pycnn.backends.cuda.device import CudaDevice, MemoryUse, Program, Scratch, Step
+from pycnn.backends.cuda.device import BoundCall, CudaDevice, LoadedPlan, MemoryUse, Scratch
 from pycnn.backends.cuda.launch import Launch, Plan
 from pycnn.backends.cuda.tensor_map import TensorMap
 from pycnn.dtypes import Array
@@ -42,8 +42,8 @@ class SimulatedLauncher:
     def __init__(self) -> None:
         self.observers: list[Activity] = []
 
-    def load(self, bindings: Sequence[Binding]) -> Program:
-        def program(addresses: Sequence[int], stream: int) -> None:
+    def load(self, bindings: Sequence[Binding]) -> LoadedPlan:
+        def loaded(addresses: Sequence[int], stream: int) -> None:
             try:
                 for binding in bindings:
                     self._launch(binding, addresses)
@@ -53,7 +53,7 @@ class SimulatedLauncher:
                 kernels = ", ".join(binding.launch.kernel for binding in bindings)
                 raise sim.Fault(f"{kernels} left a ticket counter above zero.")
 
-        return program
+        return loaded
 
     def _launch(self, binding: Binding, addresses: Sequence[int]) -> None:
         counts = sim.launch(
@@ -133,16 +133,16 @@ class SimulatedGpu(CudaDevice):
         self._in_use += nbytes
         self._peak = max(self._peak, self._in_use)
 
-    def _start(self, program: Program, addresses: Sequence[int]) -> None:
-        program(addresses, 0)
+    def _start(self, loaded: LoadedPlan, addresses: Sequence[int]) -> None:
+        loaded(addresses, 0)
 
     def _scratch(self, plans: Sequence[Plan]) -> Scratch:
         """Each buffer stands alone, so that an overrun or a read before a write is caught."""
         return lambda: [[self.allocate(each.nbytes) for each in plan.scratch] for plan in plans]
 
-    def _record(self, steps: Sequence[Step]) -> Callable[[], None]:
+    def _record(self, bound: Sequence[BoundCall]) -> Callable[[], None]:
         def replay() -> None:
-            for step in steps:
-                self._start(step.program, step.addresses)
+            for call in bound:
+                self._start(call.loaded, call.addresses)
 
         return replay

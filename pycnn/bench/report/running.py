@@ -34,7 +34,7 @@ def run(stage: Stage, folder: Path, environment: dict[str, str]) -> Result:
         "command": stage.command,
         "result": result,
         "goals": _goals(stage, result, complete=status == "passed") if result else [],
-        "output": _excerpt(output),
+        "output": _abridged(output),
     }
 
 
@@ -82,7 +82,7 @@ def _goals(stage: Stage, result: Result, complete: bool) -> list[dict[str, Any]]
     ]
 
 
-def _excerpt(output: str) -> str:
+def _abridged(output: str) -> str:
     """The first error is often the cause, and the last lines say where things stopped."""
     output = "\n".join(line for line in output.splitlines() if not line.startswith('{"'))
     if len(output) <= 2 * _KEPT_CHARACTERS:

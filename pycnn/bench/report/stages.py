@@ -110,7 +110,7 @@ class Plan(NamedTuple):
         return Stage(name, limit, self._pycnn(*args, "--save", str(saves)), saves=saves)
 
     def _check(self, name: str, limit: int, *options: str) -> Stage:
-        few = ("--only", "MaxPool-halving") if self.rehearsal else ()
+        few = ("--only", "MaxPool-two_by_two") if self.rehearsal else ()
         return self._saving(name, limit, "check", *options, *few)
 
     def _sanitised(self, name: str, tool: str, dtype: str) -> Stage:

@@ -26,7 +26,7 @@ _OPERATIONS: dict[str, Function] = {
 
 @instruction("atom", "red")
 def atomic(decoder: Decoder) -> Run:
-    space, step = decode_space(decoder), decoder.step
+    space, op = decode_space(decoder), decoder.op
     releases = decoder.option("relaxed", "acquire", "release", "acq_rel") in ("release", "acq_rel")
     scope = decoder.option(*SCOPES)
     decoder.option("noftz")
@@ -35,8 +35,8 @@ def atomic(decoder: Decoder) -> Run:
     address = decoder.address()
     sources = [decoder.source(dtype) for _ in range(2 if name == "cas" else 1)]
     space = space or address.space
-    access = Access(step.instruction, "update", space, dtype.itemsize, 1, address.offset, True)
-    step.has_effects = True
+    access = Access(op.instruction, "update", space, dtype.itemsize, 1, address.offset, True)
+    op.has_effects = True
 
     def run(machine: Machine) -> None:
         active, memory = machine.active, machine.memory
@@ -52,8 +52,8 @@ def atomic(decoder: Decoder) -> Run:
             memory.write(located, new.view(UNSIGNED[dtype.itemsize])[None])
         machine.clocks.order_atomics(active.index, publishes=True, observes=target is not None)
         if target is not None:
-            machine.registers[target] = active.spread(found)[0]
-            machine.unit(Polls).note(step, addresses, found)
+            machine.registers[target] = active.to_all_lanes(found)[0]
+            machine.unit(Polls).note(op, addresses, found)
 
     return run
 

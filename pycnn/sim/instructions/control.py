@@ -10,14 +10,14 @@ from pycnn.sim.types import U32
 @instruction("bra")
 def branch(decoder: Decoder) -> Run:
     decoder.option("uni")
-    step, place = decoder.step, decoder.label(decoder.operand())
-    step.jumps = [place]
-    if [each for each, _ in decoder.linked.body[place : place + 1]] != [step.instruction]:
+    op, place = decoder.op, decoder.label(decoder.operand())
+    op.jumps = [place]
+    if [each for each, _ in decoder.linked.body[place : place + 1]] != [op.instruction]:
         return do_nothing
 
     def branch_to_itself(machine: Machine) -> None:
         """What is left of a loop that waits on memory that is not volatile."""
-        if stuck := machine.passing_guard(step, machine.active):
+        if stuck := machine.passing_guard(op, machine.active):
             raise LaneFault(stuck.index[0], "deadlock: the loop is empty and never ends")
 
     return branch_to_itself
@@ -31,12 +31,12 @@ def branch_by_table(decoder: Decoder) -> Run:
     tables = [s.jump_tables[name] for s in decoder.scope.outwards() if name in s.jump_tables]
     if not tables:
         raise Unsupported(f"{name} is not a list of branch targets")
-    step = decoder.step
-    step.selector, step.jumps = selector, [decoder.label(label) for label in tables[0]]
+    op = decoder.op
+    op.selector, op.jumps = selector, [decoder.label(label) for label in tables[0]]
 
     def run(machine: Machine) -> None:
-        jumping = machine.passing_guard(step, machine.active)
-        if lost := jumping.where(machine.read(selector, U32) >= len(step.jumps)):
+        jumping = machine.passing_guard(op, machine.active)
+        if lost := jumping.where(machine.read(selector, U32) >= len(op.jumps)):
             raise LaneFault(lost.index[0], "out-of-bounds index into a table of branches")
 
     return run
@@ -46,7 +46,7 @@ def branch_by_table(decoder: Decoder) -> Run:
 def leave(decoder: Decoder) -> Run:
     decoder.option("uni")
     returns_to_caller = decoder.mnemonic == "ret" and decoder.frame.caller
-    decoder.step.jumps = [decoder.frame.places[-1] if returns_to_caller else EXIT]
+    decoder.op.jumps = [decoder.frame.places[-1] if returns_to_caller else EXIT]
     return do_nothing
 
 
@@ -55,12 +55,12 @@ def call(decoder: Decoder) -> Run:
     """The linker has put the callee's body next."""
     decoder.option("uni")
     decoder.operands.clear()
-    name = called_name(decoder.step.instruction)
+    name = called_name(decoder.op.instruction)
     if name == "__assertfail":
         return _stop(decoder, "an assertion failed")
     if name not in decoder.linked.module.functions:
         raise Unsupported(f"{name} is not a function of this module")
-    if decoder.step.guard is not None:
+    if decoder.op.guard is not None:
         raise Unsupported("the call is predicated")
     return do_nothing
 
@@ -71,7 +71,7 @@ def trap(decoder: Decoder) -> Run:
 
 
 def _stop(decoder: Decoder, reason: str) -> Run:
-    decoder.step.has_effects = True
+    decoder.op.has_effects = True
 
     def run(machine: Machine) -> None:
         raise LaneFault(machine.active.index[0], reason)

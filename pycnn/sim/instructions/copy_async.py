@@ -69,7 +69,7 @@ class Copies:
 @instruction("cp.async")
 def copy_async(decoder: Decoder) -> Run:
     decoder.needs_architecture(80)
-    decoder.step.has_effects = True
+    decoder.op.has_effects = True
     action = decoder.choice("ca", "cg", "commit_group", "wait_group", "wait_all")
     if action in ("ca", "cg"):
         return _start_copy(decoder, sizes=(4, 8, 16) if action == "ca" else (16,))
@@ -95,7 +95,7 @@ def _start_copy(decoder: Decoder, sizes: tuple[int, ...]) -> Run:
     limit_text = decoder.operand() if decoder.operands else str(size)
     is_switch = any(s.registers.get(limit_text) is PRED for s in decoder.scope.outwards())
     limit = decoder.source(PRED if is_switch else U32, limit_text)
-    instruction = decoder.step.instruction
+    instruction = decoder.op.instruction
     read = Access(instruction, "read", "global", 4, size // 4, source.offset)
     write = Access(instruction, "write", "shared", 4, size // 4, destination.offset)
 

@@ -114,8 +114,8 @@ def with_carry(decoder: Decoder) -> Run:
     sources = [decoder.source(dtype) for _ in range(3 if product else 2)]
     flag = decoder.slots.slot("carry", "the carry flag", PRED)
     carries_in, carries_out = decoder.mnemonic.endswith("c"), bool(decoder.option("cc"))
-    decoder.step.reads += [flag] * carries_in
-    decoder.step.writes += [flag] * carries_out
+    decoder.op.reads += [flag] * carries_in
+    decoder.op.writes += [flag] * carries_out
 
     def run(machine: Machine) -> None:
         *first, second = (machine.read(slot, dtype) for slot in sources)

@@ -55,7 +55,7 @@ class _Form:
         space = address.space if self.space in (None, "param") and address.space else self.space
         # Volatile is how threads signal through global memory; in shared memory it excuses no race.
         is_atomic = self.order != "weak" and (self.order, space) != ("volatile", "shared")
-        instruction, width = self.decoder.step.instruction, self.dtype.itemsize
+        instruction, width = self.decoder.op.instruction, self.dtype.itemsize
         return Access(instruction, verb, space, width, self.count, address.offset, is_atomic)
 
 
@@ -63,7 +63,7 @@ class _Form:
 def load(decoder: Decoder) -> Run:
     decoder.option("nc")
     form = _Form(decoder)
-    dtype, step = form.dtype, decoder.step
+    dtype, op = form.dtype, decoder.op
     targets = [decoder.target(dtype, text, or_wider=True) for text in decoder.vector(form.count)]
     address = decoder.address()
     access = form.access("read", address)
@@ -72,7 +72,7 @@ def load(decoder: Decoder) -> Run:
     element = dtype if dtype.kind == "i" else UNSIGNED[dtype.itemsize]
     if address.space == "param":
         return _load_parameter(decoder, address, targets, element, register)
-    step.has_effects, step.access = True, access
+    op.has_effects, op.access = True, access
 
     def run(machine: Machine) -> None:
         active = machine.active
@@ -81,10 +81,10 @@ def load(decoder: Decoder) -> Run:
         if access.is_atomic:
             machine.clocks.order_atomics(active.index, publishes=False, observes=True)
         if form.order != "weak":
-            machine.unit(Polls).note(step, addresses, values)
+            machine.unit(Polls).note(op, addresses, values)
         if extends:
             values = values.view(element).astype(register)
-        machine.write_all(targets, active.spread(values))
+        machine.write_all(targets, active.to_all_lanes(values))
 
     return run
 
@@ -114,9 +114,9 @@ def store(decoder: Decoder) -> Run:
         decoder.source(form.dtype, text, or_wider=True) for text in decoder.vector(form.count)
     ]
     held_as = [(slot, UNSIGNED[decoder.slots.dtypes[slot].itemsize]) for slot in sources]
-    decoder.step.has_effects = True
+    decoder.op.has_effects = True
     if access.space in ("shared", "local"):  # compilers spill and stage padding along with data
-        decoder.step.payload = set(sources) - {address.base}
+        decoder.op.payload = set(sources) - {address.base}
 
     def run(machine: Machine) -> None:
         active = machine.active

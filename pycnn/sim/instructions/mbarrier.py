@@ -19,7 +19,7 @@ Locator = Callable[[Machine, Lanes], Located]
 
 def decode_barrier(decoder: Decoder, space: str | None, verb: str = "use") -> Locator:
     address = decoder.address()
-    access = Access(decoder.step.instruction, verb, space, 8, 1, address.offset, uses_banks=False)
+    access = Access(decoder.op.instruction, verb, space, 8, 1, address.offset, uses_banks=False)
 
     def locate(machine: Machine, lanes: Lanes) -> Located:
         parts = machine.memory.locate(access, lanes.index, addresses_of(machine, lanes, address))
@@ -36,7 +36,7 @@ def mbarrier(decoder: Decoder) -> Run:
     decoder.needs_architecture(80)
     decoder.require("b64")
     decoder.option("cta", "cluster")
-    decoder.step.has_effects = True
+    decoder.op.has_effects = True
     space = "shared" if decoder.option(*SHARED) else None
     action = decoder.choice("init", "inval", "arrive", "expect_tx", "try_wait", "test_wait")
     if action in ("init", "inval"):
@@ -82,7 +82,7 @@ def _arrive(decoder: Decoder, space: str | None, arrives: bool) -> Run:
 def _wait(decoder: Decoder, space: str | None, blocks: bool) -> Run:
     """try_wait may sleep for as long as it likes, so here it returns only on success."""
     decoder.option("acquire")
-    step, dtype = decoder.step, U32 if decoder.option("parity") else U64
+    op, dtype = decoder.op, U32 if decoder.option("parity") else U64
     target, locate, phase = (
         decoder.target(PRED),
         decode_barrier(decoder, space),
@@ -106,8 +106,8 @@ def _wait(decoder: Decoder, space: str | None, blocks: bool) -> Run:
 
     def poll(machine: Machine) -> None:
         is_over = machine.registers[target] = test(machine, machine.active)
-        machine.unit(Polls).note(step, locate(machine, machine.active).offsets, is_over)
+        machine.unit(Polls).note(op, locate(machine, machine.active).offsets, is_over)
 
     if blocks:
-        step.gate = lambda machine, arrived: arrived.where(test(machine, arrived))
+        op.wait_condition = lambda machine, arrived: arrived.where(test(machine, arrived))
     return succeed if blocks else poll

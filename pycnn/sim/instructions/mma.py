@@ -66,7 +66,7 @@ class _MatrixRows:
         decoder.require("m8n8", "b16")
         self.count = int(decoder.choice("x1", "x2", "x4")[1:])
         self.space = "shared" if decoder.option("shared", "shared::cta") else None
-        decoder.step.has_effects = True
+        decoder.op.has_effects = True
         fragment = layouts.matrix_fragment(bool(decoder.option("trans")))
         self._fragment = tuple(fragment.ravel().tolist())
 
@@ -93,13 +93,13 @@ def _places_of_halves(fragment: tuple[int, ...], matrices: int, warps: int) -> n
 def load_matrices(decoder: Decoder) -> Run:
     rows = _MatrixRows(decoder, 75)
     targets, address = decoder.targets(U32, rows.count), decoder.address()
-    access = Access(decoder.step.instruction, "read", rows.space, 4, 4, address.offset)
+    access = Access(decoder.op.instruction, "read", rows.space, 4, 4, address.offset)
 
     def run(machine: Machine) -> None:
         active, lanes = machine.active, rows.addressing(machine)
         words = machine.memory.load(access, lanes.index, addresses_of(machine, lanes, address))
         halves = words.view(U16).take(rows.index(active.count // WARP))
-        machine.write_all(targets, active.spread(halves.view(U32)))
+        machine.write_all(targets, active.to_all_lanes(halves.view(U32)))
 
     return run
 
@@ -108,8 +108,8 @@ def load_matrices(decoder: Decoder) -> Run:
 def store_matrices(decoder: Decoder) -> Run:
     rows = _MatrixRows(decoder, 90)
     address, sources = decoder.address(), decoder.sources(U32, rows.count)
-    access = Access(decoder.step.instruction, "write", rows.space, 4, 4, address.offset)
-    decoder.step.payload = sources
+    access = Access(decoder.op.instruction, "write", rows.space, 4, 4, address.offset)
+    decoder.op.payload = sources
 
     def run(machine: Machine) -> None:
         active, lanes = machine.active, rows.addressing(machine)

@@ -25,7 +25,7 @@ def move(decoder: Decoder) -> Run:
     text = decoder.operand()
     if text in _TIMERS:
         return _read_timer(target, dtype)
-    source = decoder.step.copied = decoder.source(dtype, text)
+    source = decoder.op.copied = decoder.source(dtype, text)
 
     def run(machine: Machine) -> None:
         machine.registers[target] = machine.registers[source]

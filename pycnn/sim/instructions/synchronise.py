@@ -31,8 +31,8 @@ def barrier(decoder: Decoder) -> Run:
 def _meet_whole_block(decoder: Decoder) -> None:
     if decoder.integer() != 0:
         raise Unsupported("only barrier 0 reduces")
-    step = decoder.step
-    step.gate = lambda machine, arrived: machine.unit(BlockBarrier).release(step, arrived)
+    op = decoder.op
+    op.wait_condition = lambda machine, arrived: machine.unit(BlockBarrier).release(op, arrived)
 
 
 def _reducing_barrier(decoder: Decoder) -> Run:
@@ -57,24 +57,24 @@ def _reducing_barrier(decoder: Decoder) -> Run:
 def _named_barrier(decoder: Decoder, waits: bool) -> Run:
     number = decoder.source(U32)
     count = decoder.source(U32) if decoder.operands or not waits else None
-    decoder.step.has_effects = True
+    decoder.op.has_effects = True
 
     def operands(machine: Machine) -> tuple[np.ndarray, np.ndarray | None]:
         return machine.read(number, U32), None if count is None else machine.read(count, U32)
 
-    def gate(machine: Machine, arrived: Lanes) -> Lanes:
+    def wait_condition(machine: Machine, arrived: Lanes) -> Lanes:
         return machine.unit(NamedBarriers).release(arrived, *operands(machine))
 
     def arrive(machine: Machine) -> None:
         machine.unit(NamedBarriers).arrive(machine.active, *operands(machine), wait=False)
 
-    decoder.step.gate = gate if waits else None
+    decoder.op.wait_condition = wait_condition if waits else None
     return do_nothing if waits else arrive
 
 
 def _warp_barrier(decoder: Decoder) -> Run:
     members = gather_members(decoder)
-    decoder.step.has_effects = True
+    decoder.op.has_effects = True
 
     def run(machine: Machine) -> None:
         active = machine.active
@@ -89,7 +89,7 @@ def _warp_barrier(decoder: Decoder) -> Run:
 
 @instruction("fence", "membar")
 def fence(decoder: Decoder) -> Run:
-    decoder.step.has_effects = True
+    decoder.op.has_effects = True
     if decoder.option("proxy"):
         decoder.needs_architecture(90)
         decoder.require("async")

@@ -78,7 +78,7 @@ class _Tensor:
         match = re.fullmatch(r"\[([^,]*),\s*(\{.*\})\s*\]", decoder.operand())
         if not match or len(split_list(match[2])) != rank:
             raise Unsupported(f"expected a tensor map and {rank} coordinates")
-        self.instruction = decoder.step.instruction
+        self.instruction = decoder.op.instruction
         self.map = decoder.address(f"[{match[1]}]")
         self.corner = [decoder.source(S32, text) for text in split_list(match[2])]
 
@@ -129,7 +129,7 @@ def _find_problem(tensor: TensorMap, corner: list[int], start: int, is_store: bo
 @instruction("cp.async.bulk")
 def bulk_copy(decoder: Decoder) -> Run:
     decoder.needs_architecture(90)
-    decoder.step.has_effects = True
+    decoder.op.has_effects = True
     action = decoder.choice("tensor", "commit_group", "wait_group")
     if action == "commit_group":
         return lambda machine: machine.unit(BulkStores).commit()

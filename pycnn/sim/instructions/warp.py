@@ -17,13 +17,13 @@ def gather_members(decoder: Decoder) -> int:
     decoder.require("sync")
     members = decoder.source(U32)
 
-    def gate(machine: Machine, arrived: Lanes) -> Lanes:
+    def wait_condition(machine: Machine, arrived: Lanes) -> Lanes:
         if arrived.count == machine.live.count:
             return arrived
         absent = per_lane(machine.live.warp_bits & ~arrived.warp_bits)
         return arrived.where(machine.read(members, U32) & absent == 0)
 
-    decoder.step.gate = gate
+    decoder.op.wait_condition = wait_condition
     return members
 
 
@@ -31,7 +31,7 @@ def gather_whole(decoder: Decoder, lanes: int = WARP) -> None:
     """Hold back lanes until their whole warp or warpgroup has arrived, as .aligned demands."""
     decoder.require("sync", "aligned")
 
-    def gate(machine: Machine, arrived: Lanes) -> Lanes:
+    def wait_condition(machine: Machine, arrived: Lanes) -> Lanes:
         if machine.width % lanes:
             raise LaneFault(arrived.index[0], f"the block is not made of groups of {lanes} threads")
         if arrived.is_everyone:
@@ -42,8 +42,8 @@ def gather_whole(decoder: Decoder, lanes: int = WARP) -> None:
             raise LaneFault(partial.index[0], f"divergence: all {lanes} threads must take part")
         return arrived.where(arrived.mask.reshape(-1, lanes).all(axis=1).repeat(lanes))
 
-    decoder.step.gate = gate
-    decoder.step.gate_key = lanes if decoder.step.guard is None else None
+    decoder.op.wait_condition = wait_condition
+    decoder.op.wait_key = lanes if decoder.op.guard is None else None
 
 
 def participants(machine: Machine, members: int) -> np.ndarray:
@@ -74,13 +74,13 @@ def shuffle(decoder: Decoder) -> Run:
 
     def run(machine: Machine) -> None:
         lane, packed = machine.lane_in_warp, machine.read(limits, S32)
-        step, segment = machine.read(distance, S32) & 31, packed >> 8 & 31
+        op, segment = machine.read(distance, S32) & 31, packed >> 8 & 31
         first = lane & segment
         bound = first | packed & 31 & ~segment
         if mode == "idx":
-            source = first | step & ~segment
+            source = first | op & ~segment
         else:
-            source = lane ^ step if mode == "bfly" else lane + (step if mode == "down" else -step)
+            source = lane ^ op if mode == "bfly" else lane + (op if mode == "down" else -op)
         valid = source >= bound if mode == "up" else source <= bound
         source = np.where(valid, source, lane)
         fetched = machine.read(value, U32)[np.arange(machine.size) - lane + source]

@@ -37,7 +37,7 @@ def set_register_limit(decoder: Decoder) -> Run:
 @instruction("wgmma")
 def warpgroup_mma(decoder: Decoder) -> Run:
     _begin(decoder, WARPGROUP)
-    decoder.step.has_effects = True
+    decoder.op.has_effects = True
     action = decoder.choice("mma_async", "fence", "commit_group", "wait_group")
     if action == "mma_async":
         return _Product(decoder).run
@@ -82,19 +82,19 @@ class _Product:
         ):
             raise Unsupported("only f16, bf16 or tf32 operands with f32 sums are known")
         decoder.modifiers.clear()
-        n, self.k, self.operand, step = int(form[1]), int(form[2]), form[3], decoder.step
-        self.access = Access(step.instruction, "read", "shared", 4, 4, uses_banks=False)
+        n, self.k, self.operand, op = int(form[1]), int(form[2]), form[3], decoder.op
+        self.access = Access(op.instruction, "read", "shared", 4, 4, uses_banks=False)
         self.adder = Adder.of(decoder.architecture, self.operand)
         self.sum_places = _in_warpgroup(layouts.accumulator(n))
         self.a_places = _in_warpgroup(layouts.a_fragment(self.k, ELEMENTS_PER_REGISTER[form[3]]))
 
         self.sums = decoder.targets(F32, n // 2)
-        step.reads += self.sums
-        step.payload = self.sums  # they may start undefined if they are to be overwritten
+        op.reads += self.sums
+        op.payload = self.sums  # they may start undefined if they are to be overwritten
         self.a_registers = decoder.sources(U32, 4) if decoder.next_is_vector() else []
         self.a = None if self.a_registers else _SharedOperand(decoder.source(U64), ROWS)
         self.b = _SharedOperand(decoder.source(U64), n)
-        step.holds = self.sums + self.a_registers
+        op.holds = self.sums + self.a_registers
         self.accumulates = decoder.source(PRED)
         self.sign = _immediate(decoder, 1, -1) * _immediate(decoder, 1, -1)
         for shared in (self.a, self.b):

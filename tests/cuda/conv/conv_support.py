@@ -20,10 +20,11 @@ def passes(shape, dtype, fused=False, **options):
     """The three passes by name, plain or with all that the shape lets them fuse."""
     pool = fused and min(shape.window.out) > 1
     epilogue = Epilogue(True, pool, "relu", 0.25, True) if fused else Epilogue()
-    gate = ActivationGrad("relu", 2.0) if fused and shape.c > 4 else None  # a first layer has none
+    # A first layer has none.
+    activation_grad = ActivationGrad("relu", 2.0) if fused and shape.c > 4 else None
     return {
         "forward": Conv(shape, dtype, epilogue=epilogue, **options),
-        "dgrad": ConvDgrad(shape, dtype, pooled=pool, activation_grad=gate, **options),
+        "dgrad": ConvDgrad(shape, dtype, pooled=pool, activation_grad=activation_grad, **options),
         "wgrad": ConvWgrad(shape, dtype, pooled=pool, bias=fused, **options),
     }
 

@@ -88,8 +88,12 @@ def test_the_widest_tolerance_still_rejects_planted_faults(edit_source):
     assert trial.mismatch(scaled(plan, problem, 0.999, device.arch)), "its own sums are short"
     assert trial.mismatch(scaled(widest, problem, 0.998, device.arch))
     for file, old, new in (
-        ("implicit.cu", "depth, steps.count)", "depth, steps.count - (job.split == 0))"),
-        ("products.cuh", "{slab.b[j].z, slab.b[j].w}", "{slab.b[j].w, slab.b[j].z}"),
+        ("implicit.cu", "k, steps.count)", "k, steps.count - (job.split == 0))"),
+        (
+            "products.cuh",
+            "{fragment.b[j].z, fragment.b[j].w}",
+            "{fragment.b[j].w, fragment.b[j].z}",
+        ),
     ):
         edit_source(f"cuda/conv/{file}", old, new)
         assert trial.mismatch(widest)

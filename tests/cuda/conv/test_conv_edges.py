@@ -65,8 +65,13 @@ PLANTED = {
     "stage_barrier": ("implicit", "gemm.cuh", "__syncthreads();\n    };", "};"),
     "last_copies_not_awaited": ("implicit", "gemm.cuh", "cp_async_wait_group<0>()", ""),
     "barrier_before_the_sums": ("implicit", "gemm.cuh", "__syncthreads();  // the sums", "//"),
-    "brick_barrier": ("direct", "direct.cu", "__syncthreads();  // before the next brick", "//"),
-    "padding_off_by_one": ("direct", "sweep.cuh", "kStride - pad", "kStride - pad + 1"),
+    "filter_tile_barrier": (
+        "direct",
+        "direct.cu",
+        "__syncthreads();  // before the next filter tile",
+        "//",
+    ),
+    "padding_off_by_one": ("direct", "geometry.cuh", "kStride - pad", "kStride - pad + 1"),
 }
 
 
@@ -117,7 +122,7 @@ def test_a_halo_too_large_for_shared_memory(sim):
             assert_exact(sim, problem, sim.plans(problem)[0])
 
 
-def test_splits_fold_through_several_levels_to_the_same_bits(sim, rng):
+def test_splits_merge_through_several_levels_to_the_same_bits(sim, rng):
     problem = ConvWgrad(layer(40, 1, 28, 8, 3), bfloat16, bias=True)
     plan = sim.plans(problem)[0]
     (launch,) = plan.launches
@@ -187,7 +192,7 @@ def test_what_cannot_be_planned_says_why(change, cap, reason):
 
 
 @pytest.mark.parametrize("algorithm", ["implicit", "im2col"])
-def test_splits_apart_add_up_weights_and_bias(sim, algorithm, monkeypatch):
+def test_two_pass_splits_sum_weights_and_bias(sim, algorithm, monkeypatch):
     monkeypatch.setattr(cost, "_LAUNCH_LATENCY", 0)  # or only a large layer would choose them
     problem = ConvWgrad(layer(9, 8, 12, 12, 3, groups=2), bfloat16, algorithm, bias=True)
     plans = conv.plans(problem, AMPERE._replace(max_workspace=200 * KIB))

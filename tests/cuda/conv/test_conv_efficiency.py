@@ -9,7 +9,7 @@ from conv_support import covering, passes, simulator
 
 from pycnn.backends.cuda import compiler, conv
 from pycnn.backends.cuda.arch import ARCHS
-from pycnn.backends.cuda.conv.fold import Forest
+from pycnn.backends.cuda.conv.reduction_tree import ReductionTrees
 from pycnn.backends.cuda.launch import Plan
 from pycnn.backends.plan import ceil_div
 from pycnn.bench.suites import SUITES
@@ -66,7 +66,7 @@ def run_a_little(case):
     arguments, *columns = launch.args
     images = min(shape.n, ceil_div(PIXELS * shape.n, arguments.pixels))
     problem = replace(case.problem, shape=shape._replace(n=images))
-    alone = Forest().argument("")
+    alone = ReductionTrees().argument("")
     arguments = arguments._replace(
         splits=alone,
         statistics=alone,
@@ -82,7 +82,7 @@ def run_a_little(case):
     device = simulator(case.arch)
     buffers = [device.upload(np.zeros(each.nbytes, np.uint8)) for each in problem.operands]
     with device.counting() as activity:
-        device.prepare(problem, Plan("excerpt", (launch,)))(*buffers)
+        device.prepare(problem, Plan("one launch", (launch,)))(*buffers)
     return activity.kernels[0][1]
 
 
@@ -107,7 +107,7 @@ def test_default_plan_is_efficient(case):
 
 
 @pytest.mark.parametrize("kind", ["forward", "dgrad", "wgrad"])
-def test_depthwise_layers_spill_nothing_and_load_whole_runs(kind):
+def test_depthwise_layers_spill_nothing_and_load_whole_vectors(kind):
     shape = next(shape for shape in SUITES["untuned"].values() if shape.groups == shape.c == 40)
     (launch,) = conv.plans(passes(shape, bfloat16)[kind], ARCHS[ARCH])[0].launches
     compiled = compiler.compile_kernel(launch.unit, ARCH, cubin=True)

@@ -32,12 +32,12 @@ def test_a_pass_is_kept(child_runs, monkeypatch, tmp_path):
 
 
 WRONG = {
-    "taps": ("tap.col * S::Cols::kDilation", "0"),
-    "row_stride": ("sweep.rows.start(box.row) +", "box.row - 1 +"),
-    "groups": ("group = sweep.group", "group = 0"),
+    "taps": ("tap.col * Conv::Cols::kDilation", "0"),
+    "row_stride": ("geometry.rows.start(box.row) +", "box.row - 1 +"),
+    "groups": ("group = geometry.group", "group = 0"),
     "narrow_channels": (
-        "lesser(S::kSourceChannels, kPanel)",
-        "lesser(S::kSourceChannels / 16 * 16, kPanel)",
+        "const_min(Conv::kSourceChannels, kPanel)",
+        "const_min(Conv::kSourceChannels / 16 * 16, kPanel)",
     ),
     "flat_tile": ("threadIdx.x / kWarpgroup * kCols", "threadIdx.x / kWarpgroup * kCols / 2"),
 }

@@ -1,4 +1,4 @@
-"""The Hopper kernels: their results, their synchronisation, their machine code and their gate."""
+"""The Hopper kernels: their results, synchronisation and machine code, and who may use them."""
 
 import re
 from dataclasses import replace
@@ -110,8 +110,8 @@ SYNCHRONISATION = {
     "verdict": ("wgmma.cu", "sync();\n    return", "return"),
     "piece_read": ("wgmma.cu", "Consumers::sync();  // the last piece", "//"),
     "piece_whole": ("wgmma.cu", "Consumers::sync();  // and this one", "//"),
-    "tile_read": ("epilogue.cuh", "Crew::sync();  // the tile has been read", ""),
-    "tallies_whole": ("epilogue.cuh", "Crew::sync();\n\n    const int col", "const int col"),
+    "tile_read": ("epilogue.cuh", "ThreadGroup::sync();  // the tile has been read", ""),
+    "tallies_whole": ("epilogue.cuh", "ThreadGroup::sync();\n\n    const int col", "const int col"),
 }
 
 

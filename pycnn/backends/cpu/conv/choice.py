@@ -3,7 +3,7 @@
 from math import prod
 
 from pycnn.backends.cpu.conv import sparse, winograd
-from pycnn.backends.cpu.conv.sweep import Filters, sweep_of
+from pycnn.backends.cpu.conv.phases import Filters, phased_conv
 from pycnn.backends.cpu.target import Target
 from pycnn.backends.plan import ceil_div
 from pycnn.dtypes import float32
@@ -16,8 +16,8 @@ Pass = Conv | ConvDgrad | ConvWgrad
 _TRANSFORM, _WEIGHT_TRANSFORM, _COL2IM = 7, 40, 10
 # A sparse term loads each vector that it multiplies; listing it, or closing a list, costs this.
 _SPARSE_VECTOR, _SPARSE_TERM, _SPARSE_ROW = 1.3, 5, 5
-# A matrix product cannot split its depth, and that is the pixels in a weight gradient.
-_MAX_GEMM_DEPTH = 512
+# A matrix product cannot split its K, and that is the pixels in a weight gradient.
+_MAX_GEMM_K = 512
 # For so few pixels, packing so many weights ahead of time only sends them to memory and back.
 _FEW_PIXELS, _MANY_WEIGHTS = 128, 1 << 20
 # The direct kernels write padding out, even what a vast stride or dilation steps over.
@@ -31,7 +31,7 @@ def is_pooled(problem: Pass) -> bool:
 def choose(problem: Pass, target: Target) -> str:
     """One of "direct", "depthwise", "sparse", "im2col" and "winograd"."""
     shape, asked = problem.shape, problem.algorithm
-    if asked == "winograd" and (reason := winograd.obstacle(shape)):
+    if asked == "winograd" and (reason := winograd.unsupported_reason(shape)):
         raise ValueError(f"conv2d: the algorithm 'winograd' does not apply: {reason}.")
     if asked in ("im2col", "winograd"):
         return asked
@@ -50,7 +50,7 @@ def choose(problem: Pass, target: Target) -> str:
         return "im2col"
     pooled = is_pooled(problem)
     if asked == "auto" and shape.pointwise and not pooled and shape.groups < shape.c:
-        deep = isinstance(problem, ConvWgrad) and prod(shape.y[:3]) > _MAX_GEMM_DEPTH
+        deep = isinstance(problem, ConvWgrad) and prod(shape.y[:3]) > _MAX_GEMM_K
         return "direct" if deep else "im2col"
 
     lopsided = prod(shape.y[:3]) <= _FEW_PIXELS and prod(shape.w) >= _MANY_WEIGHTS
@@ -61,7 +61,7 @@ def choose(problem: Pass, target: Target) -> str:
     if pooled and not isinstance(problem, Conv) and sparse.applies(shape):
         costs["sparse"] = _sparse(problem, target)
     # float64 is for checking gradients, where the plainest rounding is worth more than speed.
-    if asked == "auto" and problem.dtype == float32 and not winograd.obstacle(shape):
+    if asked == "auto" and problem.dtype == float32 and not winograd.unsupported_reason(shape):
         costs["winograd"] = _winograd(problem, target)
     if asked == "auto" and isinstance(problem, ConvDgrad):
         vectors = shape.groups * ceil_div(shape.window.taps * shape.group_c, target.lanes)
@@ -84,19 +84,24 @@ def _one_tap(problem: Pass, target: Target) -> int:
     return shape.groups * ceil_div(along, target.lanes) * summed
 
 
-def _swept(problem: Pass) -> Window:
-    """An input gradient's window stops at every input, and those can far outnumber the outputs."""
-    return sweep_of(problem).window if isinstance(problem, ConvDgrad) else problem.shape.window
+def _sliding_window(problem: Pass) -> Window:
+    """An input gradient's window visits every input, and those can far outnumber the outputs."""
+    return phased_conv(problem).window if isinstance(problem, ConvDgrad) else problem.shape.window
 
 
 def _direct(problem: Pass, target: Target) -> float:
     window = problem.shape.window
-    return window.taps * _one_tap(problem, target) * prod(_swept(problem).out) / prod(window.out)
+    return (
+        window.taps
+        * _one_tap(problem, target)
+        * prod(_sliding_window(problem).out)
+        / prod(window.out)
+    )
 
 
 def _winograd(problem: Pass, target: Target) -> float:
     shape = problem.shape
-    cells = max(1, shape.n) * prod(winograd.patches_of(_swept(problem)).out)
+    cells = max(1, shape.n) * prod(winograd.patches_of(_sliding_window(problem)).out)
     vectors = shape.groups * sum(
         ceil_div(each, target.lanes) for each in (shape.group_c, shape.group_k)
     )

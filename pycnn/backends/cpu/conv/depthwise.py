@@ -2,7 +2,7 @@
 
 from math import prod
 
-from pycnn.backends.cpu.conv.sweep import PACKED, Filters, input_images, packed_phases, sweep_of
+from pycnn.backends.cpu.conv.phases import PACKED, Filters, input_images, packed_phases, phased_conv
 from pycnn.backends.cpu.target import Plan, Target
 from pycnn.backends.plan import Pointer, ceil_div
 from pycnn.problems import Conv, ConvDgrad, ConvShape, ConvWgrad, Operand
@@ -14,11 +14,11 @@ def _threads(shape: ConvShape, target: Target, lines: int) -> int:
 
 
 def plan(problem: Conv | ConvDgrad, target: Target) -> Plan:
-    source, window, phases, epilogue, layout = sweep_of(problem)
+    source, window, phases, epilogue, layout = phased_conv(problem)
     packing, packed, scratch = packed_phases(phases, target)
     threads = _threads(problem.shape, target, source.number * window.rows.out)
-    sweep = target.launch("depthwise", source, window, packed, epilogue, layout, threads=threads)
-    return Plan("direct, depthwise", (*packing, sweep), (scratch,))
+    convolve = target.launch("depthwise", source, window, packed, epilogue, layout, threads=threads)
+    return Plan("direct, depthwise", (*packing, convolve), (scratch,))
 
 
 def plan_wgrad(problem: ConvWgrad, target: Target) -> Plan:

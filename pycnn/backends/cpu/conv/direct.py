@@ -3,20 +3,20 @@
 from math import prod
 
 from pycnn.backends.cpu.conv.division import Panels, divide
-from pycnn.backends.cpu.conv.sweep import (
+from pycnn.backends.cpu.conv.phases import (
     PACKED,
     Filters,
     gradient_images,
     input_images,
     packed_phases,
-    sweep_of,
+    phased_conv,
 )
 from pycnn.backends.cpu.target import Plan, Target
 from pycnn.problems import Conv, ConvDgrad, ConvWgrad, Operand, Window
 
 # A band's input stays in the second-level cache, beside a panel of weights.
 _BAND_BYTES = 128 << 10
-_MAX_PIXELS, _FEWEST_PIXELS = 1024, 120
+_MAX_PIXELS, _MIN_PIXELS = 1024, 120
 # The weight gradient reads a band's dy once for every few weights, so it wants the first level.
 _GRADIENT_BYTES = 32 << 10
 
@@ -28,14 +28,14 @@ def vector_work(target: Target, pixels: int, taps: int, panels: Panels) -> float
 
 def _band_pixels(target: Target, window: Window, channels: int) -> int:
     pixel_bytes = channels * target.real.itemsize * window.rows.stride * window.cols.stride
-    return max(_FEWEST_PIXELS, min(_MAX_PIXELS, _BAND_BYTES // pixel_bytes))
+    return max(_MIN_PIXELS, min(_MAX_PIXELS, _BAND_BYTES // pixel_bytes))
 
 
 def plan(problem: Conv | ConvDgrad, target: Target) -> Plan:
-    source, window, phases, epilogue, layout = sweep_of(problem)
+    source, window, phases, epilogue, layout = phased_conv(problem)
     panels = phases[0].filters.panels(target)
     work = vector_work(target, source.number * prod(window.out), problem.shape.window.taps, panels)
-    pixels = max(_FEWEST_PIXELS, _band_pixels(target, window, source.channels) // len(phases))
+    pixels = max(_MIN_PIXELS, _band_pixels(target, window, source.channels) // len(phases))
     division, grid = divide(
         target.threads_for(work),
         source.number,
@@ -46,8 +46,8 @@ def plan(problem: Conv | ConvDgrad, target: Target) -> Plan:
     )
     packing, packed, scratch = packed_phases(phases, target)
     args = source, window, division, packed, panels, epilogue, layout
-    sweep = target.launch("direct", *args, threads=grid.threads)
-    return Plan("direct", (*packing, sweep), (scratch,))
+    convolve = target.launch("direct", *args, threads=grid.threads)
+    return Plan("direct", (*packing, convolve), (scratch,))
 
 
 def plan_wgrad(problem: ConvWgrad, target: Target) -> Plan:
@@ -64,7 +64,7 @@ def plan_wgrad(problem: ConvWgrad, target: Target) -> Plan:
         "direct",
         (
             target.launch("direct_wgrad", *args, threads=grid.threads),
-            filters.unpack(target, grid.splits),
+            filters.unpack(target, grid.pixel_splits),
         ),
-        (Operand(PACKED.name, (grid.splits, filters.packed_size(target)), target.real),),
+        (Operand(PACKED.name, (grid.pixel_splits, filters.packed_size(target)), target.real),),
     )

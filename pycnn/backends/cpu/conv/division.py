@@ -33,18 +33,18 @@ class Panels(NamedTuple):
 class Division(NamedTuple):
     images: int
     rows: int
-    teams: int
+    filter_splits: int
 
 
 class Grid(NamedTuple):
-    """Threads as `splits` of the pixels times `teams` of the filters."""
+    """Threads as a grid, which splits the pixels one way and the filters the other."""
 
-    splits: int
-    teams: int
+    pixel_splits: int
+    filter_splits: int
 
     @property
     def threads(self) -> int:
-        return self.splits * self.teams
+        return self.pixel_splits * self.filter_splits
 
 
 def best_grid(
@@ -57,11 +57,14 @@ def best_grid(
     """
 
     def time(grid: Grid) -> float:
-        my_units, my_panels = ceil_div(units, grid.splits), ceil_div(panels, grid.teams)
+        my_units, my_panels = (
+            ceil_div(units, grid.pixel_splits),
+            ceil_div(panels, grid.filter_splits),
+        )
         return my_units * my_panels + my_panels * panel_overhead + my_units * unit_overhead
 
-    teams = range(1, min(threads, panels) + 1)
-    return min((Grid(min(units, threads // count), count) for count in teams), key=time)
+    filter_splits = range(1, min(threads, panels) + 1)
+    return min((Grid(min(units, threads // count), count) for count in filter_splits), key=time)
 
 
 def divide(
@@ -85,12 +88,12 @@ def divide(
     grid = best_grid(threads, images * lines, panels, panel_pixels / (width * multiple), staging)
     wanted = max(1, pixels // (width * multiple))
     bands = ceil_div(lines, wanted)
-    if images < 4 * grid.splits:  # too few to even out, so each image is shared exactly
-        bands = round_up(bands, grid.splits)
+    if images < 4 * grid.pixel_splits:  # too few to even out, so each image is shared exactly
+        bands = round_up(bands, grid.pixel_splits)
     rows = min(height, ceil_div(lines, bands) * multiple)
     together = 1
     if rows == height:
-        mine = ceil_div(images, grid.splits)
+        mine = ceil_div(images, grid.pixel_splits)
         together = ceil_div(mine, ceil_div(mine, max(1, wanted // lines)))
-    splits = min(grid.splits, images * ceil_div(height, rows))
-    return Division(together, rows, grid.teams), grid._replace(splits=splits)
+    splits = min(grid.pixel_splits, images * ceil_div(height, rows))
+    return Division(together, rows, grid.filter_splits), grid._replace(pixel_splits=splits)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pycnn.backends.cpu.conv.division import Panels, best_grid
-from pycnn.backends.cpu.conv.sweep import epilogue_of
+from pycnn.backends.cpu.conv.phases import epilogue_of
 from pycnn.backends.cpu.epilogue import EpilogueArgs
 from pycnn.backends.cpu.structs import Layout, Strides
 from pycnn.backends.cpu.target import Launch, Plan, Target
@@ -54,14 +54,14 @@ def fuses(problem: Conv | ConvDgrad | ConvWgrad) -> bool:
     if isinstance(problem, Conv):
         _, pool, _, dropout, statistics = problem.epilogue
         return not pool and (problem.shape.pointwise or not (dropout or statistics))
-    gated = isinstance(problem, ConvDgrad) and problem.activation_grad
-    return not problem.pooled and (problem.shape.pointwise or not gated)
+    activated = isinstance(problem, ConvDgrad) and problem.activation_grad
+    return not problem.pooled and (problem.shape.pointwise or not activated)
 
 
 def plan(problem: Conv | ConvDgrad | ConvWgrad, target: Target) -> Plan:
     shape = problem.shape
-    depth = shape.window.taps * shape.group_c
-    w = Matrices(Pointer("w"), shape.group_k * depth, Strides(depth))
+    gemm_k = shape.window.taps * shape.group_c
+    w = Matrices(Pointer("w"), shape.group_k * gemm_k, Strides(gemm_k))
     chunks = list(_chunks(shape, target, "y" if isinstance(problem, Conv) else "dy"))
     launches: list[Launch] = []
 
@@ -83,7 +83,7 @@ def plan(problem: Conv | ConvDgrad | ConvWgrad, target: Target) -> Plan:
             )
             return
         grid = best_grid(threads, rows, panels.number, _PACKING_ROWS, _SHARED_ROW)
-        args = (a, b, rows, panels, grid.teams, epilogue, layout, add)
+        args = (a, b, rows, panels, grid.filter_splits, epilogue, layout, add)
         launches.append(target.launch("gemm", *args, threads=grid.threads))
 
     def rearrange(kernel: str, source: Pointer, result: Pointer, chunk: _Chunk) -> None:
@@ -101,33 +101,33 @@ def plan(problem: Conv | ConvDgrad | ConvWgrad, target: Target) -> Plan:
         first, _, pixels, windows, outputs = chunk
         if isinstance(problem, ConvDgrad):
             epilogue = epilogue_of(problem) if shape.pointwise else EpilogueArgs(_WINDOWS, 0)
-            gemm(outputs, w, windows, (pixels, depth, shape.group_k), epilogue)
+            gemm(outputs, w, windows, (pixels, gemm_k, shape.group_k), epilogue)
             rearrange("col2im", _WINDOWS, Pointer("dx"), chunk)
             continue
         rearrange("im2col", Pointer("x"), _WINDOWS, chunk)
         if isinstance(problem, Conv):
             epilogue = epilogue_of(problem)._replace(y=outputs.start)
-            gemm(windows, w.transposed, outputs, (pixels, shape.group_k, depth), epilogue)
+            gemm(windows, w.transposed, outputs, (pixels, shape.group_k, gemm_k), epilogue)
         else:
             epilogue = EpilogueArgs(Pointer("dw"), 0)
             gemm(
-                outputs.transposed, windows, w, (shape.group_k, depth, pixels), epilogue, first > 0
+                outputs.transposed, windows, w, (shape.group_k, gemm_k, pixels), epilogue, first > 0
             )
 
-    workspace = Operand(_WINDOWS.name, (chunks[0].pixels, shape.groups, depth), target.real)
+    workspace = Operand(_WINDOWS.name, (chunks[0].pixels, shape.groups, gemm_k), target.real)
     return Plan("im2col", tuple(launches), () if shape.pointwise else (workspace,))
 
 
 def _chunks(shape: ConvShape, target: Target, outputs: str) -> Iterator[_Chunk]:
-    (height, width), depth = shape.window.out, shape.window.taps * shape.group_c
+    (height, width), gemm_k = shape.window.out, shape.window.taps * shape.group_c
     total = step = shape.n * height
     if not shape.pointwise:
-        line_bytes = width * shape.groups * depth * target.real.itemsize
+        line_bytes = width * shape.groups * gemm_k * target.real.itemsize
         # Whole images for each thread if the cap allows, as col2im cannot share one out.
         images = max(_CHUNK_BYTES // (height * line_bytes), ceil_div(shape.n, _MAX_CHUNKS), 1)
         step = max(1, min(images * height * target.threads, WORKSPACE_CAP // line_bytes))
     windows = Matrices(
-        Pointer("x") if shape.pointwise else _WINDOWS, depth, Strides(shape.groups * depth)
+        Pointer("x") if shape.pointwise else _WINDOWS, gemm_k, Strides(shape.groups * gemm_k)
     )
     for first in range(0, total, step):
         lines = min(step, total - first)

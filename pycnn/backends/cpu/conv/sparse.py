@@ -3,7 +3,7 @@
 from math import prod
 
 from pycnn.backends.cpu.conv.division import Panels, divide
-from pycnn.backends.cpu.conv.sweep import (
+from pycnn.backends.cpu.conv.phases import (
     PACKED,
     Packing,
     epilogue_of,
@@ -76,11 +76,11 @@ def plan_wgrad(problem: ConvWgrad, target: Target) -> Plan:
             target.launch(
                 "unpack",
                 PACKED,
-                grid.splits,
+                grid.pixel_splits,
                 Pointer("dw"),
                 packing,
-                threads=target.threads_for(grid.splits * size),
+                threads=target.threads_for(grid.pixel_splits * size),
             ),
         ),
-        (Operand(PACKED.name, (grid.splits, size), target.real),),
+        (Operand(PACKED.name, (grid.pixel_splits, size), target.real),),
     )

@@ -4,7 +4,13 @@ from math import prod
 
 from pycnn.backends.cpu.conv.direct import vector_work
 from pycnn.backends.cpu.conv.division import Division, Grid, Panels, divide
-from pycnn.backends.cpu.conv.sweep import PACKED, Filters, gradient_images, input_images, sweep_of
+from pycnn.backends.cpu.conv.phases import (
+    PACKED,
+    Filters,
+    gradient_images,
+    input_images,
+    phased_conv,
+)
 from pycnn.backends.cpu.target import Plan, Target
 from pycnn.backends.plan import Pointer, ceil_div
 from pycnn.problems import Conv, ConvDgrad, ConvShape, ConvWgrad, Operand, Window
@@ -17,7 +23,7 @@ _TRANSFORMED = Pointer("transformed")
 _RUN_CELLS, _WEIGHT_CELLS = 64, 10
 
 
-def obstacle(shape: ConvShape) -> str | None:
+def unsupported_reason(shape: ConvShape) -> str | None:
     if shape.window.kernel not in ((3, 3), (5, 5)):
         return f"it takes 3x3 and 5x5 filters, not {shape.window.kernel}"
     if any(axis.stride != 1 or axis.dilation != 1 for axis in shape.window):
@@ -43,7 +49,7 @@ def _divide(target: Target, images: int, patches: Window, panels: Panels) -> tup
 
 
 def plan(problem: Conv | ConvDgrad, target: Target) -> Plan:
-    source, window, ((filters, *_),), epilogue, layout = sweep_of(problem)
+    source, window, ((filters, *_),), epilogue, layout = phased_conv(problem)
     panels, patches, taps = filters.panels(target), patches_of(window), window.rows.taps
     division, grid = _divide(target, source.number, patches, panels)
     out = [size // 2 if epilogue.mask else size for size in window.out]
@@ -82,7 +88,7 @@ def plan_wgrad(problem: ConvWgrad, target: Target) -> Plan:
         panels,
         _TRANSFORMED,
     )
-    size = grid.splits * _PRODUCTS * panels.tap_size
+    size = grid.pixel_splits * _PRODUCTS * panels.tap_size
     return Plan(
         "winograd",
         (
@@ -90,7 +96,7 @@ def plan_wgrad(problem: ConvWgrad, target: Target) -> Plan:
             target.launch(
                 f"winograd_taps_{taps}",
                 _TRANSFORMED,
-                grid.splits,
+                grid.pixel_splits,
                 PACKED,
                 panels,
                 threads=target.threads_for(size),

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from pycnn.backends.cuda import ops
 from pycnn.backends.cuda.arch import Arch
 from pycnn.backends.cuda.conv import depthwise, direct, gemm, thin, wgmma
-from pycnn.backends.cuda.conv.offer import Offer
-from pycnn.backends.cuda.conv.sweep import Sweep
+from pycnn.backends.cuda.conv.candidate import Candidate
+from pycnn.backends.cuda.conv.geometry import ConvGeometry
 from pycnn.backends.cuda.launch import Plan
 from pycnn.backends.plan import composed
 from pycnn.problems import ConvPass, Problem
@@ -24,8 +24,10 @@ def plans(
 
     `auto` asks whether it may use wgmma only for a layer that would gain by it.
     """
-    sweep = Sweep.of(problem, arch)
-    if found := [offer.plan for offer in _offers(sweep, trusts_wgmma) if offer.fits(arch)]:
+    geometry = ConvGeometry.of(problem, arch)
+    if found := [
+        candidate.plan for candidate in _candidates(geometry, trusts_wgmma) if candidate.fits(arch)
+    ]:
         return found
 
     def best_plan(part: Problem) -> Plan:
@@ -41,39 +43,39 @@ def plans(
     )
 
 
-def _offers(sweep: Sweep, trusts_wgmma: Callable[[], bool]) -> Iterable[Offer]:
-    match sweep.problem.algorithm:
+def _candidates(geometry: ConvGeometry, trusts_wgmma: Callable[[], bool]) -> Iterable[Candidate]:
+    match geometry.problem.algorithm:
         case "auto":
-            return [*depthwise.offers(sweep), *_best_products(sweep, trusts_wgmma)]
+            return [*depthwise.candidates(geometry), *_best_products(geometry, trusts_wgmma)]
         case "direct":
-            return [*depthwise.offers(sweep), *direct.offers(sweep)]
+            return [*depthwise.candidates(geometry), *direct.candidates(geometry)]
         case "im2col":
-            return _ranked(gemm.im2col(sweep))
+            return _ranked(gemm.im2col(geometry))
         case "implicit":
-            return _implicit(sweep)
+            return _implicit(geometry)
         case "wgmma":
-            if obstacle := wgmma.obstacle(sweep):
-                raise ValueError(f"conv2d: the algorithm 'wgmma' {obstacle}. Use 'auto'.")
+            if reason := wgmma.unsupported_reason(geometry):
+                raise ValueError(f"conv2d: the algorithm 'wgmma' {reason}. Use 'auto'.")
             # A tensor map cannot describe an empty batch, whose gradients are still due.
-            return _ranked(wgmma.offers(sweep)) if sweep.shape.n else _implicit(sweep)
+            return _ranked(wgmma.candidates(geometry)) if geometry.shape.n else _implicit(geometry)
     raise ValueError(
-        f"conv2d: the algorithm {sweep.problem.algorithm!r} runs only on the CPU. Use 'auto'."
+        f"conv2d: the algorithm {geometry.problem.algorithm!r} runs only on the CPU. Use 'auto'."
     )
 
 
-def _ranked(offers: Iterable[Offer]) -> list[Offer]:
-    return sorted(offers, key=lambda offer: offer.cycles)
+def _ranked(candidates: Iterable[Candidate]) -> list[Candidate]:
+    return sorted(candidates, key=lambda candidate: candidate.cycles)
 
 
-def _implicit(sweep: Sweep) -> list[Offer]:
-    return _ranked([*gemm.implicit(sweep), *thin.offers(sweep)])
+def _implicit(geometry: ConvGeometry) -> list[Candidate]:
+    return _ranked([*gemm.implicit(geometry), *thin.candidates(geometry)])
 
 
-def _best_products(sweep: Sweep, trusts_wgmma: Callable[[], bool]) -> list[Offer]:
-    implicit = _implicit(sweep)
-    if sweep.problem.flops < _MIN_WGMMA_FLOPS or wgmma.obstacle(sweep):
+def _best_products(geometry: ConvGeometry, trusts_wgmma: Callable[[], bool]) -> list[Candidate]:
+    implicit = _implicit(geometry)
+    if geometry.problem.flops < _MIN_WGMMA_FLOPS or wgmma.unsupported_reason(geometry):
         return implicit
-    hopper = _ranked(wgmma.offers(sweep))
+    hopper = _ranked(wgmma.candidates(geometry))
     if hopper[0].cycles > _DOUBT * implicit[0].cycles or not trusts_wgmma():
         return implicit
     # The model is least sure between the two kinds, so a short list must hold the best of each.

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pycnn.backends.cuda.arch import MAX_GRID, Arch
-from pycnn.backends.cuda.conv.fold import APART, MAX_FAN_IN, Forest
-from pycnn.backends.cuda.conv.sweep import Sweep
+from pycnn.backends.cuda.conv.geometry import ConvGeometry
+from pycnn.backends.cuda.conv.reduction_tree import MAX_FAN_IN, TWO_PASS, ReductionTrees
 from pycnn.backends.cuda.launch import TICKET_COUNTERS
 from pycnn.backends.plan import ceil_div
 
@@ -19,7 +19,7 @@ SHARED_BYTES_PER_CYCLE = 128
 WARPS_ISSUED_PER_CYCLE = 4
 # A block starts with its index arithmetic and a first load, and ends with its stores.
 _BLOCK_LATENCY = 3 * LOAD_LATENCY
-# A level of a fold is a store, a fence, a ticket and a load, one after the other.
+# A level of a reduction tree is a store, a fence, a ticket and a load, one after the other.
 _LEVEL_LATENCY = 4 * LOAD_LATENCY
 _LAUNCH_LATENCY = 10 * LOAD_LATENCY
 _DRAM_BYTES_PER_CYCLE = 14
@@ -46,11 +46,11 @@ class Work(NamedTuple):
     persistent: bool = False  # a block loads its next tile while it stores the last
     step_mma_terms: int = 0  # that a step adds to a tensor core's accumulator
 
-    def mma_terms(self, splits: Forest) -> int:
+    def mma_terms(self, splits: ReductionTrees) -> int:
         return ceil_div(self.steps, splits.leaves) * self.step_mma_terms
 
-    def cycles(self, splits: Forest, sweep: Sweep) -> float:
-        arch, steps = sweep.arch, ceil_div(self.steps, splits.leaves)
+    def cycles(self, splits: ReductionTrees, geometry: ConvGeometry) -> float:
+        arch, steps = geometry.arch, ceil_div(self.steps, splits.leaves)
         blocks = ceil_div(self.tiles * splits.leaves, arch.sms)
         moving = self.tile_bytes / L2_BYTES_PER_CYCLE
         busy = blocks * (steps * self.step_busy + moving)
@@ -60,34 +60,39 @@ class Work(NamedTuple):
             latency = _BLOCK_LATENCY + steps * self.step_latency + moving
             waiting = ceil_div(blocks, self.resident) * latency
             total = max(busy, waiting) + _EXPOSED * min(busy, waiting)
-        if splits.fan_in == APART:
-            return total + streaming(splits.nbytes, arch) + sweep.fused.bias * _LAUNCH_LATENCY
+        if splits.fan_in == TWO_PASS:
+            return total + streaming(splits.nbytes, arch) + geometry.fused.bias * _LAUNCH_LATENCY
         level = _LEVEL_LATENCY + (min(splits.fan_in, splits.leaves) + 1) * moving
         return total + len(splits.levels) * level
 
-    def best_splits(self, sweep: Sweep, folded: bool = True, apart: bool = True) -> Forest:
+    def best_splits(
+        self, geometry: ConvGeometry, tree: bool = True, two_pass: bool = True
+    ) -> ReductionTrees:
         """The fastest of those that keep sums accurate, or else the most accurate.
 
         Splits leave half of the workspace and of the tickets to other uses.
         """
-        fan_ins = (4, 8, MAX_FAN_IN) * folded + (APART,) * (apart and sweep.kind == "wgrad")
+        fan_ins = (4, 8, MAX_FAN_IN) * tree + (TWO_PASS,) * (two_pass and geometry.kind == "wgrad")
         affordable = (
             splits
-            for splits in self._splits(sweep.arch, fan_ins)
-            if 2 * splits.nbytes <= sweep.arch.max_workspace
+            for splits in self._splits(geometry.arch, fan_ins)
+            if 2 * splits.nbytes <= geometry.arch.max_workspace
             and 2 * splits.tickets <= TICKET_COUNTERS.size
         )
         return min(
             affordable,
-            key=lambda each: (max(self.mma_terms(each), MAX_MMA_TERMS), self.cycles(each, sweep)),
+            key=lambda each: (
+                max(self.mma_terms(each), MAX_MMA_TERMS),
+                self.cycles(each, geometry),
+            ),
         )
 
-    def _splits(self, arch: Arch, fan_ins: tuple[int, ...]) -> Iterator[Forest]:
+    def _splits(self, arch: Arch, fan_ins: tuple[int, ...]) -> Iterator[ReductionTrees]:
         """Those that fill the SMs evenly or a tree's levels, and the fewest that are accurate."""
-        yield Forest()
+        yield ReductionTrees()
         even = {blocks * arch.sms // max(self.tiles, 1) for blocks in (1, 2, 3, 4, 6, 8)}
         fewest = ceil_div(self.steps, MAX_MMA_TERMS // max(self.step_mma_terms, 1))
         for leaves in sorted(even | {2, 3, 4, 8, 16, 64, 256, fewest}):
             if 1 < leaves <= min(self.steps, MAX_GRID[1]):
                 for fan_in in fan_ins:
-                    yield Forest(self.tiles, leaves, self.tile_bytes, fan_in)
+                    yield ReductionTrees(self.tiles, leaves, self.tile_bytes, fan_in)

@@ -5,15 +5,15 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from pycnn.backends.cuda.conv import cost
-from pycnn.backends.cuda.conv.fold import Forest
-from pycnn.backends.cuda.conv.offer import Offer, offer
-from pycnn.backends.cuda.conv.sweep import Box, Sweep
+from pycnn.backends.cuda.conv.candidate import Candidate, make_candidate
+from pycnn.backends.cuda.conv.geometry import Box, ConvGeometry
+from pycnn.backends.cuda.conv.reduction_tree import ReductionTrees
 from pycnn.backends.plan import ceil_div
 
 _STRIP = 4
 _THREADS = 256
-# Eight runs of channels are a cache line, if they are whole.
-_RUNS = 8
+# Eight vectors of channels are a cache line, if they are whole.
+_VECTORS = 8
 # A thread keeps a row of taps, and the pixels under it, in registers.
 _MAX_TAPS, _MAX_SPAN = 7, 24
 
@@ -21,65 +21,74 @@ _MAX_TAPS, _MAX_SPAN = 7, 24
 class DepthwiseTile(NamedTuple):
     pixels: int
     channels: int
-    run: int
+    vector_width: int
     slices: int
     columns: int
     threads: int
 
 
-def offers(sweep: Sweep) -> Iterator[Offer]:
+def candidates(geometry: ConvGeometry) -> Iterator[Candidate]:
     """One plan if each filter has a channel to itself and is small, else none."""
-    shape, across = sweep.shape, sweep.walks[1]
+    shape, across = geometry.shape, geometry.axes[1]
     span = (_STRIP - 1) * across.stride + (across.taps - 1) * across.dilation + 1
     if not 1 < shape.groups == shape.c == shape.k:
         return
     if max(shape.window.kernel) > _MAX_TAPS or span > _MAX_SPAN:
         return
-    sweep = replace(sweep, shape=shape._replace(groups=1))
-    yield _wgrad(sweep) if sweep.kind == "wgrad" else _image(sweep)
+    geometry = replace(geometry, shape=shape._replace(groups=1))
+    yield _wgrad(geometry) if geometry.kind == "wgrad" else _image(geometry)
 
 
-def _image(sweep: Sweep) -> Offer:
-    sweep = sweep.boxed(sweep.box._replace(cols=_STRIP))
-    run = sweep.run(sweep.shape.c)
-    channels = _channels(sweep, run)
-    pixels = _THREADS * run // channels * _STRIP
-    tile = DepthwiseTile(pixels, channels, run, 1, channels, _THREADS)
-    tiles = ceil_div(sweep.pixels, pixels) * ceil_div(sweep.shape.c, channels) * sweep.parts
-    statistics = sweep.statistics(pixels, channels)
-    shared = sweep.epilogue_bytes((pixels + sweep.shape.window.taps) * channels, channels, _THREADS)
-    args = (sweep.arguments(Forest(), statistics, range(sweep.pixels)),)
-    constants = (*sweep.constants(), tile)
-    launch = sweep.launch("depthwise:conv_depthwise", constants, args, (tiles,), _THREADS, shared)
-    return offer(sweep, f"depthwise {pixels}x{channels}", [launch], Forest(), statistics)
+def _image(geometry: ConvGeometry) -> Candidate:
+    geometry = geometry.boxed(geometry.box._replace(cols=_STRIP))
+    vector_width = geometry.vector_width(geometry.shape.c)
+    channels = _channels(geometry, vector_width)
+    pixels = _THREADS * vector_width // channels * _STRIP
+    tile = DepthwiseTile(pixels, channels, vector_width, 1, channels, _THREADS)
+    tiles = (
+        ceil_div(geometry.pixels, pixels) * ceil_div(geometry.shape.c, channels) * geometry.parts
+    )
+    statistics = geometry.statistics(pixels, channels)
+    shared = geometry.epilogue_bytes(
+        (pixels + geometry.shape.window.taps) * channels, channels, _THREADS
+    )
+    args = (geometry.arguments(ReductionTrees(), statistics, range(geometry.pixels)),)
+    constants = (*geometry.constants(), tile)
+    launch = geometry.launch(
+        "depthwise:conv_depthwise", constants, args, (tiles,), _THREADS, shared
+    )
+    return make_candidate(
+        geometry, f"depthwise {pixels}x{channels}", [launch], ReductionTrees(), statistics
+    )
 
 
-def _wgrad(sweep: Sweep) -> Offer:
-    sweep = sweep.boxed(Box(cols=_STRIP))
-    window = sweep.shape.window
-    run = min(sweep.run(sweep.shape.c), 4)  # for there is a sum for each tap as well
-    channels = _channels(sweep, run)
-    slices = _THREADS * run // (channels * window.rows.taps)
+def _wgrad(geometry: ConvGeometry) -> Candidate:
+    geometry = geometry.boxed(Box(cols=_STRIP))
+    window = geometry.shape.window
+    # At most 4 wide, as there is a sum for each tap as well.
+    vector_width = min(geometry.vector_width(geometry.shape.c), 4)
+    channels = _channels(geometry, vector_width)
+    slices = _THREADS * vector_width // (channels * window.rows.taps)
     columns = max(1 << window.taps.bit_length(), 8)  # with one for the bias
-    tile = DepthwiseTile(_STRIP, channels, run, slices, columns, _THREADS)
-    tile_bytes = channels * columns * sweep.sum_bytes
-    tiles, steps = ceil_div(sweep.shape.c, channels), ceil_div(sweep.pixels, _STRIP * slices)
-    resident = sweep.arch.resident_blocks(_THREADS, 128, slices * tile_bytes)
-    busy = 2 * _STRIP * (window.cols.taps * run + 20)
+    tile = DepthwiseTile(_STRIP, channels, vector_width, slices, columns, _THREADS)
+    tile_bytes = channels * columns * geometry.sum_bytes
+    tiles, steps = ceil_div(geometry.shape.c, channels), ceil_div(geometry.pixels, _STRIP * slices)
+    resident = geometry.arch.resident_blocks(_THREADS, 128, slices * tile_bytes)
+    busy = 2 * _STRIP * (window.cols.taps * vector_width + 20)
     work = cost.Work(tiles, steps, resident, busy, busy + cost.LOAD_LATENCY, tile_bytes)
-    splits = work.best_splits(sweep, apart=False)
-    launch = sweep.launch(
+    splits = work.best_splits(geometry, two_pass=False)
+    launch = geometry.launch(
         "depthwise:conv_depthwise_wgrad",
-        (*sweep.constants(), tile, splits.fan_in),
-        (sweep.arguments(splits, Forest(), range(sweep.pixels)),),
+        (*geometry.constants(), tile, splits.fan_in),
+        (geometry.arguments(splits, ReductionTrees(), range(geometry.pixels)),),
         (tiles, splits.leaves),
         _THREADS,
         slices * tile_bytes,
     )
-    return offer(sweep, f"depthwise {channels}", [launch], splits, Forest())
+    return make_candidate(geometry, f"depthwise {channels}", [launch], splits, ReductionTrees())
 
 
-def _channels(sweep: Sweep, run: int) -> int:
-    """A block's channels: at least 32, so that short runs still fill sectors."""
-    channels = max(_RUNS * run, 32)
-    return 32 if -sweep.shape.c % channels >= 32 else channels
+def _channels(geometry: ConvGeometry, vector_width: int) -> int:
+    """A block's channels: at least 32, so that short vectors still fill sectors."""
+    channels = max(_VECTORS * vector_width, 32)
+    return 32 if -geometry.shape.c % channels >= 32 else channels

@@ -5,9 +5,9 @@ from heapq import nsmallest
 from operator import itemgetter
 
 from pycnn.backends.cuda.arch import MIB
-from pycnn.backends.cuda.conv.fold import Forest
-from pycnn.backends.cuda.conv.offer import Offer, offer
-from pycnn.backends.cuda.conv.sweep import Sweep
+from pycnn.backends.cuda.conv.candidate import Candidate, make_candidate
+from pycnn.backends.cuda.conv.geometry import ConvGeometry
+from pycnn.backends.cuda.conv.reduction_tree import ReductionTrees
 from pycnn.backends.cuda.conv.tiles import Tiling, tilings
 from pycnn.backends.cuda.launch import Launch
 from pycnn.backends.plan import ALIGNMENT, Pointer, ceil_div, round_up
@@ -20,76 +20,85 @@ _IM2COL_THREADS = 256
 _IM2COL_PLANS = 4
 
 
-def implicit(sweep: Sweep) -> Iterator[Offer]:
-    for tiling in tilings(sweep, unrolled=False):
-        work = tiling.work(sweep.pixels)
-        splits, statistics = work.best_splits(sweep), _statistics(tiling)
-        launch = _multiply(tiling, splits, range(sweep.pixels), None)
-        cycles = work.cycles(splits, sweep)
-        yield offer(sweep, f"implicit {tiling.tile}", [launch], splits, statistics, cycles)
+def implicit(geometry: ConvGeometry) -> Iterator[Candidate]:
+    for tiling in tilings(geometry, unrolled=False):
+        work = tiling.work(geometry.pixels)
+        splits, statistics = work.best_splits(geometry), _statistics(tiling)
+        launch = _multiply(tiling, splits, range(geometry.pixels), None)
+        cycles = work.cycles(splits, geometry)
+        yield make_candidate(
+            geometry, f"implicit {tiling.tile}", [launch], splits, statistics, cycles
+        )
 
 
-def im2col(sweep: Sweep) -> Iterator[Offer]:
+def im2col(geometry: ConvGeometry) -> Iterator[Candidate]:
     """Takes the pixels in chunks whose patches fit in the workspace."""
     rated = []
-    for tiling in tilings(sweep, unrolled=True):
+    for tiling in tilings(geometry, unrolled=True):
         if chunk := _chunk(tiling):
-            work = tiling.work(min(chunk, sweep.pixels))
-            splits = work.best_splits(sweep)
-            cycles = ceil_div(sweep.pixels, chunk) * work.cycles(splits, sweep)
+            work = tiling.work(min(chunk, geometry.pixels))
+            splits = work.best_splits(geometry)
+            cycles = ceil_div(geometry.pixels, chunk) * work.cycles(splits, geometry)
             rated.append((cycles, tiling, chunk, splits))
     for cycles, tiling, chunk, splits in nsmallest(_IM2COL_PLANS, rated, key=itemgetter(0)):
-        shape = sweep.parts, min(chunk, sweep.pixels), _pitch(sweep)
-        columns = Operand("columns", shape, sweep.problem.dtype)
+        shape = geometry.parts, min(chunk, geometry.pixels), _pitch(geometry)
+        columns = Operand("columns", shape, geometry.problem.dtype)
         launches = []
-        for first in range(0, sweep.pixels or 1, chunk):  # an empty batch still has gradients
-            pixels = range(sweep.pixels)[first : first + chunk]
-            launches.append(_unroll(sweep, pixels, columns))
+        for first in range(0, geometry.pixels or 1, chunk):  # an empty batch still has gradients
+            pixels = range(geometry.pixels)[first : first + chunk]
+            launches.append(_unroll(geometry, pixels, columns))
             launches.append(_multiply(tiling, splits, pixels, columns))
         name = f"im2col {tiling.tile}"
-        yield offer(sweep, name, launches, splits, _statistics(tiling), cycles, (columns,))
+        yield make_candidate(
+            geometry, name, launches, splits, _statistics(tiling), cycles, (columns,)
+        )
 
 
-def _pitch(sweep: Sweep) -> int:
-    return round_up(sweep.window, 16 // sweep.problem.dtype.itemsize)
+def _pitch(geometry: ConvGeometry) -> int:
+    return round_up(geometry.window, 16 // geometry.problem.dtype.itemsize)
 
 
 def _chunk(tiling: Tiling) -> int:
     """The most pixels, in whole tiles, whose patches fit in the half that splits leave."""
-    sweep = tiling.sweep
-    room = sweep.arch.max_workspace // 2 - _statistics(tiling).nbytes - 3 * ALIGNMENT
-    unit = tiling.tile.depth if sweep.kind == "wgrad" else tiling.tile.rows
-    unit_bytes = unit * sweep.parts * _pitch(sweep) * sweep.problem.dtype.itemsize
+    geometry = tiling.geometry
+    room = geometry.arch.max_workspace // 2 - _statistics(tiling).nbytes - 3 * ALIGNMENT
+    unit = tiling.tile.k if geometry.kind == "wgrad" else tiling.tile.rows
+    unit_bytes = unit * geometry.parts * _pitch(geometry) * geometry.problem.dtype.itemsize
     return max(0, min(room // unit_bytes, ceil_div(_MAX_COLUMN_BYTES, unit_bytes))) * unit
 
 
-def _statistics(tiling: Tiling) -> Forest:
-    return tiling.sweep.statistics(tiling.tile.rows, tiling.tile.cols)
+def _statistics(tiling: Tiling) -> ReductionTrees:
+    return tiling.geometry.statistics(tiling.tile.rows, tiling.tile.cols)
 
 
-def _unroll(sweep: Sweep, pixels: range, columns: Operand) -> Launch:
+def _unroll(geometry: ConvGeometry, pixels: range, columns: Operand) -> Launch:
     chunks = len(pixels) * columns.shape[-1] * columns.dtype.itemsize // 16
-    return sweep.launch(
+    return geometry.launch(
         "im2col:im2col",
-        (*sweep.constants(columns.size), _IM2COL_THREADS),
-        (sweep.arguments(Forest(), Forest(), pixels), Pointer(columns.name)),
-        (ceil_div(chunks, _IM2COL_THREADS) * sweep.parts,),
+        (*geometry.constants(columns.size), _IM2COL_THREADS),
+        (geometry.arguments(ReductionTrees(), ReductionTrees(), pixels), Pointer(columns.name)),
+        (ceil_div(chunks, _IM2COL_THREADS) * geometry.parts,),
         _IM2COL_THREADS,
     )
 
 
-def _multiply(tiling: Tiling, splits: Forest, pixels: range, columns: Operand | None) -> Launch:
-    sweep, tile = tiling.sweep, tiling.tile
+def _multiply(
+    tiling: Tiling, splits: ReductionTrees, pixels: range, columns: Operand | None
+) -> Launch:
+    geometry, tile = tiling.geometry, tiling.tile
     work = tiling.work(len(pixels))
-    return sweep.launch(
+    return geometry.launch(
         "implicit:conv_gemm",
         (
-            *sweep.constants(splits.nbytes, columns.size if columns else 0),
+            *geometry.constants(splits.nbytes, columns.size if columns else 0),
             tile,
             splits.fan_in,
             tiling.unrolled,
         ),
-        (sweep.arguments(splits, _statistics(tiling), pixels), columns and Pointer(columns.name)),
+        (
+            geometry.arguments(splits, _statistics(tiling), pixels),
+            columns and Pointer(columns.name),
+        ),
         (work.tiles, splits.leaves),
         tile.threads,
         tiling.shared,

@@ -13,7 +13,7 @@ from pycnn.problems import Map, View
 
 _SQUARE = 64
 # A thinner matrix would leave most of a square empty, and its few runs already use whole sectors.
-_THINNEST_TRANSPOSE = 12
+_MIN_TRANSPOSE_SIDE = 12
 
 
 @plan.register
@@ -72,7 +72,7 @@ def _as_transpose(problem: Map) -> Map | None:
     if y.strides[-1] != 1 or x.strides[-1] in (0, 1) or 1 not in x.strides:
         return None
     row, column = x.strides.index(1), len(shape) - 1
-    if min(shape[row], shape[column]) < _THINNEST_TRANSPOSE:
+    if min(shape[row], shape[column]) < _MIN_TRANSPOSE_SIDE:
         return None
 
     def reordered(values: tuple[int, ...]) -> tuple[int, ...]:

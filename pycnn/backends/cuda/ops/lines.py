@@ -28,26 +28,28 @@ class Lines(NamedTuple):
     count: int  # type: ignore[assignment]
     length: int
     inner: int
-    team: int
+    group_size: int
     width: int
     row: bool
     threads: int = BLOCK
 
     @classmethod
     def of(cls, outer: int, length: int, inner: int, dtype: DType, row: bool) -> Self:
-        """Teams that give each thread about one batch of loads, as far as a block allows."""
+        """Groups that give each thread about one batch of loads, as far as a block allows."""
         width = pack_width(dtype, length if row else inner)
         length, inner = (length // width, 1) if row else (length, inner // width)
         # Adjacent threads take adjacent lines, enough of them to use all of a cache line.
-        abreast = min(power_of_two(inner), 32, _CACHE_LINE // (width * dtype.itemsize))
-        team = min(power_of_two(ceil_div(length, BATCH)), BLOCK // abreast)
+        side_by_side = min(power_of_two(inner), 32, _CACHE_LINE // (width * dtype.itemsize))
+        group_size = min(power_of_two(ceil_div(length, BATCH)), BLOCK // side_by_side)
         if row:  # a warp's load should cover whole sectors
-            team = max(team, min(power_of_two(length), 2 * PACK_BYTES // (width * dtype.itemsize)))
-        return cls(outer * inner, length, inner, team, width, row)
+            group_size = max(
+                group_size, min(power_of_two(length), 2 * PACK_BYTES // (width * dtype.itemsize))
+            )
+        return cls(outer * inner, length, inner, group_size, width, row)
 
     @property
     def blocks(self) -> int:
-        return ceil_div(self.count, self.threads // self.team)
+        return ceil_div(self.count, self.threads // self.group_size)
 
     @property
     def argument(self) -> tuple[int, ...]:
@@ -65,22 +67,24 @@ class Lines(NamedTuple):
         """A kernel that ends in `gather`, with its lines split until the GPU is full."""
         wanted = _BLOCKS_PER_SM // inputs * arch.sms // max(1, self.blocks)
         # Past the square root, joining the splits takes the last block longer than they save.
-        splits = max(1, min(wanted, self.length // (2 * BATCH * self.team), isqrt(self.length)))
-        shape = self.blocks, ceil_div(splits, self.team), state_bytes, BLOCK
+        splits = max(
+            1, min(wanted, self.length // (2 * BATCH * self.group_size), isqrt(self.length))
+        )
+        shape = self.blocks, ceil_div(splits, self.group_size), state_bytes, BLOCK
         partials = Operand("partials", shape, uint8, "update")
         joining = (Pointer(partials.name), TICKETS) if splits > 1 else (None, None)
         only = launch(kernel, constants, (self.argument, *args, *joining), (self.blocks, splits))
         return in_turn(only, scratch=(partials,) if splits > 1 else ())
 
     def held_bytes(self, pack_bytes: int) -> int:
-        return ceil_div(self.length, self.team) * self.threads * pack_bytes
+        return ceil_div(self.length, self.group_size) * self.threads * pack_bytes
 
     def widened(self) -> Self:
         """With larger blocks for long rows, as fewer of those fit in an SM."""
-        if not self.row or self.team < BLOCK:
+        if not self.row or self.group_size < BLOCK:
             return self
-        team = min(MAX_THREADS, max(BLOCK, power_of_two(ceil_div(self.length, 2 * BATCH))))
-        return self._replace(team=team, threads=team)
+        group_size = min(MAX_THREADS, max(BLOCK, power_of_two(ceil_div(self.length, 2 * BATCH))))
+        return self._replace(group_size=group_size, threads=group_size)
 
     def passes(
         self,

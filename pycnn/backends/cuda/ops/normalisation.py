@@ -13,7 +13,7 @@ from pycnn.problems import BatchNorm, BatchNormGrad, LocalResponse, LocalRespons
 # A thread's square roots and divisions cost about as much as moving this many packs.
 _MAX_PACKS_PER_THREAD = 4 * BATCH
 # A wider window would no longer fit in registers.
-_WIDEST_UNROLLED_WINDOW = 9
+_MAX_UNROLLED_WINDOW = 9
 
 
 def _columns(problem: Moments | BatchNormGrad) -> Lines:
@@ -24,7 +24,9 @@ def _statistics(problem: BatchNorm | BatchNormGrad) -> tuple[Any, ...]:
     return (*pointers("mean", "var", "gamma"), problem.eps)
 
 
-def _sweep(problem: BatchNorm | BatchNormGrad, rows: int, taps: int, arch: Arch) -> tuple[int, ...]:
+def _partition(
+    problem: BatchNorm | BatchNormGrad, rows: int, taps: int, arch: Arch
+) -> tuple[int, ...]:
     """Threads take more rows each only once there are enough of them to fill the GPU."""
     _, height, width, channels = problem.shape
     packs = rows * taps * channels // pack_width(problem.dtype, channels)
@@ -32,10 +34,10 @@ def _sweep(problem: BatchNorm | BatchNormGrad, rows: int, taps: int, arch: Arch)
     return rows, max(1, ceil_div(rows, each // BATCH * BATCH // taps)), channels, height, width
 
 
-def _swept(kernel: str, constants: tuple[Any, ...], args: tuple[Any, ...]) -> Launch:
-    """`constants` start with the type and the pack's width, and `args` with the sweep."""
-    _, sharers, channels, _, _ = args[0]
-    return flat(kernel, constants, args, sharers * channels // constants[1])
+def _over_rows(kernel: str, constants: tuple[Any, ...], args: tuple[Any, ...]) -> Launch:
+    """`constants` start with the type and the pack's width, and `args` with the partition."""
+    _, threads, channels, _, _ = args[0]
+    return flat(kernel, constants, args, threads * channels // constants[1])
 
 
 @plan.register
@@ -63,10 +65,15 @@ def _batch_norm(problem: BatchNorm, arch: Arch) -> Plan:
         *(problem.momentum or 0.0, problem.rows),
     )
     args = (
-        *(_sweep(problem, rows, taps, arch), Pointer("x"), _statistics(problem), Pointer("beta")),
+        *(
+            _partition(problem, rows, taps, arch),
+            Pointer("x"),
+            _statistics(problem),
+            Pointer("beta"),
+        ),
         *(pointer_to(problem, "residual"), running, Pointer("y"), pointer_to(problem, "mask")),
     )
-    return in_turn(_swept("batch_norm:normalise", constants, args))
+    return in_turn(_over_rows("batch_norm:normalise", constants, args))
 
 
 @plan.register
@@ -74,13 +81,13 @@ def _batch_norm_grad(problem: BatchNormGrad, arch: Arch) -> Plan:
     lines = _columns(problem)
     constants = problem.dtype, lines.width, problem.pooled, index_type(problem, arch)
     inputs = Pointer("dy"), pointer_to(problem, "mask"), Pointer("x")
-    sweep = _sweep(problem, problem.rows, 1, arch)
-    args = (sweep, inputs, _statistics(problem), *pointers("dgamma", "dbeta"))
+    partition = _partition(problem, problem.rows, 1, arch)
+    args = (partition, inputs, _statistics(problem), *pointers("dgamma", "dbeta"))
     state_bytes = 2 * lines.width * accumulator(problem.dtype).itemsize
     sums = lines.reduction(
         "batch_norm:normalise_backward_sums", constants, args, state_bytes, arch, inputs=2
     )
-    rest = _swept(
+    rest = _over_rows(
         "batch_norm:normalise_backward", constants, (*args, problem.frozen, Pointer("dx"))
     )
     return in_turn(*sums.launches, rest, scratch=sums.scratch)
@@ -88,7 +95,7 @@ def _batch_norm_grad(problem: BatchNormGrad, arch: Arch) -> Plan:
 
 @plan.register
 def _local_response(problem: LocalResponse | LocalResponseGrad, arch: Arch) -> Plan:
-    unrolled = problem.rule.size <= _WIDEST_UNROLLED_WINDOW
+    unrolled = problem.rule.size <= _MAX_UNROLLED_WINDOW
     width, size = (
         pack_width(problem.dtype, problem.channels if unrolled else 1),
         problem.rows * problem.channels,

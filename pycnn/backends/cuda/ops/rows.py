@@ -14,7 +14,7 @@ from pycnn.problems.rows import Reduction
 
 # Up to here every block weighs all the labels itself, which saves a launch.
 _MAX_ROWS_IN_ONE_LAUNCH = 2048
-_LARGEST_STATE = 16  # a double and its position
+_MAX_STATE_BYTES = 16  # a double and its position
 
 
 def _lines(problem: Reduce | Softmax | SoftmaxGrad) -> Lines:
@@ -38,7 +38,7 @@ def reduction(problem: Reduce, result: DType, divisor: int, arch: Arch) -> Plan:
         "reduce:reduce",
         (state, problem.dtype, result, lines.width, lines.row, index),
         (*pointers("x", "y"), divisor),
-        _LARGEST_STATE * lines.width,
+        _MAX_STATE_BYTES * lines.width,
         arch,
     )
 

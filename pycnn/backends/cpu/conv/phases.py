@@ -1,4 +1,4 @@
-"""The forward pass and the input gradient, both described as sweeps of filters over images."""
+"""The forward pass and the input gradient, both described as phases of one convolution."""
 
 from itertools import accumulate, product
 from math import gcd
@@ -81,7 +81,7 @@ class Taps(NamedTuple):
 
 
 class Phase(NamedTuple):
-    """Outputs that use the same taps of a sweep's window; see kernels/cpu/bands.h."""
+    """Outputs that use the same taps of the window; see kernels/cpu/bands.h."""
 
     filters: Filters
     rows: Taps
@@ -100,7 +100,7 @@ class PackedPhase(NamedTuple):
     origin: int
 
 
-class Sweep(NamedTuple):
+class PhasedConv(NamedTuple):
     """epilogue(source convolved with filters). Under a pool, the window omits unread outputs."""
 
     source: Images
@@ -132,7 +132,7 @@ def gradient_images(problem: ConvDgrad | ConvWgrad) -> Images:
 
 
 def pooled_part(window: Window) -> Window:
-    """The outputs that a halving pool reads."""
+    """The outputs that a 2x2 stride-2 pool reads."""
     return Window(*(axis._replace(out=axis.out // 2 * 2) for axis in window))
 
 
@@ -143,7 +143,7 @@ def epilogue_of(problem: Conv | ConvDgrad) -> EpilogueArgs:
             return plain
         activation, scale = problem.activation_grad
         return plain._replace(
-            gate=Pointer("x"), activation=activation_code(activation), scale=scale
+            activated=Pointer("x"), activation=activation_code(activation), scale=scale
         )
     dropout = Dropout(0, problem.dtype, problem.epilogue.dropout)
     return EpilogueArgs(
@@ -159,14 +159,16 @@ def epilogue_of(problem: Conv | ConvDgrad) -> EpilogueArgs:
     )
 
 
-def sweep_of(problem: Conv | ConvDgrad) -> Sweep:
+def phased_conv(problem: Conv | ConvDgrad) -> PhasedConv:
     shape, epilogue = problem.shape, epilogue_of(problem)
     w = Filters.stored("w", shape)
     if isinstance(problem, Conv):
         _, p, q, k = problem.operand("y").shape
         window = pooled_part(shape.window) if problem.epilogue.pool else shape.window
         whole = Phase(w, Taps(window.rows.taps), Taps(window.cols.taps), *window.out)
-        return Sweep(input_images(shape), window, [whole], epilogue, Layout(p * q * k, q * k, k))
+        return PhasedConv(
+            input_images(shape), window, [whole], epilogue, Layout(p * q * k, q * k, k)
+        )
 
     (rows, cols), (_, height, width, c) = shape.window, shape.x
     group, filter_, row, column, channel = w.strides
@@ -184,7 +186,9 @@ def sweep_of(problem: Conv | ConvDgrad) -> Sweep:
         origin = (down.first_input * width + across.first_input) * c
         phases.append(Phase(filters, down.taps, across.taps, down.inputs, across.inputs, origin))
     layout = Layout(height * width * c, rows.stride * width * c, cols.stride * c)
-    return Sweep(gradient_images(problem), Window(vertical, horizontal), phases, epilogue, layout)
+    return PhasedConv(
+        gradient_images(problem), Window(vertical, horizontal), phases, epilogue, layout
+    )
 
 
 class _Residue(NamedTuple):

@@ -1,15 +1,15 @@
-// Combining the partial results of many blocks within one launch, always in the same order.
+// The split-K reduction tree: combines many blocks' results within one launch, in a fixed order.
 //
 // The blocks are the leaves of a tree. Each stores its result and takes a ticket; the last of a
 // node's children to arrive merges them all, in order, and climbs on. No block ever waits, and the
 // bits do not depend on who arrives last.
 #pragma once
 
-#include "sweep.cuh"
+#include "geometry.cuh"
 
 // Calls visit(i) for each i below kCount. Thread t takes t, t + kThreads and so on.
 template <int kThreads, int kCount, class Visit>
-PYCNN_INLINE void share_out(Visit visit) {
+PYCNN_INLINE void block_strided_for(Visit visit) {
 #pragma unroll 4
   for (int round = 0; round < ceil_div(kCount, kThreads); ++round) {
     const unsigned i = round * kThreads + threadIdx.x % kThreads;
@@ -23,7 +23,7 @@ constexpr int kItemsInFlight = 16;
 // items[i] = the merger of slots[child * kCount + i], over the children in order.
 template <int kThreads, int kCount, int kFanIn, class Item, class Merge>
 PYCNN_INLINE void merge_children(Item* items, const Item* slots, int children, Merge merge) {
-  constexpr int kBatch = lesser(kItemsInFlight / kFanIn, ceil_div(kCount, kThreads));
+  constexpr int kBatch = const_min(kItemsInFlight / kFanIn, ceil_div(kCount, kThreads));
 #pragma unroll 1
   for (int first = threadIdx.x; first < kCount; first += kBatch * kThreads) {
     Item read[kBatch][kFanIn] = {};  // a missing child merges as nothing
@@ -43,20 +43,21 @@ PYCNN_INLINE void merge_children(Item* items, const Item* slots, int children, M
 }
 
 // Merges kCount `items` in shared memory with those of the tree's other leaves. True in just one
-// block, whose items then hold the total. Thread t touches items t, t + Crew::kThreads and so on;
+// block, whose items then hold the total. Thread t touches items t, t + kThreads and so on;
 // both counts are powers of two.
-template <class Crew, int kCount, int kFanIn, class Item, class Merge>
-PYCNN_INLINE bool fold(Item* items, const Forest& forest, int tree, int leaf, Merge merge) {
+template <class ThreadGroup, int kCount, int kFanIn, class Item, class Merge>
+PYCNN_INLINE bool tree_reduce(Item* items, const ReductionTrees& trees, int tree, int leaf,
+                              Merge merge) {
   Item* slots =
-      static_cast<Item*>(forest.slots) + 1LL * tree * (forest.leaves + forest.nodes) * kCount;
-  int* tickets = forest.tickets + tree * forest.nodes;
-  for (int level = forest.leaves; level > 1;) {
+      static_cast<Item*>(trees.slots) + 1LL * tree * (trees.leaves + trees.nodes) * kCount;
+  int* tickets = trees.tickets + tree * trees.nodes;
+  for (int level = trees.leaves; level > 1;) {
     Item* own = slots + 1LL * leaf * kCount;
-    share_out<Crew::kThreads, kCount>([&](unsigned i) { own[i] = items[i]; });
+    block_strided_for<ThreadGroup::kThreads, kCount>([&](unsigned i) { own[i] = items[i]; });
     const int parent = unsigned(leaf) / kFanIn, children = min(kFanIn, level - parent * kFanIn);
-    if (!last_block_done<Crew>(tickets + parent, children)) return false;
-    merge_children<Crew::kThreads, kCount, kFanIn>(items, own - (leaf - parent * kFanIn) * kCount,
-                                                   children, merge);
+    if (!last_block_done<ThreadGroup>(tickets + parent, children)) return false;
+    merge_children<ThreadGroup::kThreads, kCount, kFanIn>(
+        items, own - (leaf - parent * kFanIn) * kCount, children, merge);
     slots += 1LL * level * kCount;
     level = ceil_div(level, kFanIn);
     tickets += level;

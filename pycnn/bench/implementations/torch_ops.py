@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from pycnn import problems
-from pycnn.bench.contenders.trials import Solver
+from pycnn.bench.implementations.trials import Solver
 from pycnn.problems import Problem, Settings, Window
 
 aten = torch.ops.aten

@@ -1,4 +1,4 @@
-"""pycnn itself. A program's mode is `eager` or `compiled`."""
+"""pycnn itself. A workload's mode is `eager` or `compiled`."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -9,9 +9,9 @@ from typing import Any
 
 import pycnn
 from pycnn.backends import Call, get_device
-from pycnn.bench import programs
+from pycnn.bench import workloads
 from pycnn.bench.cases import Case, Chain, Kernel
-from pycnn.bench.contenders.trials import Trial, burst
+from pycnn.bench.implementations.trials import Trial, burst
 from pycnn.dtypes import Array
 from pycnn.problems import ConvPass
 from pycnn.reference import Values
@@ -85,7 +85,7 @@ def _counts(simulator: Any, run: Callable[[], object]) -> dict[str, Any]:
     }
 
 
-class Library(programs.Library):
+class Library(workloads.Library):
     nn = pycnn.nn
 
     def tensor(self, array: Array, requires_grad: bool = False) -> Any:
@@ -103,8 +103,8 @@ class Library(programs.Library):
     def precision(self) -> AbstractContextManager[Any]:
         return pycnn.precision(self.setup.precision)
 
-    def whole(self, program: Callable[..., Any], *inputs: Any) -> Callable[[], Any]:
-        return partial(pycnn.compile(program) if self.mode == "compiled" else program, *inputs)
+    def whole(self, workload: Callable[..., Any], *inputs: Any) -> Callable[[], Any]:
+        return partial(pycnn.compile(workload) if self.mode == "compiled" else workload, *inputs)
 
     def seconds(self, work: Callable[[], object]) -> float:
         return get_device(self.setup.device).seconds(work)

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from pycnn.bench import programs
+from pycnn.bench import workloads
 from pycnn.bench.cases import Kernel, Setup
-from pycnn.bench.contenders import torch_ops
-from pycnn.bench.contenders.trials import Trial, in_turn, wall_clock
+from pycnn.bench.implementations import torch_ops
+from pycnn.bench.implementations.trials import Trial, in_turn, wall_clock
 from pycnn.dtypes import HALVES, Array, bfloat16, float32
 from pycnn.problems import MaxPoolGrad, PoolIndices, Update
 from pycnn.reference import Values, solve
@@ -71,7 +71,7 @@ def _tune_gpu() -> None:
     torch.backends.cudnn.benchmark = True
 
 
-class Library(programs.Library):
+class Library(workloads.Library):
     nn = torch.nn
 
     def __init__(self, setup: Setup, mode: str) -> None:
@@ -132,8 +132,8 @@ class Library(programs.Library):
         torch.compiler.reset()  # or, after eight cases, it would silently stop compiling
         return torch.compile(function, dynamic=False)
 
-    def whole(self, program: Callable[..., Any], *inputs: Any) -> Callable[[], Any]:
-        run = partial(program, *inputs)
+    def whole(self, workload: Callable[..., Any], *inputs: Any) -> Callable[[], Any]:
+        run = partial(workload, *inputs)
         if not self.mode.endswith("+graph"):
             return run
         self._warm_up(run)

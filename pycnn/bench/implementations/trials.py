@@ -1,4 +1,4 @@
-"""A contender's case, ready to be timed."""
+"""An implementation's case, ready to be timed."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from pycnn.bench.cases import Kernel
-from pycnn.bench.programs import Results
+from pycnn.bench.workloads import Results
 from pycnn.dtypes import FLOATS, float32
 from pycnn.problems import Map
 from pycnn.reference import Values

@@ -1,4 +1,4 @@
-"""The trees through which blocks combine partial results; mirrors kernels/cuda/conv/fold.cuh."""
+"""Split-K reduction trees; mirrors kernels/cuda/conv/reduction_tree.cuh."""
 
 from typing import Any, NamedTuple
 
@@ -9,10 +9,10 @@ from pycnn.problems import Operand
 
 MAX_FAN_IN = 16
 # In place of a fan-in: each split of wgrad stores a copy of dw, and another kernel adds them up.
-APART = 0
+TWO_PASS = 0
 
 
-class Forest(NamedTuple):
+class ReductionTrees(NamedTuple):
     """`trees` results, each merged from `leaves` partial ones of `leaf_bytes`."""
 
     trees: int = 0
@@ -21,7 +21,7 @@ class Forest(NamedTuple):
     fan_in: int = 1
 
     @classmethod
-    def bushy(cls, trees: int, leaves: int, leaf_bytes: int) -> "Forest":
+    def shallow(cls, trees: int, leaves: int, leaf_bytes: int) -> "ReductionTrees":
         """With as few levels as can be, which suits small results."""
         return cls(trees, leaves, leaf_bytes, MAX_FAN_IN if leaves > 1 else 1)
 
@@ -29,7 +29,7 @@ class Forest(NamedTuple):
     def levels(self) -> list[int]:
         """The number of nodes at each height above the leaves."""
         counts = [self.leaves]
-        while self.fan_in != APART and counts[-1] > 1:
+        while self.fan_in != TWO_PASS and counts[-1] > 1:
             counts.append(ceil_div(counts[-1], self.fan_in))
         return counts[1:]
 

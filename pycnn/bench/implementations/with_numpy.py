@@ -4,7 +4,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from pycnn.bench.cases import Kernel
-from pycnn.bench.contenders.trials import Trial, on_host
+from pycnn.bench.implementations.trials import Trial, on_host
 from pycnn.dtypes import Array
 from pycnn.problems import (
     Conv,

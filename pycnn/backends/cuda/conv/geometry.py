@@ -1,4 +1,4 @@
-"""A pass as the kernels see it, and how one is launched; mirrors kernels/cuda/conv/sweep.cuh."""
+"""A pass as the kernels see it, and its launch; mirrors kernels/cuda/conv/geometry.cuh."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -6,7 +6,7 @@ from math import gcd, prod
 from typing import Any, NamedTuple, Self
 
 from pycnn.backends.cuda.arch import Arch
-from pycnn.backends.cuda.conv.fold import Forest
+from pycnn.backends.cuda.conv.reduction_tree import ReductionTrees
 from pycnn.backends.cuda.launch import Launch
 from pycnn.backends.plan import Pointer, ceil_div, pointer_to
 from pycnn.dtypes import accumulator
@@ -68,11 +68,11 @@ class Arguments(NamedTuple):
     scale: float
 
 
-class Walk(NamedTuple):
-    """One direction of a sweep."""
+class ConvAxis(NamedTuple):
+    """The window along one axis, as the pass slides it."""
 
     phases: int
-    stops: int
+    positions: int
     taps: int  # the most of any phase
     stride: int
     dilation: int
@@ -85,11 +85,11 @@ class Walk(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sweep:
+class ConvGeometry:
     problem: ConvPass
     arch: Arch
     shape: ConvShape
-    fused: Epilogue  # for the gradients: db, the pooled source and the gate
+    fused: Epilogue  # for the gradients: db, the pooled source and the activation
     box: Box
 
     @classmethod
@@ -116,18 +116,18 @@ class Sweep:
         return {Conv: "forward", ConvDgrad: "dgrad", ConvWgrad: "wgrad"}[type(self.problem)]
 
     @cached_property
-    def walks(self) -> tuple[Walk, ...]:
+    def axes(self) -> tuple[ConvAxis, ...]:
         if self.kind == "dgrad":
-            return tuple(map(Walk.mirrored, self.shape.window))
+            return tuple(map(ConvAxis.mirrored, self.shape.window))
         unit = 2 if self.fused.pool else 1  # a pool leaves an odd last row or column unread
         return tuple(
-            Walk(1, axis.out // unit * unit, axis.taps, axis.stride, axis.dilation)
+            ConvAxis(1, axis.out // unit * unit, axis.taps, axis.stride, axis.dilation)
             for axis in self.shape.window
         )
 
     @property
     def phases(self) -> int:
-        return prod(walk.phases for walk in self.walks)
+        return prod(axis.phases for axis in self.axes)
 
     @property
     def parts(self) -> int:
@@ -135,8 +135,8 @@ class Sweep:
 
     @cached_property
     def pixels(self) -> int:
-        """The stops of the grid, with those that only fill up its boxes."""
-        extents = (self.shape.n, *(walk.stops for walk in self.walks))
+        """The positions of the grid, with those that only fill up its boxes."""
+        extents = (self.shape.n, *(axis.positions for axis in self.axes))
         return prod(map(ceil_div, extents, self.box)) * prod(self.box)
 
     @property
@@ -151,7 +151,7 @@ class Sweep:
     def window(self) -> int:
         """The length of a patch: the window's elements, then for wgrad a 1 for the bias."""
         ones = self.kind == "wgrad" and self.fused.bias
-        return prod(walk.taps for walk in self.walks) * self.source_channels + ones
+        return prod(axis.taps for axis in self.axes) * self.source_channels + ones
 
     @property
     def sum_bytes(self) -> int:
@@ -160,47 +160,57 @@ class Sweep:
     def mean_steps(self, most: int) -> int:
         """The steps of an average phase, given those of the one with most taps."""
         return ceil_div(
-            most * self.shape.window.taps, self.phases * prod(walk.taps for walk in self.walks)
+            most * self.shape.window.taps, self.phases * prod(axis.taps for axis in self.axes)
         )
 
-    def run(self, channels: int) -> int:
+    def vector_width(self, channels: int) -> int:
         """How many of so many channels one access can take."""
         return gcd(channels, 16 // self.problem.dtype.itemsize)
 
-    def boxed(self, box: Box) -> "Sweep":
-        return Sweep(self.problem, self.arch, self.shape, self.fused, box)
+    def boxed(self, box: Box) -> "ConvGeometry":
+        return ConvGeometry(self.problem, self.arch, self.shape, self.fused, box)
 
-    def statistics(self, rows: int, cols: int) -> Forest:
+    def statistics(self, rows: int, cols: int) -> ReductionTrees:
         """Where tiles of rows x cols merge their (count, mean, M2)."""
         if not self.fused.statistics:
-            return Forest()
+            return ReductionTrees()
         trees = self.parts * ceil_div(self.result_channels, cols)
-        return Forest.bushy(trees, ceil_div(self.pixels, rows), 3 * cols * self.sum_bytes)
+        return ReductionTrees.shallow(trees, ceil_div(self.pixels, rows), 3 * cols * self.sum_bytes)
 
     def epilogue_bytes(self, staged: int, cols: int, threads: int) -> int:
         """The shared memory for `staged` sums of `cols` columns, and then for their statistics."""
-        tallies = 3 * (threads * self.run(self.result_channels) + 2 * cols)
+        tallies = 3 * (threads * self.vector_width(self.result_channels) + 2 * cols)
         return max(staged, tallies * self.fused.statistics) * self.sum_bytes
 
     def constants(self, *sizes: int) -> tuple[Any, ...]:
         """The template arguments that every kernel starts with; `sizes` are of its scratch."""
         shape, fused = self.shape, self.fused
-        rows, cols = self.walks
+        rows, cols = self.axes
         layer = Layer(
             f"Pass::{self.kind}",
-            *(shape.c, shape.k, shape.groups, shape.window, rows.stops, cols.stops, self.box),
+            *(
+                shape.c,
+                shape.k,
+                shape.groups,
+                shape.window,
+                rows.positions,
+                cols.positions,
+                self.box,
+            ),
             *(fused.bias, fused.pool, f"Activation::{fused.activation or 'none'}"),
             *(fused.dropout > 0, fused.statistics),
         )
         tensors = map(prod, (shape.x, shape.w, shape.y))
         return self.problem.dtype, self.arch.index_type(self.pixels, *tensors, *sizes), layer
 
-    def arguments(self, splits: Forest, statistics: Forest, pixels: range) -> Arguments:
+    def arguments(
+        self, splits: ReductionTrees, statistics: ReductionTrees, pixels: range
+    ) -> Arguments:
         problem, forward = self.problem, self.kind == "forward"
         read = ("x", "w", "dy", "" if forward else "mask", "bias", "key")
         written = (*(("y", "mask") if forward else ("dx", "")), "mean", "var", "dw", "db")
         dropout = Dropout(0, problem.dtype, self.fused.dropout)
-        gate = problem.activation_grad if isinstance(problem, ConvDgrad) else None
+        activation_grad = problem.activation_grad if isinstance(problem, ConvDgrad) else None
         return Arguments(
             tuple(pointer_to(problem, name) for name in (*read, *written)),
             splits.argument("splits"),
@@ -209,7 +219,7 @@ class Sweep:
             pixels.start,
             len(pixels),
             dropout.threshold,
-            gate.scale if gate else dropout.scale,
+            activation_grad.scale if activation_grad else dropout.scale,
         )
 
     def launch(

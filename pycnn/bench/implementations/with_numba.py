@@ -4,7 +4,7 @@ import numpy as np
 from numba import njit, prange
 
 from pycnn.bench.cases import Kernel
-from pycnn.bench.contenders.trials import Trial, on_host
+from pycnn.bench.implementations.trials import Trial, on_host
 from pycnn.dtypes import Array
 from pycnn.problems import (
     Axis,
@@ -60,13 +60,13 @@ def _dgrad(dy: Array, w: Array, shape: Shape, rows: Axis, cols: Axis) -> Array:
     dx = np.zeros(shape, np.float32)
     for n in prange(len(dy)):
         for p, q, k in np.ndindex(dy.shape[1:]):
-            slope, first = dy[n, p, q, k], _first_channel(k, dx, w)
+            gradient, first = dy[n, p, q, k], _first_channel(k, dx, w)
             for r, s in np.ndindex(rows.taps, cols.taps):
                 i, j = _source(rows, p, r), _source(cols, q, s)
                 if min(i, j) >= 0:
                     pixel, taps = dx[n, i, j, first:], w[k, r, s]
                     for c in range(len(taps)):
-                        pixel[c] += slope * taps[c]
+                        pixel[c] += gradient * taps[c]
     return dx
 
 
@@ -76,13 +76,13 @@ def _wgrad(dy: Array, x: Array, shape: Shape, rows: Axis, cols: Axis) -> Array:
     for k in prange(len(dw)):
         first = _first_channel(k, x, dw)
         for n, p, q in np.ndindex(dy.shape[:3]):
-            slope = dy[n, p, q, k]
+            gradient = dy[n, p, q, k]
             for r, s in np.ndindex(rows.taps, cols.taps):
                 i, j = _source(rows, p, r), _source(cols, q, s)
                 if min(i, j) >= 0:
                     pixel, taps = x[n, i, j, first:], dw[k, r, s]
                     for c in range(len(taps)):
-                        taps[c] += slope * pixel[c]
+                        taps[c] += gradient * pixel[c]
     return dw
 
 

@@ -7,12 +7,12 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from pycnn.bench import programs
+from pycnn.bench import workloads
 from pycnn.bench.cases import Case, Chain, Kernel, Layer, Setup
-from pycnn.bench.contenders.trials import Trial
-from pycnn.bench.nets import Step
-from pycnn.bench.programs import Results
+from pycnn.bench.implementations.trials import Trial
+from pycnn.bench.nets import TrainingStep
 from pycnn.bench.worker import Environment
+from pycnn.bench.workloads import Results
 from pycnn.problems import ConvPass
 from pycnn.reference import Values
 
@@ -26,7 +26,7 @@ _KEEP_PAGES = (
 )
 
 
-class Contender(NamedTuple):
+class Implementation(NamedTuple):
     name: str  # a row of the results holds the fastest mode of each name
     mode: str = ""
     environment: Environment = ()
@@ -62,26 +62,28 @@ def require(peers: Collection[str], torch_modes: Collection[str]) -> None:
             raise ImportError(f"The peer {peer} is not installed: pip install {peer}")
 
 
-def lineup(case: Case, peers: Collection[str], torch_modes: Collection[str]) -> Iterator[Contender]:
+def lineup(
+    case: Case, peers: Collection[str], torch_modes: Collection[str]
+) -> Iterator[Implementation]:
     """The peers, then pycnn. Without a reference, the first is what the others must agree with."""
     for peer in () if isinstance(case, Chain) else peers:
         if peer == "torch":
             tuned = [mode for mode in torch_modes if mode != "default"]
-            yield from (Contender(peer, mode, _KEEP_PAGES) for mode in _modes(case, tuned))
+            yield from (Implementation(peer, mode, _KEEP_PAGES) for mode in _modes(case, tuned))
             if "default" in torch_modes:  # its own environment gets it a process with no settings
-                yield Contender("torch-default", "default")
+                yield Implementation("torch-default", "default")
         elif isinstance(case, Kernel):
-            yield Contender(peer)
-    if isinstance(case, Step):
-        yield Contender("pycnn-eager", "eager")
+            yield Implementation(peer)
+    if isinstance(case, TrainingStep):
+        yield Implementation("pycnn-eager", "eager")
     if isinstance(case, Kernel):
-        yield Contender("pycnn")
+        yield Implementation("pycnn")
     elif isinstance(case, Layer) and not case.block:
-        yield Contender("pycnn", "eager")
+        yield Implementation("pycnn", "eager")
         for launcher in ("cupy", "native") if case.setup.on_gpu else ():
-            yield Contender(f"pycnn-{launcher}", "eager", (("PYCNN_LAUNCHER", launcher),))
+            yield Implementation(f"pycnn-{launcher}", "eager", (("PYCNN_LAUNCHER", launcher),))
     else:
-        yield Contender("pycnn", "compiled")
+        yield Implementation("pycnn", "compiled")
 
 
 def _modes(case: Case, asked: Collection[str]) -> list[str]:
@@ -99,35 +101,35 @@ def _has_layout(case: Kernel) -> bool:
     return any(len(shape) == 4 for shape in case.shapes.values())
 
 
-def trial(contender: Contender, case: Case, values: Values) -> Trial | None:
-    """Runs a case once, in this process. None: the contender has no such op."""
+def trial(implementation: Implementation, case: Case, values: Values) -> Trial | None:
+    """Runs a case once, in this process. None: the implementation has no such op."""
     if isinstance(case, Kernel):
-        return contender.module().kernel(case, values, contender.mode)
-    library = contender.module().Library(case.setup, contender.mode)
-    run, results = programs.checked(library, case, values)
+        return implementation.module().kernel(case, values, implementation.mode)
+    library = implementation.module().Library(case.setup, implementation.mode)
+    run, results = workloads.checked(library, case, values)
     return Trial(run, library.seconds, results)
 
 
 # What follows runs in a worker.
-_trials: dict[Contender, Trial] = {}
+_trials: dict[Implementation, Trial] = {}
 
 
-def start(contender: Contender, case: Case, values: Values) -> Results | None:
+def start(implementation: Implementation, case: Case, values: Values) -> Results | None:
     """Gives a trial's results, and keeps it for timing."""
-    if contender.name == "torch":
-        contender.module().flush_denormals()
-    if started := trial(contender, case, values):
-        _trials[contender] = started
+    if implementation.name == "torch":
+        implementation.module().flush_denormals()
+    if started := trial(implementation, case, values):
+        _trials[implementation] = started
     return started.results if started else None
 
 
-def facts(contender: Contender, case: Case) -> dict[str, Any]:
+def facts(implementation: Implementation, case: Case) -> dict[str, Any]:
     """How pycnn went about a case."""
-    return contender.module().facts(case, _trials[contender].run)
+    return implementation.module().facts(case, _trials[implementation].run)
 
 
-def seconds(contender: Contender, calls: int) -> float:
-    run, clock, _ = _trials[contender]
+def seconds(implementation: Implementation, calls: int) -> float:
+    run, clock, _ = _trials[implementation]
 
     def work() -> None:
         for _ in range(calls):
@@ -137,7 +139,7 @@ def seconds(contender: Contender, calls: int) -> float:
 
 
 def finish(case: Case) -> None:
-    on_gpu = {contender.module() for contender in _trials if contender.on_gpu(case)}
+    on_gpu = {implementation.module() for implementation in _trials if implementation.on_gpu(case)}
     _trials.clear()
     gc.collect()
     for library in on_gpu:  # or what each process keeps for reuse would add up to the whole GPU

@@ -1,17 +1,17 @@
-"""Runs a case: every contender is checked, and those that pass race each other."""
+"""Runs a case: every implementation is checked, and those that pass race each other."""
 
 from collections.abc import Collection, Iterator
 from functools import partial
 from typing import NamedTuple, Self
 
-from pycnn.bench import contenders
+from pycnn.bench import implementations
 from pycnn.bench.cases import Case
-from pycnn.bench.contenders import Contender
-from pycnn.bench.nets import Step
-from pycnn.bench.programs import Results
+from pycnn.bench.implementations import Implementation
+from pycnn.bench.nets import TrainingStep
 from pycnn.bench.results import Failure, Row, row_of, timed_row
 from pycnn.bench.timing import Timing, race
 from pycnn.bench.worker import Environment, Worker, WorkerError, settle
+from pycnn.bench.workloads import Results
 from pycnn.reference import Values, relative_error
 
 # A peer must be right, but is not dropped for rounding more coarsely than pycnn allows itself.
@@ -21,23 +21,23 @@ _PROGRESS_TOLERANCE = {"float32": 0.01, "tf32": 0.1, "float16": 0.25, "bfloat16"
 
 
 class Standard(NamedTuple):
-    """The results that a contender must give, and who says so."""
+    """The results that an implementation must give, and who says so."""
 
     source: str
     values: Values
 
     @classmethod
-    def set_by(cls, contender: Contender, results: Results) -> Self:
-        return cls(str(contender), {name: parts[0] for name, parts in results.items()})
+    def set_by(cls, implementation: Implementation, results: Results) -> Self:
+        return cls(str(implementation), {name: parts[0] for name, parts in results.items()})
 
-    def objection(self, case: Case, contender: Contender, results: Results) -> str | None:
-        ours = contender.library == "pycnn"
+    def mismatch(self, case: Case, implementation: Implementation, results: Results) -> str | None:
+        ours = implementation.library == "pycnn"
         names = [name for name in self.values if ours or name in results]
         if not names:
             return "it gave nothing to check"
-        setups = case.setup, contender.setup(case)
+        setups = case.setup, implementation.setup(case)
         for name in names:
-            if isinstance(case, Step):
+            if isinstance(case, TrainingStep):
                 progress = max(_PROGRESS_TOLERANCE[setup.precision] for setup in setups)
                 allowed = progress / (5 if name == "loss" else 1)
             else:
@@ -48,7 +48,7 @@ class Standard(NamedTuple):
         return None
 
 
-class Arena:
+class Runner:
     """Keeps one worker for each library and environment, from case to case."""
 
     def __init__(self, torch_modes: Collection[str], rounds: int) -> None:
@@ -70,30 +70,32 @@ class Arena:
         try:
             rows = self._measure(case, [each for each, why in verdicts.items() if not why])
             for worker in set(self._workers.values()) - failed:
-                worker.call(contenders.finish, case)
+                worker.call(implementations.finish, case)
         except WorkerError as error:
             failures.append(Failure.of(case, "the race", str(error)))
             failed = set(self._workers.values())
         self._close(failed)  # an error on a GPU poisons its process
         return rows, failures
 
-    def _check(self, case: Case, peers: Collection[str]) -> Iterator[tuple[Contender, str | None]]:
-        """Each contender that has the op, with what is wrong with it, if anything."""
-        lineup = list(contenders.lineup(case, peers, self._torch_modes))
-        workers = [self._worker(contender) for contender in lineup]  # they start side by side
+    def _check(
+        self, case: Case, peers: Collection[str]
+    ) -> Iterator[tuple[Implementation, str | None]]:
+        """Each implementation that has the op, with what is wrong with it, if anything."""
+        lineup = list(implementations.lineup(case, peers, self._torch_modes))
+        workers = list(map(self._worker, lineup))  # they start side by side
         values, expected = case.prepare()
         standard = Standard("the reference", expected) if expected else None
-        for contender, worker in zip(lineup, workers, strict=True):
+        for implementation, worker in zip(lineup, workers, strict=True):
             try:
-                results = worker.call(contenders.start, contender, case, values)
+                results = worker.call(implementations.start, implementation, case, values)
             except WorkerError as error:
-                yield contender, str(error)
+                yield implementation, str(error)
                 continue
             if results is not None:
-                standard = standard or Standard.set_by(contender, results)
-                yield contender, standard.objection(case, contender, results)
+                standard = standard or Standard.set_by(implementation, results)
+                yield implementation, standard.mismatch(case, implementation, results)
 
-    def _measure(self, case: Case, sound: list[Contender]) -> list[Row]:
+    def _measure(self, case: Case, sound: list[Implementation]) -> list[Row]:
         rows = {each.name: row_of(case, each.name) for each in sound}
         if not case.setup.simulated:
             timings = self._race(case, sound)
@@ -103,27 +105,27 @@ class Arena:
                 row |= timed_row(case, modes, rates="default" not in modes)
         for each in sound:
             if each.library == "pycnn":
-                rows[each.name] |= self._worker(each).call(contenders.facts, each, case)
+                rows[each.name] |= self._worker(each).call(implementations.facts, each, case)
         return list(rows.values())
 
-    def _race(self, case: Case, sound: list[Contender]) -> dict[Contender, Timing]:
+    def _race(self, case: Case, sound: list[Implementation]) -> dict[Implementation, Timing]:
         for worker in {self._worker(each) for each in sound}:
             worker.call(settle)
         settle()
         self._busy = None
         return race({each: partial(self._seconds, case, each) for each in sound}, self._rounds)
 
-    def _seconds(self, case: Case, contender: Contender, calls: int) -> float:
-        worker = self._worker(contender)
+    def _seconds(self, case: Case, implementation: Implementation, calls: int) -> float:
+        worker = self._worker(implementation)
         if self._busy and self._busy is not worker:
             self._busy.call(settle)
-        self._busy = None if contender.on_gpu(case) else worker
-        return worker.call(contenders.seconds, contender, calls)
+        self._busy = None if implementation.on_gpu(case) else worker
+        return worker.call(implementations.seconds, implementation, calls)
 
-    def _worker(self, contender: Contender) -> Worker:
-        key = contender.library, contender.environment
+    def _worker(self, implementation: Implementation) -> Worker:
+        key = implementation.library, implementation.environment
         if key not in self._workers:
-            self._workers[key] = Worker(contender.environment)
+            self._workers[key] = Worker(implementation.environment)
         return self._workers[key]
 
     def _close(self, workers: set[Worker]) -> None:

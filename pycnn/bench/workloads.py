@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pycnn.bench.cases import Case, Layer, Setup
-from pycnn.bench.nets import Step
+from pycnn.bench.nets import TrainingStep
 from pycnn.dtypes import Array, float32
 from pycnn.reference import Values
 
@@ -46,8 +46,8 @@ class Library(ABC):
     def precision(self) -> AbstractContextManager[Any]: ...
 
     @abstractmethod
-    def whole(self, program: Callable[..., Any], *inputs: Any) -> Callable[[], Any]:
-        """A program that runs forward and backward, bound to its inputs."""
+    def whole(self, workload: Callable[..., Any], *inputs: Any) -> Callable[[], Any]:
+        """A workload that runs forward and backward, bound to its inputs."""
 
     @abstractmethod
     def seconds(self, work: Callable[[], object]) -> float: ...
@@ -57,27 +57,27 @@ class Library(ABC):
         """What the library's pool holds of the GPU's memory."""
 
     def forward(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """The part of a program that is differentiated."""
+        """The part of a workload that is differentiated."""
         return function
 
     def conv_options(self) -> dict[str, Any]:
         return {}
 
 
-class Program(NamedTuple):
+class Workload(NamedTuple):
     run: Callable[[], Any]
     results: Results
 
 
-def checked(library: Library, case: Case, values: Values) -> Program:
+def checked(library: Library, case: Case, values: Values) -> Workload:
     """A layer or step that has run, with what it gave."""
     if isinstance(case, Layer):
         return _layer(library, case, values)
-    assert isinstance(case, Step)
+    assert isinstance(case, TrainingStep)
     return _step(library, case, values)
 
 
-def _layer(library: Library, case: Layer, values: Values) -> Program:
+def _layer(library: Library, case: Layer, values: Values) -> Workload:
     def images(name: str, array: Array, requires_grad: bool) -> Any:
         return library.tensor(case.enlarged(name, array).transpose(0, 3, 1, 2), requires_grad)
 
@@ -109,10 +109,10 @@ def _layer(library: Library, case: Layer, values: Values) -> Program:
     run = library.whole(passes)
     outputs = dict(zip(("y", *leaves), map(library.array, run()), strict=True))
     stored = {name: a.transpose(0, 2, 3, 1) if a.ndim == 4 else a for name, a in outputs.items()}
-    return Program(run, {name: case.ends(name, each) for name, each in stored.items()})
+    return Workload(run, {name: case.ends(name, each) for name, each in stored.items()})
 
 
-def _step(library: Library, case: Step, values: Values) -> Program:
+def _step(library: Library, case: TrainingStep, values: Values) -> Workload:
     """Libraries draw different dropout masks, so the losses come from a twin with no dropout."""
     model = loaded(library, case, values)
     dropouts = [each for each in model.modules() if isinstance(each, library.nn.Dropout)]
@@ -123,10 +123,10 @@ def _step(library: Library, case: Step, values: Values) -> Program:
     if dropouts:
         run = training_step(library, loaded(library, case, values), values)
         run()  # compiles, if it is to
-    return Program(run, {"loss": [losses], "progress": [losses[0] - losses[1:]]})
+    return Workload(run, {"loss": [losses], "progress": [losses[0] - losses[1:]]})
 
 
-def loaded(library: Library, case: Step, values: Values) -> Any:
+def loaded(library: Library, case: TrainingStep, values: Values) -> Any:
     model = library.place(case.net.build(library.nn))
     model.load_state_dict({name: library.tensor(values[name]) for name in model.state_dict()})
     return model

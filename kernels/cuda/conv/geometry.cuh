@@ -1,6 +1,6 @@
-// The geometry that every convolution kernel shares; pycnn/backends/cuda/conv/sweep.py mirrors it.
+// The geometry that every convolution kernel shares, and the planner's geometry.py mirrors.
 //
-// Each pass sweeps a window over a source image, stopping at every pixel of a grid:
+// Each pass slides a window over a source image, to every position of an output grid:
 //   forward, wgrad  The layer's own window over x. The grid is y's pixels.
 //   dgrad           A mirrored window of stride 1 over dy, once for each phase: the pixels of dx
 //                   with the same remainders by the stride. A phase meets only some of the taps,
@@ -32,8 +32,8 @@ struct Layer {
   bool dropout, statistics;
 };
 
-// Where blocks combine their partial results: see fold.cuh.
-struct Forest {
+// Where blocks combine their partial results: see reduction_tree.cuh.
+struct ReductionTrees {
   void* slots;
   int* tickets;
   int leaves, nodes;  // of each tree
@@ -55,49 +55,49 @@ struct Operands {
 template <class T, class Index>
 struct Arguments {
   Operands<T> data;
-  Forest splits, statistics;
+  ReductionTrees splits, statistics;
   Index batch;
   Index first_pixel, pixels;  // the range of the grid that this launch covers
   int drop_threshold;
-  Accumulator<T> scale;  // of dropout or of the gate
+  Accumulator<T> scale;  // of dropout, or of dgrad's activation gradient
 };
 
 PYCNN_INLINE constexpr int gcd(int a, int b) { return b ? gcd(b, a % b) : a; }
-PYCNN_INLINE constexpr int lesser(int a, int b) { return a < b ? a : b; }
-PYCNN_INLINE constexpr int greater(int a, int b) { return a > b ? a : b; }
+PYCNN_INLINE constexpr int const_min(int a, int b) { return a < b ? a : b; }
+PYCNN_INLINE constexpr int const_max(int a, int b) { return a > b ? a : b; }
 
-// One direction of a sweep.
+// The window along one axis, for one phase.
 template <Axis kAxis, bool kMirrored>
-struct Walk {
+struct ConvAxis {
   static constexpr int kPhases = kMirrored ? kAxis.stride : 1;
   static constexpr int kTapStep = kPhases / gcd(kPhases, kAxis.dilation);
-  static constexpr int kMostTaps = ceil_div(kAxis.taps, kTapStep);
+  static constexpr int kMaxTaps = ceil_div(kAxis.taps, kTapStep);
   static constexpr int kStride = kAxis.stride / kPhases;
   static constexpr int kDilation = kAxis.dilation / gcd(kPhases, kAxis.dilation);
 
   int phase;
-  int taps = kAxis.taps;  // kMostTaps, one fewer, or none
+  int taps = kAxis.taps;  // kMaxTaps, one fewer, or none
   int pad = kAxis.pad;
   int last_tap = 0;
 
-  PYCNN_INLINE explicit Walk(int phase) : phase(phase) {
+  PYCNN_INLINE explicit ConvAxis(int phase) : phase(phase) {
     if constexpr (kMirrored) {
       taps = 0;
-      for (int tap = greater(kAxis.taps - kTapStep, 0); tap < kAxis.taps; ++tap) {
+      for (int tap = const_max(kAxis.taps - kTapStep, 0); tap < kAxis.taps; ++tap) {
         const int reach = tap * kAxis.dilation - kAxis.pad - phase;
         if (reach % kPhases == 0) last_tap = tap, taps = tap / kTapStep + 1, pad = reach / kPhases;
       }
     }
   }
 
-  // The source coordinate under the first tap, at stop `stop` of the grid.
-  PYCNN_INLINE int start(int stop) const { return stop * kStride - pad; }
+  // The source coordinate under the first tap, at that position of the grid.
+  PYCNN_INLINE int start(int position) const { return position * kStride - pad; }
   PYCNN_INLINE int filter_tap(int tap) const { return kMirrored ? last_tap - tap * kTapStep : tap; }
-  PYCNN_INLINE int result(int stop) const { return stop * kPhases + phase; }
+  PYCNN_INLINE int result(int position) const { return position * kPhases + phase; }
 
   // value / taps, with no division at run time.
   PYCNN_INLINE int over_taps(unsigned value) const {
-    return taps == kMostTaps ? value / kMostTaps : value / greater(kMostTaps - 1, 1);
+    return taps == kMaxTaps ? value / kMaxTaps : value / const_max(kMaxTaps - 1, 1);
   }
 };
 
@@ -108,18 +108,18 @@ struct Pixel {
   bool real;  // not past the grid's edge or the batch's end
 };
 
-// An element of the window: a tap of the sweep, and a channel of the group.
+// An element of the window: a tap of the phase, and a channel of the group.
 struct Tap {
   int row, col, channel;
 };
 
 template <class Stored, class IndexType, Layer kGiven>
-struct Sweep {
+struct ConvGeometry {
   using T = Stored;
   using Real = Accumulator<T>;
   using Index = IndexType;
-  using Rows = Walk<kGiven.window.rows, kGiven.kind == Pass::dgrad>;
-  using Cols = Walk<kGiven.window.cols, kGiven.kind == Pass::dgrad>;
+  using Rows = ConvAxis<kGiven.window.rows, kGiven.kind == Pass::dgrad>;
+  using Cols = ConvAxis<kGiven.window.cols, kGiven.kind == Pass::dgrad>;
 
   static constexpr Layer kLayer = kGiven;
   static constexpr bool kForward = kLayer.kind == Pass::forward;
@@ -131,14 +131,14 @@ struct Sweep {
   // A group's channels in the source image, and in the resulting one.
   static constexpr int kSourceChannels = kDgrad ? kGroupK : kGroupC;
   static constexpr int kResultChannels = kDgrad ? kGroupC : kGroupK;
-  static constexpr int kMostWindow = Rows::kMostTaps * Cols::kMostTaps * kSourceChannels;
+  static constexpr int kMaxWindow = Rows::kMaxTaps * Cols::kMaxTaps * kSourceChannels;
 
   const Arguments<T, Index>& args;
   int group;
   Rows rows;
   Cols cols;
 
-  PYCNN_INLINE Sweep(const Arguments<T, Index>& args, unsigned part)
+  PYCNN_INLINE ConvGeometry(const Arguments<T, Index>& args, unsigned part)
       : args(args),
         group(part / kPhases),
         rows(part / Cols::kPhases % Rows::kPhases),
@@ -152,7 +152,7 @@ struct Sweep {
     return {row, tap - row * cols.taps, int(position % kSourceChannels)};
   }
 
-  // The number, in a filter, of one of the sweep's taps.
+  // The number, in a filter, of one of the phase's taps.
   PYCNN_INLINE int filter_tap(int row, int col) const {
     return rows.filter_tap(row) * kLayer.window.cols.taps + cols.filter_tap(col);
   }
@@ -165,7 +165,7 @@ struct Sweep {
   }
 
   PYCNN_INLINE Pixel<Index> pixel_at(Index number) const {
-    using Unsigned = Either<sizeof(Index) == 4, unsigned, unsigned long long>;
+    using Unsigned = Conditional<sizeof(Index) == 4, unsigned, unsigned long long>;
     constexpr Box box = kLayer.box;
     constexpr int kDown = ceil_div(kLayer.grid_rows, box.rows);
     constexpr int kAcross = ceil_div(kLayer.grid_cols, box.cols);
@@ -190,29 +190,28 @@ struct Job {
   Index first_row;
 
   // Tiles that read the same rows are neighbours, so they run together and share them in L2.
-  template <class S, int kTileRows, int kColumnTiles>
-  PYCNN_INLINE static Job of(const Arguments<typename S::T, Index>& args, unsigned tile,
+  template <class Conv, int kTileRows, int kColumnTiles>
+  PYCNN_INLINE static Job of(const Arguments<typename Conv::T, Index>& args, unsigned tile,
                              int split) {
-    const unsigned row_tile = tile / kColumnTiles / S::kParts;
+    const unsigned row_tile = tile / kColumnTiles / Conv::kParts;
     // Phases differ in length. Rotating them keeps a block that strides over tiles from always
     // meeting the same one.
-    const unsigned part = (tile / kColumnTiles + (S::kPhases > 1 ? row_tile : 0)) % S::kParts;
+    const unsigned part = (tile / kColumnTiles + (Conv::kPhases > 1 ? row_tile : 0)) % Conv::kParts;
     return {int(tile), split, int(part), int(tile % kColumnTiles),
-            (S::kWgrad ? 0 : args.first_pixel) + Index(row_tile) * kTileRows};
+            (Conv::kWgrad ? 0 : args.first_pixel) + Index(row_tile) * kTileRows};
   }
 };
 
-// A kernel's fan-in says how its splits are added up: by a fold (fold.cuh), or in one of these
-// ways.
+// A kernel's fan-in says how split-K sums are added: by a reduction tree, or in one of these ways.
 constexpr int kUnsplit = 1;
-constexpr int kApart = 0;  // each stores a copy of dw, for another kernel to add
+constexpr int kTwoPass = 0;  // each stores a copy of dw, for another kernel to add
 
-// The steps of a sum that one split takes.
-struct Steps {
+// The steps along K that one split takes.
+struct StepRange {
   int first, count;
 
   template <int kFanIn>
-  PYCNN_INLINE static Steps share(int steps, int split, int splits) {
+  PYCNN_INLINE static StepRange share(int steps, int split, int splits) {
     if constexpr (kFanIn == kUnsplit) return {0, steps};
     const int each = unsigned(steps) / splits, extra = steps - each * splits;
     return {split * each + min(split, extra), each + (split < extra)};
