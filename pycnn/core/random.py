@@ -20,7 +20,7 @@ import numpy as np
 
 from pycnn.backends import Device, get_device
 from pycnn.core.context import context, no_grad
-from pycnn.core.creation import Options, as_dtype, assign, checked_shape, options_of, tensor
+from pycnn.core.creation import Options, as_dtype, checked_shape, options_of, tensor
 from pycnn.core.recorder import refuse_recording
 from pycnn.core.storage import CACHED, Storage, run
 from pycnn.core.tensor import Tensor
@@ -158,14 +158,6 @@ def host_generator(generator: Generator | None = None) -> np.random.Generator:
     streams = _streams_of(generator)
     streams.host_draws += 1
     return np.random.default_rng([streams.seed, streams.host_draws])
-
-
-def fill_uniform(x: Tensor, low: float, high: float) -> Tensor:
-    return assign(x, host_generator().random(x.shape, np.float32) * (high - low) + low)
-
-
-def fill_normal(x: Tensor, mean: float, std: float) -> Tensor:
-    return assign(x, host_generator().standard_normal(x.shape, np.float32) * std + mean)
 
 
 def _drawn(
