@@ -15,7 +15,6 @@ from frontend_helpers import as_in_torch, assert_alike
 from peers import optional
 
 import pycnn
-from pycnn.core.random import initial_seed
 from pycnn.utils import data
 
 torch = optional("torch")
@@ -141,7 +140,7 @@ def test_workers_have_consecutive_seeds_and_leave_the_shuffle_alone():
         )
 
     assert epoch(0, int) == epoch(2, int) != list(range(8))
-    seeds = epoch(2, lambda _: (data.get_worker_info().seed, initial_seed()))
+    seeds = epoch(2, lambda _: (data.get_worker_info().seed, pycnn.initial_seed()))
     assert seeds == [[seeds[0][0] + at % 2] * 2 for at in range(8)]
 
 

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pycnn.backends import default_device
 from pycnn.core import Tensor
 from pycnn.core.host import set_num_threads
 from pycnn.core.random import seeded
@@ -92,8 +93,8 @@ def work(job: Job, info: WorkerInfo, pipe: Connection, slots: list[Slot]) -> Non
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     # A forked process cannot use its parent's GPU, not even to free memory.
     gc.freeze()
-    os.environ["PYCNN_DEVICE"] = "cpu"
-    with eagerly(), seeded(info.seed), suppress(ConnectionError, EOFError):
+    os.environ["PYCNN_DEVICE"] = "cpu"  # for any threads that the data set starts
+    with default_device("cpu"), eagerly(), seeded(info.seed), suppress(ConnectionError, EOFError):
         for own, copy in job.host_copies:
             _inherited.append((own.detach(), own.grad))
             own.data = copy
