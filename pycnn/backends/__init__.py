@@ -18,6 +18,7 @@ __all__ = [
     "DeviceUnavailable",
     "Memory",
     "Plan",
+    "default_choice",
     "default_device",
     "get_device",
 ]
@@ -43,6 +44,11 @@ def get_device(device: str | Device | None = None) -> Device:
         return chosen
     name = device or os.environ.get("PYCNN_DEVICE")
     return _open(_FULL_NAMES.get(name, name)) if name else _best_device()
+
+
+def default_choice() -> object:
+    """Changes whenever the default device may have. It opens no device."""
+    return _default.get() or os.environ.get("PYCNN_DEVICE")
 
 
 @contextmanager

@@ -1,7 +1,9 @@
 """One block of memory for all of a function's temporaries, each placed where a dead one was."""
 
-from dataclasses import dataclass, field
-from weakref import ref
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakSet, ref
 
 from pycnn.backends import Device, Memory
 from pycnn.backends.plan import ALIGNMENT, round_up
@@ -18,9 +20,9 @@ class _Block:
     offset: int = 0
 
 
-def place(graph: Graph) -> tuple[dict[Buffer, int], int]:
+def place(graph: Graph, elsewhere: Collection[Buffer] = ()) -> tuple[dict[Buffer, int], int]:
     """Each temporary's offset, and the size of the arena. The largest choose first."""
-    blocks = _lifetimes(graph)
+    blocks = _lifetimes(graph, elsewhere)
     placed: list[_Block] = []
     for block in sorted(dict.fromkeys(blocks.values()), key=lambda block: -block.nbytes):
         rivals = [each for each in placed if each.first <= block.last and block.first <= each.last]
@@ -33,7 +35,7 @@ def place(graph: Graph) -> tuple[dict[Buffer, int], int]:
     return {buffer: block.offset for buffer, block in blocks.items()}, size
 
 
-def _lifetimes(graph: Graph) -> dict[Buffer, _Block]:
+def _lifetimes(graph: Graph, elsewhere: Collection[Buffer]) -> dict[Buffer, _Block]:
     def block_for(buffer: Buffer) -> _Block:
         places = [step.at for step in buffer.readers + buffer.writers] or [0]
         # An input lasts to the end too, so that a replay can be timed again as it stands.
@@ -44,11 +46,11 @@ def _lifetimes(graph: Graph) -> dict[Buffer, _Block]:
     blocks: dict[Buffer, _Block] = {}
     for step in graph:
         for buffer in step.buffers.values():
-            if buffer.outside is None and buffer not in blocks:
+            if not buffer.outside and buffer not in blocks and buffer not in elsewhere:
                 blocks[buffer] = block = block_for(buffer)
                 if block.first == step.at and (spent := _overwritable(step, buffer, blocks)):
                     spent.last, blocks[buffer] = block.last, spent
-    return {buffer: block_for(buffer) for buffer in graph.results} | blocks
+    return {each: block_for(each) for each in graph.results if each not in elsewhere} | blocks
 
 
 def _overwritable(step: Step, result: Buffer, blocks: dict[Buffer, _Block]) -> _Block | None:
@@ -63,42 +65,55 @@ def _overwritable(step: Step, result: Buffer, blocks: dict[Buffer, _Block]) -> _
     return None
 
 
-class Loan(Storage):
-    """A gradient left in the arena. If it is still wanted at the next replay, it moves out."""
+def copy(device: Device, source: Memory, target: Memory, dtype: DType) -> None:
+    device.run(copying(target.nbytes // dtype.itemsize, dtype, dtype), source, target)
 
-    __slots__ = ("dtype",)
-    dtype: DType | None  # None once it has moved
+
+class Borrowed(Storage):
+    """A value left in the arena. If it is still wanted at the arena's next use, it moves out."""
+
+    __slots__ = ("borrowed_as",)
+
+    def __init__(self, device: Device, memory: Memory) -> None:
+        super().__init__(device, memory)
+        self.borrowed_as: DType | None = None  # None while the memory is its own
 
     def pinned(self) -> Memory:
-        if (dtype := self.dtype) is not None:
-            borrowed, self.memory = self.memory, self.device.allocate(self.memory.nbytes)
-            self.dtype = None
-            copy = copying(borrowed.nbytes // dtype.itemsize, dtype, dtype)
-            self.device.run(copy, borrowed, self.memory)
+        borrowed = self.memory
+        if (dtype := self.borrowed_as) is not None:
+            own = self.device.allocate(borrowed.nbytes)
+            copy(self.device, borrowed, own, dtype)
+            self.memory, self.borrowed_as = own, None
         return self.memory
 
 
-@dataclass
 class Arena:
-    """Shared by the recordings of one function, as only one of them runs at a time."""
+    """Shared by the programs of one function, as only one of them runs at a time."""
 
-    device: Device
-    memory: Memory | None = None
-    loans: list[ref[Loan]] = field(default_factory=list)
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.bindings: WeakSet[Any] = WeakSet()  # all that have its addresses built in
+        self._memory: Memory | None = None
+        self._lent: list[ref[Borrowed]] = []
 
     def reserve(self, nbytes: int) -> Memory:
-        if self.memory is None or self.memory.nbytes < nbytes:
-            self.memory = self.device.allocate(max(nbytes, ALIGNMENT))
-        return self.memory
+        if self._memory is None or self._memory.nbytes < nbytes:
+            self.reclaim()
+            for binding in self.bindings:
+                binding.unbind()
+            self._memory = None  # the old block goes first
+            self._memory = self.device.allocate(max(nbytes, ALIGNMENT))
+        return self._memory
 
-    def lend(self, memory: Memory, dtype: DType) -> Storage:
-        loan = Loan(self.device, memory)
-        loan.dtype = dtype
-        self.loans.append(ref(loan))
-        return loan
+    def lend(self, storage: Borrowed, memory: Memory, dtype: DType) -> None:
+        storage.memory, storage.borrowed_as = memory, dtype
+        self._lent.append(ref(storage))
 
-    def reclaim(self) -> None:
-        for held in self.loans:
-            if (loan := held()) is not None:
-                loan.pinned()
-        self.loans.clear()
+    def reclaim(self, but: Collection[Borrowed] = ()) -> None:
+        if self._lent:
+            lent, self._lent = self._lent, []
+            for held in lent:
+                if (storage := held()) in but:
+                    self._lent.append(held)
+                elif storage is not None:
+                    storage.pinned()

@@ -1,15 +1,19 @@
 """Batch norm with fixed statistics, folded into the weights of the convolution before it."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from weakref import WeakValueDictionary
 
 from pycnn.compile.graph import Buffer, Graph, Step
 from pycnn.core import Tensor
 from pycnn.core.creation import empty, empty_like
 from pycnn.core.mapping import compute
-from pycnn.problems import BatchNorm, Conv, Epilogue
+from pycnn.core.storage import Storage
+from pycnn.dtypes import DType
+from pycnn.problems import BatchNorm, Conv, Epilogue, Shape
 
 
-class _Folded:
+class Folded:
     """The folded weights and bias, worked out again only when one of their sources changes."""
 
     def __init__(self, sources: dict[str, Tensor], eps: float) -> None:
@@ -31,6 +35,29 @@ class _Folded:
             self.versions = versions
 
 
+# Programs for several batch sizes share one copy.
+_made: WeakValueDictionary[object, Folded] = WeakValueDictionary()
+
+
+class Folding:
+    """Two buffers of a graph, `w` and `bias`, and the buffers that they are worked out from."""
+
+    def __init__(self, sources: Mapping[str, tuple[Buffer, Shape, DType]], eps: float) -> None:
+        self.sources, self.eps = sources, eps
+        self.w, self.bias = (Buffer(sources[name][0].nbytes, True) for name in ("w", "mean"))
+        self._latest: Folded | None = None
+
+    def of(self, storages: Mapping[Buffer, Storage]) -> Folded:
+        given = {
+            name: (storages[at], shape, dtype) for name, (at, shape, dtype) in self.sources.items()
+        }
+        key = self.eps, *given.items()
+        self._latest = _made[key] = _made.get(key) or Folded(
+            {name: Tensor(*source) for name, source in given.items()}, self.eps
+        )
+        return self._latest
+
+
 def fold_batch_norm(graph: Graph, norm: Step) -> None:
     problem = norm.problem
     if not isinstance(problem, BatchNorm) or problem.residual or problem.momentum is not None:
@@ -43,16 +70,13 @@ def fold_batch_norm(graph: Graph, norm: Step) -> None:
     sources = {}
     for operand, buffer in (*conv.operands(), *norm.operands()):
         if operand.access == "read" and operand.name != "x":
-            if buffer.outside is None or buffer.writers:
+            if not buffer.outside or buffer.writers:
                 return
             rows = problem.channels, operand.size // problem.channels
-            sources[operand.name] = Tensor(buffer.outside, rows, operand.dtype)
+            sources[operand.name] = buffer, rows, operand.dtype
 
-    folded = _Folded(sources, problem.eps)
-    graph.preparations.append(folded.refresh)
-    buffers = norm.buffers | {"x": conv["x"]}
-    for name, made in (("w", folded.w), ("bias", folded.bias)):
-        buffers[name] = Buffer(made.storage.memory.nbytes, made.storage)
+    graph.foldings.append(folding := Folding(sources, problem.eps))
+    buffers = norm.buffers | {"x": conv["x"], "w": folding.w, "bias": folding.bias}
     epilogue = Epilogue(bias=True, pool=problem.pool, activation=problem.activation)
     graph.remove(conv)
     graph.replace(norm, replace(conv.problem, epilogue=epilogue), buffers)

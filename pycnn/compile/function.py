@@ -1,91 +1,180 @@
-"""A compiled function: its recordings, and the choice of the one that fits a call."""
+"""A compiled function: each call is traced, unless an earlier one is proven to have done the same.
+
+A proof takes two calls. The first shows what state the function can reach. The second starts from
+that state and leaves it as it was, so it has no side effects, and any call from there is the same.
+"""
 
 from __future__ import annotations
 
-import threading
-import warnings
 from collections.abc import Callable
 from copy import deepcopy
-from functools import update_wrapper
-from types import MethodType
-from typing import Any
+from functools import partial, update_wrapper
+from typing import Any, NamedTuple
 
-from pycnn.backends import Device, get_device
-from pycnn.compile.arena import Arena
-from pycnn.compile.program import Program
+from pycnn.backends import default_choice, get_device
+from pycnn.compile.arguments import signature, tensors_in
+from pycnn.compile.guard import TENSOR_STATE, Doubt, Guard
+from pycnn.compile.observer import Observer
+from pycnn.compile.program import Binding, Programs
+from pycnn.compile.reach import Reach
 from pycnn.compile.recording import Recording
+from pycnn.compile.replay import Replay
 from pycnn.compile.report import Report, report
-from pycnn.compile.trees import signature
-from pycnn.core import Tensor
-from pycnn.core.context import context
+from pycnn.core import Tensor, tape
+from pycnn.core.context import context, setting
+from pycnn.core.recorder import eagerly
 
-# How many recordings a function keeps, and how many in a row it makes before it warns.
-_MAX_PROGRAMS = 16
-_PATIENCE = 8
+_MAX_ENTRIES = 32
+# Looking for a proof costs a few traces, so after this many failures in a row it becomes rare.
+_PATIENCE, _RETRY_EVERY = 8, 32
+
+
+class _Call:
+    """The arguments of one call, and the key that a recording of it is filed under."""
+
+    __slots__ = ("args", "key", "options", "others", "tensors")
+
+    def __init__(self, args: tuple[Any, ...], options: dict[str, Any]) -> None:
+        self.args, self.options = args, options
+        tensors: list[Tensor] = []
+        others: list[Any] = []
+        named = signature(options, tensors, others) if options else None
+        given = [signature(each, tensors, others) for each in args]
+        self.key = context.grad_enabled, context.precision, given, named
+        self.tensors, self.others = tensors, others
+
+    def state(self) -> Any:
+        """All that the function must leave as it is, but for the tensors' values."""
+        again = _Call(self.args, self.options)
+        return again.key, [(id(each), TENSOR_STATE(each)) for each in again.tensors]
+
+
+class _Entry(NamedTuple):
+    key: Any
+    guard: Guard
+    observer: Observer
+    binding: Binding | None
+    replay: Replay | None  # None until it is proven
 
 
 class Compiled:
-    """Call it as the function itself. Other attributes are those of the function or module."""
+    """Call it as the function itself. Other attributes are those of the function."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self.__wrapped__ = function
         update_wrapper(self, function, updated=())
-        self.recordings = 0
-        self._misses = 0
-        self._programs: list[tuple[Any, Program]] = []  # the most recently used comes first
-        self._latest: Program | None = None
-        self._arenas: dict[Device, Arena] = {}
-        self._lock = threading.RLock()
+        self.__wrapped__ = function
+        self.traces = 0  # how many calls have run the function's Python
+        self.doubt: str | None = None  # why the latest of them could not be proven
+        self._programs = Programs()
+        self._entries: list[_Entry] = []  # the most recently used comes first
+        self._failures = 0
+        self._meets_threads = False
 
-    def __call__(self, *args: Any, **options: Any) -> Any:
-        if context.recorder is not None:
+    @property
+    def recordings(self) -> int:
+        """How many programs have been fused and planned."""
+        return self._programs.made
+
+    def __call__(self, /, *args: Any, **options: Any) -> Any:
+        if context.recorder is not None or context.tracer is not None:
             return self.__wrapped__(*args, **options)
-        inputs: list[Tensor] = []
-        given = signature(args, inputs), signature(options, inputs) if options else None
-        key = context.grad_enabled, context.precision, given
-        with self._lock:
-            program = self._latest = self._find(key) or self._record(key, args, options)
-            return program(inputs)
+        call, entries, candidate = _Call(args, options), self._entries, None
+        with self._programs.lock:
+            for at, entry in enumerate(entries):
+                if entry.key == call.key and entry.guard.holds():
+                    if (replay := entry.replay) and (inputs := replay.accept(call.tensors)):
+                        if at:
+                            entries.insert(0, entries.pop(at))
+                        self._failures, self._programs.latest = 0, replay.binding.program
+                        return replay(*inputs, partial(_run_again, self.__wrapped__, call, entry))
+                    candidate = candidate or entry
+        return self._trace(call, candidate)
 
-    def _find(self, key: Any) -> Program | None:
-        for at, (known, program) in enumerate(self._programs):
-            if known == key and program.guard.holds():
-                self._programs.insert(0, self._programs.pop(at))
-                self._misses = 0
-                return program
-        return None
+    def _trace(self, call: _Call, candidate: _Entry | None) -> Any:
+        trusted = candidate is not None and not candidate.guard.has_arrays
+        recording, state = Recording(self._programs, call.tensors, trusted), call.state()
+        hopeful = candidate or self._failures < _PATIENCE or self._failures % _RETRY_EVERY == 0
+        self.traces += 1
+        try:
+            with setting("recorder", recording):
+                try:
+                    if hopeful or self._meets_threads:
+                        recording.observer.start()
+                    returned = self.__wrapped__(*call.args, **call.options)
+                finally:
+                    recording.observer.stop()
+            self._failures += not hopeful or recording.observer.is_complete
+            self._meets_threads |= recording.observer.meets_threads
+            if hopeful:
+                with self._programs.lock:
+                    self._entries[:] = (
+                        each for each in self._entries if each is not candidate or each.replay
+                    )
+                    try:
+                        if call.state() != state:
+                            raise Doubt("it changes its arguments, or a mode")
+                        entry, replay = self._prove(call, candidate, recording, returned)
+                    except Doubt as doubt:
+                        self.doubt = str(doubt)
+                    else:
+                        self._file(entry)
+                        if replay:
+                            rerun = partial(_run_again, self.__wrapped__, call, entry)
+                            return replay.finish(recording, returned, rerun)
+            return returned
+        finally:
+            recording.flush()  # even after an exception, all that came before it takes effect
 
-    def _record(self, key: Any, args: Any, options: Any) -> Program:
-        recording = Recording(hurried=self._misses > 1)
-        recording.record(self.__wrapped__, args, options)
-        device = recording.device or get_device("cpu")
-        program = Program(recording, self._arenas.setdefault(device, Arena(device)))
-        # A function that changed Python's own state must run again next time, to do so again.
-        if program.guard.holds() and not recording.escaped:
-            self._programs.insert(0, (key, program))
-            del self._programs[_MAX_PROGRAMS:]
-        self.recordings += 1
-        self._misses += 1
-        if self._misses == _PATIENCE:
-            warnings.warn(
-                f"pycnn.compile has recorded this function {_PATIENCE} times in a row, which is "
-                "slower than not compiling it. Its shapes or a Python value that it uses keep "
-                "changing, it draws on Python's random numbers, or it stores a tensor somewhere "
-                "instead of returning it.",
-                stacklevel=3,
-            )
-        return program
+    def _prove(
+        self, call: _Call, candidate: _Entry | None, recording: Recording, returned: Any
+    ) -> tuple[_Entry, Replay | None]:
+        """An entry for later calls, and a replay if one can do this call's own work."""
+        observer = recording.observer
+        if recording.doubt:
+            raise Doubt(recording.doubt)
+        reach = Reach(observer, [self.__wrapped__, *call.others])
+        guard = reach.guard
+        guard.conditions += recording.conditions
+        if get_device.__code__ in observer.library:
+            choice = default_choice()
+            guard.conditions.append(lambda: default_choice() == choice)
+        if not guard.holds() or any(map(reach.sees_settings, _optimisers(recording))):
+            raise Doubt("it sets or reads the options of an optimiser that it steps")
+        if tape.propagate.__code__ in observer.library and any(x._node for x in call.tensors):
+            raise Doubt("its backward pass may reach into an argument's history")
+        proven = candidate and candidate.observer.covers(observer) and candidate.guard.holds()
+        self.doubt = None if proven else "the Python state that it can reach keeps changing"
+        unproven = _Entry(call.key, guard, observer, None, None)
+        if not recording.is_whole:
+            if proven:
+                raise Doubt("it uses a tensor that NumPy shares, and can reach an array")
+            return unproven, None
+        replay = Replay(recording, reach, (call.args, call.options), returned)
+        # Until the proof, a result's history may have been kept, and binding is a gamble.
+        if not proven and (replay.backward or self._failures > 1):
+            return unproven, None
+        known = (each and each.binding for each in (candidate, *self._entries))
+        replay.bind(recording, list(filter(None, known)))
+        if not proven:
+            return unproven._replace(binding=replay.binding), replay
+        self._failures = 0
+        return _Entry(call.key, guard, observer, replay.binding, replay), replay
+
+    def _file(self, entry: _Entry) -> None:
+        """An unproven entry takes the place of any other for its key, as the state has moved on."""
+        kept = [each for each in self._entries if each.replay or each.key != entry.key]
+        self._entries[:] = entry, *kept[: _MAX_ENTRIES - 1]
 
     def plan(self) -> Report:
         """The kernels of the latest call, each with its time. No tensor changes."""
-        if self._latest is None:
-            raise RuntimeError("A compiled function has no plan until it has been called.")
-        with self._lock:
-            return report(self._latest)
+        with self._programs.lock, eagerly():
+            if (program := self._programs.latest) is None:
+                raise RuntimeError("A compiled function has no plan until it has been called.")
+            return report(program, self.doubt if self.traces > 2 else None)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         """As a method, it is compiled apart for each instance."""
-        if instance is None:
+        if instance is None or not hasattr(self.__wrapped__, "__get__"):
             return self
         bound = Compiled(self.__wrapped__.__get__(instance, owner))
         return vars(instance).setdefault(self.__name__, bound)
@@ -93,15 +182,25 @@ class Compiled:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        found = getattr(self.__wrapped__, name)
-        if not isinstance(found, MethodType):
-            return found
-
-        def forwarded(*args: Any, **options: Any) -> Any:
-            result = found(*args, **options)
-            return self if result is self.__wrapped__ else result  # as from eval() or to()
-
-        return forwarded
+        return getattr(self.__wrapped__, name)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Compiled:
         return Compiled(deepcopy(self.__wrapped__, memo))
+
+    def __reduce__(self) -> Any:
+        return Compiled, (self.__wrapped__,)
+
+
+def _optimisers(recording: Recording) -> list[Any]:
+    """Those whose settings a replay sends before it starts, or has a scheduler change after it."""
+    senders = [hook.func.__self__ for hook in recording.before]  # type: ignore[attr-defined]
+    return senders + [hook.optimizer for hook in recording.after]  # type: ignore[attr-defined]
+
+
+def _run_again(function: Callable[..., Any], call: _Call, entry: _Entry) -> list[Tensor] | None:
+    with setting("grad_enabled", call.key[0]), setting("precision", call.key[1]):
+        again = _Call(call.args, call.options)
+        same = again.key == call.key and list(map(id, again.tensors)) == list(map(id, call.tensors))
+        if same and entry.replay and entry.replay.is_pure and entry.guard.holds():
+            return tensors_in(function(*call.args, **call.options))
+    return None

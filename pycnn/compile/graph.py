@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from math import inf
 from typing import Any
 
-from pycnn.core.storage import Storage
 from pycnn.problems import Operand, Problem
 
 
 class Buffer:
-    """An `outside` storage that the function uses where it lies, or else a temporary."""
+    """A temporary, or else a storage `outside` the function, which is used where it lies."""
 
     __slots__ = ("nbytes", "outside", "readers", "writers")
 
-    def __init__(self, nbytes: int, outside: Storage | None = None) -> None:
+    def __init__(self, nbytes: int, outside: bool = False) -> None:
         self.nbytes = nbytes
         self.outside = outside
         self.readers: list[Step] = []
@@ -51,10 +51,14 @@ class Graph:
         self._places: list[Step | None] = []
         self.inputs: set[Buffer] = set()  # temporaries that are filled before a replay
         self.results: set[Buffer] = set()  # and those that are read after it
-        self.preparations: list[Callable[[], None]] = []  # run ahead of each replay
+        self.foldings: list[Any] = []  # weights that are worked out ahead of the steps
+        self.backward_from: float = inf  # the steps from this place on run later, on their own
 
     def __iter__(self) -> Iterator[Step]:
         return (step for step in self._places if step is not None)
+
+    def __len__(self) -> int:
+        return len(self._places)
 
     def append(self, problem: Problem, buffers: Mapping[str, Buffer]) -> None:
         self._places.append(None)
@@ -76,7 +80,7 @@ class Graph:
 
     def maker(self, buffer: Buffer) -> Step | None:
         """The step that gives a temporary its one and only value."""
-        if buffer.outside is not None or buffer in self.inputs or len(buffer.writers) != 1:
+        if buffer.outside or buffer in self.inputs or len(buffer.writers) != 1:
             return None
         return None if buffer.writers[0] in buffer.readers else buffer.writers[0]
 
@@ -85,8 +89,14 @@ class Graph:
         hidden = buffer not in self.results and set(buffer.readers) <= set(readers)
         return self.maker(buffer) if hidden else None
 
+    def are_apart(self, first: Step, second: Step) -> bool:
+        """Whether other code runs between the two, and may change what lies outside."""
+        return first.at < self.backward_from <= second.at
+
     def can_delay(self, step: Step, until: Step, skipping: Step | None = None) -> bool:
         """Whether the steps before `until` neither change a step's operands nor await it."""
+        if self.are_apart(step, until):
+            return False
         for operand, buffer in step.operands():
             rivals = buffer.writers + ([] if operand.access == "read" else buffer.readers)
             if any(step.at < rival.at < until.at for rival in rivals if rival is not skipping):
@@ -101,5 +111,5 @@ class Graph:
                 self.remove(step)
 
     def _matters(self, buffer: Buffer, after: Step) -> bool:
-        kept = buffer.outside is not None or buffer in self.results
+        kept = buffer.outside or buffer in self.results
         return kept or any(reader.at > after.at for reader in buffer.readers)

@@ -1,35 +1,37 @@
-"""What a function's code refers to: chains such as `self.model.scale`, read from its bytecode."""
+"""The names through which a piece of code can reach anything outside its own frame."""
 
 import dis
+from collections.abc import Iterator
 from functools import lru_cache
 from types import CodeType
 from typing import NamedTuple
 
 
-class Chain(NamedTuple):
-    is_global: bool
-    root: str
-    attributes: list[str]
+class Names(NamedTuple):
+    globals: frozenset[str]
+    attributes: frozenset[str]
+    imports: frozenset[str]  # a relative one starts with a dot
 
 
-_ROOTS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "STORE_DEREF", "STORE_GLOBAL")
-_LINKS = ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR")
-_BETWEEN_LINKS = ("COPY", "EXTENDED_ARG")
+@lru_cache(4096)
+def names(code: CodeType) -> Names:
+    """A name counts as an attribute unless its instruction is known to mean something else."""
+    variables, attributes, imports = set[str](), set[str](), set[str]()
+    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    for at, instruction in enumerate(instructions):
+        op, name = instruction.opname, instruction.argval
+        if op == "IMPORT_NAME":
+            imports.add(name if instructions[at - 2].argval == 0 else f".{name}")
+        elif op == "MATCH_CLASS":  # its patterns name attributes by strings
+            attributes.add("__dict__")
+        elif instruction.opcode in dis.hasname:
+            (variables if "GLOBAL" in op or op.endswith("_NAME") else attributes).add(name)
+    return Names(frozenset(variables), frozenset(attributes), frozenset(imports))
 
 
-@lru_cache(1024)
-def chains(code: CodeType) -> list[Chain]:
-    found: list[Chain] = []
-    growing = False
-    for instruction in dis.get_instructions(code):
-        op, value = instruction.opname, instruction.argval
-        if growing and op in _LINKS:
-            found[-1].attributes.append(value)
-        elif any(root in op for root in _ROOTS):  # some Pythons merge two instructions into one
-            names = value if isinstance(value, tuple) else (value,)
-            found += [Chain("GLOBAL" in op, name, []) for name in names]
-            growing = True
-        elif op not in _BETWEEN_LINKS:
-            growing = False
-    inner = (each for each in code.co_consts if isinstance(each, CodeType))
-    return found + [chain for each in inner for chain in chains(each)]
+def nested(code: CodeType) -> Iterator[CodeType]:
+    """The code, and that of all functions, classes and comprehensions that it defines."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested(constant)

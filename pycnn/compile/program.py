@@ -1,122 +1,202 @@
-"""A recording, fused and bound to memory, and what happens around each replay of it."""
+"""A trace, fused and placed in memory; and the two ways to run it."""
 
-from typing import Any
+from __future__ import annotations
 
-from pycnn.backends import Call, Memory
+import os
+import threading
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cached_property
+from weakref import WeakSet, ref
+
+from pycnn.backends import Call, Device, Memory
+from pycnn.compile import faults
 from pycnn.compile.arena import Arena, place
-from pycnn.compile.graph import Buffer
-from pycnn.compile.recording import Recording, Result, with_boundary
+from pycnn.compile.folding import Folded
+from pycnn.compile.graph import Buffer, Graph, Step
 from pycnn.compile.rules import fuse
-from pycnn.compile.trees import mapped
-from pycnn.core import Tensor
-from pycnn.core.recorder import NotRecordable
-from pycnn.core.storage import Storage, copying, raise_early
-from pycnn.dtypes import uint8
+from pycnn.compile.scalars import Scalars
+from pycnn.compile.trace import FAULT_RECORD, Ends, Trace
+from pycnn.core.storage import Storage, raise_early
 from pycnn.problems.base import FAULT
+
+_MAX_PROGRAMS = 64
+FORWARD, BACKWARD = range(2)
 
 
 class Program:
-    def __init__(self, recording: Recording, arena: Arena) -> None:
-        self.recording, self.arena, self.device = recording, arena, arena.device
-        self.guard = recording.guard
-        graph = recording.graph
+    """It names no storage and no changing number, so it serves every trace of one outline."""
+
+    def __init__(self, trace: Trace, ends: Ends, varying: Collection[int], arena: Arena) -> None:
+        self.device, self.arena, self.varying = trace.device, arena, varying
+        fixed = {FAULT_RECORD, *trace.outside.values()}.difference(ends.inputs)
+        self.buffers = [Buffer(form[0], at in fixed) for at, form in enumerate(trace.forms)]
+        self.fault = self.buffers[FAULT_RECORD]
+        self.scalars = Scalars(self.device, [problem for problem, _ in trace.steps], varying)
+        state = {self.buffers[number] for number in trace.written}
+        graph = self.graph = self._graph(trace, ends, state)
         fuse(graph)
-        offsets, self.arena_bytes = place(graph)
-        memory = arena.reserve(self.arena_bytes)
-        self._memory = {buffer: memory[at : at + buffer.nbytes] for buffer, at in offsets.items()}
-        self.calls = [
-            Call(step.problem, tuple(map(self._memory_of, step.buffers.values()))) for step in graph
+
+        forward = [step for step in graph if step.at < graph.backward_from]
+        backward = [step for step in graph if step.at >= graph.backward_from]
+        self.can_fault = any(faults.can_fault(step.problem) for step in graph)
+        self.passes = [
+            faults.stages(steps, state) if self.device.type == "cpu" else [steps]
+            for steps in (forward, backward)
         ]
-        self._replay = self.device.sequence(self.calls) if self.calls else lambda: None
-        self.changed = {storage for storage, buffer in recording.outside.items() if buffer.writers}
-        self._can_fault = any(FAULT in call.problem.operands for call in self.calls)
-        self._kept_copies = [
-            (weight_copy, master)
-            for weight_copy, master in recording.weight_copies.items()
-            if weight_copy.version == master.version
+        seeds = {self.buffers[number] for number in ends.seeds}
+        # What the backward pass reads but does not make.
+        self.saved = {
+            buffer: operand.dtype
+            for step in backward
+            for operand, buffer in step.operands()
+            if buffer not in seeds and all(w.at < graph.backward_from for w in buffer.writers)
+        }
+        graph.results.update(buffer for buffer in self.saved if not buffer.outside)
+
+    def _graph(self, trace: Trace, ends: Ends, state: set[Buffer]) -> Graph:
+        graph, at_risk = Graph(), False
+        graph.inputs.update(self.buffers[number] for number in ends.inputs + ends.seeds)
+        graph.results.update(self.buffers[number] for number in ends.results)
+        graph.results.update(graph.inputs & state)
+        for at, (problem, numbers) in enumerate(trace.steps):
+            if at == ends.backward_from:
+                graph.backward_from = len(graph)
+            operands = list(zip(problem.operands, numbers, strict=True))
+            buffers = {operand.name: self.buffers[number] for operand, number in operands}
+            changes = any(op.access != "read" and n in trace.written for op, n in operands)
+            problem, scalars = self.scalars.substitute(at, problem)
+            if at_risk and changes and self.device.type != "cpu":
+                problem = faults.skipped_on_fault(problem)
+            graph.append(problem, buffers | scalars | {FAULT.name: self.fault})
+            at_risk |= faults.can_fault(problem)
+        return graph
+
+    @cached_property
+    def whole_layout(self) -> tuple[dict[Buffer, int], int]:
+        return place(self.graph)
+
+    @cached_property
+    def inner_layout(self) -> tuple[dict[Buffer, int], int]:
+        return place(self.graph, self.graph.inputs | self.graph.results)
+
+    def in_arena(self, layout: tuple[dict[Buffer, int], int]) -> dict[Buffer, Memory]:
+        offsets, nbytes = layout
+        memory = self.arena.reserve(nbytes)
+        return {buffer: memory[at : at + buffer.nbytes] for buffer, at in offsets.items()}
+
+    def resolve(self, given: Mapping[int, Storage]) -> tuple[dict[Buffer, Storage], list[Folded]]:
+        """The storage of each buffer outside the arena, and the folded weights among them."""
+        storages = {self.buffers[at]: each for at, each in given.items()} | self.scalars.storages
+        folded = [folding.of(storages) for folding in self.graph.foldings]
+        for folding, made in zip(self.graph.foldings, folded, strict=True):
+            storages |= {folding.w: made.w.root, folding.bias: made.bias.root}
+        self.last_given = {buffer: ref(storage) for buffer, storage in storages.items()}
+        return storages, folded
+
+    def calls(self, steps: Sequence[Step], memory: Mapping[Buffer, Memory]) -> list[Call]:
+        if self.can_fault:
+            memory = {**memory, self.fault: self.device.fault}
+        return [
+            Call(step.problem, tuple([memory[each] for each in step.buffers.values()]))
+            for step in steps
         ]
-        self._fresh = True
 
-    def _memory_of(self, buffer: Buffer) -> Memory:
-        return self._memory[buffer] if buffer.outside is None else buffer.outside.memory
-
-    def __call__(self, arguments: list[Tensor]) -> Any:
-        recording = self.recording
-        repeated, self._fresh = not self._fresh, False
-        inputs: list[Any] = arguments + [leaf._grad for leaf in recording.found_grads]
-        self._require_apart(inputs)
-        for hook in recording.before if repeated else ():
-            hook()
-        self._prepare(inputs)
-        self._replay()
-        returned = self._publish(inputs)
-        for hook in recording.after if repeated else ():
-            hook()
-        if self._can_fault:
-            raise_early(self.device)
-        return returned
-
-    def _require_apart(self, inputs: list[Tensor]) -> None:
-        """A replay works on copies of its inputs, so it would miss a change by another name."""
-        storages = [tensor.root for tensor in inputs]
-        written = [storages[at] for at in self.recording.changed_inputs]
-        if not self.changed.isdisjoint(storages) or any(
-            storage in self.recording.outside or storages.count(storage) > 1 for storage in written
-        ):
-            raise NotRecordable(
-                "A compiled function changes a tensor in place that it reaches in two ways, one of "
-                "them as an argument. Pass a clone(), or leave that argument out."
-            )
-
-    def _prepare(self, inputs: list[Tensor]) -> None:
-        recording = self.recording
-        for leaf in recording.grads:
-            leaf._grad = None  # so that only a gradient held elsewhere has to move out
+    def run(self, given: Mapping[int, Storage], constants: Sequence[float]) -> None:
+        """Launches the steps one by one, with the inputs and results where they lie."""
         self.arena.reclaim()
-        for weight_copy, master in recording.weight_copies.items():
-            weight_copy.refresh(master)
-        for prepare in recording.graph.preparations:
-            prepare()
-        for tensor, buffer in zip(inputs, recording.inputs, strict=True):
-            if (memory := self._memory.get(buffer)) is not None:
-                self._copy(tensor, tensor.storage.memory, memory)
+        storages, folded = self.resolve(given)
+        for weights in folded:
+            weights.refresh()
+        self.scalars.send(constants)
+        memory = self.in_arena(self.inner_layout)
+        memory.update((buffer, storage.memory) for buffer, storage in storages.items())
+        for stage in self.passes[FORWARD]:
+            for problem, buffers in self.calls(stage, memory):
+                self.device.run(problem, *buffers)
+            if self.can_fault:
+                raise_early(self.device)
 
-    def _copy(self, form: Tensor | Result, source: Memory, target: Memory) -> None:
-        self.device.run(
-            copying(
-                form.size if isinstance(form, Result) else form.numel(), form.dtype, form.dtype
-            ),
-            source,
-            target,
-        )
 
-    def _publish(self, inputs: list[Tensor]) -> Any:
-        recording, device = self.recording, self.device
-        for storage in self.changed:
-            storage.version += 1
-        for weight_copy, master in self._kept_copies:
-            weight_copy.version = master.version
+class Binding:
+    """A program with its addresses built in, which replays as one unit."""
 
-        homes = dict(recording.escaped)
-        for buffer, storage in homes.items():
-            storage.memory = device.allocate(buffer.nbytes)
-            device.run(copying(buffer.nbytes, uint8, uint8), self._memory[buffer], storage.memory)
-        for at, result in recording.changed_inputs.items():
-            homes[result.buffer] = storage = inputs[at].storage
-            self._copy(result, self._memory[result.buffer], storage.memory)
-            storage.written()
-        for leaf, grad in recording.grads.items():
-            if isinstance(grad, Result):
-                if (buffer := grad.buffer) not in homes:
-                    homes[buffer] = self.arena.lend(self._memory[buffer], grad.dtype)
-                grad = Tensor(homes[buffer], grad.shape, grad.dtype, grad.layout)
-            leaf._grad = grad
+    def __init__(self, program: Program, outside: dict[int, Storage]) -> None:
+        self.program, self.outside = program, outside
+        self.storages, self.folded = program.resolve(outside)
+        self.unbind()
+        program.arena.bindings.add(self)
 
-        def fetch(result: Result) -> Tensor:
-            if (buffer := result.buffer) not in homes:
-                homes[buffer] = Storage(device, device.allocate(buffer.nbytes))
-                self._copy(result, self._memory[buffer], homes[buffer].memory)
-            tensor = Tensor(homes[buffer], result.shape, result.dtype, result.layout)
-            return with_boundary(tensor) if result.tracked else tensor
+    def unbind(self) -> None:
+        self.memory: dict[Buffer, Memory] = {}
+        # Each thread has a fault record of its own, whose address is built in too.
+        self._sequences = threading.local() if self.program.can_fault else _Shared()
 
-        return mapped(recording.returned, Result, fetch)
+    def bind(self) -> dict[Buffer, Memory]:
+        if not self.memory:
+            pinned = {buffer: storage.pinned() for buffer, storage in self.storages.items()}
+            self.memory = self.program.in_arena(self.program.whole_layout) | pinned
+        return self.memory
+
+    def run(self, constants: Sequence[float], part: int = FORWARD) -> None:
+        program, known = self.program, vars(self._sequences)
+        if (sequences := known.get(_NAMES[part])) is None:
+            calls = (program.calls(stage, self.memory) for stage in program.passes[part] if stage)
+            sequences = known[_NAMES[part]] = list(map(program.device.sequence, calls))
+        for weights in self.folded:
+            weights.refresh()
+        if program.varying:
+            program.scalars.send(constants)
+        for sequence in sequences:
+            sequence()
+            if program.can_fault:
+                raise_early(program.device)
+
+
+_NAMES = "forward", "backward"
+
+
+class _Shared:
+    forward: list[Callable[[], None]]
+    backward: list[Callable[[], None]]
+
+
+class Programs:
+    """A function's programs by their traces. Whoever uses one holds the lock."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.made = 0
+        self.latest: Program | None = None
+        self._arenas: dict[Device, Arena] = {}
+        self._known: dict[object, tuple[Program, list[float]]] = {}
+        _all.add(self)
+
+    def find(self, trace: Trace, ends: Ends) -> tuple[Program, list[float]]:
+        """The program, and the numbers to give it. Those that have ever changed are operands."""
+        outline, constants = trace.split_constants()
+        key = outline, ends
+        program, first = self._known.pop(key, (None, constants))
+        varying = {at for at, (a, b) in enumerate(zip(first, constants, strict=True)) if a != b}
+        if program is None or not varying.issubset(program.varying):
+            if trace.device not in self._arenas:
+                self._arenas[trace.device] = Arena(trace.device)
+            varying.update(program.varying if program else ())
+            program = Program(trace, ends, varying, self._arenas[trace.device])
+            self.made += 1
+        self._known[key] = program, first
+        if len(self._known) > _MAX_PROGRAMS:
+            del self._known[next(iter(self._known))]
+        self.latest = program
+        return program, constants
+
+
+_all: WeakSet[Programs] = WeakSet()
+
+
+def _unlock_all() -> None:
+    """A forked child does not have the thread that would release a lock."""
+    for programs in _all:
+        programs.lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_unlock_all)

@@ -1,186 +1,202 @@
-"""Running a function on stand-ins, to learn its problems without solving any."""
+"""Running a function on fake tensors, whose work is put off until a value is needed."""
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
-from weakref import WeakKeyDictionary
+from typing import Any
+from weakref import ref
 
-from pycnn.backends import Device
-from pycnn.compile.graph import Buffer, Graph
-from pycnn.compile.guard import Guard
-from pycnn.compile.trees import is_trained, mapped
-from pycnn.core import Tensor, tape
-from pycnn.core.context import setting
+from pycnn.backends import Device, Memory
+from pycnn.compile.arena import Borrowed
+from pycnn.compile.arguments import Span, Window, spans_of
+from pycnn.compile.faults import can_fault, raise_bad_index
+from pycnn.compile.observer import Observer
+from pycnn.compile.program import Programs
+from pycnn.compile.trace import FAULT_RECORD, Ends, Trace
+from pycnn.core import Tensor
 from pycnn.core.precision import WeightCopy
-from pycnn.core.recorder import NotRecordable
+from pycnn.core.recorder import eagerly
 from pycnn.core.storage import Storage
-from pycnn.problems import Problem
+from pycnn.problems import Operand, Problem
+from pycnn.problems.base import FAULT
 
 
-class _StandIn(Storage):
-    __slots__ = ()
+class Fake(Borrowed):
+    """A storage that gets its memory when the work recorded so far is done."""
 
-    def __init__(self, device: Device) -> None:
+    __slots__ = ("nbytes", "number", "owner")
+
+    def __init__(self, owner: Recording, device: Device, nbytes: int) -> None:
         super().__init__(device, None)  # type: ignore[arg-type]
         del self.memory
+        self.owner: Recording | None = owner  # None once it has memory
+        self.nbytes = nbytes
+        self.number: int | None = None  # of the buffer with its latest value
 
-    def __getattr__(self, name: str) -> NoReturn:
+    def __getattr__(self, name: str) -> Memory:
         if name != "memory":
             raise AttributeError(name)
-        raise NotRecordable("This tensor has no values: it is left over from a failed recording.")
-
-
-def _cross_boundary(gradient: Tensor) -> NoReturn:
-    raise NotRecordable(
-        "Gradients cannot pass into or out of a compiled function. "
-        "Compile the whole step, with the forward pass, the loss and backward() inside it."
-    )
-
-
-def with_boundary(tensor: Tensor) -> Tensor:
-    """Gives a tensor a history that explains, if backward reaches it, why it ends there."""
-    tensor.grad_fn, tensor._requires_grad = tape.Node("compile", (), _cross_boundary), True
-    return tensor
-
-
-def _opaque(argument: Any) -> Any:
-    return None if isinstance(argument, Tensor | tuple | list | dict) else argument
-
-
-class Result:
-    """A tensor that a replay leaves in one of its temporaries."""
-
-    def __init__(self, buffer: Buffer, tensor: Tensor) -> None:
-        self.buffer, self.shape, self.dtype = buffer, tensor.shape, tensor.dtype
-        self.layout = tensor.layout
-        self.size = tensor.layout.size if tensor.layout else tensor.numel()
-        self.tracked = tensor.requires_grad
+        if self.owner is None:
+            raise RuntimeError("This tensor has no values: the call that was to make them failed.")
+        self.owner.interrupt("a use of a tensor's memory")
+        return self.memory
 
 
 class Recording:
-    """The `Recorder` of pycnn.core.recorder, and after `record`, all that it found."""
+    """The `Recorder` for one call."""
 
-    def __init__(self, hurried: bool) -> None:
-        self.graph, self.guard = Graph(), Guard(self._is_local)
-        self.device: Device | None = None
+    def __init__(self, programs: Programs, arguments: list[Tensor], trusted: bool) -> None:
+        self.programs, self.arguments = programs, arguments
+        self.observer = Observer(self.interrupt)
+        self.trace: Trace | None = None
+        self.doubt: str | None = None  # why this call cannot be replayed
+        self.is_whole = True  # whether all its work so far is in `trace`
         self.before: list[Callable[[], object]] = []
         self.after: list[Callable[[], object]] = []
+        self.conditions: list[Callable[[], bool]] = []
         self.weight_copies: dict[WeightCopy, Storage] = {}
-        self.dense_copies: dict[Any, Storage] = {}
-        self.outside: dict[Storage, Buffer] = {}
-        self.inputs: list[Buffer] = []  # the arguments, then the gradients of `found_grads`
-        self.found_grads: list[Tensor] = []  # leaves whose earlier gradient is used
-        self.changed_inputs: dict[int, Result] = {}
-        self.grads: dict[Tensor, Any] = {}  # the new `grad` of leaves: a Result, a tensor or None
-        self.returned: Any = None
-        self.escaped: dict[Buffer, Storage] = {}  # stand-ins that the function left somewhere
-        self._stand_ins: WeakKeyDictionary[Storage, Buffer] = WeakKeyDictionary()
-        self._given: list[Tensor] = []
-        self._seen_grads: dict[Tensor, Tensor | None] = {}
-        self._aliases: set[Tensor] = set()
-        self._hurried = hurried  # one of a series, so a full garbage collection costs too much
-
-    def record(self, function: Callable[..., Any], args: Any, options: Any) -> None:
-        # A container among the arguments is part of the signature; what else they hold is not.
-        self.guard.explore(
-            function, *map(_opaque, args), **{k: _opaque(v) for k, v in options.items()}
-        )
-        args, options = mapped((args, options), Tensor, self._argument)
-        with setting("recorder", self):
-            self.returned = mapped(function(*args, **options), Tensor, self._result)
-        self.grads = {leaf: mapped(grad, Tensor, self._result) for leaf, grad in self.grads.items()}
-        self.changed_inputs = {
-            at: self._result(given)
-            for at, given in enumerate(self._given)
-            if given.root.version or self._stand_ins[given.root] is not self.inputs[at]
+        self.dense_copies: dict[Any, Any] = {}
+        self.found_grads: dict[int, tuple[ref[Tensor], Tensor | None]] = {}  # read before being set
+        self.set_grads: dict[int, ref[Tensor]] = {}
+        self._trusted = trusted  # known not to reach memory that it shares with NumPy
+        self._fakes: list[ref[Fake]] = []
+        self.spans = {span.root: span for span in spans_of(arguments)[0]}
+        self.windows = {
+            root: Window(span)
+            for root, span in self.spans.items()
+            if span.size is not None or root.is_shared
         }
-        del args, options, self._given, self._seen_grads, self._aliases
-        self.dense_copies.clear()
-        self.guard.seal()
-        if self._stand_ins:
-            gc.collect(1 if self._hurried else 2)  # a dead cycle must not pass for an escape
-        self.escaped = {buffer: storage for storage, buffer in self._stand_ins.items()}
-        self.graph.results.update(self.escaped)
 
-    def _argument(self, tensor: Tensor) -> Tensor:
-        return tensor if is_trained(tensor) else self._input(tensor)
-
-    def _input(self, tensor: Tensor) -> Tensor:
-        given = tensor.like(self.allocate(tensor.device, tensor.numel() * tensor.dtype.itemsize))
-        self._given.append(with_boundary(given) if tensor._requires_grad else given)
-        self.inputs.append(self._stand_ins[given.storage])
-        self.graph.inputs.add(self.inputs[-1])
-        return given
-
-    def _result(self, tensor: Tensor) -> Any:
-        if (buffer := self._stand_ins.get(tensor.root)) is None:
-            return tensor
-        self.graph.results.add(buffer)
-        return Result(buffer, tensor)
-
-    def _use(self, device: Device) -> None:
-        if self.device not in (None, device):
-            raise NotRecordable(
-                f"A compiled function works on one device, but this one uses {self.device} and "
-                f"{device}. Move its arguments there first."
-            )
-        self.device = device
-
-    def _is_local(self, tensor: Tensor) -> bool:
-        return tensor.root in self._stand_ins or tensor in self._aliases
+    # The recorder's protocol
 
     def allocate(self, device: Device, nbytes: int) -> Storage:
-        self._use(device)
-        storage = _StandIn(device)
-        self._stand_ins[storage] = Buffer(nbytes)
+        storage = Fake(self, device, nbytes)
+        self._fakes.append(ref(storage))
         return storage
 
     def add(self, problem: Problem, device: Device, storages: Sequence[Storage]) -> None:
-        self._use(device)
-        buffers = {}
-        for operand, storage in zip(problem.operands, storages, strict=True):
-            buffer = self._stand_ins.get(storage) or self.outside.get(storage)
-            if buffer is None:
-                buffer = self.outside[storage] = Buffer(storage.pinned().nbytes, storage)
-            elif operand.access == "write" and buffer.outside is None:
-                # A new buffer for each new value lets the rules see through ops done in place.
-                buffer = self._stand_ins[storage] = Buffer(buffer.nbytes)
-            buffers[operand.name] = buffer
-        self.graph.append(problem, buffers)
+        with self.programs.lock:
+            if self.trace and self.trace.device is not device:
+                self.interrupt("work on two devices")
+            if self.windows and not self.windows.keys().isdisjoint(storages):
+                problem, storages = self._through_windows(problem, list(storages))
+            trace = self.trace = self.trace or Trace(device)
+            pairs = zip(problem.operands, storages, strict=True)
+            numbers = tuple([self._number(trace, operand, each) for operand, each in pairs])
+            if FAULT_RECORD in numbers and device.type == "cpu" and can_fault(problem):
+                self._try_indices(trace, problem, numbers)
+            trace.steps.append((problem, numbers))
+            if not self._trusted and any(each.sharers for each in storages):
+                self.flush()  # NumPy may read or write that memory at any moment
 
     def has_written(self, storage: Storage) -> bool:
-        buffer = self.outside.get(storage)
-        return storage in self._stand_ins or bool(buffer and buffer.writers)
+        if type(storage) is Fake and storage.owner is self:
+            return True
+        return self.trace is not None and self.trace.outside.get(storage) in self.trace.written
 
-    def watch(self, *things: object) -> None:
-        for thing in things:
-            self.guard.watch(thing)
-
-    def alias(self, original: Tensor, alias: Tensor) -> None:
-        if original.root not in self._stand_ins:
-            self.guard.watch(original)
-            self._aliases.add(alias)
+    def interrupt(self, action: str) -> None:
+        self.doubt = self.doubt or f"a replay cannot repeat {action}"
+        self.flush()
+        self.windows.clear()
 
     def require(self, condition: Callable[[], bool]) -> None:
-        self.guard.conditions.append(condition)
+        self.conditions.append(condition)
 
     def get_grad(self, leaf: Tensor) -> Tensor | None:
-        if self._is_local(leaf):
-            return leaf._grad
-        if leaf in self.grads:
-            return self.grads[leaf]
-        if leaf not in self._seen_grads:
-            self.guard.watch(leaf)
-            bare = leaf._grad is None
-            self.require(lambda: (leaf._grad is None) == bare)
-            self._seen_grads[leaf] = None if leaf._grad is None else self._input(leaf._grad)
-            self.found_grads += [] if bare else [leaf]
-        return self._seen_grads[leaf]
+        known = self.set_grads.get(id(leaf)) or self.found_grads.get(id(leaf), (None,))[0]
+        if known is None or known() is not leaf:
+            self.found_grads[id(leaf)] = ref(leaf), leaf._grad
+        return leaf._grad
 
     def set_grad(self, leaf: Tensor, grad: Tensor | None) -> None:
-        if self._is_local(leaf):
-            leaf._grad = grad
-        else:
-            self.grads[leaf] = grad
+        self.set_grads[id(leaf)], leaf._grad = ref(leaf), grad
+
+    # Buffers
+
+    def _number(self, trace: Trace, operand: Operand, storage: Storage) -> int:
+        if type(storage) is Fake and storage.owner is self:
+            # A new buffer for each new value lets the rules see through ops done in place.
+            if storage.number is None or operand.access == "write":
+                storage.number = trace.new_buffer(storage.nbytes, operand.dtype)
+            return storage.number
+        if operand.name == FAULT.name:
+            return FAULT_RECORD
+        if (number := trace.outside.get(storage)) is None:
+            number = trace.outside[storage] = trace.new_buffer(operand.nbytes, operand.dtype)
+        if operand.access != "read":
+            trace.written.add(number)
+        return number
+
+    def _through_windows(self, problem: Any, storages: list[Storage]) -> tuple[Any, list[Storage]]:
+        for at, (operand, root) in enumerate(zip(problem.operands, list(storages), strict=True)):
+            if (window := self.windows.get(root)) is not None:
+                readable = operand.access == "read" and window.is_current()
+                if readable and (moved := window.moved(problem, operand.name)):
+                    problem, storages[at] = moved, window.storage
+                else:
+                    self.doubt = self.doubt or "it changes an argument that shares its memory"
+                    del self.windows[root]
+        return problem, storages
+
+    def _try_indices(self, trace: Trace, problem: Problem, numbers: Sequence[int]) -> None:
+        try:
+            with self.observer.paused():
+                raise_bad_index(trace, problem, numbers)
+        except IndexError:
+            self.doubt = "it met a bad index"
+            raise
+
+    def live_fakes(self) -> list[Fake]:
+        self.dense_copies.clear()
+        return [fake for held in self._fakes if (fake := held()) is not None]
+
+    def input_numbers(self, spans: Sequence[Span]) -> list[int | None]:
+        """The buffer of each span, if the trace uses it."""
+        outside = self.trace.outside if self.trace else {}
+        windows = (self.windows.get(span.root) for span in spans)
+        pairs = zip(spans, windows, strict=True)
+        return [outside.get(window.storage if window else span.root) for span, window in pairs]
+
+    def ends(self, spans: Sequence[Span], fakes: Sequence[Fake]) -> Ends:
+        inputs = (number for number in self.input_numbers(spans) if number is not None)
+        results = (fake.number for fake in fakes if fake.number is not None)
+        return Ends(tuple(sorted(inputs)), tuple(sorted(results)))
+
+    def inputs(self) -> list[Tensor]:
+        """The tensors that may be others at the next call."""
+        return self.arguments + [grad for _, grad in self.found_grads.values() if grad is not None]
+
+    # Doing the work
+
+    def flush(self) -> None:
+        """Runs what has been recorded, and gives its value to each fake that is still wanted."""
+        with self.observer.paused(), self.programs.lock, eagerly():
+            fakes, trace = self.live_fakes(), self.trace
+            given = {grad.root for _, grad in self.found_grads.values() if grad is not None}
+            ends = self.ends([Span(root, FAULT.dtype) for root in (*self.spans, *given)], fakes)
+            self.settle(fakes)
+            for fake in fakes:
+                fake.memory = fake.device.allocate(fake.nbytes)
+            if trace and trace.steps:
+                self.is_whole = False
+                storages: dict[int, Storage] = {at: each for each, at in trace.outside.items()}
+                storages.update((each.number, each) for each in fakes if each.number is not None)
+                program, constants = self.programs.find(trace, ends)
+                try:
+                    program.run(storages, constants)
+                except BaseException:
+                    self.discard(fakes)
+                    raise
+
+    def settle(self, fakes: Sequence[Fake]) -> None:
+        """Ends the trace. The caller gives the fakes their memory."""
+        self.trace, self._fakes = None, []
+        for fake in fakes:
+            fake.owner = None
+
+    def discard(self, fakes: Sequence[Fake]) -> None:
+        """After a failure, no leaf keeps a gradient that was never worked out."""
+        self.doubt, lost = "it failed", set(fakes)
+        for held in self.set_grads.values():
+            if (leaf := held()) is not None and leaf._grad is not None and leaf._grad.root in lost:
+                leaf._grad = None

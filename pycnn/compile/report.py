@@ -4,9 +4,12 @@ from dataclasses import dataclass, fields
 from statistics import median
 from typing import Any, NamedTuple
 
-from pycnn.backends import Call, Plan
+import numpy as np
+
+from pycnn.backends import Memory, Plan
+from pycnn.compile.arena import copy
+from pycnn.compile.graph import Buffer
 from pycnn.compile.program import Program
-from pycnn.core.storage import copying
 from pycnn.dtypes import uint8
 from pycnn.problems import ActivationGrad, Conv, Problem
 
@@ -24,6 +27,7 @@ class Report:
     device: str
     rows: list[Row]
     arena_bytes: int
+    doubt: str | None  # why the latest call could not be replayed
 
     @property
     def launches(self) -> int:
@@ -39,6 +43,8 @@ class Report:
         for problem, plan, seconds in self.rows:
             time = "" if seconds is None else f"{seconds * 1e6:9.1f} us"
             lines.append(f"{time}  {title(problem):<46} {_sizes(problem):<40} {plan.name}")
+        if self.doubt:
+            lines.append(f"Its Python runs at each call, because {self.doubt}.")
         return "\n".join(lines)
 
 
@@ -53,7 +59,9 @@ def title(problem: Problem) -> str:
             words.append(value)
         elif isinstance(value, ActivationGrad):
             words.append(f"{value.activation}_grad")
-        elif (value is True and name != "logits") or (name in ("dropout", "copied") and value):
+        elif (value is True and name not in ("logits", "checked")) or (
+            name in ("dropout", "copied") and value
+        ):
             words.append(name)
     return f"{type(problem).__name__} {'+'.join(words)}".strip()
 
@@ -67,27 +75,36 @@ def _sizes(problem: Problem) -> str:
     return f"{source} -> {result} {ends[1].dtype}"
 
 
-def report(program: Program) -> Report:
-    device, calls = program.device, program.calls
-    seconds = [None] * len(calls) if device.type == "sim" else _timed(program)
+def report(program: Program, doubt: str | None) -> Report:
+    device, problems = program.device, [step.problem for step in program.graph]
+    seconds = [None] * len(problems) if device.type == "sim" else _timed(program)
     rows = [
-        Row(call.problem, device.plan(call.problem), time)
-        for call, time in zip(calls, seconds, strict=True)
+        Row(problem, device.plan(problem), time)
+        for problem, time in zip(problems, seconds, strict=True)
     ]
-    return Report(device.name, rows, program.arena_bytes)
+    return Report(device.name, rows, program.whole_layout[1], doubt)
 
 
 def _timed(program: Program) -> list[Any]:
     """Each problem's median time in its place in the step, run on copies of all that changes."""
-    device, spare = program.device, {}
+    device = program.device
     program.arena.reclaim()
-    for storage in program.changed:
-        memory = storage.memory
-        spare[id(memory)] = twin = device.allocate(memory.nbytes)
-        device.run(copying(memory.nbytes, uint8, uint8), memory, twin)
-    replays = [
-        device.sequence([Call(problem, tuple(spare.get(id(each), each) for each in buffers))])
-        for problem, buffers in program.calls
-    ]
+    memory = program.in_arena(program.whole_layout)
+    for step in program.graph:
+        for buffer in step.buffers.values():
+            if buffer in program.graph.inputs or buffer not in memory:
+                memory[buffer] = _spare(program, buffer)
+    replays = [device.sequence([call]) for call in program.calls(list(program.graph), memory)]
     rounds = [[device.seconds(replay) for replay in replays] for _ in range(_ROUNDS)]
     return [median(times) for times in zip(*rounds, strict=True)]
+
+
+def _spare(program: Program, buffer: Buffer) -> Memory:
+    """The buffer's last contents, in memory that may be written; zeros if they are gone."""
+    held = program.last_given.get(buffer)
+    if held is None or (storage := held()) is None:
+        return program.device.upload(np.zeros(buffer.nbytes, uint8))
+    if not buffer.writers:
+        return storage.memory
+    copy(program.device, storage.memory, twin := program.device.allocate(buffer.nbytes), uint8)
+    return twin

@@ -57,6 +57,8 @@ def skip_copy(graph: Graph, copy: Step) -> None:
     if _dense_op(copy) != "copy":
         return
     source, twin = copy["x0"], copy["y"]
+    if source.outside and any(graph.are_apart(copy, reader) for reader in twin.readers):
+        return
     if graph.sole_maker(twin, *twin.readers) and all(w.at < copy.at for w in source.writers):
         for reader in set(twin.readers):
             buffers = {name: source if b is twin else b for name, b in reader.buffers.items()}

@@ -14,7 +14,6 @@ from pycnn.backends import Device, get_device
 from pycnn.core import layout, sharing
 from pycnn.core.context import context
 from pycnn.core.mapping import number, promoted, require_fit, result_type
-from pycnn.core.recorder import refuse_recording
 from pycnn.core.storage import Storage, allocate, filling, run
 from pycnn.dtypes import Array, DType, float32, float64
 from pycnn.problems import Shape
@@ -48,9 +47,7 @@ def tensor(
         copy = data.detach().to(device=device, dtype=dtype, copy=True)
         return copy.requires_grad_(requires_grad)
     array = np.asarray(data)
-    if isinstance(data, np.ndarray):
-        refuse_recording("a copy of a NumPy array")
-    elif dtype is None and array.dtype.kind in "fO":
+    if not isinstance(data, np.ndarray) and dtype is None and array.dtype.kind in "fO":
         dtype = _inferred(data)
     elif dtype is not None and array.size and array.dtype.kind == "i":
         for extreme in (array.min(), array.max()):

@@ -15,10 +15,6 @@ if TYPE_CHECKING:
     from pycnn.problems import Problem
 
 
-class NotRecordable(RuntimeError):
-    """A compiled function did something that a replay could not repeat."""
-
-
 class Recorder(Protocol):
     """What `pycnn.compile` puts in place of the device while it records a function."""
 
@@ -31,7 +27,7 @@ class Recorder(Protocol):
     dense_copies: dict[Any, Storage]
 
     def allocate(self, device: Device, nbytes: int) -> Storage:
-        """A stand-in for memory."""
+        """A fake storage, which gets memory once the work that fills it is done."""
 
     def add(self, problem: Problem, device: Device, storages: Sequence[Storage]) -> None:
         """Notes a problem, with a storage for each of its operands."""
@@ -39,11 +35,8 @@ class Recorder(Protocol):
     def has_written(self, storage: Storage) -> bool:
         """Whether the storage's value depends on the work noted so far."""
 
-    def watch(self, *things: object) -> None:
-        """Lets replays go on only while these tensors, modules or containers stay as they are."""
-
-    def alias(self, original: Tensor, alias: Tensor) -> None:
-        """Notes a tensor that the function made on the storage of another."""
+    def interrupt(self, action: str) -> None:
+        """Does the work noted so far, ahead of an action that a replay could not repeat."""
 
     def require(self, condition: Callable[[], bool]) -> None:
         """Lets replays go on only while the condition holds."""
@@ -59,8 +52,6 @@ def eagerly() -> Any:
 
 
 def refuse_recording(action: str) -> None:
+    """Comes before any action on the host that needs real values or has an effect of its own."""
     if context.recorder is not None:
-        raise NotRecordable(
-            f"pycnn.compile cannot record {action}, because a replay runs no Python. "
-            "Do it outside the compiled function: pass tensors in, and return tensors."
-        )
+        context.recorder.interrupt(action)

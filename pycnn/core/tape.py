@@ -124,8 +124,6 @@ def source_of(tensor: Any) -> Source:
 
 def tracks(*inputs: object) -> bool:
     """Whether an op on these inputs must record its gradient."""
-    if context.recorder is not None:
-        context.recorder.watch(*inputs)
     if context.grad_enabled:
         for value in inputs:
             if source_of(value) is not None:
@@ -176,8 +174,6 @@ def _leading_to(wanted: Collection[Any], starts: Iterable[Source]) -> set[Any]:
 
 def _hooked(source: Node | Tensor, gradient: Tensor) -> Tensor:
     """Hooks get a copy, as they may keep or change it."""
-    if context.recorder is not None:
-        context.recorder.watch(source._hooks)
     if not source._hooks:
         return gradient
     gradient = gradient.clone()

@@ -140,8 +140,6 @@ class Tensor:
 
     @property
     def requires_grad(self) -> builtins.bool:
-        if context.recorder is not None:
-            context.recorder.watch(self)
         return tape.source_of(self) is not None
 
     @requires_grad.setter

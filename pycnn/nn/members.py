@@ -43,7 +43,7 @@ class Members:
             self.register_parameter(name, value)
         elif name in own.get("_parameters", ()):
             self.register_parameter(name, value)
-        elif _is_module(value) or name in own.get("_modules", ()):
+        elif isinstance(value, Members) or name in own.get("_modules", ()):
             _vacate(self, name, but="_modules")
             _enter(self, "_modules", name, value)
         elif name in own.get("_buffers", ()):
@@ -131,7 +131,7 @@ class Members:
     def get_submodule(self, target: str) -> Module:
         found: Any = self
         for name in target.split(".") if target else ():
-            if not _is_module(found := getattr(found, name, None)):
+            if not isinstance(found := getattr(found, name, None), Members):
                 raise AttributeError(f"{type(self).__name__} has no submodule {target!r}.")
         return found
 
@@ -159,10 +159,6 @@ class Shortcut:
 
 
 # Helpers are functions, not methods, so that no name in a user's subclass can hide one.
-
-
-def _is_module(value: object) -> bool:
-    return isinstance(value, Members) or isinstance(getattr(value, "__wrapped__", None), Members)
 
 
 def _refuse_pytorch(name: str, value: object) -> None:
@@ -194,7 +190,7 @@ def _enter(module: Members, table: str, name: str, value: Any) -> None:
             )
         if table == "_buffers" and not isinstance(value, Tensor):
             raise TypeError(f"The buffer {name!r} must be a tensor or None, not {given}.")
-        if table == "_modules" and not _is_module(value):
+        if table == "_modules" and not isinstance(value, Members):
             raise TypeError(f"Expected a Module for {name!r}, not {given}.")
     getattr(module, table)[name] = value
     if name in module._assignment_order:

@@ -8,7 +8,7 @@ from textwrap import indent
 from typing import Any, NamedTuple, Self
 
 from pycnn.core import Tensor
-from pycnn.core.context import context, no_grad
+from pycnn.core.context import no_grad
 from pycnn.core.creation import Where, empty
 from pycnn.core.recorder import refuse_recording
 from pycnn.dtypes import bfloat16, float16, float32, float64
@@ -32,8 +32,6 @@ class Module(Stateful):
         self._forward_hooks: OrderedDict[Any, Hook] = OrderedDict()
 
     def __call__(self, /, *args: Any, **options: Any) -> Any:
-        if context.recorder is not None:
-            context.recorder.watch(self)
         if self._forward_pre_hooks or self._forward_hooks:
             return _call_with_hooks(self, args, options)
         return self.forward(*args, **options)
@@ -55,8 +53,6 @@ class Module(Stateful):
     def train(self, mode: bool = True) -> Self:
         if not isinstance(mode, bool):
             raise ValueError(f"train: the mode is True or False, not {mode!r}.")
-        if context.recorder is not None:
-            context.recorder.watch(self)
         self.training = mode
         for child in self.children():
             child.train(mode)

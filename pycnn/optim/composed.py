@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from pycnn.core import Tensor
-from pycnn.core.context import context, enable_grad, no_grad
+from pycnn.core.context import enable_grad, no_grad
 from pycnn.core.creation import full, zeros
 from pycnn.core.recorder import eagerly
 from pycnn.dtypes import accumulator, int64
@@ -14,9 +14,6 @@ from pycnn.optim.optimizer import (
     Optimizer,
     require_supported,
     restored_moments,
-    unsupported,
-    watch_groups,
-    watch_state,
 )
 
 
@@ -33,12 +30,6 @@ class ComposedOptimizer(Optimizer):
 
     def _restore_param_state(self, param: Tensor, saved: Any) -> Any:
         return restored_moments(param, saved)
-
-    def _constants(self) -> list[Any]:
-        """What the recorded ops of a step depend on. They read a tensor's value as they run."""
-        values = (group[name] for group in self.param_groups for name in self._option_names)
-        constants = [id(value) if isinstance(value, Tensor) else value for value in values]
-        return [*constants, *map(unsupported, self.param_groups)]
 
     def _count_step(self, param: Tensor) -> None:
         state = self.state[param]
@@ -61,7 +52,6 @@ class ComposedOptimizer(Optimizer):
 
     def step(self, closure: Closure | None = None) -> Any:
         loss = None if closure is None else enable_grad()(closure)()
-        watch_groups(self)
         with no_grad():
             for group in self.param_groups:
                 self._check_param_group(group)
@@ -72,10 +62,6 @@ class ComposedOptimizer(Optimizer):
                         if group["weight_decay"]:
                             grad = grad + param * group["weight_decay"]
                         param.sub_(self._direction(param, grad, group) * group["lr"])
-        watch_state(self)
-        if context.recorder is not None:
-            used = self._constants()
-            context.recorder.require(lambda: self._constants() == used)
         return loss
 
 

@@ -21,8 +21,6 @@ from pycnn.optim.optimizer import (
     require_supported,
     restored_moments,
     unsupported,
-    watch_groups,
-    watch_state,
 )
 from pycnn.problems import Settings, Update
 from pycnn.problems.optimiser import Rule
@@ -66,7 +64,6 @@ class FusedOptimizer(Optimizer):
     def step(self, closure: Closure | None = None, *, guard: Tensor | None = None) -> Any:
         """Moves each parameter that has a gradient, unless the scalar `guard` is not finite."""
         loss = None if closure is None else enable_grad()(closure)()
-        watch_groups(self)
         for index, group in enumerate(self.param_groups):
             if unsupported(group):
                 self._check_param_group(group)
@@ -78,7 +75,6 @@ class FusedOptimizer(Optimizer):
                     batches.setdefault((param.device, param.dtype, turn), []).append((param, grad))
             for (device, dtype, _), pairs in batches.items():
                 self._run_update(index, device, dtype, pairs, guard)
-        watch_state(self)
         return loss
 
     def _run_update(

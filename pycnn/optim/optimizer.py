@@ -6,7 +6,6 @@ from copy import deepcopy
 from typing import Any
 
 from pycnn.core import Tensor
-from pycnn.core.context import context
 from pycnn.core.recorder import eagerly
 from pycnn.dtypes import DType, accumulator
 from pycnn.nn.assignment_order import in_assignment_order
@@ -60,7 +59,6 @@ class Optimizer:
         """Raises if a group's options are not ones that `step` can honour."""
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        watch_groups(self)
         clear_gradients(parameters_of(self), set_to_none)
 
     def step(self, closure: Closure | None = None) -> Any:
@@ -186,20 +184,3 @@ def require_supported(optimizer: Optimizer, group: Group, options: Iterable[str]
         with eagerly():
             if not all(x >= 0 for x in (value if isinstance(value, tuple | list) else [value])):
                 raise ValueError(f"{name}: no option may be negative or NaN, as {option}={value}.")
-
-
-def watch_groups(optimizer: Optimizer) -> None:
-    def members() -> list[list[int]]:
-        return [list(map(id, group["params"])) for group in optimizer.param_groups]
-
-    if (recorder := context.recorder) is not None:
-        known = members()
-        recorder.watch(*parameters_of(optimizer))
-        recorder.require(lambda: members() == known)
-
-
-def watch_state(optimizer: Optimizer) -> None:
-    if (recorder := context.recorder) is not None:
-        state = optimizer.state
-        recorder.watch(state, *state.values())
-        recorder.require(lambda: optimizer.state is state)

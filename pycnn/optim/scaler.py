@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from pycnn.backends import Device
 from pycnn.core import Tensor
-from pycnn.core.context import context, no_grad
+from pycnn.core.context import no_grad
 from pycnn.core.creation import Where, as_tensor, full
 from pycnn.core.elementwise import where
 from pycnn.core.recorder import eagerly
@@ -51,8 +51,6 @@ class GradScaler:
             with eagerly():
                 values = (*self._start, 0.0)
                 self._state = _State(*(full((), v, device=self._device or device) for v in values))
-        if context.recorder is not None:
-            context.recorder.watch(vars(self), self._guards)
         return self._state
 
     def _started(self) -> _State:

@@ -135,7 +135,7 @@ def test_plan_with_batch_norm():
     step, (x, _) = stepped(model, (2, 3, 6, 6))
     fused = {"Conv statistics", "BatchNorm pool+relu", "BatchNorm residual+relu"}
     assert fused | {"BatchNormGrad pooled"} <= set(titles(step))
-    infer = pycnn.compile(model.eval())
+    infer = pycnn.compile(pycnn.no_grad()(model.eval()))
     infer(x)
     assert titles(infer) == [
         "Conv bias+pool+relu",

@@ -1,7 +1,6 @@
 """A replay never changes the answer."""
 
 import copy
-import random
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,7 +10,6 @@ from frontend_helpers import assert_close, assert_same_state, leaf, small_batche
 import pycnn
 import pycnn.nn.functional as F
 from pycnn import nn, optim
-from pycnn.core.recorder import NotRecordable
 
 
 def descent(w, optimiser):
@@ -149,7 +147,8 @@ def test_a_change_between_steps(device, case):
     assert_close(losses, expected_losses)
     assert_same_state(model, expected, 1e-4)
     assert_close(model[3].weight.grad, expected[3].weight.grad, 1e-4)
-    assert step.recordings == (1 if reused else 2)
+    assert step.traces == 2 if reused else step.traces > 2
+    assert step.recordings <= (1 if reused else 2)
 
 
 def test_narrow_weights_follow_loaded_ones():
@@ -162,13 +161,13 @@ def test_narrow_weights_follow_loaded_ones():
 def test_modes_choose_among_recordings():
     layer, x = nn.Linear(128, 4, device="sim"), pycnn.ones(6, 128, device="sim")
     compiled = pycnn.compile(layer)
-    for _ in range(2):
+    for _ in range(3):
         assert compiled(x).requires_grad
         with pycnn.no_grad():
             assert not compiled(x).requires_grad
         with pycnn.precision("bfloat16"):
             assert compiled(x).dtype == pycnn.bfloat16
-    assert compiled.recordings == 3
+    assert compiled.traces == 6
 
 
 def test_folded_weights_follow_training(device):
@@ -224,8 +223,7 @@ def test_arguments_change_in_place_and_results_keep_their_structure():
     assert a.tolist() == [12, 12] and work.recordings == 2
     assert [result["sum"].tolist() for result in results] == [[3, 7], [7, 11], [13, 17]]
     assert results[2]["rest"][0].indices.item() == 1 and results[2]["rest"][1] == "text"
-    with pytest.raises(NotRecordable, match="in two ways"):
-        work((a, a), scale=2)
+    assert work((a, a), scale=2)["sum"].tolist() == [48, 48] and a.tolist() == [24, 24]
 
 
 def test_a_replay_makes_an_earlier_graph_stale():
@@ -236,32 +234,6 @@ def test_a_replay_makes_an_earlier_graph_stale():
     step()
     with pytest.raises(RuntimeError, match="changed in place"):
         y.backward()
-
-
-GAIN = 1
-
-
-def test_globals_and_closures_are_guarded(monkeypatch):
-    offset, x = 0, pycnn.ones(1)
-    helper = lambda x: x * GAIN  # noqa: E731
-    compiled = pycnn.compile(lambda x: helper(x) + offset)
-    assert compiled(x).item() == 1
-    offset = 10
-    assert compiled(x).item() == 11
-    monkeypatch.setitem(globals(), "GAIN", 3)
-    assert compiled(x).item() == compiled(x).item() == 13
-    assert compiled.recordings == 3
-
-
-def test_an_object_handed_to_a_helper_is_guarded():
-    def scaled(x, options):
-        return x * options.gain
-
-    options, x = SimpleNamespace(gain=2), pycnn.ones(1)
-    compiled = pycnn.compile(lambda x: scaled(x, options))
-    assert compiled(x).item() == compiled(x).item() == 2
-    options.gain = 3
-    assert compiled(x).item() == 3 and compiled.recordings == 2
 
 
 def test_a_counter_that_the_function_does_not_read_is_ignored():
@@ -277,7 +249,7 @@ def test_a_counter_that_the_function_does_not_read_is_ignored():
             return self.compiled(pycnn.ones(1)).item()
 
     loop = Loop()
-    assert [loop(), loop(), loop()] == [2, 2, 2] and loop.compiled.recordings == 1
+    assert [loop() for _ in range(4)] == [2] * 4 and loop.compiled.traces == 2
 
 
 def test_a_mode_set_inside_is_set_at_every_call():
@@ -286,16 +258,6 @@ def test_a_mode_set_inside_is_set_at_every_call():
     for _ in range(3):
         layer.eval()
         assert compiled(pycnn.ones(1)).item() == 0 and layer.training
-
-
-def test_python_side_effects_are_repeated_with_a_warning():
-    kept, noisy = [], pycnn.compile(lambda x: x * random.random())
-    compiled = pycnn.compile(lambda x: kept.append(x * 2))
-    with pytest.warns(UserWarning, match="8 times in a row"):
-        for value in range(8):
-            compiled(pycnn.tensor(value))
-    assert [each.item() for each in kept] == list(range(0, 16, 2))
-    assert noisy(pycnn.ones(1)).item() != noisy(pycnn.ones(1)).item()
 
 
 def test_a_compiled_method_belongs_to_its_instance():
@@ -314,46 +276,120 @@ def test_a_compiled_method_belongs_to_its_instance():
     assert a.forward.recordings == 1
 
 
-def test_a_compiled_module_is_still_a_submodule():
-    parent = nn.Module()
-    parent.body = pycnn.compile(nn.BatchNorm1d(2))
-    assert parent.body.train() is parent.body
-    assert "body.weight" in parent.state_dict()
-    assert_close(parent.eval().body(pycnn.ones(2, 2)), np.ones((2, 2)))
+def test_a_scheduler_stepped_first_sets_the_rate_of_that_step():
+    w = leaf([0], "cpu")
+    optimiser = optim.SGD([w], lr=1)
+    step, scheduler = descent(w, optimiser), optim.lr_scheduler.StepLR(optimiser, 4, 0.5)
+    both = pycnn.compile(lambda: (step(), scheduler.step(), step()))
+    for _ in range(5):
+        both()
+    assert w.item() == -(7 + 3 * 0.5)
 
 
-UNRECORDABLE = {
-    "reading a tensor's value": lambda x: x.sum().item(),
-    "value on the host": lambda x: x if x.sum() > 0 else -x,
-    "copy of a NumPy array": lambda x: x + pycnn.tensor(np.ones(2)),
-    "random numbers made on the host": lambda x: x + nn.init.trunc_normal_(pycnn.zeros(2)),
-    "direct access": lambda x: x.memory,
-    "one device": lambda x: pycnn.ones(1, device="sim"),
+def test_backward_passes_into_the_history_of_an_argument():
+    w, finish = leaf([1], "cpu"), pycnn.compile(lambda x: x.sum().backward())
+    for scale in range(1, 5):
+        finish(w * pycnn.tensor([float(scale)]))
+    assert w.grad.item() == 10
+
+
+def test_a_returned_loss_has_a_freed_history():
+    w = leaf([1], "cpu")
+
+    @pycnn.compile
+    def step():
+        w.grad = None
+        (loss := (w * w).sum()).backward()
+        return loss + 1
+
+    for _ in range(3):
+        with pytest.raises(RuntimeError, match="already been through"):
+            step().backward()
+    assert step.traces == 2
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_slices_of_a_data_set_share_one_program(device, shared, rng):
+    array = rng.standard_normal((40, 3, 3, 3)).astype(np.float32)
+    data = pycnn.from_numpy(array).to(device) if shared else pycnn.tensor(array, device=device)
+
+    def work(x):
+        return x * 2 + x[:, 1:2], F.max_pool2d(x, 2)
+
+    compiled = pycnn.compile(work)
+    for start in range(0, 35, 5):
+        for got, expected in zip(
+            *(f(data[start : start + 4]) for f in (compiled, work)), strict=True
+        ):
+            assert pycnn.equal(got, expected)
+    assert (compiled.traces, compiled.recordings) == (2, 1)
+
+
+RANDOM = {
+    "rand": lambda x: pycnn.rand(5, device=x.device),
+    "randn": lambda x: pycnn.randn_like(x),
+    "normal_": lambda x: x.normal_(1, 2) + 0,
+    "bernoulli_": lambda x: x.clone().bernoulli_(0.5) + x,
+    "randperm": lambda x: x[pycnn.randperm(len(x), device=x.device)],
+    "topk": lambda x: (x * pycnn.rand_like(x)).topk(3).indices,
 }
 
 
-@pytest.mark.parametrize("message", UNRECORDABLE)
-def test_what_cannot_be_recorded_changes_nothing(message):
-    w = leaf([1, 1], "cpu")
-    step = descent(w, optim.SGD([w]))
-    with pytest.raises(NotRecordable, match=message):
-        pycnn.compile(lambda x: (step(), UNRECORDABLE[message](x)))(pycnn.ones(2))
-    assert w.tolist() == [1, 1] and w.grad is None
+@pytest.mark.parametrize("name", RANDOM)
+def test_random_ops_replay_as_they_run_eagerly(device, name):
+    def draws(function):
+        pycnn.manual_seed(3)
+        return [function(pycnn.arange(12.0, device=device)).tolist() for _ in range(5)]
+
+    compiled = pycnn.compile(RANDOM[name])
+    got = draws(compiled)
+    assert got == draws(RANDOM[name]) and got[3] != got[4] and compiled.traces == 2
 
 
-def test_a_rate_cannot_change_within_a_replay():
-    w = leaf([1], "cpu")
-    optimiser = optim.SGD([w])
-    step, scheduler = descent(w, optimiser), optim.lr_scheduler.StepLR(optimiser, 5)
-    with pytest.raises(NotRecordable, match="learning rate"):
-        pycnn.compile(lambda: (scheduler.step(), step()))()
+class Lion(optim.Optimizer):
+    def __init__(self, params):
+        super().__init__(params, {"lr": 0.1})
+
+    @pycnn.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for p in group["params"]:
+                state = self.state[p]
+                if not state:
+                    state["m"] = pycnn.zeros_like(p)
+                p.sub_(state["m"].mul_(0.9).add_(p.grad).sign(), alpha=group["lr"])
 
 
-def test_backward_cannot_cross_the_boundary():
-    with pytest.raises(NotRecordable, match="Compile the whole step"):
-        pycnn.compile(nn.Linear(2, 1))(pycnn.ones(1, 2)).backward()
-    with pytest.raises(NotRecordable, match="Compile the whole step"):
-        pycnn.compile(lambda x: x.sum().backward())(leaf([1], "cpu") * 2)
+@pytest.mark.parametrize("kind", [optim.Adam, optim.RMSprop, Lion])
+@pytest.mark.parametrize("good_steps", [1, 3])
+def test_a_bad_label_leaves_weights_and_optimiser_alone(device, kind, good_steps):
+    model, total = nn.Linear(2, 3, device=device), pycnn.zeros((), device=device)
+    optimiser = kind(model.parameters())
+    scheduler = optim.lr_scheduler.ExponentialLR(optimiser, 0.5)
+
+    @pycnn.compile
+    def step(x, y):
+        optimiser.zero_grad()
+        (loss := F.cross_entropy(model(x), y.long())).backward()
+        optimiser.step()
+        scheduler.step()
+        total.add_(loss.detach())
+        return loss
+
+    def state():
+        kept = [value for each in optimiser.state.values() for value in each.values()]
+        # A GPU raises at the next read, by when the host has moved on, as it has eagerly.
+        rate = scheduler.get_last_lr() if device.type == "cpu" else None
+        return [each.tolist() for each in (*model.parameters(), *kept, total)], rate
+
+    x, good = pycnn.ones(2, 2, device=device), pycnn.tensor([0, 2], device=device).int()
+    for _ in range(good_steps):
+        step(x, good)
+    before = state()
+    with pytest.raises(IndexError, match="index 3"):
+        step(x, good + 1).item()
+    assert state() == before
+    assert step(x, good).isfinite() and state() != before
 
 
 def test_a_bad_label_is_raised_by_a_replay(device):

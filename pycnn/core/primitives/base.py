@@ -83,8 +83,6 @@ class Primitive:
         outputs = self.forward(*inputs)
         if context.tracer is not None:
             context.tracer.add(self, inputs, outputs)
-        if context.recorder is not None:
-            context.recorder.watch(*inputs)
         if context.grad_enabled:
             for value in inputs:
                 if isinstance(value, core.Tensor) and (value._requires_grad or value._view):

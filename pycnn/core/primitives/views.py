@@ -71,8 +71,6 @@ class View(Primitive):
         else:
             base = parent.base
             view._view = ViewOf(base, base._node, parent.tracked and context.grad_enabled)
-        if context.recorder is not None:
-            context.recorder.alias(x, view)
         return (view,)
 
     def onnx_inverse(self, graph: Graph, changed: Any, original: Any) -> Any:
@@ -95,8 +93,6 @@ class Detach(View):
     def apply(self, *inputs: Tensor) -> Outputs:
         (x,) = inputs
         alias = x.alias_on(x.root)
-        if context.recorder is not None:
-            context.recorder.alias(x, alias)
         if context.tracer is not None:
             context.tracer.add(self, inputs, (alias,))
         return (alias,)

@@ -1,0 +1,103 @@
+"""Which Python code really ran during one call of a compiled function."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from types import CodeType, FrameType
+from typing import Any, Literal
+
+# Code that depends only on its arguments, or that tells the recorder what else it depends on.
+_OWN_LAYERS = "autograd backends check compile core dtypes nn optim problems reference sim"
+_TRUSTED = {"abc", "collections.abc", "_collections_abc"}
+_DEPENDENCIES = {"cuda", "cupy", "ml_dtypes", "numpy", *sys.stdlib_module_names}
+_THREADS = {"threading", "queue", "concurrent.futures.thread", "multiprocessing.pool"}
+
+Origin = Literal["library", "dependency", "user"]
+
+
+@cache
+def origin(module: object) -> Origin:
+    package, layer, *_ = *str(module).split("."), ""
+    if module in _TRUSTED or (package == "pycnn" and layer in _OWN_LAYERS.split()):
+        return "library"
+    generated = package.startswith("namedtuple_")
+    return "dependency" if generated or package in _DEPENDENCIES else "user"
+
+
+def _origin_of(frame: FrameType) -> Origin:
+    return origin(frame.f_globals.get("__name__"))
+
+
+class Observer:
+    """Collects the frames that start, and the built-in functions that they call."""
+
+    def __init__(self, interrupt: Callable[[str], None]) -> None:
+        self._interrupt = interrupt
+        # Code and its globals, by the ids of both, as equal code can belong to two modules.
+        self.user: dict[tuple[int, int], tuple[CodeType, dict[str, Any]]] = {}
+        self.library: dict[CodeType, str] = {}  # with the name of its module
+        self.borrowed: set[CodeType] = set()  # of dependencies, run by the library for itself
+        self.builtins: set[int] = set()
+        self.meets_threads = False
+        self.is_complete = False
+        self._skipped: FrameType | None = None  # nothing counts until this frame returns
+
+    def start(self) -> None:
+        """A thread has one profile function, so a profiler that is running keeps its place."""
+        if sys.getprofile() is None:
+            sys.setprofile(self._event)
+
+    def stop(self) -> None:
+        del self._interrupt  # so that an observer that is kept does not keep the call's tensors
+        if sys.getprofile() == self._event:
+            sys.setprofile(None)
+            # At a debugger's prompt no events arrive, not even that of this very call.
+            self.is_complete = Observer.stop.__code__ in self.library
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        if running := sys.getprofile() == self._event:
+            sys.setprofile(None)
+        try:
+            yield
+        finally:
+            if running:
+                sys.setprofile(self._event)
+
+    def _event(self, frame: FrameType, event: str, arg: Any) -> None:
+        if self._skipped is not None:
+            if event == "return" and frame is self._skipped:
+                self._skipped = None
+        elif event == "c_call":
+            self.builtins.add(id(arg))
+        elif event == "call":
+            self._enter(frame)
+
+    def _enter(self, frame: FrameType) -> None:
+        code, module, caller = frame.f_code, frame.f_globals.get("__name__", ""), frame
+        while _origin_of(caller) == "dependency" and caller.f_back:
+            caller = caller.f_back
+        if _origin_of(caller) != "library":
+            self.user[id(code), id(frame.f_globals)] = code, frame.f_globals
+            if module in _THREADS:
+                self.meets_threads = True
+                self._interrupt("work with other threads")
+        elif caller is not frame:
+            self.borrowed.add(code)
+        else:
+            self.library[code] = module
+            # Each replay steps a scheduler again, so what that reads and changes is not frozen.
+            if code.co_name == "step" and module.endswith("scheduler"):
+                self._skipped = frame
+            elif module.startswith("pycnn.backends"):
+                self._skipped = frame
+                is_method = "Device." in code.co_qualname and code.co_name[0] != "_"
+                if is_method and frame.f_back and _origin_of(frame.f_back) != "library":
+                    self._interrupt("direct use of a device")
+
+    def covers(self, other: Observer) -> bool:
+        """Whether the other call ran no user code that this one did not."""
+        return other.user.keys() <= self.user.keys()

@@ -1,0 +1,197 @@
+"""Doing again all that a call did, without its Python."""
+
+from __future__ import annotations
+
+import gc
+from operator import attrgetter
+from typing import Any
+
+from pycnn.backends import Memory, get_device
+from pycnn.compile.arena import Borrowed, copy
+from pycnn.compile.arguments import Span, containers_in, spans_of, tensors_in
+from pycnn.compile.backward import Backward, Rerun, is_spent, spent
+from pycnn.compile.graph import Buffer
+from pycnn.compile.guard import Doubt
+from pycnn.compile.program import Binding
+from pycnn.compile.reach import Reach
+from pycnn.compile.recording import Recording
+from pycnn.compile.results import Result, Templates
+from pycnn.compile.trace import Trace
+from pycnn.core import Tensor
+from pycnn.core.storage import Storage
+
+_ROOT = attrgetter("root")
+Inputs = tuple[list[Tensor], list[Span]]
+
+
+class Replay:
+    """Made from a recording whose work has not been done yet, or raises Doubt."""
+
+    def __init__(self, recording: Recording, reach: Reach, given: Any, returned: Any) -> None:
+        inputs = recording.inputs()
+        spans, self._pattern = spans_of(inputs)
+        self._inputs: Inputs | None = inputs, spans  # until the recording's own call is finished
+        self._watched = reach.guard.storages
+        self._anchors = self._anchors_of(inputs)
+        if any(s != recording.spans.get(s.root, s._replace(start=0, size=None)) for s in spans) or (
+            not self._watched.keys().isdisjoint(recording.windows)
+        ):
+            raise Doubt("it reaches part of an argument's memory in another way too")
+        self._before, self._after = recording.before, recording.after
+        self._weight_copies = list(recording.weight_copies.items())
+        self._kept_copies = [(a, b) for a, b in self._weight_copies if a.version == b.version]
+
+        templates = Templates(inputs, reach, containers_in(given))
+        self._found = [
+            (templates.of(leaf), None if grad is None else grad.requires_grad)
+            for held, grad in recording.found_grads.values()
+            if (leaf := held()) is not None and templates.is_older(leaf)
+        ]
+        if len(inputs) != len(recording.arguments) + sum(x is not None for _, x in self._found):
+            raise Doubt("it reads the gradient of a tensor that cannot be watched")
+        leaves = [leaf for held in recording.set_grads.values() if (leaf := held()) is not None]
+        leaves = list(filter(templates.is_older, leaves))
+        self._grads = [(templates.of(leaf), templates.of(leaf._grad)) for leaf in leaves]
+        grads = len(templates.made)
+        self._returned = templates.of(returned)
+        self._results = list(map(Result.of, templates.made))
+        # Gradients are large and short-lived, so they stay in the arena.
+        self._lent = {result.number for result in self._results[:grads]}
+        tracked = [(at, each) for at, each in enumerate(templates.made) if each.requires_grad]
+        self._spent = [at for at, each in tracked if is_spent(each, recording.arguments)]
+        live = {at: each for at, each in tracked if at not in self._spent}
+        self.backward = Backward(recording, templates, live, tensors_in(returned)) if live else None
+        trace = recording.trace
+        self.is_pure = not (self._grads or self._before or self._after or (trace and trace.written))
+        # A penalty on an input's gradient needs a history, which only a second run could give it.
+        wanted = any(each.requires_grad and each.is_leaf for each in recording.arguments)
+        if live and wanted and not self.is_pure:
+            raise Doubt("it changes state, and its argument's gradient may be differentiated")
+
+    def bind(self, recording: Recording, earlier: list[Binding]) -> None:
+        """Finds the program. With a backward pass, that is recorded first."""
+        assert self._inputs
+        spans, programs = self._inputs[1], recording.programs
+        trace = recording.trace = recording.trace or Trace(get_device("cpu"))
+        if not self.backward and len(recording.live_fakes()) > len(self._results):
+            gc.collect()  # a dead cycle must not keep a value from being fused away
+        ends = recording.ends(spans, recording.live_fakes())
+        if self.backward:
+            ends = self.backward.record(recording, ends, self._results)
+        numbers = recording.input_numbers(spans)
+        program, self._constants = programs.find(trace, ends)
+        outside = {at: each for each, at in trace.outside.items() if at not in numbers}
+        same = (each for each in earlier if (each.program, each.outside) == (program, outside))
+        self.binding = next(same, None) or Binding(program, outside)
+        self._changed = [each for at, each in outside.items() if at in trace.written]
+        self._forms, buffers = trace.forms, program.buffers
+        self._buffers: list[Any] = [None if at is None else buffers[at] for at in numbers]
+        self._changed_inputs = [at for at, number in enumerate(numbers) if number in trace.written]
+
+    def finish(self, recording: Recording, returned: Any, rerun: Rerun) -> Any:
+        """Does the work of the recording's own call, whose Python has run."""
+        assert self._inputs
+        (inputs, spans), self._inputs = self._inputs, None
+        fakes = recording.live_fakes()
+        recording.settle(fakes)
+        try:
+            memory = self._run(spans)
+        except BaseException:
+            recording.discard(fakes)
+            raise
+        if self.backward:  # the tape of fake tensors gives way to one node
+            return self._publish(inputs, memory, rerun)
+        for fake in fakes:
+            if fake.number is None:
+                fake.memory = fake.device.allocate(fake.nbytes)
+            else:
+                self._fetch(fake, fake.number, memory)
+        return returned
+
+    def accept(self, arguments: list[Tensor]) -> Inputs | None:
+        """The call's inputs, if they lie in memory as the recorded ones did."""
+        inputs = arguments
+        for leaf, tracked in self._found:
+            if (grad := leaf(arguments)._grad) is None:
+                if tracked is not None:
+                    return None
+            elif grad.requires_grad is not tracked:
+                return None
+            else:
+                inputs = [*inputs, grad]
+        spans, pattern = spans_of(inputs)
+        fits = pattern == self._pattern and self._anchors_of(inputs) == self._anchors
+        if fits and not any(spans[at].root.read_only for at in self._changed_inputs):
+            return inputs, spans
+        return None
+
+    def _anchors_of(self, inputs: list[Tensor]) -> list[Any] | None:
+        """An input that the function reaches in another way too must stay the same."""
+        if self._watched.keys().isdisjoint(map(_ROOT, inputs)):
+            return None
+        return [
+            (each.root, each.layout, id(each) in self._watched[each.root] and id(each))
+            for each in inputs
+            if each.root in self._watched
+        ] + [each.root in self._watched for each in inputs]
+
+    def __call__(self, inputs: list[Tensor], spans: list[Span], rerun: Rerun) -> Any:
+        for hook in self._before:
+            hook()
+        for leaf, _ in self._grads:
+            leaf(inputs)._grad = None  # so that only a gradient held elsewhere has to move out
+        for weight_copy, master in self._weight_copies:
+            weight_copy.refresh(master)
+        try:
+            memory = self._run(spans)
+        finally:
+            for storage in self._changed:
+                storage.version += 1
+        for at in self._changed_inputs:
+            spans[at].root.version += 1
+        for weight_copy, master in self._kept_copies:
+            weight_copy.version = master.version
+        returned = self._publish(inputs, memory, rerun)
+        for hook in self._after:
+            hook()
+        return returned
+
+    def _run(self, spans: list[Span]) -> dict[Buffer, Memory]:
+        binding = self.binding
+        binding.program.arena.reclaim()
+        memory = binding.bind()
+        for span, buffer in zip(spans, self._buffers, strict=True):
+            if buffer in memory:
+                span.copy_to(memory[buffer])
+        binding.run(self._constants)
+        for at in self._changed_inputs:
+            root, dtype, *_ = spans[at]
+            copy(root.device, memory[self._buffers[at]], root.memory, dtype)
+        return memory
+
+    def _fetch(self, storage: Any, number: int, memory: dict[Buffer, Memory]) -> None:
+        program, (nbytes, dtype) = self.binding.program, self._forms[number]
+        source = memory[program.buffers[number]]
+        if number in self._lent:
+            program.arena.lend(storage, source, dtype)
+        else:
+            storage.memory = program.device.allocate(nbytes)
+            copy(program.device, source, storage.memory, dtype)
+
+    def _publish(self, inputs: list[Tensor], memory: dict[Buffer, Memory], rerun: Rerun) -> Any:
+        device, made = self.binding.program.device, []
+        homes: dict[int, Storage] = {}
+        for number, shape, dtype, layout in self._results:
+            if number not in homes:
+                kind: Any = Borrowed if number in self._lent else Storage
+                homes[number] = kind(device, None)
+                self._fetch(homes[number], number, memory)
+            made.append(Tensor(homes[number], shape, dtype, layout))
+        for at in self._spent:
+            made[at]._node, made[at]._requires_grad = spent(), True
+        if self.backward:
+            self.backward.attach(self.binding, self._constants, inputs, made, rerun)
+        tensors = inputs + made
+        for leaf, grad in self._grads:
+            leaf(tensors)._grad = grad(tensors)
+        return self._returned(tensors)
