@@ -126,6 +126,16 @@ def test_seeded_leaves_other_generators_alone_even_in_a_compiled_function():
     assert pycnn.equal(pycnn.get_rng_state(), before)
 
 
+def test_threads_that_share_a_generator_never_draw_the_same_numbers():
+    generator = pycnn.Generator("cpu")
+
+    def draws(_):
+        return [random.draw_key(generator.device, generator).item() for _ in range(2000)]
+
+    with ThreadPoolExecutor(4) as threads:
+        assert len({key for keys in threads.map(draws, range(4)) for key in keys}) == 8000
+
+
 def test_a_stored_state_keeps_its_meaning():
     pycnn.set_rng_state(pycnn.tensor([7, 2, 7, 3], dtype=int64))
     assert random.host_generator().random() == np.random.default_rng([7, 3]).random()

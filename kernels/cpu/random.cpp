@@ -1,5 +1,4 @@
-// Random fills, a block at a time: plain loops make the uniform numbers, so that the compiler
-// vectorises their integer arithmetic.
+// The generator's next key, dropout and random fills.
 #include "maths.h"
 
 #include "../common/distributions.h"
@@ -7,6 +6,23 @@
 namespace VARIANT {
 namespace {
 
+struct Generator {
+  Key seed, draws;
+};
+
+// Threads of the host may draw at the same time, and each must get a key of its own.
+void draw(Share, Generator* generator, Key* key) {
+  *key = draw_key(generator->seed, __atomic_fetch_add(&generator->draws, 1, __ATOMIC_RELAXED));
+}
+
+void drop_out(Share share, const Real* x, const Key* key_at, Real* y, Index size, int threshold,
+              double scale) {
+  const Key key = *key_at;
+  for (const Index i : share.of(size)) y[i] = dropout(x[i], key, i, threshold, Real(scale));
+}
+
+// Fills go a block at a time. Plain loops make the uniform numbers, so that the compiler vectorises
+// their integer arithmetic.
 constexpr int kBlock = 512;
 
 // Calls visit(streams, first element, count) for this thread's blocks.
@@ -42,8 +58,8 @@ PYCNN_FLATTEN void random_integers(Share share, const Key* key, Index* y, Index 
   });
 }
 
-EXPORT_KERNELS(KERNEL_AS("random_uniform", random<false>), KERNEL_AS("random_normal", random<true>),
-               KERNEL(random_integers));
+EXPORT_KERNELS(KERNEL(draw), KERNEL(drop_out), KERNEL_AS("random_uniform", random<false>),
+               KERNEL_AS("random_normal", random<true>), KERNEL(random_integers));
 
 }  // namespace
 }  // namespace VARIANT

@@ -1,4 +1,4 @@
-// The kernels that use the random generator.
+// Augmented batches.
 #include <numeric>
 
 #include "fault.h"
@@ -8,20 +8,6 @@
 
 namespace VARIANT {
 namespace {
-
-struct Generator {
-  Key seed, draws;
-};
-
-void draw(Share, Generator* generator, Key* key) {
-  *key = draw_key(generator->seed, generator->draws++);
-}
-
-void drop_out(Share share, const Real* x, const Key* key_at, Real* y, Index size, int threshold,
-              double scale) {
-  const Key key = *key_at;
-  for (const Index i : share.of(size)) y[i] = dropout(x[i], key, i, threshold, Real(scale));
-}
 
 // One row of a crop. Unless it is scaled, most of that is a run of stored pixels.
 template <class Source>
@@ -119,8 +105,7 @@ void gather_batch(Share share, const Source* images, const Index* labels, const 
   }
 }
 
-EXPORT_KERNELS(KERNEL(draw), KERNEL(drop_out),
-               KERNEL_AS("gather_batch_uint8", gather_batch<uint8_t>),
+EXPORT_KERNELS(KERNEL_AS("gather_batch_uint8", gather_batch<uint8_t>),
                KERNEL_AS("gather_batch_float32", gather_batch<float>));
 
 }  // namespace

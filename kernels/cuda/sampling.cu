@@ -1,31 +1,9 @@
-// The kernels that use the counter-based generator: its next key, dropout and augmented batches.
+// Augmented batches.
 // Threads   One for each pack that is written, except in distort_batch.
 #include "flat.cuh"
 
 #include "../common/distortion.h"
 #include "../common/random.h"
-
-template <class Word>
-__global__ __launch_bounds__(1) void draw(Word* generator, Word* key) {
-  wait_for_earlier_kernels();
-  const Word seed = generator[0], count = generator[1];
-  *key = draw_key(seed, count);
-  generator[1] = count + 1;
-}
-
-template <class T, class Real = Accumulator<T>>
-__global__ __launch_bounds__(kBlock) void drop(long long size, const T* x, const Key* key,
-                                               int threshold, Real scale, T* y) {
-  wait_for_earlier_kernels();
-  constexpr int kWidth = kPackWidth<T>;
-  const long long at = thread_in_grid<long long>() * kWidth;
-  if (at >= size) return;
-  const Key stream = *key;
-  auto values = Lanes<Real, kWidth>::load(x + at, size - at);
-#pragma unroll
-  for (int i = 0; i < kWidth; ++i) values[i] = dropout(values[i], stream, at + i, threshold, scale);
-  Lanes<Real, kWidth>::store(y + at, values, size - at);
-}
 
 template <class Source>
 struct DataSet {

@@ -46,7 +46,8 @@ class _Streams:
 
     def on(self, device: Device) -> Storage:
         if device not in self.states:
-            self.states[device] = Storage(device, device.upload(np.array([self.seed, 0], int64)))
+            fresh = Storage(device, device.upload(np.array([self.seed, 0], int64)))
+            self.states.setdefault(device, fresh)  # another thread may have been quicker
         return self.states[device]
 
     def save(self, device: Device) -> Tensor:

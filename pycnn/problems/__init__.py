@@ -28,9 +28,9 @@ from pycnn.problems.pooling import (
     PoolIndices,
     PoolShape,
 )
-from pycnn.problems.random import Random, RandomIntegers
+from pycnn.problems.random import Draw, Dropout, Random, RandomIntegers
 from pycnn.problems.rows import CrossEntropy, Reduce, Softmax, SoftmaxGrad, Sort
-from pycnn.problems.sampling import Augment, Draw, Dropout, GatherBatch
+from pycnn.problems.sampling import Augment, GatherBatch
 from pycnn.problems.window import Axis, Window
 
 __all__ = [

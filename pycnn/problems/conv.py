@@ -11,7 +11,7 @@ from pycnn.problems.elementwise import Map, View
 from pycnn.problems.fusion import after_unpooling, require_fusable, then_activate, then_pool
 from pycnn.problems.normalisation import Moments
 from pycnn.problems.pooling import PoolShape
-from pycnn.problems.sampling import Dropout
+from pycnn.problems.random import Dropout
 from pycnn.problems.window import Axis, Padding, Pair, Window
 
 ALGORITHMS = ("auto", "direct", "im2col", "implicit", "winograd", "wgmma")

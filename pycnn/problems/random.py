@@ -1,4 +1,4 @@
-"""Random fills. Element i depends only on the key and on i, so every device makes the same."""
+"""The counter-based generator: element i depends only on a key and on i, on every device."""
 
 from collections.abc import Iterator
 from math import inf, isfinite
@@ -9,6 +9,45 @@ import numpy as np
 
 from pycnn.dtypes import DType, int64
 from pycnn.problems.base import KEY, Operand, Problem, problem, require_float
+
+# A random number has 24 bits, so a probability is a threshold out of this many.
+CHANCES = 2**24
+
+
+@problem
+class Draw(Problem):
+    """Makes the next key from a generator's (seed, count of draws), and counts the draw."""
+
+    def declare(self) -> Iterator[Operand]:
+        yield Operand("generator", (2,), int64, "update")
+        yield KEY._replace(access="write")
+
+
+@problem
+class Dropout(Problem):
+    """Drops element i if random(key, i) < threshold. With the same key it is its own gradient."""
+
+    size: int
+    dtype: DType
+    rate: float
+
+    def __post_init__(self) -> None:
+        require_float("dropout", self.dtype)
+        if not 0 <= self.rate <= 1:
+            raise ValueError(f"dropout: the probability must be from 0 to 1, not {self.rate}.")
+
+    @property
+    def threshold(self) -> int:
+        return round(self.rate * CHANCES)
+
+    @property
+    def scale(self) -> float:
+        return 1 / (1 - self.rate) if self.rate < 1 else 0.0
+
+    def declare(self) -> Iterator[Operand]:
+        yield Operand("x", (self.size,), self.dtype)
+        yield KEY
+        yield Operand("y", (self.size,), self.dtype, "write")
 
 
 class RandomScaling(NamedTuple):

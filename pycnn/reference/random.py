@@ -1,21 +1,49 @@
-"""Random fills."""
+"""The counter-based generator, dropout and random fills."""
 
 import numpy as np
 
 from pycnn.dtypes import Array, float64
-from pycnn.problems import Draw, Random, RandomIntegers
+from pycnn.problems import Draw, Dropout, Random, RandomIntegers
 from pycnn.reference.registry import Values, reference_for
-from pycnn.reference.sampling import _scramble, draw
 
 
-def _words(key: Array, stream: int, count: int) -> Array:
-    """The first 32-bit numbers of one of a key's streams; `count` is at most 2^32."""
-    low, high = draw(Draw(), np.array([key, stream]))["key"].view(np.uint32)
-    return _scramble(_scramble(np.arange(count, dtype=np.uint32) + low) ^ high).astype(np.uint64)
+def _scramble(bits: Array) -> Array:
+    bits = (bits ^ bits >> 16) * 0x85EBCA6B
+    bits = (bits ^ bits >> 13) * 0xC2B2AE35
+    return bits ^ bits >> 16
+
+
+def _random32(key: Array, count: int) -> Array:
+    """The first `count` numbers of a key's stream."""
+    low, high = key.reshape(1).view(np.uint32)
+    return _scramble(_scramble(np.arange(count, dtype=np.uint32) + low) ^ high)
+
+
+def random24(key: Array, count: int) -> Array:
+    return (_random32(key, count) >> 8).astype(int)
+
+
+def draw_key(seed: Array, count: Array) -> Array:
+    bits = seed.view(np.uint64) + (count.view(np.uint64) + 1) * 0x9E3779B97F4A7C15
+    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9
+    bits = (bits ^ bits >> 27) * 0x94D049BB133111EB
+    return (bits ^ bits >> 31).view(np.int64)
+
+
+@reference_for(Draw)
+def draw(problem: Draw, generator: Array) -> Values:
+    return {"key": draw_key(*generator.reshape(2, 1)), "generator": np.add(generator, (0, 1))}
+
+
+@reference_for(Dropout)
+def dropout(problem: Dropout, x: Array, key: Array) -> Values:
+    return {"y": np.where(random24(key, problem.size) < problem.threshold, 0, x * problem.scale)}
 
 
 def _bits(key: Array, number: int, count: int) -> Array:
-    return _words(key, 2 * number, count) << 32 | _words(key, 2 * number + 1, count)
+    """One of the two 64-bit numbers of each of at most 2^32 elements."""
+    high, low = (_random32(each, count) for each in draw_key(key, 2 * number + np.arange(2)))
+    return high.astype(np.uint64) << 32 | low
 
 
 @reference_for(Random)

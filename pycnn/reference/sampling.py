@@ -1,41 +1,14 @@
-"""The random generator, dropout and augmented batches."""
+"""Augmented batches."""
 
 import numpy as np
 
 from pycnn.dtypes import Array
-from pycnn.problems import Draw, Dropout, GatherBatch
-from pycnn.problems.sampling import CHANCES, CropRule, DistortionRule
+from pycnn.problems import GatherBatch
+from pycnn.problems.random import CHANCES
+from pycnn.problems.sampling import CropRule, DistortionRule
 from pycnn.reference.indexing import checked_indices
+from pycnn.reference.random import draw_key, random24
 from pycnn.reference.registry import Values, reference_for
-
-
-def _scramble(bits: Array) -> Array:
-    bits = (bits ^ bits >> 16) * 0x85EBCA6B
-    bits = (bits ^ bits >> 13) * 0xC2B2AE35
-    return bits ^ bits >> 16
-
-
-def _random24(key: Array, count: int) -> Array:
-    """The first `count` numbers of a key's stream."""
-    low, high = key.reshape(1).view(np.uint32)
-    return (_scramble(_scramble(np.arange(count, dtype=np.uint32) + low) ^ high) >> 8).astype(int)
-
-
-def _draw_key(seed: Array, count: Array) -> Array:
-    bits = seed.view(np.uint64) + (count.view(np.uint64) + 1) * 0x9E3779B97F4A7C15
-    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9
-    bits = (bits ^ bits >> 27) * 0x94D049BB133111EB
-    return (bits ^ bits >> 31).view(np.int64)
-
-
-@reference_for(Draw)
-def draw(problem: Draw, generator: Array) -> Values:
-    return {"key": _draw_key(*generator.reshape(2, 1)), "generator": np.add(generator, (0, 1))}
-
-
-@reference_for(Dropout)
-def dropout(problem: Dropout, x: Array, key: Array) -> Values:
-    return {"y": np.where(_random24(key, problem.size) < problem.threshold, 0, x * problem.scale)}
 
 
 def _uniform(low: int, high: int, number: int) -> int:
@@ -111,7 +84,7 @@ def draw_distortions(problem: GatherBatch, key: Array) -> Array:
     """For each image: its angle, its factors of brightness, contrast and saturation, its hue."""
     reach, middle = np.array(problem.distortion[:5]), np.array((0, 1, 1, 1, 0))
     low = np.where(middle, np.maximum(0, middle - reach), -reach)
-    numbers = _random24(_draw_key(key.reshape(1), np.zeros(1, np.int64)), 5 * problem.batch)
+    numbers = random24(draw_key(key.reshape(1), np.zeros(1, np.int64)), 5 * problem.batch)
     return low + (middle + reach - low) * numbers.reshape(-1, 5) / CHANCES
 
 
@@ -128,7 +101,7 @@ def gather_batch(
 ) -> Values:
     valid, fault = checked_indices(indices, problem.count, fault)
     indices = indices * valid
-    numbers = _random24(key, 4 * problem.batch).reshape(-1, 4)
+    numbers = random24(key, 4 * problem.batch).reshape(-1, 4)
     x = np.zeros(problem.operand("x").shape)
     for slot, drawn in enumerate(draw_distortions(problem, key)):
         angle = drawn[0] if problem.augment.rotate else None

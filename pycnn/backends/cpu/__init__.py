@@ -15,10 +15,11 @@ from pycnn.backends.cpu import (  # noqa: F401
     elementwise,
     indexing,
     normalisation,
+    optimiser,
     pooling,
     random,
     rows,
-    state,
+    sampling,
 )
 from pycnn.backends.cpu.planner import plan_for
 from pycnn.backends.cpu.program import bound_program, reusable_program

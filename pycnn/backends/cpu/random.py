@@ -1,12 +1,23 @@
-"""Plans for random fills."""
+"""Plans for the generator, dropout and random fills."""
 
 from pycnn.backends.cpu.planner import planner
 from pycnn.backends.cpu.target import Plan, Target
 from pycnn.backends.plan import pointers
-from pycnn.problems import Random, RandomIntegers
+from pycnn.problems import Draw, Dropout, Random, RandomIntegers
 
 # Two hashes and their transform, in streamed elements.
 _TRANSFORM_COST = 4
+
+
+@planner(Draw)
+def plan_draw(problem: Draw, target: Target) -> Plan:
+    return target.single("draw", *pointers(problem))
+
+
+@planner(Dropout)
+def plan_dropout(problem: Dropout, target: Target) -> Plan:
+    args = (*pointers(problem), problem.size, problem.threshold, problem.scale)
+    return target.single("drop_out", *args, work=problem.size)
 
 
 @planner(Random)

@@ -1,4 +1,4 @@
-"""Plans for Draw, Dropout and GatherBatch: kernels/cuda/sampling.cu."""
+"""Plans for GatherBatch: kernels/cuda/sampling.cu."""
 
 from math import prod
 
@@ -6,22 +6,10 @@ from pycnn.backends.cuda.arch import MAX_GRID, WARP, Arch
 from pycnn.backends.cuda.launch import Plan
 from pycnn.backends.cuda.ops.base import flat, in_turn, launch, pack_width, plan, pointers
 from pycnn.backends.plan import Pointer, ceil_div, round_up
-from pycnn.problems import Draw, Dropout, GatherBatch
+from pycnn.problems import GatherBatch
 
 _DISTORT_THREADS = 512
 _PIXELS_PER_THREAD = 4  # to spread the cost of drawing the crop and its distortion
-
-
-@plan.register
-def _draw(problem: Draw, arch: Arch) -> Plan:
-    return in_turn(launch("sampling:draw", ("Key",), pointers("generator", "key"), (1,), threads=1))
-
-
-@plan.register
-def _dropout(problem: Dropout, arch: Arch) -> Plan:
-    args = (problem.size, *pointers("x", "key"), problem.threshold, problem.scale, Pointer("y"))
-    packs = ceil_div(problem.size, pack_width(problem.dtype))
-    return in_turn(flat("sampling:drop", (problem.dtype,), args, packs))
 
 
 @plan.register

@@ -1,16 +1,13 @@
-"""Plans for the problems that use a training run's state: its generator and its optimiser."""
+"""Plans for Update."""
 
 from dataclasses import replace
 from typing import NamedTuple
 
 from pycnn.backends.cpu.planner import conversion, in_parts, planner
 from pycnn.backends.cpu.target import Plan, Target
-from pycnn.backends.plan import Pointer, pointer_to, pointers
-from pycnn.problems import Draw, Dropout, GatherBatch, Part, Update
+from pycnn.backends.plan import Pointer, pointer_to
+from pycnn.problems import Part, Update
 from pycnn.problems.optimiser import MOMENTS
-
-# Sampling one pixel, in streamed elements.
-_SAMPLE_COST = 8
 
 
 class Parameter(NamedTuple):
@@ -20,25 +17,6 @@ class Parameter(NamedTuple):
     steps: Pointer
     m: Pointer | None = None
     v: Pointer | None = None
-
-
-@planner(Draw)
-def plan_draw(problem: Draw, target: Target) -> Plan:
-    return target.single("draw", *pointers(problem))
-
-
-@planner(Dropout)
-def plan_dropout(problem: Dropout, target: Target) -> Plan:
-    args = (*pointers(problem), problem.size, problem.threshold, problem.scale)
-    return target.single("drop_out", *args, work=problem.size)
-
-
-@planner(GatherBatch)
-def plan_gather_batch(problem: GatherBatch, target: Target) -> Plan:
-    args = (*pointers(problem), problem.count, problem.batch, problem.channels, problem.rule)
-    args += (problem.distortion, problem.augment.recolours)
-    work = problem.operand("x").size * _SAMPLE_COST
-    return target.single(f"gather_batch_{problem.source}", *args, work=work)
 
 
 @planner(Update)
