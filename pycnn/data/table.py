@@ -251,12 +251,10 @@ def _blocks(
     lines = _filled_lines(stream, layout)
     if layout.decimal != ".":
         lines = (line.replace(",", ".") for line in lines)
-    options: dict[str, Any] = {"comments": None, "quotechar": '"', "delimiter": layout.separator}
+    row_type = np.dtype(fields)
     for first in lines:
         count = BLOCK_BYTES // 4 // len(first) + 1
-        table = np.loadtxt(
-            chain([first], lines), np.dtype(fields), ndmin=1, max_rows=count, **options
-        )
+        table = _table(chain([first], lines), count, row_type, layout)
         if layout.has_pixel_cell:
             rows = [_spaced(cell) or "empty" for cell in table[str(layout.pixels[0])]]
             block = _parse_cells(rows, dtype)
@@ -270,6 +268,21 @@ def _blocks(
         if lengths[-1] != lengths[0] or (dtype != uint8 and not np.isfinite(block).all()):
             raise ValueError("a value is missing or too large")
         yield np.ascontiguousarray(block if order is None else block[:, order])
+
+
+def _table(lines: Iterator[str], count: int, row_type: DType, layout: _Layout) -> Array:
+    if layout.has_pixel_cell:  # splitting is several times as fast, where quotes hide nothing
+        taken = list(islice(lines, count))
+        rows = [line.split(layout.separator) for line in taken]
+        if all(len(row) == layout.width for row in rows):
+            bare = [
+                tuple(cell.strip().removeprefix('"').removesuffix('"') for cell in r) for r in rows
+            ]
+            if not any('"' in cell for row in bare for cell in row):
+                return np.array(bare, row_type)
+        lines = chain(taken, lines)
+    options: dict[str, Any] = {"comments": None, "quotechar": '"', "delimiter": layout.separator}
+    return np.loadtxt(lines, row_type, ndmin=1, max_rows=count, **options)
 
 
 def _parse_cells(cells: list[str], dtype: DType) -> Array:
