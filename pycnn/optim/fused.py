@@ -102,10 +102,10 @@ class FusedOptimizer(Optimizer):
             self._device_settings(index, device),
             *([] if guard is None else [guard.storage]),
         ]
-        operands += [grad.storage for _, grad in pairs]
+        tensors = [grad for _, grad in pairs]
         for param in params:
-            operands.append(param.storage)
-            operands += [each.storage for each in self._step_and_moments(param, rule)]
+            tensors += param, *self._step_and_moments(param, rule)
+        operands += [each.storage for each in tensors]
         operands += [weight_copy.storage for weight_copy in weight_copies.values()]
         sizes = tuple([param.numel() for param in params])
         run(
@@ -242,7 +242,9 @@ class Adam(FusedOptimizer):
     def _step_and_moments(self, param: Tensor, rule: Rule) -> list[Tensor]:
         state = self.state[param]
         count = state.get("step", 0)
-        if not isinstance(count, Tensor) or (count.dtype, count.device) != (int64, param.device):
+        if not (
+            isinstance(count, Tensor) and count.dtype is int64 and count.device is param.device
+        ):
             count = state["step"] = _count(param, count)
         return [count, _moment(param, state, "exp_avg"), _moment(param, state, "exp_avg_sq")]
 

@@ -89,7 +89,8 @@ def test_dropout2d_drops_whole_channels():
 
 def test_generator_state_can_be_restored(device):
     def draws():
-        return pycnn.randn(5).tolist(), F.dropout(pycnn.ones(64, device=device)).tolist()
+        weights, x = nn.init.normal_(pycnn.empty(5)), pycnn.randn(64, device=device)
+        return weights.tolist(), F.dropout(x).tolist()
 
     draws()
     state = pycnn.get_rng_state(device)
