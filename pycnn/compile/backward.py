@@ -206,7 +206,8 @@ class _Pass(Node):
         plan = self.backward
         given = gradient if isinstance(gradient, _ByOutput) else {0: gradient}
         for storage, version in self.take_saved(retain):
-            self.require_unchanged(storage, version)
+            if storage.version - storage.releases != version:
+                raise self.stale()
         if context.grad_enabled:
             found = self._differentiable(given)
         else:

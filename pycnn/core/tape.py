@@ -223,7 +223,7 @@ def propagate(
             else:
                 arrivals = zip(sources, node.pull(gradient, needs, retain), strict=True)
         for leaf in found:
-            if not isinstance(leaf, Node) and (leaf._hooks or context.recorder):
+            if not isinstance(leaf, Node) and leaf._hooks:
                 found[leaf] = _hooked(leaf, found[leaf])
     return found
 
