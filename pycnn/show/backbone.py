@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from pycnn import Tensor, nn
+from pycnn.core.context import setting
 
 _ACTIVATIONS = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid)
 
@@ -30,6 +31,15 @@ class _Reached(Exception):
     """Ends a forward pass at the layer that was wanted."""
 
 
+class _IdleTracer:
+    """Under any tracer, compiled parts of a model run op by op, so their layers can be seen."""
+
+    def add(self, *args: Any) -> None:
+        pass
+
+    overwrite = read = add
+
+
 class Backbone:
     """A frozen copy, so that drawing leaves the model and its gradients as they were."""
 
@@ -46,7 +56,7 @@ class Backbone:
             calls[name] += 1
             return visit(Tap(name if calls[name] == 1 else f"{name}:{calls[name]}", layer, output))
 
-        with ExitStack() as hooks:
+        with ExitStack() as hooks, setting("tracer", _IdleTracer()):
             for name, layer in self.model.named_modules():
                 if name or not list(layer.children()):
                     handle = layer.register_forward_hook(partial(hook, name or "model"))

@@ -10,6 +10,7 @@ from PIL import Image, ImageOps
 from pycnn import Tensor, data
 from pycnn.data.images import open_image, spread
 from pycnn.data.sources import read_inputs
+from pycnn.data.tree import File
 from pycnn.dtypes import Array
 from pycnn.files import replacing
 from pycnn.show import charts, class_maps, dreaming, insides, misclassified
@@ -37,6 +38,10 @@ def draw(
     if kind not in _TAKES:
         raise ValueError(f"There is no picture {kind!r}. Choose from {', '.join(_TAKES)}.")
     if kind == "mistakes" and image:
+        if image.is_file() and File(image).kind == "image":
+            raise ValueError(
+                f"mistakes needs labelled data, and {image} is one image. Try gradcam."
+            )
         options["data"], image = image, None
     options = {name: value for name, value in options.items() if value is not None}
     for name in [*options, *(["image"] if image else [])]:

@@ -172,3 +172,13 @@ def test_functional_pools_count_in_the_choice_of_projection(x):
         return lambda y: pooled(times - 1)(nn.functional.max_pool2d(y, 2)) if times else y
 
     assert [show.Deconvnet(Chain(pooled(n))).is_guided(x[:1, :1]) for n in (1, 2)] == [True, False]
+
+
+def test_a_compiled_model_is_drawn_as_the_model_is(net, x):
+    fused = pycnn.compile(net)
+    fused(x)
+    np.testing.assert_array_equal(*(show.GradCam(each, x).heat(2) for each in (net, fused)))
+    projections = (
+        show.Deconvnet(each).project(x[:1], "second", (0, 1, 1)) for each in (net, fused)
+    )
+    np.testing.assert_array_equal(*projections)

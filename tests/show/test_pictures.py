@@ -67,6 +67,7 @@ def test_the_command_writes_a_png(folder, monkeypatch, kind, args):
         ("dream", {"image": "photo.png", "out": "photo.png"}, "is an input"),
         ("dream", {"image": "data.npz"}, "data.npz: this image cannot be read"),
         ("gradcam", {"label": "cat"}, "no class 'cat'. Choose from"),
+        ("mistakes", {"image": "photo.png"}, "needs labelled data"),
         ("curves", {"count": 3}, "takes no count; that is for mistakes"),
         ("curves", {"out": "run/model.safetensors"}, "must be a .png file"),
     ],
