@@ -99,7 +99,8 @@ class BatchLoader:
     def _store(self, first_slot: int, *arrays: Array) -> None:
         for target, array in zip((self._images, self._labels), arrays, strict=True):
             start = first_slot * array[0].nbytes
-            self.device.write(target.memory[start : start + array.nbytes], array)
+            self.device.write(target.root.pinned()[start : start + array.nbytes], array)
+            target.root.written()
 
 
 def is_random(augment: Augment) -> bool:

@@ -63,7 +63,7 @@ class Deconvnet:
             for node in _ancestors([source_of(output)]):
                 arrivals = _reversed(node, signals.pop(node), guided) if node in signals else ()
                 for source, signal in arrivals:
-                    if signal is not None:
+                    if source is not None and signal is not None:
                         signals[source] = signals[source] + signal if source in signals else signal
         if x not in signals:
             raise ValueError(f"No gradient reaches the input from {layer}.")

@@ -129,7 +129,7 @@ def _metadata(run: Run) -> dict[str, Any]:
 def _resizing(preprocessing: Preprocessing) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each step from any image to the input: in words, and as the arguments of a call to Pillow."""
     (height, width), resample = preprocessing.stored, preprocessing.resample
-    side = 2 * max(preprocessing.stored)
+    side = preprocessing.form.draft_side
     yield (
         f"Decode a JPEG at the least of 1/8, 1/4, 1/2 and full scale that leaves {side} "
         f"pixels a side, and turn it upright by its EXIF orientation.",
