@@ -16,6 +16,7 @@ from pycnn.files import replacing
 from pycnn.show import charts, class_maps, dreaming, insides, misclassified
 from pycnn.show.grids import as_pixels
 from pycnn.train import Run
+from pycnn.train.migration import recovered_seen
 
 _TAKES = {
     "curves": (),
@@ -79,7 +80,7 @@ def _figure(kind: str, run: Run, image: Path | None, options: dict[str, Any]) ->
 
 def _inputs(run: Run, image: Path | None, count: int) -> Tensor:
     """Up to so many images, spread over a file or folder, or else over the run's test part."""
-    row_shape, fold = run.preprocessing.row_shape, run.settings.fold
+    row_shape = run.preprocessing.row_shape
     if image:
         (_, split), *_ = read_inputs([image], row_shape)
     else:
@@ -88,7 +89,9 @@ def _inputs(run: Run, image: Path | None, count: int) -> Tensor:
         except OSError as error:
             message = f"Name an image, as the run's own data is not at hand: {error}"
             raise ValueError(message) from error
-        split = (dataset.holding_out(fold) if fold else dataset).test or dataset.train
+        seen = run.seen or recovered_seen(run.settings, dataset, lambda message: None)
+        split = dataset.test or dataset.train
+        split = seen.testable(split) or split
     return run.inputs(split.take(spread(len(split), count)))
 
 

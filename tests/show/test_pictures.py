@@ -12,8 +12,9 @@ from typer.testing import CliRunner
 import pycnn
 from pycnn import models, nn, show
 from pycnn.cli import app
-from pycnn.show.runs import draw
+from pycnn.show.runs import _inputs, draw
 from pycnn.train import Run
+from pycnn.train.ensemble import scored
 
 NAMES = ["$\\notmath{$", "a_b^c $5 and $6", "x" * 60 + "end"]
 
@@ -194,3 +195,11 @@ def test_a_run_that_makes_no_mistakes_says_so(folder):
     figure = show.mistakes(folder / "run", (images, np.array(labels)), progress=False)
     figure.savefig(io.BytesIO())
     assert (figure.texts[0].get_text()[:7], shown(figure)) == ("0 of 12", [])
+
+
+def test_the_default_images_are_held_out_ones(tmp_path, rng):
+    images = rng.integers(0, 256, (40, 14, 14), np.uint8)
+    np.savez(tmp_path / "data.npz", x_train=images, y_train=np.arange(40) % 2)
+    run = pycnn.fit("lenet5", tmp_path / "data.npz", steps=1, progress=False)
+    held_out, _ = scored(run, progress=False)
+    np.testing.assert_array_equal(_inputs(run, None, 40).numpy(), run.inputs(held_out).numpy())
