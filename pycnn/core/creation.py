@@ -196,11 +196,18 @@ def arange(
 ) -> Tensor:
     bounds = (0, start) if end is None else (start, end)
     first, last, step = (x.item() if hasattr(x, "item") else x for x in (*bounds, step))
+    natural = result_type(first, last, step)
+    dtype = options["dtype"] = as_dtype(
+        natural if options.get("dtype") is None else options["dtype"]
+    )
+    if dtype == dtypes.int64:  # PyTorch cuts fractions off first, but counts by them in other types
+        first, last, step = int(first), int(last), int(step)
     if not step or (last - first) * step < 0:
         raise ValueError(f"arange: steps of {step} do not lead from {first} to {last}.")
-    if options.get("dtype") is None and result_type(first, last, step) == float32:
-        options["dtype"] = float32
-    return computed(first + step * np.arange(ceil((last - first) / step)), **options)
+    count = ceil((last - first) / step)
+    if dtype in dtypes.INTEGERS:
+        first, step = int(first), int(step)
+    return computed(first + step * np.arange(count), **options)
 
 
 def linspace(start: float, end: float, steps: int, **options: Unpack[Options]) -> Tensor:

@@ -84,11 +84,17 @@ def pow(input: Any, exponent: Any) -> Tensor:
     if isinstance(exponent, int):
         if exponent < 0:
             raise ValueError("pow: integers have no negative powers. Convert with .float().")
-        result, square = cast(input == input, dtype), input
-        for bit in reversed(f"{exponent:b}"):
-            result, square = result * square if bit == "1" else result, square * square
+        result = cast(input == input, dtype)
+        for bit in f"{exponent:b}":
+            result = result * result * (input if bit == "1" else True)
         return result
-    return cast(cast(round(ops.pow(input, cast(exponent, float64))), int64), dtype)
+    # From the highest bit down. Other exponents give 0 or overflow, unless the base is 1 or -1.
+    rest = cast(exponent, int64)
+    result, usual = cast(rest == rest, int64), (rest >= 0) & (rest < 64)
+    for size in (32, 16, 8, 4, 2, 1):
+        result, rest = result * result * where(rest >= size, input, 1), rest - (rest >= size) * size
+    extreme = ops.pow(input, cast(exponent, float64))
+    return cast(where(usual, result, cast(where(abs(extreme) == 1, extreme, 0.0), int64)), dtype)
 
 
 def square(input: Tensor) -> Tensor:

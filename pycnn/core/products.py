@@ -63,7 +63,7 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
     if a.ndim == 1:
         return matmul(a.unsqueeze(0), b).squeeze(-2)
     if not a.numel() or not b.numel():
-        return (a.unsqueeze(-1) * b.unsqueeze(-3)).sum(-2)
+        return (a.unsqueeze(-1) * b.unsqueeze(-3)).sum(-2, dtype=a.dtype)
     if b.ndim > 2:
         return _batched(a, b)
     (inner, columns), rows = b.shape, prod(a.shape[:-1])

@@ -22,6 +22,7 @@ h = T([600.0, 0]).half(); h.norm(), h.std(), h.norm(3), h.logsumexp(0), h.sum(dt
 F.cross_entropy(m.half(), y), F.mse_loss(m.half(), m), F.l1_loss(m.half(), m.half() * 2)
 T([0.1]).half() == 0.1, T([200], dtype=lib.uint8) > -1, T([2**53 + 1]) == 2**53, i * (2**53 + 1)
 i**2, i**0, 2 ** i.abs(), T([-inf, 4]) ** 0.5, T([-inf, 4]).rsqrt(), T([nan, 2.5]).round()
+T([3, -1, 0, 2]) ** T([39, -3, -1, 70]), lib.arange(0, 5, 1.5, dtype=lib.int64)
 T([-(2**63), 0]).min(), (m > 0).min(1).values, i.byte().any(), m.floor(), m.ceil()
 G(lambda a: a.clamp(0, 1), T([nan, 0, 1, 2])), G(lambda a, b: a.clamp(b, b + 1), m, m[0])
 F.relu6(i * 3), i.masked_fill(i > 0, 2.5), lib.clamp(i, -1.5, 1.5), m.lerp(m * 2, 0.7)
