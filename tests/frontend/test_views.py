@@ -132,6 +132,33 @@ def test_random_program_matches_torch_on_each_device(seed, device):
     check_program(seed, device)
 
 
+def ramp(shape, tracked):
+    return pycnn.linspace(-1, 1.1, int(np.prod(shape))).view(shape)
+
+
+@pytest.mark.parametrize("seed", range(500, 530))
+def test_random_program_compiles(seed):
+    """The program runs on a tensor that outlives it, and its results must alias as in eager."""
+    first, *lines = random_program(seed)
+    code, outcomes = compile("\n".join(lines), "program", "exec"), []
+    for wrap in (lambda function: function, pycnn.compile):
+        state = execute([first], pycnn, "cpu")[0][0].detach()
+
+        def step(state=state):
+            names = {"new": ramp, "no_grad": pycnn.no_grad, "F": F, "numbers": pycnn.tensor}
+            with pycnn.no_grad():
+                exec(code, names := names | {"t0": state})
+            return [value for name, value in names.items() if name[0] == "t"]
+
+        step = wrap(step)
+        for _ in range(3):
+            results = step()
+        state += 1
+        outcomes.append([host(x).copy() for x in results])
+    for got, expected in zip(*outcomes, strict=True):
+        np.testing.assert_allclose(got, expected, 1e-6, 1e-6, strict=True)
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("seed", range(2000, 2100))
 def test_more_random_programs(seed, device):

@@ -126,5 +126,5 @@ def max_unpool2d(
     out = pair("output size", natural if output_size is None else output_size[-2:])
     if min(out) < 1:
         raise ValueError(f"max_unpool2d: the output size must be positive, not {out}.")
-    spread = Scatter(2, False, out[0] * out[1])(planes(input), planes(indices))
-    return repacked(spread, (*before[:2], *out))
+    unpooled = Scatter(2, False, out[0] * out[1])(planes(input), planes(indices))
+    return repacked(unpooled, (*before[:2], *out))
