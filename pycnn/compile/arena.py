@@ -1,6 +1,6 @@
 """One block of memory for all of a function's temporaries, each placed where a dead one was."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakSet, ref
@@ -10,6 +10,9 @@ from pycnn.backends.plan import ALIGNMENT, round_up
 from pycnn.compile.graph import Buffer, Graph, Step
 from pycnn.core.storage import Storage, copying
 from pycnn.dtypes import DType
+
+# Up to here, starting a kernel on the CPU costs more than the copy that it would make.
+_SMALL_BYTES = 2**16
 
 
 @dataclass(eq=False)
@@ -66,17 +69,17 @@ def _overwritable(step: Step, result: Buffer, blocks: dict[Buffer, _Block]) -> _
 
 
 def copy(device: Device, source: Memory, target: Memory, dtype: DType) -> None:
-    device.run(copying(target.nbytes // dtype.itemsize, dtype, dtype), source, target)
+    if (nbytes := target.nbytes) <= _SMALL_BYTES and device.type == "cpu":
+        target[:] = source  # type: ignore[index]
+    else:
+        device.run(copying(nbytes // dtype.itemsize, dtype, dtype), source, target)
 
 
 class Borrowed(Storage):
     """A value left in the arena. If it is still wanted at the arena's next use, it moves out."""
 
     __slots__ = ("borrowed_as",)
-
-    def __init__(self, device: Device, memory: Memory) -> None:
-        super().__init__(device, memory)
-        self.borrowed_as: DType | None = None  # None while the memory is its own
+    borrowed_as: DType | None  # None while the memory is its own
 
     def pinned(self) -> Memory:
         borrowed = self.memory
@@ -108,6 +111,17 @@ class Arena:
     def lend(self, storage: Borrowed, memory: Memory, dtype: DType) -> None:
         storage.memory, storage.borrowed_as = memory, dtype
         self._lent.append(ref(storage))
+
+    def lend_all(
+        self, wanted: Mapping[Any, tuple[Buffer, DType]], memory: Mapping[Buffer, Memory]
+    ) -> dict[Any, Any]:
+        """A borrowed storage on each of those buffers, under the same keys."""
+        lent, device = {}, self.device
+        for key, (buffer, dtype) in wanted.items():
+            storage = lent[key] = Borrowed(device, memory[buffer])
+            storage.borrowed_as = dtype
+        self._lent += map(ref, lent.values())
+        return lent
 
     def reclaim(self, but: Collection[Borrowed] = ()) -> None:
         if self._lent:

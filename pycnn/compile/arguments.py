@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
@@ -33,12 +34,16 @@ def is_record(kind: type) -> bool:
     return issubclass(kind, tuple) and hasattr(kind, "_fields") and not kind.__dictoffset__
 
 
+def _history(tensor: Tensor) -> Any:
+    return tensor.requires_grad and (tensor.is_leaf, Same(tensor._hooks or None))
+
+
 def signature(tree: Any, tensors: list[Tensor], others: list[Any]) -> Any:
     """All that a replay depends on. Collects the plain tensors, and the objects to watch."""
     kind = type(tree)
     if kind is Tensor:
         tensors.append(tree)
-        history = tree.requires_grad and (tree._node is None, Same(tree._hooks or None))
+        history = (tree._requires_grad or tree._view is not None) and _history(tree)
         return tree.shape, tree.dtype, tree.device, history
     if kind is tuple or kind is list or is_record(kind):
         if kind is not tuple:
@@ -70,16 +75,20 @@ class Span(NamedTuple):
             root.device.run(Map("copy", (size,), (whole,), View(dtype, size, (1,))), source, target)
 
 
+_new_span = partial(tuple.__new__, Span)  # each replay makes some, and this runs no Python
+
+
 def spans_of(tensors: list[Tensor]) -> tuple[list[Span], Any]:
     """One span for each storage, and how the tensors lie in them: None if each fills its own.
 
     So one program serves `data[i : i + 64]` for every i, and copies in only those rows.
     """
-    spans = [Span(each.root, each.dtype) for each in tensors if each.layout is None]
-    if len(spans) == len(tensors) and (
-        len(spans) < 2 or len(dict(s[:2] for s in spans)) == len(spans)
-    ):
-        return spans, None
+    plain = {}
+    for tensor in tensors:
+        if tensor.layout is None:
+            plain[tensor.root] = _new_span((tensor.root, tensor.dtype, 0, None))
+    if len(plain) == len(tensors):
+        return list(plain.values()), None
     groups: dict[Storage, list[Tensor]] = {}
     for tensor in tensors:
         groups.setdefault(tensor.root, []).append(tensor)

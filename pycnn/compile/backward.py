@@ -11,7 +11,7 @@ from math import prod
 from operator import attrgetter
 from typing import Any
 
-from pycnn.compile.arena import Borrowed, copy
+from pycnn.compile.arena import copy
 from pycnn.compile.guard import Doubt
 from pycnn.compile.program import BACKWARD, Binding
 from pycnn.compile.recording import Recording
@@ -195,11 +195,8 @@ class _Pass(Node):
         self.binding, self.constants = binding, constants
         self.used = [*binding.outside.values(), *(each.root for each in inputs)]
         self.rerun, self.versions = rerun, list(map(_VERSION, self.used))
-        self.kept = {}
-        for buffer, dtype in program.saved.items():
-            if not buffer.outside:
-                storage = self.kept[buffer] = Borrowed(program.device, binding.memory[buffer])
-                program.arena.lend(storage, storage.memory, dtype)
+        inner = {each: (each, dtype) for each, dtype in program.saved.items() if not each.outside}
+        self.kept = program.arena.lend_all(inner, binding.memory)
 
     def pull(self, gradient: Any, wanted: Sequence[bool], retain: bool) -> list[Any]:
         refuse_recording("the backward pass of an earlier call")
@@ -235,11 +232,9 @@ class _Pass(Node):
                 if (buffer := program.buffers[number]) in memory:
                     copy(device, seed.memory, memory[buffer], dtype)
             binding.run(self.constants, BACKWARD)
-        homes: dict[int, Borrowed] = {}
-        for number, *_ in filter(None, plan.gradients):
-            if number not in homes:
-                homes[number] = Borrowed(device, memory[program.buffers[number]])
-                arena.lend(homes[number], homes[number].memory, plan.forms[number][1])
+        numbers = (each.number for each in plan.gradients if each)
+        wanted = {number: (program.buffers[number], plan.forms[number][1]) for number in numbers}
+        homes = arena.lend_all(wanted, memory)
         return [each and Tensor(homes[each.number], *each[1:]) for each in plan.gradients]
 
     def _differentiable(self, given: dict[int, Tensor]) -> list[Tensor | None]:

@@ -24,7 +24,7 @@ from pycnn.core import Tensor, tape
 from pycnn.core.context import context, setting
 from pycnn.core.recorder import eagerly
 
-_MAX_ENTRIES = 32
+_MAX_ENTRIES = 16
 # Looking for a proof costs a few traces, so after this many failures in a row it becomes rare.
 _PATIENCE, _RETRY_EVERY = 8, 32
 
@@ -39,7 +39,9 @@ class _Call:
         tensors: list[Tensor] = []
         others: list[Any] = []
         named = signature(options, tensors, others) if options else None
-        given = [signature(each, tensors, others) for each in args]
+        given = []
+        for each in args:  # a comprehension would cost a call
+            given.append(signature(each, tensors, others))
         self.key = context.grad_enabled, context.precision, given, named
         self.tensors, self.others = tensors, others
 

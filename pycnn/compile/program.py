@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
+from types import SimpleNamespace
 from weakref import WeakSet, ref
 
 from pycnn.backends import Call, Device, Memory
@@ -129,7 +130,7 @@ class Binding:
     def unbind(self) -> None:
         self.memory: dict[Buffer, Memory] = {}
         # Each thread has a fault record of its own, whose address is built in too.
-        self._sequences = threading.local() if self.program.can_fault else _Shared()
+        self._sequences = threading.local() if self.program.can_fault else SimpleNamespace()
 
     def bind(self) -> dict[Buffer, Memory]:
         if not self.memory:
@@ -138,26 +139,26 @@ class Binding:
         return self.memory
 
     def run(self, constants: Sequence[float], part: int = FORWARD) -> None:
-        program, known = self.program, vars(self._sequences)
+        program, known = self.program, self._sequences.__dict__
         if (sequences := known.get(_NAMES[part])) is None:
-            calls = (program.calls(stage, self.memory) for stage in program.passes[part] if stage)
-            sequences = known[_NAMES[part]] = list(map(program.device.sequence, calls))
+            sequences = known[_NAMES[part]] = self._sequence(part)
         for weights in self.folded:
             weights.refresh()
         if program.varying:
             program.scalars.send(constants)
         for sequence in sequences:
             sequence()
-            if program.can_fault:
-                raise_early(program.device)
+
+    def _sequence(self, part: int) -> list[Callable[[], None]]:
+        program, device, actions = self.program, self.program.device, []
+        for stage in filter(None, program.passes[part]):
+            actions.append(device.sequence(program.calls(stage, self.memory)))
+            if device.type == "cpu" and any(faults.can_fault(step.problem) for step in stage):
+                actions.append(device.raise_faults)
+        return actions
 
 
 _NAMES = "forward", "backward"
-
-
-class _Shared:
-    forward: list[Callable[[], None]]
-    backward: list[Callable[[], None]]
 
 
 class Programs:

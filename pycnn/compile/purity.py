@@ -7,7 +7,7 @@ from typing import Any, Generic
 
 import numpy as np
 
-_PURE_MODULES = {"builtins", "math", "cmath", "_operator", "itertools", "_bisect", "_heapq"}
+_PURE_MODULES = {"builtins", "math", "cmath", "_operator", "itertools"}
 _IMPURE = "__import__ breakpoint compile eval exec globals hash id input locals open print"
 _PURE = {reduce, np.arange, np.array, np.asarray, np.zeros}
 _PURE_TYPES = {OrderedDict, defaultdict, deque, partial, types.SimpleNamespace, np.ndarray, Generic}
@@ -23,12 +23,13 @@ INERT = {
 # Names that let code read attributes which it does not spell out.
 REFLECTIVE = {"getattr", "hasattr", "setattr", "delattr", "vars", "dir", "__dict__"}
 REFLECTIVE |= {"format", "format_map", "__getattribute__", "__setattr__", "__delattr__"}
-# Names that let C code call a function, which a profile function is not told of.
-HIGHER_ORDER = {"map", "filter", "iter", "min", "max", "sorted", "sort", "reduce", "partial"}
-HIGHER_ORDER |= {"defaultdict", "itertools", "operator", "property", "staticmethod", "type"}
+# These never call a function that they are given. A profile function would not be told if they did.
+_FIRST_ORDER = {abs, all, any, bool, dict, enumerate, float, int, isinstance, len, list, object}
+_FIRST_ORDER |= {range, reversed, round, set, str, sum, super, tuple, zip, types.SimpleNamespace}
 # The special attributes that lead neither to frames nor into the interpreter.
 _HARMLESS = "call class dict enter exit getattr getitem init len name new post_init setitem wrapped"
 _OUTSIDE = {"ctypes", "dump", "tofile", "tb_frame", "gi_frame", "cr_frame", "ag_frame"}
+_OUTSIDE |= {"_base", "_version", "data_ptr", "storage_offset"}  # of a tensor
 
 
 def leads_outside(attribute: str) -> bool:
@@ -59,3 +60,8 @@ def is_pure(native: Any) -> bool:
     if native.__name__ in _IMPURE.split() or native.__name__.endswith(("getter", "caller")):
         return False
     return native in _PURE or native.__module__ in _PURE_MODULES
+
+
+def calls_nothing(native: Any) -> bool:
+    is_error = isinstance(native, type) and issubclass(native, BaseException)
+    return is_error or native in _FIRST_ORDER or native.__module__ == "math"

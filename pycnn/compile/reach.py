@@ -46,6 +46,7 @@ class Reach:
         self.guard, self.observer = Guard(), observer
         self.seen: dict[int, Any] = {}  # holds what it has seen, so that no id is used again
         self._queue = list(roots)
+        self._uncalled: list[Any] = []
         self._explained: set[int] = set()
         self._ran = {id(code) for code, _ in observer.user.values()}
 
@@ -53,7 +54,7 @@ class Reach:
         self._attributes = {name for each in used for name in each.attributes}
         spelt = self._attributes.union(*(each.globals | each.imports for each in used))
         self._is_reflective = not spelt.isdisjoint(purity.REFLECTIVE)
-        self._calls_unseen = not spelt.isdisjoint(purity.HIGHER_ORDER)
+        self._calls_unseen = "sort" in spelt  # whether C code may call a function that it is given
         self._library_names = {name for code in observer.library for name in code.co_names}
         if suspect := next(filter(purity.leads_outside, self._attributes), None):
             raise Doubt(f"it uses the attribute {suspect}")
@@ -63,6 +64,13 @@ class Reach:
         )
         self._start()
         self._walk()
+        if self._calls_unseen:
+            self._queue += self._uncalled
+            self._walk()
+        for code, _ in observer.user.values():
+            if id(code) not in self._explained:
+                raise Doubt(f"it is not clear how it came to run {code.co_qualname}")
+        self.guard.seal()
 
     def sees_settings(self, optimiser: Any) -> bool:
         """Whether user code could read or change an optimiser's options."""
@@ -93,16 +101,13 @@ class Reach:
                 self._visit(thing)
             if len(self.seen) + len(self._queue) > _MAX_OBJECTS:
                 raise Doubt("it can reach too many objects to watch")
-        for code, _ in self.observer.user.values():
-            if id(code) not in self._explained:
-                raise Doubt(f"it is not clear how it came to run {code.co_qualname}")
 
     def _variable(self, space: Mapping[str, Any], name: str) -> None:
         self.guard.watch_entry(space, name)
         value = space.get(name)
         # A print, say, does no harm in a branch that was not taken.
-        if not _is_c_function(value) or self._calls_unseen or id(value) in self.observer.builtins:
-            self._queue.append(value)
+        is_idle = _is_c_function(value) and id(value) not in self.observer.builtins
+        (self._uncalled if is_idle else self._queue).append(value)
 
     def _is_named(self, name: object) -> bool:
         return self._is_reflective or name in self._attributes
@@ -117,9 +122,12 @@ class Reach:
         if issubclass(kind, Tensor):
             self._tensor(thing)
             if origin(kind.__module__) == "library" and not getattr(thing, "__dict__", None):
+                if kind.__dictoffset__:
+                    self.guard.watch_size(vars(thing))
                 return
         natives = [base for base in kind.__mro__ if purity.is_native(base)]
         for base in natives:
+            self._calls_unseen |= base is partial
             if base in _VISITORS:
                 _VISITORS[base](self, thing)
             elif not purity.is_inert(base):
@@ -144,10 +152,15 @@ class Reach:
         space = object.__getattribute__(thing, "__dict__")
         if issubclass(kind, Module):
             # Layers read their own attributes in too many ways to list.
-            self.guard.watch_items(space.values())
+            self.guard.watch_contents(space, space.values())
             for name, value in space.items():
-                is_used = name in TABLES or name in self._library_names or self._is_named(name)
-                if is_used or isinstance(value, Tensor):
+                is_used = name in self._library_names or self._is_named(name)
+                is_table = name in TABLES or (is_used and name.endswith("_hooks"))
+                if is_table and type(value) in (dict, OrderedDict) and not self._is_named(name):
+                    # Its keys change only along with the module's own attributes.
+                    self.guard.watch_contents(value, value.values())
+                    self._queue += value.values()
+                elif is_used or is_table or isinstance(value, Tensor):
                     self._queue.append(value)
             return
         self.guard.watch_items(space.keys())
@@ -182,15 +195,14 @@ class Reach:
     def _fields(self, owner: Any, *fields: str) -> None:
         for name in fields:
             try:
-                self.guard.watch_attribute(owner, name)
+                self._queue.append(getattr(owner, name))
             except (AttributeError, ValueError):
                 raise Doubt("it can reach a variable that has no value yet") from None
-            self._queue.append(getattr(owner, name))
+            self.guard.watch_attribute(owner, name)
 
     def _class(self, kind: type) -> None:
         if purity.is_native(kind):
-            if not purity.is_pure(kind):
-                raise Doubt(f"it can call {kind.__name__}")
+            self._native(kind)
             return
         space, is_ours = vars(kind), origin(kind.__module__) == "library"
         self._queue += kind.__bases__
@@ -238,8 +250,13 @@ class Reach:
     def _c_function(self, function: Any) -> None:
         if not _is_c_function(function):
             self._queue.append(function.__self__)
-        elif not purity.is_pure(function):
-            raise Doubt(f"it calls {function.__name__}")
+        else:
+            self._native(function)
+
+    def _native(self, called: Any) -> None:
+        if not purity.is_pure(called):
+            raise Doubt(f"it can call {called.__name__}")
+        self._calls_unseen |= not purity.calls_nothing(called)
 
     def _cached_function(self, function: Any) -> None:
         if origin(function.__module__) != "library":
@@ -263,14 +280,16 @@ class Reach:
             raise Doubt(f"it can reach an object of type {type(collection).__name__}")
         if len(collection) > _MAX_OBJECTS:
             raise Doubt("it can reach too many objects to watch")
-        if not isinstance(collection, tuple | frozenset):
+        if type(collection) in (list, set):
+            self.guard.watch_contents(collection, collection)
+        elif not isinstance(collection, tuple | frozenset):
             self.guard.watch_items(collection)
         self._queue += collection
 
     def _dict(self, mapping: dict[Any, Any]) -> None:
         self._collection(mapping)
         if mapping:
-            self.guard.watch_items(dict.values(mapping))
+            self.guard.watch_contents(mapping, dict.values(mapping))
         self._queue += dict.values(mapping)
 
     def _namespace(self, namespace: types.SimpleNamespace) -> None:

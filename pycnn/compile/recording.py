@@ -29,6 +29,7 @@ class Fake(Borrowed):
     def __init__(self, owner: Recording, device: Device, nbytes: int) -> None:
         super().__init__(device, None)  # type: ignore[arg-type]
         del self.memory
+        self.borrowed_as = None
         self.owner: Recording | None = owner  # None once it has memory
         self.nbytes = nbytes
         self.number: int | None = None  # of the buffer with its latest value

@@ -7,7 +7,7 @@ from operator import attrgetter
 from typing import Any
 
 from pycnn.backends import Memory, get_device
-from pycnn.compile.arena import Borrowed, copy
+from pycnn.compile.arena import copy
 from pycnn.compile.arguments import Span, containers_in, spans_of, tensors_in
 from pycnn.compile.backward import Backward, Rerun, is_spent, spent
 from pycnn.compile.graph import Buffer
@@ -51,12 +51,13 @@ class Replay:
             raise Doubt("it reads the gradient of a tensor that cannot be watched")
         leaves = [leaf for held in recording.set_grads.values() if (leaf := held()) is not None]
         leaves = list(filter(templates.is_older, leaves))
-        self._grads = [(templates.of(leaf), templates.of(leaf._grad)) for leaf in leaves]
+        self._leaves = list(map(templates.of, leaves))
+        self._grads = [templates.of(leaf._grad) for leaf in leaves]
         grads = len(templates.made)
         self._returned = templates.of(returned)
         self._results = list(map(Result.of, templates.made))
         # Gradients are large and short-lived, so they stay in the arena.
-        self._lent = {result.number for result in self._results[:grads]}
+        self._in_arena = [result.number for result in self._results[:grads]]
         tracked = [(at, each) for at, each in enumerate(templates.made) if each.requires_grad]
         self._spent = [at for at, each in tracked if is_spent(each, recording.arguments)]
         live = {at: each for at, each in tracked if at not in self._spent}
@@ -85,6 +86,7 @@ class Replay:
         self.binding = next(same, None) or Binding(program, outside)
         self._changed = [each for at, each in outside.items() if at in trace.written]
         self._forms, buffers = trace.forms, program.buffers
+        self._lent = {at: (buffers[at], self._forms[at][1]) for at in self._in_arena}
         self._buffers: list[Any] = [None if at is None else buffers[at] for at in numbers]
         self._changed_inputs = [at for at, number in enumerate(numbers) if number in trace.written]
 
@@ -100,12 +102,15 @@ class Replay:
             recording.discard(fakes)
             raise
         if self.backward:  # the tape of fake tensors gives way to one node
-            return self._publish(inputs, memory, rerun)
+            return self._publish(inputs, [leaf(inputs) for leaf in self._leaves], memory, rerun)
         for fake in fakes:
             if fake.number is None:
                 fake.memory = fake.device.allocate(fake.nbytes)
+            elif fake.number in self._lent:
+                buffer, dtype = self._lent[fake.number]
+                self.binding.program.arena.lend(fake, memory[buffer], dtype)
             else:
-                self._fetch(fake, fake.number, memory)
+                fake.memory = self._copy_out(fake.number, memory)
         return returned
 
     def accept(self, arguments: list[Tensor]) -> Inputs | None:
@@ -120,10 +125,12 @@ class Replay:
             else:
                 inputs = [*inputs, grad]
         spans, pattern = spans_of(inputs)
-        fits = pattern == self._pattern and self._anchors_of(inputs) == self._anchors
-        if fits and not any(spans[at].root.read_only for at in self._changed_inputs):
-            return inputs, spans
-        return None
+        if pattern != self._pattern or self._anchors_of(inputs) != self._anchors:
+            return None
+        for at in self._changed_inputs:
+            if spans[at].root.read_only:
+                return None
+        return inputs, spans
 
     def _anchors_of(self, inputs: list[Tensor]) -> list[Any] | None:
         """An input that the function reaches in another way too must stay the same."""
@@ -138,8 +145,9 @@ class Replay:
     def __call__(self, inputs: list[Tensor], spans: list[Span], rerun: Rerun) -> Any:
         for hook in self._before:
             hook()
-        for leaf, _ in self._grads:
-            leaf(inputs)._grad = None  # so that only a gradient held elsewhere has to move out
+        leaves: Any = self._leaves and [leaf(inputs) for leaf in self._leaves]
+        for leaf in leaves:
+            leaf._grad = None  # so that only a gradient held elsewhere has to move out
         for weight_copy, master in self._weight_copies:
             weight_copy.refresh(master)
         try:
@@ -151,7 +159,7 @@ class Replay:
             spans[at].root.version += 1
         for weight_copy, master in self._kept_copies:
             weight_copy.version = master.version
-        returned = self._publish(inputs, memory, rerun)
+        returned = self._publish(inputs, leaves, memory, rerun)
         for hook in self._after:
             hook()
         return returned
@@ -169,29 +177,26 @@ class Replay:
             copy(root.device, memory[self._buffers[at]], root.memory, dtype)
         return memory
 
-    def _fetch(self, storage: Any, number: int, memory: dict[Buffer, Memory]) -> None:
+    def _copy_out(self, number: int, memory: dict[Buffer, Memory]) -> Memory:
         program, (nbytes, dtype) = self.binding.program, self._forms[number]
-        source = memory[program.buffers[number]]
-        if number in self._lent:
-            program.arena.lend(storage, source, dtype)
-        else:
-            storage.memory = program.device.allocate(nbytes)
-            copy(program.device, source, storage.memory, dtype)
+        own = program.device.allocate(nbytes)
+        copy(program.device, memory[program.buffers[number]], own, dtype)
+        return own
 
-    def _publish(self, inputs: list[Tensor], memory: dict[Buffer, Memory], rerun: Rerun) -> Any:
-        device, made = self.binding.program.device, []
-        homes: dict[int, Storage] = {}
+    def _publish(
+        self, inputs: list[Tensor], leaves: list[Any], memory: dict[Buffer, Memory], rerun: Rerun
+    ) -> Any:
+        program, made = self.binding.program, []
+        homes = program.arena.lend_all(self._lent, memory) if self._lent else {}
         for number, shape, dtype, layout in self._results:
-            if number not in homes:
-                kind: Any = Borrowed if number in self._lent else Storage
-                homes[number] = kind(device, None)
-                self._fetch(homes[number], number, memory)
-            made.append(Tensor(homes[number], shape, dtype, layout))
+            if (home := homes.get(number)) is None:
+                home = homes[number] = Storage(program.device, self._copy_out(number, memory))
+            made.append(Tensor(home, shape, dtype, layout))
         for at in self._spent:
             made[at]._node, made[at]._requires_grad = spent(), True
         if self.backward:
             self.backward.attach(self.binding, self._constants, inputs, made, rerun)
         tensors = inputs + made
-        for leaf, grad in self._grads:
-            leaf(tensors)._grad = grad(tensors)
+        for leaf, grad in zip(leaves, self._grads, strict=True):
+            leaf._grad = grad(tensors)
         return self._returned(tensors)

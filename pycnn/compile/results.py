@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from pycnn.compile.arguments import is_record
@@ -50,8 +51,7 @@ class Templates:
     def of(self, thing: Any) -> Template:
         kind = type(thing)
         if id(thing) in self._places:
-            at = self._places[id(thing)]
-            return lambda tensors: tensors[at]
+            return itemgetter(self._places[id(thing)])
         if thing is None or id(thing) in self._reach.seen or value_of(thing):
             return lambda tensors: thing
         if kind is Tensor and not thing._hooks and thing._grad is None:

@@ -158,6 +158,36 @@ def test_narrow_weights_follow_loaded_ones():
     assert step.recordings == 1
 
 
+@pytest.mark.parametrize(
+    ("device", "precision"), [("cpu", "float32"), ("sim", "float16"), ("sim", "bfloat16")]
+)
+def test_a_step_with_all_the_trimmings_runs_no_python(device, precision):
+    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 2))
+    model, average = model.to(device), copy.deepcopy(model)
+    optimiser, scaler = optim.AdamW(model.parameters()), optim.GradScaler(init_scale=4)
+    scheduler = optim.lr_scheduler.OneCycleLR(optimiser, 0.1, total_steps=10)
+
+    @pycnn.compile
+    def step(x, y):
+        optimiser.zero_grad()
+        with pycnn.precision(precision):
+            loss = F.cross_entropy(model.train()(x), y)
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimiser)
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        scaler.step(optimiser)
+        scaler.update()
+        scheduler.step()
+        with pycnn.no_grad():
+            for mean, weight in zip(average.parameters(), model.parameters(), strict=True):
+                mean.lerp_(weight, 0.1)
+        return loss
+
+    for _ in range(4):
+        step(pycnn.randn(4, 8, device=device), pycnn.randint(2, (4,), device=device))
+    assert (step.traces, step.recordings, scheduler.last_epoch) == (2, 1, 4)
+
+
 def test_modes_choose_among_recordings():
     layer, x = nn.Linear(128, 4, device="sim"), pycnn.ones(6, 128, device="sim")
     compiled = pycnn.compile(layer)
