@@ -140,7 +140,7 @@ class Compiled:
         if get_device.__code__ in observer.library:
             choice = default_choice()
             guard.conditions.append(lambda: default_choice() == choice)
-        if not guard.holds() or any(map(reach.sees_settings, _optimisers(recording))):
+        if not guard.holds() or _shows_changing_settings(recording, reach):
             raise Doubt("it sets or reads the options of an optimiser that it steps")
         if tape.propagate.__code__ in observer.library and any(x._node for x in call.tensors):
             raise Doubt("its backward pass may reach into an argument's history")
@@ -193,10 +193,12 @@ class Compiled:
         return Compiled, (self.__wrapped__,)
 
 
-def _optimisers(recording: Recording) -> list[Any]:
-    """Those whose settings a replay sends before it starts, or has a scheduler change after it."""
-    senders = [hook.func.__self__ for hook in recording.before]  # type: ignore[attr-defined]
-    return senders + [hook.optimizer for hook in recording.after]  # type: ignore[attr-defined]
+def _shows_changing_settings(recording: Recording, reach: Reach) -> bool:
+    """A replay sends an optimiser's options before all its work, and steps schedulers after it."""
+    sends: list[Any] = recording.before
+    steps: list[Any] = recording.after
+    changed = [each.func.__self__ for each in sends if not each.func.__self__._is_sent(*each.args)]
+    return any(map(reach.sees_settings, changed + [each.optimizer for each in steps]))
 
 
 def _run_again(function: Callable[..., Any], call: _Call, entry: _Entry) -> list[Tensor] | None:

@@ -9,6 +9,8 @@ from functools import cache
 from types import CodeType, FrameType
 from typing import Any, Literal
 
+from pycnn.compile.names import names
+
 # Code that depends only on its arguments, or that tells the recorder what else it depends on.
 _OWN_LAYERS = "autograd backends check compile core dtypes nn optim problems reference sim"
 _TRUSTED = {"abc", "collections.abc", "_collections_abc"}
@@ -41,6 +43,7 @@ class Observer:
         self.library: dict[CodeType, str] = {}  # with the name of its module
         self.borrowed: set[CodeType] = set()  # of dependencies, run by the library for itself
         self.builtins: set[int] = set()
+        self.reflected: set[type] = set()  # whose instances had attributes looked up by string
         self.meets_threads = False
         self.is_complete = False
         self._skipped: FrameType | None = None  # nothing counts until this frame returns
@@ -82,6 +85,8 @@ class Observer:
             caller = caller.f_back
         if _origin_of(caller) != "library":
             self.user[id(code), id(frame.f_globals)] = code, frame.f_globals
+            if "self" in names(code).reflects_on:
+                self.reflected.add(type(frame.f_locals.get(code.co_varnames[0])))
             if module in _THREADS:
                 self.meets_threads = True
                 self._interrupt("work with other threads")
@@ -100,4 +105,4 @@ class Observer:
 
     def covers(self, other: Observer) -> bool:
         """Whether the other call ran no user code that this one did not."""
-        return other.user.keys() <= self.user.keys()
+        return other.user.keys() <= self.user.keys() and other.reflected <= self.reflected

@@ -7,22 +7,27 @@ from typing import Any, Generic
 
 import numpy as np
 
+from pycnn.compile.names import REFLECTIVE
+
 _PURE_MODULES = {"builtins", "math", "cmath", "_operator", "itertools"}
 _IMPURE = "__import__ breakpoint compile eval exec globals hash id input locals open print"
-_PURE = {reduce, np.arange, np.array, np.asarray, np.zeros}
+_PURE = {reduce, np.arange, np.array, np.asarray, np.empty, np.zeros}
 _PURE_TYPES = {OrderedDict, defaultdict, deque, partial, types.SimpleNamespace, np.ndarray, Generic}
 _C_METHODS = types.WrapperDescriptorType, types.MethodDescriptorType
 
 # Instances of these hold nothing that can change.
 INERT = {
     *(object, bool, int, float, complex, str, bytes, range, Generic, np.ufunc, type(np.sum)),
-    *(types.NoneType, types.EllipsisType, types.NotImplementedType, types.UnionType),
+    *(
+        types.NoneType,
+        types.EllipsisType,
+        types.NotImplementedType,
+        types.UnionType,
+        types.GenericAlias,
+    ),
     *(types.MemberDescriptorType, types.GetSetDescriptorType, *_C_METHODS),
     type(vars(namedtuple("Pair", "first second"))["first"]),
 }
-# Names that let code read attributes which it does not spell out.
-REFLECTIVE = {"getattr", "hasattr", "setattr", "delattr", "vars", "dir", "__dict__"}
-REFLECTIVE |= {"format", "format_map", "__getattribute__", "__setattr__", "__delattr__"}
 # These never call a function that they are given. A profile function would not be told if they did.
 _FIRST_ORDER = {abs, all, any, bool, dict, enumerate, float, int, isinstance, len, list, object}
 _FIRST_ORDER |= {range, reversed, round, set, str, sum, super, tuple, zip, types.SimpleNamespace}

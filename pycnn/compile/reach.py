@@ -19,7 +19,7 @@ import numpy as np
 from pycnn.backends import Device
 from pycnn.compile import purity
 from pycnn.compile.guard import Doubt, Guard
-from pycnn.compile.names import names, nested
+from pycnn.compile.names import REFLECTIVE, names, nested
 from pycnn.compile.observer import Observer, origin
 from pycnn.core import Tensor
 from pycnn.core.storage import Storage
@@ -52,9 +52,13 @@ class Reach:
 
         used = [names(code) for code, _ in observer.user.values()]
         self._attributes = {name for each in used for name in each.attributes}
-        spelt = self._attributes.union(*(each.globals | each.imports for each in used))
-        self._is_reflective = not spelt.isdisjoint(purity.REFLECTIVE)
-        self._calls_unseen = "sort" in spelt  # whether C code may call a function that it is given
+        self._is_reflective = any("anything" in each.reflects_on for each in used)
+        # Classes and modules that were looked into by string can lead anywhere.
+        for kind in observer.reflected:
+            self._is_reflective |= issubclass(kind, type | super | types.ModuleType | Tensor)
+        self._reflected = {base for kind in observer.reflected for base in kind.__mro__}
+        # Whether C code may call a function that it is given.
+        self._calls_unseen = "sort" in self._attributes
         self._library_names = {name for code in observer.library for name in code.co_names}
         if suspect := next(filter(purity.leads_outside, self._attributes), None):
             raise Doubt(f"it uses the attribute {suspect}")
@@ -96,6 +100,8 @@ class Reach:
     def _walk(self) -> None:
         while self._queue:
             thing = self._queue.pop()
+            if _is_c_function(thing) and thing.__name__ in REFLECTIVE and not self._is_reflective:
+                raise Doubt(f"it can call {thing.__name__} by another name")
             if type(thing) not in purity.INERT and id(thing) not in self.seen:
                 self.seen[id(thing)] = thing
                 self._visit(thing)
@@ -104,13 +110,15 @@ class Reach:
 
     def _variable(self, space: Mapping[str, Any], name: str) -> None:
         self.guard.watch_entry(space, name)
-        value = space.get(name)
+        value: Any = space.get(name)
+        if _is_c_function(value) and name == value.__name__ and name in REFLECTIVE:
+            return  # `names` has seen how it is used
         # A print, say, does no harm in a branch that was not taken.
         is_idle = _is_c_function(value) and id(value) not in self.observer.builtins
         (self._uncalled if is_idle else self._queue).append(value)
 
-    def _is_named(self, name: object) -> bool:
-        return self._is_reflective or name in self._attributes
+    def _is_named(self, kind: type, name: object) -> bool:
+        return self._is_reflective or name in self._attributes or kind in self._reflected
 
     def _visit(self, thing: Any) -> None:
         kind = type(thing)
@@ -154,9 +162,13 @@ class Reach:
             # Layers read their own attributes in too many ways to list.
             self.guard.watch_contents(space, space.values())
             for name, value in space.items():
-                is_used = name in self._library_names or self._is_named(name)
+                is_used = name in self._library_names or self._is_named(kind, name)
                 is_table = name in TABLES or (is_used and name.endswith("_hooks"))
-                if is_table and type(value) in (dict, OrderedDict) and not self._is_named(name):
+                if (
+                    is_table
+                    and type(value) in (dict, OrderedDict)
+                    and not self._is_named(kind, name)
+                ):
                     # Its keys change only along with the module's own attributes.
                     self.guard.watch_contents(value, value.values())
                     self._queue += value.values()
@@ -165,7 +177,7 @@ class Reach:
             return
         self.guard.watch_items(space.keys())
         for name in space:
-            if self._is_named(name) or (is_ours and self._library_reads(thing, name)):
+            if self._is_named(kind, name) or (is_ours and self._library_reads(thing, name)):
                 self._variable(space, name)
 
     def _library_reads(self, owner: Any, name: str) -> bool:
@@ -186,9 +198,9 @@ class Reach:
             self._variable(group, "params")
 
     def _slots(self, thing: Any, is_ours: bool) -> None:
-        for base in type(thing).__mro__:
+        for base in (kind := type(thing)).__mro__:
             for name, member in vars(base).items() if "__slots__" in vars(base) else ():
-                wanted = self._is_named(name) or (is_ours and name in self._library_names)
+                wanted = self._is_named(kind, name) or (is_ours and name in self._library_names)
                 if wanted and type(member) is types.MemberDescriptorType:
                     self._fields(thing, name)
 
@@ -215,7 +227,7 @@ class Reach:
         for name, member in space.items():
             is_hook = name.startswith("__") and callable(getattr(member, "__func__", member))
             if is_hook or (
-                _is_data(name) and (self._is_named(name) or name in self._library_names)
+                _is_data(name) and (self._is_named(kind, name) or name in self._library_names)
             ):
                 self.guard.watch_entry(space, name)
                 self._queue.append(member)
@@ -271,7 +283,11 @@ class Reach:
         self._queue += tensor._hooks, tensor._view and tensor._view.base
 
     def _array(self, array: np.ndarray[Any, Any]) -> None:
-        if array.nbytes > _MAX_ARRAY_BYTES or array.dtype.hasobject or self._is_named("base"):
+        if (
+            array.nbytes > _MAX_ARRAY_BYTES
+            or array.dtype.hasobject
+            or self._is_named(np.ndarray, "base")
+        ):
             raise Doubt("it can reach a NumPy array that is too large to watch")
         self.guard.watch_array(array)
 

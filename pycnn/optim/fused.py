@@ -135,10 +135,16 @@ class FusedOptimizer(Optimizer):
                 whole[at] = value.detach().reshape(()).to(device, float64)
         return storage
 
+    def _numbers(self, group: Group) -> list[float]:
+        return [0.0 if isinstance(x, Tensor) else float(x) for x in self._settings(group)]
+
+    def _is_sent(self, index: int, device: Device) -> bool:
+        return self._sent[index, device].numbers == self._numbers(self.param_groups[index])
+
     def _send(self, index: int, device: Device) -> Storage:
         """The group's Python numbers on the device, brought up to date."""
         group, sent = self.param_groups[index], self._sent.get((index, device))
-        numbers = [0.0 if isinstance(x, Tensor) else float(x) for x in self._settings(group)]
+        numbers = self._numbers(group)
         if (recorder := context.recorder) is not None:
             self._require_steady(recorder, sent is None or sent.numbers == numbers, index, device)
         if sent is None:

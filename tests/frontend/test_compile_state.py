@@ -110,6 +110,61 @@ def computed_attribute(value):
 
 
 @place
+def constant_lookup(value):
+    box = Box(value)
+    return lambda: getattr(box, "value", None), box.put
+
+
+@place
+def lookup_on_self(value):
+    class Owner(Box):
+        def get(self, name="VALUE"):
+            return getattr(self, name.lower())
+
+    owner = Owner(value)
+    return owner.get, owner.put
+
+
+@place
+def lookup_on_rebound_self(value):
+    def read(self=None, name="value"):
+        self = box
+        return getattr(self, name)
+
+    box = Box(value)
+    return read, box.put
+
+
+@place(opaque=True)
+def lookup_by_another_name(value):
+    box, fetch = Box(value), getattr
+    return lambda: fetch(box, "value"), box.put
+
+
+@place
+def format_field(value):
+    box = Box(value)
+    return lambda: float("{0.value}".format(box)), box.put  # noqa: UP032
+
+
+@place
+def added_attribute(value):
+    owner = nn.Parameter(pycnn.ones(1))
+    return lambda: getattr(owner, "gain", value), lambda new: setattr(owner, "gain", new)
+
+
+@place
+def item_moved_between_lists(value):
+    first, second = [], [value]
+
+    def write(new):
+        source, target = (first, second) if first else (second, first)
+        target.append(source.pop())
+
+    return lambda: first[0] * 2 if first else second[0], write
+
+
+@place
 def instance_dict(value):
     box = Box(value)
     return lambda: vars(box)["value"], box.put
@@ -361,7 +416,13 @@ def numpy_random(value):
     return lambda: box.value.integers(1, 5) / 2, lambda new: box.put(np.random.default_rng(1))
 
 
-NUMBERS_ONLY = {"array_element", "large_array_element", "environment", "host_random"}
+NUMBERS_ONLY = {
+    "array_element",
+    "large_array_element",
+    "environment",
+    "host_random",
+    "format_field",
+}
 
 
 def through_hook(read, x):
@@ -434,7 +495,7 @@ def both(scenario):
     return made[-1]
 
 
-@pytest.mark.parametrize("name", PLACES)
+@pytest.mark.parametrize("name", [name for name in PLACES if "moved" not in name])
 def test_a_value_changed_between_calls(name):
     def scenario(wrap):
         read, write = PLACES[name](1.0)
@@ -447,6 +508,14 @@ def test_a_value_changed_between_calls(name):
     step = both(scenario)
     assert step.traces == (12 if name in OPAQUE else 6), step.doubt
     assert step.recordings <= 2
+
+
+def test_an_item_moved_between_lists():
+    read, write = item_moved_between_lists(1)
+    step = pycnn.compile(lambda: pycnn.ones(1) * read())
+    for expected in (1, 2, 1, 2):
+        assert [step().item() for _ in range(3)] == [expected] * 3
+        write(None)
 
 
 @pytest.mark.parametrize("name", PLACES)
@@ -543,6 +612,24 @@ def test_an_argument_that_the_function_also_reaches():
         return [step(x).tolist() for x in (a, a, a, b, b, b, a, a.detach(), a.view(2), b)]
 
     both(scenario)
+
+
+@pytest.mark.parametrize("restores", [False, True])
+def test_a_rate_set_by_the_function(restores):
+    def scenario(wrap):
+        w = leaf([0], "cpu")
+        optimiser = optim.SGD([w], 1)
+
+        @wrap
+        def step():
+            (group,) = optimiser.param_groups
+            group["lr"], w.grad = 0.5, pycnn.ones(1)
+            optimiser.step()
+            group["lr"] = 1 if restores else 0.5
+
+        return [(step(), w.item()) for _ in range(5)]
+
+    assert both(scenario).traces == (5 if restores else 2)
 
 
 def test_each_call_returns_its_own_objects():
