@@ -29,11 +29,11 @@ class Context:
         self._constants = outputs
 
 
-class _ByOutput(dict[int, Tensor]):
+class ByOutput(dict[int, Tensor]):
     """The gradients of some of an op's outputs, which the tape adds up like a single one."""
 
-    def __add__(self, other: _ByOutput) -> _ByOutput:
-        return _ByOutput(self | other | {at: self[at] + other[at] for at in self if at in other})
+    def __add__(self, other: ByOutput) -> ByOutput:
+        return ByOutput(self | other | {at: self[at] + other[at] for at in self if at in other})
 
 
 class _FunctionNode(tape.Node):
@@ -58,7 +58,7 @@ class _FunctionNode(tape.Node):
         node = _OutputNode(self.name, [self], position)
         return tape.with_history(output, node)
 
-    def pull(self, gradient: _ByOutput, wanted: Sequence[bool], retain: bool) -> list[Any]:
+    def pull(self, gradient: ByOutput, wanted: Sequence[bool], retain: bool) -> list[Any]:
         ctx, tensors = self.ctx, []
         for saved, position in self.take_saved(retain):
             x = None if saved is None else saved.load(self)
@@ -81,8 +81,8 @@ class _OutputNode(tape.Node):
 
     __slots__ = ()
 
-    def pull(self, gradient: Tensor, wanted: Sequence[bool], retain: bool) -> list[_ByOutput]:
-        return [_ByOutput({self.backward: gradient})]
+    def pull(self, gradient: Tensor, wanted: Sequence[bool], retain: bool) -> list[ByOutput]:
+        return [ByOutput({self.backward: gradient})]
 
 
 class Function:

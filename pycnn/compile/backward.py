@@ -11,6 +11,7 @@ from math import prod
 from operator import attrgetter
 from typing import Any
 
+from pycnn.autograd.function import ByOutput
 from pycnn.compile.arena import copy
 from pycnn.compile.guard import Doubt
 from pycnn.compile.program import BACKWARD, Binding
@@ -21,7 +22,7 @@ from pycnn.core import Tensor, tape
 from pycnn.core.context import context, setting
 from pycnn.core.creation import zeros
 from pycnn.core.primitives.base import Applied
-from pycnn.core.recorder import refuse_recording
+from pycnn.core.recorder import interrupt_recording
 from pycnn.core.tape import Node, Saved, source_of
 
 # Runs a call's Python again, if that changes nothing, and gives the tensors that it returns.
@@ -158,13 +159,6 @@ def _own(gradient: Tensor, recording: Recording) -> Tensor:
     return gradient if getattr(gradient.root, "owner", None) is recording else gradient.clone()
 
 
-class _ByOutput(dict[int, Tensor]):
-    """The gradients of some outputs, which the tape adds up like a single one."""
-
-    def __add__(self, other: _ByOutput) -> _ByOutput:
-        return _ByOutput(self | other)
-
-
 class _Output(Node):
     __slots__ = ()
 
@@ -172,7 +166,7 @@ class _Output(Node):
         super().__init__(whole.name, [whole], position)
 
     def pull(self, gradient: Any, wanted: Sequence[bool], retain: bool) -> list[Any]:
-        return [_ByOutput({self.backward: gradient})]
+        return [ByOutput({self.backward: gradient})]
 
 
 class _Pass(Node):
@@ -199,9 +193,9 @@ class _Pass(Node):
         self.kept = program.arena.lend_all(inner, binding.memory)
 
     def pull(self, gradient: Any, wanted: Sequence[bool], retain: bool) -> list[Any]:
-        refuse_recording("the backward pass of an earlier call")
+        interrupt_recording("the backward pass of an earlier call")
         plan = self.backward
-        given = gradient if isinstance(gradient, _ByOutput) else {0: gradient}
+        given = gradient if isinstance(gradient, ByOutput) else {0: gradient}
         for storage, version in self.take_saved(retain):
             if storage.version - storage.releases != version:
                 raise self.stale()

@@ -95,35 +95,35 @@ class Compiled:
     def _trace(self, call: _Call, candidate: _Entry | None) -> Any:
         trusted = candidate is not None and not candidate.guard.has_arrays
         recording, state = Recording(self._programs, call.tensors, trusted), call.state()
-        hopeful = candidate or self._failures < _PATIENCE or self._failures % _RETRY_EVERY == 0
+        observer = recording.observer
+        may_retry = self._failures < _PATIENCE or self._failures % _RETRY_EVERY == 0
+        is_hopeful = may_retry or candidate is not None
         self.traces += 1
         try:
             with setting("recorder", recording):
                 try:
-                    if hopeful or self._meets_threads:
-                        recording.observer.start()
+                    if is_hopeful or self._meets_threads:
+                        observer.start()
                     returned = self.__wrapped__(*call.args, **call.options)
                 finally:
-                    recording.observer.stop()
-            self._failures += not hopeful or recording.observer.is_complete
-            self._meets_threads |= recording.observer.meets_threads
-            if hopeful:
-                with self._programs.lock:
-                    self._entries[:] = (
-                        each for each in self._entries if each is not candidate or each.replay
-                    )
-                    try:
-                        if call.state() != state:
-                            raise Doubt("it changes its arguments, or a mode")
-                        entry, replay = self._prove(call, candidate, recording, returned)
-                    except Doubt as doubt:
-                        self.doubt = str(doubt)
-                    else:
-                        self._file(entry)
-                        if replay:
-                            rerun = partial(_run_again, self.__wrapped__, call, entry)
-                            return replay.finish(recording, returned, rerun)
-            return returned
+                    observer.stop()
+            self._failures += observer.is_complete or not is_hopeful
+            self._meets_threads |= observer.meets_threads
+            if not is_hopeful:
+                return returned
+            with self._programs.lock:
+                self._drop_unproven(call.key)
+                try:
+                    if call.state() != state:
+                        raise Doubt("it changes its arguments, or a mode")
+                    entry, replay = self._prove(call, candidate, recording, returned)
+                except Doubt as doubt:
+                    self.doubt = str(doubt)
+                    return returned
+                if entry.replay or may_retry:
+                    self._entries[:] = entry, *self._entries[: _MAX_ENTRIES - 1]
+                rerun = partial(_run_again, self.__wrapped__, call, entry)
+                return replay.finish(recording, returned, rerun) if replay else returned
         finally:
             recording.flush()  # even after an exception, all that came before it takes effect
 
@@ -162,10 +162,8 @@ class Compiled:
         self._failures = 0
         return _Entry(call.key, guard, observer, replay.binding, replay), replay
 
-    def _file(self, entry: _Entry) -> None:
-        """An unproven entry takes the place of any other for its key, as the state has moved on."""
-        kept = [each for each in self._entries if each.replay or each.key != entry.key]
-        self._entries[:] = entry, *kept[: _MAX_ENTRIES - 1]
+    def _drop_unproven(self, key: Any) -> None:
+        self._entries[:] = (each for each in self._entries if each.replay or each.key != key)
 
     def plan(self) -> Report:
         """The kernels of the latest call, each with its time. No tensor changes."""

@@ -9,7 +9,7 @@ import numpy as np
 from pycnn.backends import get_device
 from pycnn.core import layout
 from pycnn.core.context import context
-from pycnn.core.recorder import refuse_recording
+from pycnn.core.recorder import interrupt_recording
 from pycnn.dtypes import Array
 
 if TYPE_CHECKING:
@@ -32,12 +32,12 @@ def set_num_threads(count: int) -> None:
 
 def synchronize(device: Where = None) -> None:
     """Waits for a device's work, and raises any error that it has met."""
-    refuse_recording("waiting for the device")
+    interrupt_recording("waiting for the device")
     get_device(device).synchronize()
 
 
 def announce_read(x: Tensor) -> None:
-    refuse_recording("reading a tensor's value on the host")
+    interrupt_recording("reading a tensor's value on the host")
     if context.tracer is not None:
         context.tracer.read(x)
 

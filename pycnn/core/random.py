@@ -21,7 +21,7 @@ import numpy as np
 from pycnn.backends import Device, get_device
 from pycnn.core.context import context, no_grad
 from pycnn.core.creation import Options, as_dtype, checked_shape, options_of, tensor
-from pycnn.core.recorder import refuse_recording
+from pycnn.core.recorder import interrupt_recording
 from pycnn.core.storage import CACHED, Storage, run
 from pycnn.core.tensor import Tensor
 from pycnn.dtypes import FLOATS, DType, bool_, float32, float64, int64
@@ -76,7 +76,7 @@ class Generator:
         self._streams = _Streams()
 
     def manual_seed(self, seed: int) -> Self:
-        refuse_recording("manual_seed")
+        interrupt_recording("manual_seed")
         self._streams.restart(seed)
         return self
 
@@ -108,7 +108,7 @@ _default_streams = ContextVar("default_streams", default=_global_streams)
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Gives this thread default generators of its own, and leaves the global ones as they are."""
-    refuse_recording("seeding")
+    interrupt_recording("seeding")
     token = _default_streams.set(_Streams(seed))
     try:
         yield
@@ -129,7 +129,7 @@ def _streams_of(generator: Generator | None) -> _Streams:
 
 def manual_seed(seed: int) -> None:
     """Restarts the default generators. One seed gives the same numbers on every device."""
-    refuse_recording("manual_seed")
+    interrupt_recording("manual_seed")
     _default_streams.get().restart(seed)
 
 
@@ -155,7 +155,7 @@ def draw_key(device: Device, generator: Generator | None = None) -> Tensor:
 
 def host_generator(generator: Generator | None = None) -> np.random.Generator:
     """NumPy's generator, seeded for one draw."""
-    refuse_recording("random numbers made on the host")
+    interrupt_recording("random numbers made on the host")
     streams = _streams_of(generator)
     streams.host_draws += 1
     return np.random.default_rng([streams.seed, streams.host_draws])

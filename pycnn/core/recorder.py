@@ -51,7 +51,7 @@ def eagerly() -> Any:
     return setting("recorder", None)
 
 
-def refuse_recording(action: str) -> None:
+def interrupt_recording(action: str) -> None:
     """Comes before any action on the host that needs real values or has an effect of its own."""
     if context.recorder is not None:
         context.recorder.interrupt(action)

@@ -14,7 +14,7 @@ from pycnn.backends.plan import ALIGNMENT
 from pycnn.core import creation, host, layout
 from pycnn.core.context import context
 from pycnn.core.layout import Strided
-from pycnn.core.recorder import refuse_recording
+from pycnn.core.recorder import interrupt_recording
 from pycnn.core.storage import Storage
 from pycnn.dtypes import Array, bfloat16
 
@@ -98,7 +98,7 @@ def memory(x: Tensor) -> Memory:
 
     Of a view whose elements do not lie so, it is a copy for reading.
     """
-    refuse_recording("direct access to a tensor's memory")
+    interrupt_recording("direct access to a tensor's memory")
     if context.tracer is not None:
         context.tracer.read(x)
     x.root.share()
@@ -178,7 +178,7 @@ def locate(ext_tensor: Any) -> Device:
 
 def from_array(array: Array, device: Device) -> Tensor:
     """A tensor on the array's memory if there can be one, or else a read-only copy."""
-    refuse_recording("sharing a NumPy array")
+    interrupt_recording("sharing a NumPy array")
     x = _borrowed(np.asarray(array), device) if device.type == "cpu" else None
     if x is None:
         x = creation.tensor(array, device=device)
@@ -188,7 +188,7 @@ def from_array(array: Array, device: Device) -> Tensor:
 
 def from_dlpack(ext_tensor: Any) -> Tensor:
     """A tensor on the same memory if there can be one, or else a read-only copy."""
-    refuse_recording("from_dlpack")
+    interrupt_recording("from_dlpack")
     device = locate(ext_tensor)
     with _library(device) as library:
         array = library.from_dlpack(ext_tensor)

@@ -11,7 +11,7 @@ import numpy as np
 
 from pycnn.backends import Device, Memory
 from pycnn.core.context import context
-from pycnn.core.recorder import eagerly, refuse_recording
+from pycnn.core.recorder import eagerly, interrupt_recording
 from pycnn.dtypes import Array, DType, uint8
 from pycnn.problems import Map, Problem, Shape, View
 
@@ -87,11 +87,11 @@ class Storage:
             self.write_back(self)
 
     def read(self, shape: Shape, dtype: DType) -> Array:
-        refuse_recording("reading a tensor's value on the host")
+        interrupt_recording("reading a tensor's value on the host")
         return self.device.read(self.memory, shape, dtype)
 
     def write(self, array: Array) -> None:
-        refuse_recording("copying data from the host")
+        interrupt_recording("copying data from the host")
         self.require_writable()
         self.device.write(self.memory, array)
         self.written()

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 from pycnn.core import Tensor
 from pycnn.core.context import no_grad
 from pycnn.core.creation import Where, empty
-from pycnn.core.recorder import refuse_recording
+from pycnn.core.recorder import interrupt_recording
 from pycnn.dtypes import bfloat16, float16, float32, float64
 from pycnn.nn.hooks import RemovableHandle
 from pycnn.nn.state import Hook, Stateful
@@ -96,7 +96,7 @@ class Module(Stateful):
         for parameter in self._parameters.values():
             with no_grad():
                 if parameter is not None and (moved := fn(parameter)) is not parameter:
-                    refuse_recording("moving a module")
+                    interrupt_recording("moving a module")
                     grad, parameter.data = parameter.grad, moved
                     parameter.grad = None if grad is None else fn(grad)
         for name, buffer in self._buffers.items():

@@ -11,7 +11,7 @@ from pycnn.core import Tensor
 from pycnn.core.context import context, enable_grad
 from pycnn.core.creation import full, zeros
 from pycnn.core.precision import current_weight_copy
-from pycnn.core.recorder import Recorder, eagerly, refuse_recording
+from pycnn.core.recorder import Recorder, eagerly, interrupt_recording
 from pycnn.core.storage import CACHED, Storage, run
 from pycnn.dtypes import DType, accumulator, float64, int64
 from pycnn.optim.optimizer import (
@@ -164,7 +164,7 @@ class FusedOptimizer(Optimizer):
         )
         scheduled = any(getattr(hook, "optimizer", None) is self for hook in recorder.after)
         if scheduled or (stepped and not same):
-            refuse_recording("a learning rate that changes ahead of an optimiser's step")
+            interrupt_recording("a learning rate that changes ahead of an optimiser's step")
 
 
 def _count(param: Tensor, steps: Any) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 from pycnn.core import Tensor
 from pycnn.core.context import enable_grad, no_grad
 from pycnn.core.creation import zeros_like
-from pycnn.core.recorder import refuse_recording
+from pycnn.core.recorder import interrupt_recording
 from pycnn.core.shaping import cat
 from pycnn.dtypes import accumulator
 from pycnn.nn.assignment_order import in_assignment_order
@@ -54,7 +54,7 @@ class LBFGS(Optimizer):
     @no_grad()
     def step(self, closure: Closure | None = None) -> Any:
         """`closure` clears the gradients, computes the loss and its gradients, and returns it."""
-        refuse_recording("an L-BFGS step")
+        interrupt_recording("an L-BFGS step")
         if closure is None:
             raise TypeError("LBFGS.step needs a closure that computes the loss and its gradients.")
         options = self.param_groups[0]

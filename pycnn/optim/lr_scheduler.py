@@ -7,7 +7,7 @@ from math import cos, inf, pi
 from types import FunctionType
 from typing import Any
 
-from pycnn.core.recorder import refuse_recording
+from pycnn.core.recorder import interrupt_recording
 from pycnn.optim.optimizer import Optimizer
 from pycnn.optim.scheduler import LRScheduler, current_rates, require_optimizer, set_rate
 
@@ -288,7 +288,7 @@ class ReduceLROnPlateau(LRScheduler):
         return self.cooldown_counter > 0
 
     def step(self, metrics: Any, epoch: int | None = None) -> None:  # type: ignore[override]
-        refuse_recording("a step of ReduceLROnPlateau")
+        interrupt_recording("a step of ReduceLROnPlateau")
         value = float(metrics)
         self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
         self.num_bad_epochs += 1

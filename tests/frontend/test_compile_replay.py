@@ -400,7 +400,7 @@ def test_a_bad_label_leaves_weights_and_optimiser_alone(device, kind, good_steps
     @pycnn.compile
     def step(x, y):
         optimiser.zero_grad()
-        (loss := F.cross_entropy(model(x), y.long())).backward()
+        (loss := F.cross_entropy(model(x), y.long()[pycnn.arange(2, device=device)])).backward()
         optimiser.step()
         scheduler.step()
         total.add_(loss.detach())

@@ -28,6 +28,7 @@ from frontend_helpers import leaf
 import pycnn
 import pycnn.nn.functional as F
 from pycnn import nn, optim
+from pycnn.compile.observer import Observer
 
 # A place holds a value. It gives a function that reads it, and one that writes it.
 PLACES = {}
@@ -144,7 +145,7 @@ def lookup_by_another_name(value):
 @place
 def format_field(value):
     box = Box(value)
-    return lambda: float("{0.value}".format(box)), box.put  # noqa: UP032
+    return lambda: float("{0.value}".format(box)), box.put  # noqa: UP030, UP032
 
 
 @place
@@ -678,6 +679,20 @@ def test_a_print_that_is_switched_off_does_not_prevent_replays(capsys):
     for options.verbose in [False] * 4 + [True] * 3:
         step(pycnn.ones(1))
     assert capsys.readouterr().out == "on\n" * 3 and step.traces == 5
+
+
+def test_numpy_arithmetic_on_shapes_does_not_prevent_replays():
+    step = pycnn.compile(lambda x: x / np.sqrt(np.prod(x.shape)))
+    assert [step(pycnn.ones(2, 2)).sum().item() for _ in range(4)] == [2] * 4 and step.traces == 2
+
+
+def test_a_proof_is_seldom_sought_after_many_failures(monkeypatch):
+    box, starts, start = Box(0), [], Observer.start
+    monkeypatch.setattr(Observer, "start", lambda self: starts.append(start(self)))
+    step = pycnn.compile(lambda: box.put(min(box.value + 1, 100)))
+    for _ in range(200):
+        step()
+    assert box.value == 100 and len(starts) < 20 and step.traces < 140
 
 
 def test_a_local_import():
