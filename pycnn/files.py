@@ -22,8 +22,7 @@ def replacing(path: Path) -> Iterator[Path]:
     if old and (old.st_nlink > 1 or not path.is_file()):
         with tempfile.TemporaryDirectory() as folder:
             yield (finished := Path(folder, path.name))
-            with finished.open("rb") as content, path.open("wb") as file:
-                shutil.copyfileobj(content, file)
+            _copy_into(path, finished.read_bytes())
         return
     target = Path(os.path.realpath(path))
     partial = target.with_name(f".{target.name}.{os.urandom(4).hex()}.partial")
@@ -44,3 +43,20 @@ def replacing(path: Path) -> Iterator[Path]:
         raise
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _copy_into(path: Path, content: bytes) -> None:
+    if not path.is_file():
+        path.write_bytes(content)
+        return
+    # The file grows first, so that a full disk is found while the old content is whole.
+    old_size = path.stat().st_size
+    try:
+        with path.open("ab") as file:
+            file.write(content[old_size:])
+    except OSError:
+        os.truncate(path, old_size)
+        raise
+    with path.open("rb+") as file:
+        file.write(content[:old_size])
+        file.truncate(len(content))
