@@ -95,7 +95,7 @@ def train(
     """Train a model, test it and save it. With no options: a demonstration on built-in shapes."""
     options = {name: value for name, value in locals().items() if name not in ("folds", "as_json")}
     from pycnn.train import cross_validate, fit, summarise_folds
-    from pycnn.train.folds import folds_in
+    from pycnn.train.folder import RunFolder
     from pycnn.train.ranks import current_ranks
 
     size = _shape("--image-size", image_size, (1, 2))
@@ -107,7 +107,7 @@ def train(
         "memory_limit": options.pop("memory_mib") * 2**20,
     }
     if folds is None and resume and out:
-        folds = folds_in(out)
+        folds = len(RunFolder(out).folds) or None
     if folds is None:
         result = fit(**options).summary()
         text = "Test accuracy {test_accuracy:.2%} after {steps} steps in {train_seconds:.1f} s."

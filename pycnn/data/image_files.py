@@ -89,6 +89,9 @@ class FileImages(Images):
             [BYTES if e.photo else ranges_of(self._pixels(i)[None])[0] for i, e in pairs]
         )
 
+    def have_size(self, size: Pair) -> Array:
+        return np.array([each.shape[:2] == size for each in self._checked])
+
     def name(self, row: int) -> str:
         return self.files[row].path
 

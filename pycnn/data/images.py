@@ -74,6 +74,10 @@ class Images(ABC):
         """Bytes if they can hold every pixel, whatever type it came in."""
         return float32
 
+    def have_size(self, size: Pair) -> Array:
+        """For each image, whether it has that height and width."""
+        return np.full(len(self), self.size == size)
+
     def name(self, row: int) -> str:
         return f"image {row + 1}"
 

@@ -17,7 +17,7 @@ class Architecture:
     batch_shape: Shape  # the benchmark batch; it also gives the default channels and image size
     num_classes: int
     recipe: Recipe
-    tuning: Recipe | None = None  # for all layers from trained weights, if it has been measured
+    tuning: Recipe | None = None  # for all layers from trained weights
 
     @property
     def in_channels(self) -> int:

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image, ImageOps
 
-from pycnn import Tensor, data
+from pycnn import Tensor
 from pycnn.data.images import open_image, spread
 from pycnn.data.sources import read_inputs
 from pycnn.data.tree import File
@@ -16,7 +16,9 @@ from pycnn.files import replacing
 from pycnn.show import charts, class_maps, dreaming, insides, misclassified
 from pycnn.show.grids import as_pixels
 from pycnn.train import Run
-from pycnn.train.migration import recovered_seen
+from pycnn.train.ensemble import unseen
+from pycnn.train.migration import data_of
+from pycnn.train.monitor import Monitor
 
 _TAKES = {
     "curves": (),
@@ -80,18 +82,15 @@ def _figure(kind: str, run: Run, image: Path | None, options: dict[str, Any]) ->
 
 def _inputs(run: Run, image: Path | None, count: int) -> Tensor:
     """Up to so many images, spread over a file or folder, or else over the run's test part."""
-    row_shape = run.preprocessing.row_shape
     if image:
-        (_, split), *_ = read_inputs([image], row_shape)
+        (_, split), *_ = read_inputs([image], run.preprocessing.row_shape)
     else:
+        quiet = Monitor(False)
         try:
-            dataset = data.load(run.settings.data, row_shape=row_shape)
-        except OSError as error:
-            message = f"Name an image, as the run's own data is not at hand: {error}"
+            split = unseen(data_of(run.settings, None, None, quiet.say), [run], quiet)
+        except (OSError, ValueError) as error:
+            message = f"Name an image, as the run's own test images are not at hand: {error}"
             raise ValueError(message) from error
-        seen = run.seen or recovered_seen(run.settings, dataset, lambda message: None)
-        split = dataset.test or dataset.train
-        split = seen.testable(split) or split
     return run.inputs(split.take(spread(len(split), count)))
 
 

@@ -11,12 +11,13 @@ import numpy as np
 from pycnn.backends import Device
 from pycnn.data import Dataset, Split
 from pycnn.data.dataset import are_numbers
-from pycnn.data.sources import Source, as_dataset, read_array, read_inputs
+from pycnn.data.sources import Source, read_array, read_inputs
 from pycnn.dtypes import Array
 from pycnn.files import replacing
 from pycnn.problems import Shape
+from pycnn.train.folder import RunFolder
 from pycnn.train.inference import Evaluation, Outputs, mean_log_probabilities
-from pycnn.train.migration import recovered_seen
+from pycnn.train.migration import data_of, recovered_seen
 from pycnn.train.monitor import Monitor
 from pycnn.train.run import Run
 from pycnn.train.seen import Seen, without
@@ -69,9 +70,7 @@ def scored(
     """The images that `evaluate` scores, and the log of each class's probability for each."""
     members, monitor = _open(runs, device), Monitor(progress)
     first = members[0]
-    row_shape = row_shape or first.preprocessing.row_shape
-    dataset = as_dataset(first.settings.data if data is None else data, row_shape, monitor.say)
-    split = _unseen(dataset, members, monitor)
+    split = unseen(data_of(first.settings, data, row_shape, monitor.say), members, monitor)
     if are_numbers(split.classes) and not any(map(str.isdigit, first.classes)):
         monitor.say(f"The labels are numbers, so 0 is taken to mean {first.classes[0]}, and so on.")
         split = split.named(first.classes)
@@ -124,7 +123,13 @@ def predict(
 
 def _open(runs: Runs, device: str | Device | None) -> list[Run]:
     listed = [runs] if isinstance(runs, Run | str | Path) else runs
-    members = [run if isinstance(run, Run) else Run.load(run, device) for run in listed]
+    members: list[Run] = []
+    for run in listed:
+        if isinstance(run, Run):
+            members.append(run)
+        else:
+            folder = RunFolder(Path(run))
+            members += (Run.load(each.path, device) for each in folder.folds or [folder])
     if not members:
         raise ValueError("Give at least one run.")
     for run in members:
@@ -133,13 +138,14 @@ def _open(runs: Runs, device: str | Device | None) -> list[Run]:
     return members
 
 
-def _unseen(dataset: Dataset, runs: Sequence[Run], monitor: Monitor) -> Split:
+def unseen(dataset: Dataset, runs: Sequence[Run], monitor: Monitor) -> Split:
+    """The images of the data that can test those runs."""
     seen = Seen.union(
         run.seen or recovered_seen(run.settings, dataset, monitor.say) for run in runs
     )
-    for part in filter(None, (dataset.test, dataset.train)):
+    for part in filter(None, (dataset.test, dataset.val, dataset.train)):
         if split := seen.testable(part):
-            if len(split) < len(part) or (dataset.test and part is dataset.train):
+            if len(split) < len(part) or (dataset.test and part is not dataset.test):
                 monitor.say(f"Scoring the {len(split)} images that were held out of training.")
             if not without(split, seen.validated):
                 monitor.say("These images were used to validate, so the score may be too high.")

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from pycnn.core.creation import zeros
 from pycnn.data.preprocessing import Preprocessing
 from pycnn.data.scale import BYTES
-from pycnn.dtypes import float32, int64
+from pycnn.dtypes import Array, float32, int64
 from pycnn.files import replacing
 from pycnn.interop.onnx_export import export_onnx
 from pycnn.problems import GatherBatch
@@ -73,7 +74,8 @@ def _add_ends(graph: Any, preprocessing: Preprocessing, classes: int) -> None:
     if _is_magnified(preprocessing):
         stored, size, box = preprocessing.stored, preprocessing.size, _test_crop(preprocessing)
         if stored != size:
-            then("Resize", None, None, np.array(stored, int64), mode="nearest", axes=(2, 3))
+            for axis, (side, kept) in enumerate(zip(size, stored, strict=True), 2):
+                then("Gather", _nearest(side, kept), axis=axis)
         then("Slice", *np.array([(box.top, box.left), (box.bottom, box.right), (2, 3)], int64))
         then("Resize", None, None, np.array(size, int64), mode="linear", axes=(2, 3))
     for op, values in zip(("Mul", "Add"), preprocessing.scale_and_offset(), strict=True):
@@ -95,6 +97,12 @@ def _is_magnified(preprocessing: Preprocessing) -> bool:
     """Then the graph interpolates: done beforehand, that would round the pixels to their type.
     A small image comes with its pixels repeated, and the graph takes one of each."""
     return preprocessing.zoom > 1
+
+
+def _nearest(side: int, kept: int) -> Array:
+    """The pixels that Pillow keeps. ONNX's Resize breaks ties in another way."""
+    positions = Image.fromarray(np.arange(side, dtype=np.int32)[None])
+    return np.array(positions.resize((kept, 1), Image.Resampling.NEAREST), int64)[0]
 
 
 def _test_crop(preprocessing: Preprocessing) -> _Box:

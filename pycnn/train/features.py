@@ -10,7 +10,7 @@ from pycnn.data import Split
 from pycnn.data.images import Form, Images
 from pycnn.data.loader import BatchLoader
 from pycnn.data.preprocessing import Preprocessing
-from pycnn.dtypes import Array, float32
+from pycnn.dtypes import Array
 from pycnn.models.catalogue import HEAD_RECIPE
 from pycnn.problems import Augment
 from pycnn.problems.window import Pair
@@ -34,8 +34,6 @@ class Task(NamedTuple):
 
 class Features(Images):
     """Each vector poses as an image of one pixel, on a scale that preprocessing leaves alone."""
-
-    dtype, peak = float32, 1.0
 
     def __init__(self, vectors: Array) -> None:
         self._vectors = vectors

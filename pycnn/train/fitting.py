@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from shlex import quote
-from typing import Any
+from typing import Any, NamedTuple
 
 from pycnn import nn
 from pycnn.backends import Device
@@ -14,7 +14,7 @@ from pycnn.data import Dataset
 from pycnn.data.loader import MEMORY_LIMIT
 from pycnn.data.sources import Source, as_dataset
 from pycnn.models.weights import Weights
-from pycnn.saving import save
+from pycnn.saving import load, save
 from pycnn.train import defaults, migration
 from pycnn.train.features import train_head_first
 from pycnn.train.folder import RunFolder
@@ -28,6 +28,12 @@ from pycnn.train.settings import OPTIONS, Settings
 from pycnn.train.trainer import Trainer
 
 RESUME_NEEDS_OUT = "--resume needs --out, the folder of the run to go on with."
+
+
+class _Start(NamedTuple):
+    weights: Weights | None
+    parent: Settings | None  # of the run that the weights come from
+    seen: Seen
 
 
 def fit(
@@ -59,30 +65,36 @@ def fit(
         saved, results = ranks.on_rank_zero(lambda: _earlier_run(folder, resume, checkpoint_every))
         asked = given.pop("precision", "auto")
         precision = ranks.on_rank_zero(lambda: _precision(asked, saved, target))
-        settings, parts, weights = _prepare(module, data, given, saved, monitor)
-        settings = replace(settings, precision=precision)
+        dataset = _dataset(data, given, saved, monitor)
         if folder and results:
             monitor.say(f"The run in {folder.path} has already finished.")
             return Run.load(folder.path, target, module)
+        if folder:
+            folder.require_apart_from(dataset.name)
+        given = saved.options if saved else given
+        checkpoint = folder.checkpoint if folder and folder.checkpoint.exists() else None
+        start = _start(module, given.get("weights"), checkpoint, dataset, monitor)
+        settings, parts = _prepare(module, dataset, given, saved, start, monitor)
+        settings = replace(settings, precision=precision)
 
         stack.enter_context(seeded(settings.seed))
-        net = _start_model(module, settings, weights, target)
+        net = _start_model(module, settings, start.weights, target)
         ranks.broadcast([] if module is None else net.state_dict().values())
         for line in _describe(settings, parts, target, ranks):
             monitor.say(line)
-        trainer = Trainer(net, parts, settings, ranks, monitor, memory_limit)
+        trainer = Trainer(net, parts, start.seen, settings, ranks, monitor, memory_limit)
         if folder is None and runs is not None:
             folder = ranks.on_rank_zero(lambda: RunFolder.numbered(Path(runs)))
         writing = folder if ranks.rank == 0 else None
         if writing:
             stack.enter_context(writing.claimed(settings, resuming=saved is not None))
             monitor.say(f"Writing the run to {writing.path}")
-        if folder and saved and folder.checkpoint.exists():
-            trainer.resume(folder.checkpoint)
-        elif settings.recipe.head_epochs:
-            train_head_first(net, parts.train, settings, ranks, monitor, memory_limit)
         # Among several ranks a signal cannot wait: the step would need those that it has ended.
         signals = stack.enter_context(deferred_signals(writing is not None and ranks.size == 1))
+        if checkpoint:
+            trainer.resume(checkpoint)
+        elif settings.recipe.head_epochs:
+            train_head_first(net, parts.train, settings, ranks, monitor, memory_limit)
         results = trainer.train(writing.checkpoint if writing else None, checkpoint_every, signals)
         if writing and results is None:
             whole = writing.path.parent if writing.is_fold(settings) else writing.path
@@ -143,42 +155,64 @@ def _precision(asked: str, saved: Settings | None, device: Device) -> str:
     return own
 
 
+def _dataset(
+    data: Source | None, given: dict[str, Any], saved: Settings | None, monitor: Monitor
+) -> Dataset:
+    if saved is None:
+        dataset = as_dataset(data, given.get("row_shape"), monitor.say)
+        defaults.require_classes(dataset)
+        return dataset
+    saved.require_unchanged(given)
+    dataset = migration.data_of(saved, data, None, monitor.say)
+    if saved.fingerprint != dataset.fingerprint() and not migration.recovered_parts(saved, dataset):
+        raise ValueError(
+            f"{dataset.name} is not the data that this run began with: its images, labels or class "
+            "names differ. Put the data back, or start a new run."
+        )
+    return dataset
+
+
+def _start(
+    module: nn.Module | None,
+    source: str | None,
+    checkpoint: Path | None,
+    dataset: Dataset,
+    monitor: Monitor,
+) -> _Start:
+    # A checkpoint stands in for the starting weights, which may have gone or changed.
+    if checkpoint and (seen := Seen.read(checkpoint)):
+        return _Start(Weights(str(checkpoint), checkpoint, load(checkpoint)["model"]), None, seen)
+    if not source:
+        return _Start(None, None, Seen() if module is None or checkpoint else Seen.by(module))
+    weights = Weights.open(source)
+    parent, seen = RunFolder(weights.path.parent).settings(), Seen.read(weights.path)
+    if parent and not seen:
+        seen = migration.recovered_seen(parent, dataset, monitor.say)
+    return _Start(weights, parent, seen or Seen())
+
+
 def _prepare(
     module: nn.Module | None,
-    data: Source | None,
+    dataset: Dataset,
     given: dict[str, Any],
     saved: Settings | None,
+    start: _Start,
     monitor: Monitor,
-) -> tuple[Settings, Parts, Weights | None]:
-    if saved:
-        saved.require_unchanged(given)
-        given = saved.options
-        data = saved.data if data is None else data
-    dataset = as_dataset(data, given.get("row_shape"), monitor.say)
-    defaults.require_classes(dataset)
-    old = migration.recovered_parts(saved, dataset) if saved else None
-    if saved and not old and saved.fingerprint != dataset.fingerprint():
-        raise ValueError(f"{dataset.name} is not the data that this run began with, {saved.data}.")
-    weights = Weights.open(given["weights"]) if given.get("weights") else None
-    parent = RunFolder(weights.path.parent).settings() if weights else None
-    before = _seen_by(weights, parent, dataset, monitor)
-    if old:
-        parts = replace(old, seen=Seen.union([before, old.seen]))
+) -> tuple[Settings, Parts]:
+    if saved and (old := migration.recovered_parts(saved, dataset)):
+        parts = replace(old, seen=Seen.union([start.seen, old.seen]))
     else:
         validates = bool(given.get("keep_best") or given.get("patience"))
-        parts = divide(dataset, given.get("fold"), validates, before)
+        parts = divide(dataset, given.get("fold"), validates, start.seen)
     for note in parts.notes:
         monitor.say(note)
-    settings = saved or defaults.choose_settings(module, dataset, parts, weights, parent, given)
-    return settings, parts.renumbered(settings.classes), weights
-
-
-def _seen_by(
-    weights: Weights | None, parent: Settings | None, dataset: Dataset, monitor: Monitor
-) -> Seen:
-    if weights and (seen := Seen.read(weights.path)):
-        return seen
-    return migration.recovered_seen(parent, dataset, monitor.say) if parent else Seen()
+    if saved is None:
+        settings = defaults.choose_settings(
+            module, dataset, parts, start.weights, start.parent, given
+        )
+    else:  # the data may have moved
+        settings = replace(saved, data=dataset.name) if Path(dataset.name).exists() else saved
+    return settings, parts.renumbered(settings.classes)
 
 
 def _start_model(

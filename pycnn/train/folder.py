@@ -10,6 +10,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any, Self
 
+from pycnn.data.sources import files_of
 from pycnn.files import replacing
 from pycnn.models.weights import WEIGHTS_FILE
 from pycnn.train import migration
@@ -88,11 +89,23 @@ class RunFolder:
         with replacing(self.description) as partial:
             partial.write_text(json.dumps(content, indent=1) + "\n")
 
+    @property
+    def folds(self) -> list[Self]:
+        """Of the cross-validation in this folder, if it holds one."""
+        first = self.fold(0).settings()
+        return list(map(self.fold, range(first.fold.shares))) if first and first.fold else []
+
     def require_unused(self) -> None:
         if any(path.exists() for path in (*self.files, self.fold(0).description)):
             raise FileExistsError(
                 f"{self.path} already holds a run. Choose another --out, or pass --resume."
             )
+
+    def require_apart_from(self, data: str) -> None:
+        """Readers skip a run's folder, so a run among the data would hide what lies there."""
+        within = Path(data).resolve() in self.path.resolve().parents
+        if within and not self.description.exists() and any(files_of(self.path)):
+            raise ValueError(f"{self.path} holds part of the data. Choose another --out.")
 
     @contextmanager
     def claimed(self, settings: Settings, resuming: bool) -> Iterator[None]:
@@ -109,7 +122,13 @@ class RunFolder:
                     leftover.unlink()
             else:
                 self.require_unused()
-                self.write(settings)
+            self.write(settings)
             yield
         finally:
             os.close(handle)
+
+
+def require_no_run_file(out: Path) -> None:
+    folder = RunFolder(out.resolve().parent)
+    if folder.description.exists() and out.resolve() in folder.files:
+        raise ValueError(f"{out} is one of a run's own files. Choose another --out.")

@@ -10,6 +10,7 @@ from pycnn.data import Fold
 from pycnn.data.sources import Source, as_dataset
 from pycnn.train.fitting import RESUME_NEEDS_OUT, fit
 from pycnn.train.folder import RunFolder
+from pycnn.train.migration import data_of
 from pycnn.train.monitor import Monitor
 from pycnn.train.ranks import current_ranks
 from pycnn.train.run import Run
@@ -33,16 +34,17 @@ def cross_validate(
         raise ValueError("Each fold needs a fresh model, so cross-validation takes a model's name.")
     ranks = current_ranks()
     with ranks.failing_together():
-        row_shape = options.get("row_shape")
+        say = Monitor(options.get("progress", True) and ranks.rank == 0).say
         if resume:
             if out is None:
                 raise ValueError(RESUME_NEEDS_OUT)
             first, _ = RunFolder(Path(out)).fold(0).read()
-            data, row_shape = first.data if data is None else data, first.preprocessing.row_shape
-        elif out is not None:
-            ranks.on_rank_zero(RunFolder(Path(out)).require_unused)
-        say = Monitor(options.get("progress", True) and ranks.rank == 0).say
-        dataset = replace(as_dataset(data, row_shape, say), notes=())
+            dataset = data_of(first, data, None, say)
+        else:
+            if out is not None:
+                ranks.on_rank_zero(RunFolder(Path(out)).require_unused)
+            dataset = as_dataset(data, options.get("row_shape"), say)
+        dataset = replace(dataset, notes=())
         if out is None and runs is not None:
             out = ranks.on_rank_zero(lambda: RunFolder.numbered(Path(runs)).path)
     finished: list[Run] = []
@@ -56,12 +58,6 @@ def cross_validate(
             fit(data=dataset, out=folder.path if folder else None, resume=begun, **chosen)
         )
     return finished
-
-
-def folds_in(out: Path) -> int | None:
-    """The number of folds, if `out` holds a cross-validation."""
-    first = RunFolder(out).fold(0).settings()
-    return first.fold.shares if first and first.fold else None
 
 
 def summarise_folds(runs: list[Run]) -> dict[str, Any]:

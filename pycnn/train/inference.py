@@ -1,8 +1,10 @@
 """Running a model over many images, and scoring what it says."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,23 @@ _BATCH_PIXELS = 2**19
 _LARGEST_BATCH = 256
 
 
+def by_preprocessing(
+    split: Split, preprocessing: Preprocessing
+) -> list[tuple[Array, Preprocessing]]:
+    """The examples' numbers, in groups with the preprocessing that each still needs. Where a run
+    resizes its images, one of the model's size counts as prepared for the exported model: it has
+    been cropped, or enlarged by repeating its pixels."""
+    size, ready = preprocessing.size, np.zeros(len(split), bool)
+    if preprocessing.stored != size and not preprocessing.form.is_format_1:
+        ready = split.images.have_size(size)[split.rows]
+    if preprocessing.zoom > 1:
+        rest = replace(preprocessing, resample="nearest")
+    else:
+        rest = replace(preprocessing, stored=size, crop=1.0)
+    groups = (~ready, preprocessing), (ready, rest)
+    return [(np.flatnonzero(chosen), needed) for chosen, needed in groups if chosen.any()]
+
+
 class Outputs:
     """A model's outputs for a split, in float32. It can be asked again as the model learns.
 
@@ -37,28 +56,46 @@ class Outputs:
         memory_limit: int = CHUNK_BYTES,
         ten_crop: bool = False,
     ) -> None:
-        height, width = preprocessing.size
-        batch = max(1, min(_LARGEST_BATCH, _BATCH_PIXELS // (height * width), len(split)))
-        self._batches = np.split(np.arange(len(split)), range(batch, len(split), batch))
-        # A model of whole images gets them shifted, as magnifying them would change their scale.
-        border = -(-min(preprocessing.stored) // 32) if ten_crop and preprocessing.crop == 1 else 0
-        self._loader = loader = BatchLoader(
-            split, preprocessing, device, batch, memory_limit, border
-        )
-
-        def forward(crop: Augment, indices: Tensor) -> Tensor:
-            with no_grad():
-                return model(loader.gather(indices, crop)[0])
-
-        self._forwards = [compile(partial(forward, crop)) for crop in preprocessing.crops(ten_crop)]
+        groups = by_preprocessing(split, preprocessing)
+        self._places = np.argsort(np.concatenate([chosen for chosen, _ in groups]))
+        self._passes = [
+            _batched(model, split.take(chosen), needed, device, memory_limit, ten_crop)
+            for chosen, needed in groups
+        ]
 
     def compute(self, advance: Callable[[int], None] = lambda images: None) -> Array:
         """An array of (crop, image, output)."""
         batches = []
-        for indices in self._loader.load(self._batches):
-            batches.append([forward(indices).numpy().copy() for forward in self._forwards])
-            advance(len(indices))
-        return np.concatenate(batches, axis=1)
+        for batch in chain.from_iterable(each() for each in self._passes):
+            batches.append(batch)
+            advance(batch.shape[1])
+        return np.concatenate(batches, axis=1)[:, self._places]
+
+
+def _batched(
+    model: Callable[[Tensor], Tensor],
+    split: Split,
+    preprocessing: Preprocessing,
+    device: Device,
+    memory_limit: int,
+    ten_crop: bool,
+) -> Callable[[], Iterator[Array]]:
+    """A function that goes through the split, and gives (crop, image, output) for each batch."""
+    batch = max(1, min(_LARGEST_BATCH, _BATCH_PIXELS // prod(preprocessing.size), len(split)))
+    batches = np.split(np.arange(len(split)), range(batch, len(split), batch))
+    # A model of whole images gets them shifted, as magnifying them would change their scale.
+    border = -(-min(preprocessing.stored) // 32) if ten_crop and preprocessing.crop == 1 else 0
+    loader = BatchLoader(split, preprocessing, device, batch, memory_limit, border)
+
+    def forward(crop: Augment, indices: Tensor) -> Tensor:
+        with no_grad():
+            return model(loader.gather(indices, crop)[0])
+
+    forwards = [compile(partial(forward, crop)) for crop in preprocessing.crops(ten_crop)]
+    return lambda: (
+        np.stack([each(indices).numpy().copy() for each in forwards])
+        for indices in loader.load(batches)
+    )
 
 
 def shared_outputs(

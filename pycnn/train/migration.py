@@ -5,7 +5,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pycnn.data import Dataset, format1, load
+from pycnn.data import Dataset, Split, format1
+from pycnn.data.image_files import FileImages
+from pycnn.data.names import part_of
+from pycnn.data.sources import Source, as_dataset
+from pycnn.data.tree import Folder, list_folder
+from pycnn.problems import Shape
 from pycnn.train.parts import Parts
 from pycnn.train.seen import Seen
 from pycnn.train.settings import Settings
@@ -18,10 +23,55 @@ def upgraded(settings: dict[str, Any]) -> dict[str, Any]:
     return settings | {"fingerprint": _MARK + settings["fingerprint"]}
 
 
+def data_of(
+    settings: Settings, data: Source | None, row_shape: Shape | None, say: Callable[[str], None]
+) -> Dataset:
+    """Data for a run, by default its own. The folder that a run of format 1 trained on is read as
+    it was then, if today's rules refuse it or read it another way."""
+    data = settings.data if data is None else data
+    row_shape, then = row_shape or settings.preprocessing.row_shape, None
+    if settings.fingerprint.startswith(_MARK) and isinstance(data, str | Path):
+        then = _as_read_then(settings, Path(data).expanduser().absolute())
+    if then is None:
+        return as_dataset(data, row_shape, say)
+    with suppress(ValueError):
+        if recovered_parts(settings, now := as_dataset(data, row_shape, lambda note: None)):
+            return as_dataset(now, row_shape, say)
+    return then
+
+
+def _as_read_then(settings: Settings, path: Path) -> Dataset | None:
+    """Format 1 took the outer folders for the classes, in the data or in each of its parts."""
+    if not path.is_dir():
+        return None
+    root = _unwrapped(list_folder(path))
+    named = {part_of(each.name): _unwrapped(each) for each in root.image_folders}
+    parts = {"train": named.get("train"), "test": named.get("test") or named.get("val")}
+    for folders in (parts, {"train": root}):
+        splits = {key: _by_class(f) for key, f in folders.items() if f and f.image_folders}
+        if "train" in splits and _is_own(settings, dataset := Dataset.of(path, splits)):
+            return dataset
+    return None
+
+
+def _unwrapped(folder: Folder) -> Folder:
+    inner = folder.image_folders
+    return _unwrapped(inner[0]) if len(inner) == 1 and not inner[0].own_images else folder
+
+
+def _by_class(folder: Folder) -> Split:
+    files = [file for each in folder.image_folders for file in each.images]
+    return Split.of(FileImages(files), [folder.steps_to(file)[0] for file in files])
+
+
+def _is_own(settings: Settings, dataset: Dataset) -> bool:
+    fingerprint = settings.fingerprint
+    return fingerprint.startswith(_MARK) and fingerprint == _MARK + format1.fingerprint(dataset)
+
+
 def recovered_parts(settings: Settings, dataset: Dataset) -> Parts | None:
     """The parts as the run had them, or None if this is not its data."""
-    before, _, fingerprint = settings.fingerprint.partition(_MARK)
-    if before or fingerprint != format1.fingerprint(dataset):
+    if not _is_own(settings, dataset):
         return None
     train, test = dataset.train, dataset.test
     seen = Seen(train.digests)
@@ -39,7 +89,7 @@ def recovered_seen(settings: Settings, dataset: Dataset, say: Callable[[str], No
     parts = recovered_parts(settings, dataset)
     if parts is None and own.exists() and not is_own:
         with suppress(OSError, ValueError):
-            parts = recovered_parts(settings, load(own, row_shape=settings.preprocessing.row_shape))
+            parts = recovered_parts(settings, data_of(settings, None, None, lambda note: None))
     if parts:
         return parts.seen
     if is_own and not dataset.test:

@@ -59,10 +59,16 @@ def divide(dataset: Dataset, fold: Fold | None, validates: bool, before: Seen) -
     test = None if fold or not dataset.test else trained.testable(dataset.test)
     if dataset.test and test is not None and (repeated := len(dataset.test) - len(test)):
         notes.append(f"{repeated} test images are left out, as they are also training images.")
+    if test and not without(test, before.validated):
+        notes.append("The starting weights were chosen on the test images, which flatters them.")
     if not test:
         # Folds share out all that is unseen. Else an image keeps the part that it had.
         earlier = held_out if fold else before.held_out
         barred = np.union1d(before.trained, before.validated)
+        if fold:  # the last fold is the smallest, so the first can fail before it trains
+            _hold_out(
+                dataset.name, "test", train, fold._replace(held=fold.shares - 1), barred, earlier
+            )
         train, test = _hold_out(dataset.name, "test", train, fold or _TENTH, barred, earlier)
         reason = f"For fold {fold.held + 1}" if fold else "As the data has no test part"
         notes.append(f"{reason}, {len(test)} of the training images are held out to test on.")

@@ -9,16 +9,18 @@ import numpy as np
 
 from pycnn import nn
 from pycnn.backends import Device, default_device, get_device
+from pycnn.core.creation import tensor
 from pycnn.core.tensor import Tensor
 from pycnn.data import Split
 from pycnn.data.loader import BatchLoader
 from pycnn.data.preprocessing import Preprocessing
 from pycnn.data.sources import files_of, read_inputs
 from pycnn.data.tree import File
-from pycnn.dtypes import Array
+from pycnn.dtypes import Array, float32
 from pycnn.models import architecture
 from pycnn.models.weights import Weights
-from pycnn.train.folder import RunFolder
+from pycnn.train.folder import RunFolder, require_no_run_file
+from pycnn.train.inference import by_preprocessing
 from pycnn.train.seen import Seen
 from pycnn.train.settings import Settings
 
@@ -30,6 +32,10 @@ class Run:
     results: dict[str, Any]
     path: Path | None = None
     seen: Seen | None = None  # None for a run of format 1
+
+    def __post_init__(self) -> None:
+        if self.seen:
+            self.seen.remember_for(self.model)
 
     @classmethod
     def load(
@@ -91,20 +97,21 @@ class Run:
 
     def inputs(self, split: Split) -> Tensor:
         """The model's input for all of a split, as one batch."""
-        loader = BatchLoader(split, self.preprocessing, self.device, len(split))
-        [indices] = loader.load([np.arange(len(split))])
-        return loader.gather(indices, self.preprocessing.crops()[0])[0]
+        x = np.empty((len(split), self.preprocessing.channels, *self.preprocessing.size), float32)
+        for chosen, needed in by_preprocessing(split, self.preprocessing):
+            loader = BatchLoader(split.take(chosen), needed, self.device, len(chosen))
+            [indices] = loader.load([np.arange(len(chosen))])
+            x[chosen] = loader.gather(indices, needed.crops()[0])[0].numpy()
+        return tensor(x, device=self.device)
 
     def require_safe_output(self, out: str | Path, *inputs: str | Path) -> None:
         """Refuses to let `out` replace a file of any run, this run's data, or an input."""
+        require_no_run_file(Path(out))
         real = Path(out).resolve()
-        folder = RunFolder(real.parent)
-        if folder.description.exists() and real in folder.files:
-            raise ValueError(f"{out} is one of a run's own files. Choose another --out.")
         if not real.is_file():
             return
         # A run may lie within its data's folder, and its pictures with it.
-        is_picture = folder.description.exists() and _is_image(real)
+        is_picture = RunFolder(real.parent).description.exists() and _is_image(real)
         kept: dict[str, Iterable[Path]] = {
             "one of a run's own files": RunFolder(self.path).files if self.path else (),
             "an input": (file for each in inputs for file in _input_files(Path(each).expanduser())),
@@ -121,7 +128,9 @@ def _is_image(path: Path) -> bool:
 
 
 def _input_files(path: Path) -> Iterable[Path]:
-    return filter(_is_image, files_of(path)) if path.is_dir() else [path, *files_of(path)]
+    """In a folder of images only they are read, so earlier predictions there can be replaced."""
+    files = list(files_of(path))
+    return (path.is_dir() and list(filter(_is_image, files))) or [path, *files]
 
 
 def build_model(settings: Settings, device: Device) -> Any:

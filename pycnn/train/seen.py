@@ -5,9 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from pycnn import nn
 from pycnn.data import Split
 from pycnn.dtypes import Array
 from pycnn.saving import load_metadata
@@ -47,6 +49,15 @@ class Seen:
             raise ValueError(f"{weights}: its list of images is damaged: {error}") from error
         return cls(**parts) if parts else None
 
+    @staticmethod
+    def by(module: nn.Module) -> "Seen":
+        """What a run's model has seen, unless its weights have since been replaced."""
+        mark, seen = _MODELS.get(module, (None, Seen()))
+        return seen if mark == _mark(module) else Seen()
+
+    def remember_for(self, module: nn.Module) -> None:
+        _MODELS[module] = _mark(module), self
+
     def metadata(self) -> dict[str, str]:
         return {
             _PREFIX + name: b64encode(digests.astype(_DIGEST).tobytes()).decode()
@@ -58,6 +69,14 @@ class Seen:
         were validated on."""
         untrained = without(split, self.trained)
         return without(untrained, self.validated) or untrained
+
+
+_MODELS: WeakKeyDictionary[nn.Module, tuple[int, Seen]] = WeakKeyDictionary()
+
+
+def _mark(module: nn.Module) -> int:
+    *_, last = module.parameters()
+    return hash(last.detach().numpy().tobytes())
 
 
 def without(split: Split, digests: Array) -> Split:

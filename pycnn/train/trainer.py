@@ -20,6 +20,7 @@ from pycnn.train.order import batch_norms, order_for
 from pycnn.train.parts import Parts
 from pycnn.train.ranks import Ranks
 from pycnn.train.run import device_of
+from pycnn.train.seen import Seen
 from pycnn.train.settings import Settings
 from pycnn.train.step import Tally, TrainingStep
 from pycnn.train.stopping import Best
@@ -42,13 +43,14 @@ class Trainer:
         self,
         model: Any,
         parts: Parts,
+        seen_before: Seen,
         settings: Settings,
         ranks: Ranks,
         monitor: Monitor,
         memory_limit: int,
     ) -> None:
         self._model, self._settings, self._ranks, self._monitor = model, settings, ranks, monitor
-        self._device = device_of(model)
+        self._device, self._seen_before = device_of(model), seen_before
         self._learning = model[-1] if settings.freeze else model
         if settings.freeze:
             model[:-1].requires_grad_(False)
@@ -202,7 +204,7 @@ class Trainer:
                 "best": self._best.state,
                 "plans": self._device.tuner.choices if hasattr(self._device, "tuner") else {},
             }
-            save(state, checkpoint)
+            save(state, checkpoint, self._seen_before.metadata())
 
     def _finite_tally(self) -> Tally:
         tally = self._step.read_tally()

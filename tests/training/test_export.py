@@ -106,6 +106,27 @@ def test_the_metadata_says_how_to_resize(tmp_path, own, size, crop):
         assert assert_agrees(run, pictures((*shape, 3), count=4, seed=1), tmp_path) > 1e-3
 
 
+@pytest.mark.parametrize("crop", [1.0, 0.7])
+@pytest.mark.parametrize("own", [(41, 57), (20, 24), (10, 12), (15, 18)], ids=str)
+def test_the_same_array_gives_the_same_probabilities(tmp_path, own, crop):
+    run = trained("lenet5", pictures((*own, 3)), image_size=(20, 24), crop=crop)
+    images = pictures((20, 24, 3), count=3, seed=1)
+    session = onnxruntime.InferenceSession(export(run, tmp_path / "run.onnx")["out"])
+    expected = session.run(None, {"pixels": images})[0].max(1)
+    found = [each.probability for each in pycnn.predict(run, images)]
+    np.testing.assert_allclose(found, expected, atol=2e-5)
+
+    other = pictures((30, 33, 3), count=1)[0]
+    files = [tmp_path / f"{number}.png" for number in range(4)]
+    for file, image in zip(files, [*images[:2], other, images[2]], strict=True):
+        Image.fromarray(image).save(file)
+    expected = np.insert(expected, 2, pycnn.predict(run, other)[0].probability)
+    found = [each.probability for each in pycnn.predict(run, files)]
+    np.testing.assert_allclose(found, expected, atol=2e-5)
+    direct = run.model(run.batch(files)).softmax(1).detach().numpy().max(1)
+    np.testing.assert_allclose(direct, expected, atol=2e-5)
+
+
 @pytest.mark.parametrize("freeze", [False, True])
 def test_a_run_from_trained_weights(tmp_path, freeze):
     first = trained("cifar-vgg", pictures((16, 16, 3)), out=tmp_path / "first")

@@ -60,3 +60,19 @@ def test_the_training_images_are_found_for_as_long_as_the_data_is_unchanged(case
         evaluate("run")
     evaluate("run", pictures(case, 6, seed=1))
     assert "no list of its training images" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("case", ["byte-files"], indirect=True)
+def test_a_layout_that_is_now_refused_is_read_as_it_was(case):
+    data, unbroken = training_data(case), Run.load("run")
+    for file in list(Path(data, "0").iterdir()):
+        folder = file.with_name("a" if int(file.stem) < 24 else "b")
+        folder.mkdir(exist_ok=True)
+        file.rename(folder / file.name)
+    with pytest.raises(ValueError, match="two ways"):
+        fit(data=data)
+    np.testing.assert_array_equal(evaluate("run").confusion, unbroken.confusion)
+    description = Path("run/run.json")
+    description.write_text(json.dumps(json.loads(description.read_text()) | {"results": None}))
+    resumed = fit(out="run", resume=True)
+    assert resumed.results["test_loss"] == pytest.approx(unbroken.results["test_loss"], abs=1e-3)

@@ -1,6 +1,7 @@
 """No output replaces a run's files or its data, and links and permissions survive."""
 
 import os
+import resource
 from pathlib import Path
 
 import numpy as np
@@ -96,3 +97,31 @@ def test_predictions_replace_earlier_ones(tmp_path):
     for out in (new / "labels.csv", run.path / "labels.csv") * 2:
         predict(run, new, out=out)
         assert len(np.loadtxt(out, str, delimiter=",")) == 31
+
+
+def test_predictions_never_replace_the_table_in_an_input_folder(tmp_path):
+    (table := tmp_path / "test.csv").write_text(csv_text(csv_rows(IMAGES, LABELS)))
+    with pytest.raises(ValueError, match="is an input"):
+        predict(fit("lenet5", (IMAGES, LABELS), steps=1), tmp_path, out=table)
+
+
+def test_a_run_never_hides_a_class(tmp_path):
+    photos = write_folders(tmp_path, IMAGES, LABELS)
+    with pytest.raises(ValueError, match="holds part of the data"):
+        fit("lenet5", photos, steps=1, out=photos / "a")
+    assert fit("lenet5", photos, steps=1, out=photos / "run").classes == ("a", "b", "c")
+
+
+def test_a_hard_link_with_no_room_to_grow_stays_whole(tmp_path):
+    (path := tmp_path / "real").write_text("old")
+    os.link(path, tmp_path / "other")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    try:
+        with pytest.raises(OSError), replacing(path) as partial:
+            partial.write_text("new" * 9)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (8, limits[1]))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert path.read_text() == "old"
+    write(path, "new and longer")
+    assert (tmp_path / "other").read_text() == "new and longer"

@@ -1,6 +1,7 @@
 """No image that was trained on is scored, and the validation part alone steers a run."""
 
 import shutil
+import signal
 
 import numpy as np
 import pytest
@@ -160,3 +161,51 @@ def test_the_test_part_never_chooses_the_weights(option):
     assert len({*trained, *validated, *held_out}) == len([*trained, *validated, *held_out]) == 120
     assert len(validated) >= 9 and "best_step" in run.results
     assert digests_scored(run, (IMAGES, LABELS)) == set(held_out.tolist())
+
+
+def test_a_model_that_trains_on_remembers_until_its_weights_are_replaced(tmp_path):
+    model, data = linear(), (IMAGES[:100], LABELS[:100])
+    fit(model, (*data, *bars(9, seed=1)), steps=1, out=tmp_path)
+    with pytest.raises(ValueError, match="have seen 100 of the 100"):
+        fit(model, data, steps=1)
+    opened = Run.load(tmp_path, model=linear()).model
+    assert fit(opened, (IMAGES, LABELS), steps=1).results["test_images"] == 2
+    model.load_state_dict(linear().state_dict())
+    assert fit(model, data, steps=1).results["test_images"] == 10
+
+
+def test_a_checkpoint_needs_neither_its_starting_run_nor_the_datas_place(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    fit("lenet5", (IMAGES[:60], LABELS[:60]), steps=1, out="parent")
+    np.savez("data.npz", x=IMAGES, y=LABELS)
+    options = {"data": "data.npz", "weights": "parent", "freeze": True, "steps": 4}
+    unbroken = fit(**options)
+    at_step(monkeypatch, 3, interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        fit(**options, out="run", checkpoint_every=1)
+    shutil.rmtree("parent")
+    shutil.move("data.npz", "moved.npz")
+    assert same_weights(fit(data="moved.npz", out="run", resume=True).model, unbroken.model)
+    assert evaluate("run").loss == pytest.approx(unbroken.results["test_loss"])
+
+
+def test_a_signal_while_the_head_trains_leaves_a_checkpoint(parent, tmp_path, monkeypatch):
+    options = {"data": (IMAGES, LABELS), "weights": parent.path, "head_epochs": 1, "steps": 3}
+    unbroken = fit(**options)
+    at_step(monkeypatch, 1, lambda: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        fit(**options, out=tmp_path)
+    assert (tmp_path / "checkpoint.safetensors").exists()
+    assert same_weights(fit(**options, out=tmp_path, resume=True).model, unbroken.model)
+
+
+def test_too_many_folds_are_refused_before_any_is_trained(tmp_path):
+    with pytest.raises(ValueError, match="too few different images"):
+        cross_validate("lenet5", bars(9), 10, steps=1, out=tmp_path)
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_cross_validation_is_an_ensemble_of_its_folds(tmp_path):
+    runs = cross_validate("lenet5", (IMAGES, LABELS), 2, steps=1, out=tmp_path)
+    new = bars(9, seed=1)
+    assert evaluate(tmp_path, new).loss == pytest.approx(evaluate(runs, new).loss)
