@@ -113,7 +113,7 @@ def read_saved(path: Path, kind: str, precision: str) -> list[Row]:
 
 def write_csv(path: Path, rows: Sequence[Row]) -> None:
     flat = [dict(_flattened(row)) for row in rows]
-    with path.open("w", newline="", encoding="utf-8") as file:
+    with replacing(path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
         writer = csv.DictWriter(file, list({key: None for row in flat for key in row}))
         writer.writeheader()
         writer.writerows(flat)

@@ -85,7 +85,10 @@ def bench(
 
 
 def require_writable(*paths: Path | None) -> None:
+    from pycnn.train.folder import require_no_run_file
+
     for path in filter(None, paths):
+        require_no_run_file(path)
         if path.is_dir() or not path.parent.is_dir():
             raise ValueError(f"{path} must be a file in a folder that exists.")
 

@@ -131,4 +131,4 @@ class RunFolder:
 def require_no_run_file(out: Path) -> None:
     folder = RunFolder(out.resolve().parent)
     if folder.description.exists() and out.resolve() in folder.files:
-        raise ValueError(f"{out} is one of a run's own files. Choose another --out.")
+        raise ValueError(f"{out} is one of a run's own files. Choose another output.")

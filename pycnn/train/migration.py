@@ -87,7 +87,7 @@ def recovered_seen(settings: Settings, dataset: Dataset, say: Callable[[str], No
     own = Path(settings.data)
     is_own = own.exists() and own.resolve() == Path(dataset.name).resolve()
     parts = recovered_parts(settings, dataset)
-    if parts is None and own.exists() and not is_own:
+    if parts is None and own.exists():
         with suppress(OSError, ValueError):
             parts = recovered_parts(settings, data_of(settings, None, None, lambda note: None))
     if parts:

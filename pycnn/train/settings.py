@@ -52,7 +52,7 @@ class Settings:
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> Self:
-        values = _with_tuples(values)
+        values = dict(values)
         values["classes"] = tuple(map(str, values["classes"]))
         values["preprocessing"] = Preprocessing.from_json(values["preprocessing"])
         values["recipe"] = Recipe(**values["recipe"])
@@ -97,7 +97,3 @@ def changed_recipe(recipe: Recipe, given: dict[str, Any]) -> Recipe:
     if {"epochs", "steps"} & changes.keys():
         changes = {"epochs": None, "steps": None} | changes
     return replace(recipe, **changes)
-
-
-def _with_tuples(values: dict[str, Any]) -> dict[str, Any]:
-    return {key: tuple(each) if isinstance(each, list) else each for key, each in values.items()}

@@ -87,6 +87,18 @@ def test_a_run_whose_data_has_gone_asks_for_an_image(folder):
         draw("features", replace(run, settings=replace(run.settings, data="gone.npz")))
 
 
+def test_training_images_are_never_drawn_as_test_images(tmp_path):
+    images = np.random.default_rng(0).integers(0, 256, (12, 20, 20), np.uint8)
+    labels = np.arange(12) % 2
+    np.savez(data := tmp_path / "data.npz", x_train=images, y_train=labels)
+    run = pycnn.fit("lenet5", data, steps=1, progress=False)
+    assert len(_inputs(run, None, 8)) == run.results["test_images"] < 8
+    trained = np.isin(pycnn.data.load(data).train.digests, run.seen.trained)
+    np.savez(data, x_train=images[trained], y_train=labels[trained])
+    with pytest.raises(ValueError, match="Name an image"):
+        _inputs(run, None, 8)
+
+
 def test_curves_plot_the_history():
     history = [
         {"step": 5, "loss": 2.0, "accuracy": 0.2},

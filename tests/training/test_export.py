@@ -190,6 +190,6 @@ def test_the_command_writes_through_a_link(folder):
 @pytest.mark.parametrize("out", ["run/model.safetensors", "run/run.json", "data.npz"])
 def test_nothing_of_the_run_is_replaced(folder, out):
     before = (folder / out).read_bytes()
-    with pytest.raises(ValueError, match="Choose another --out"):
+    with pytest.raises(ValueError, match="Choose another"):
         export("run", out)
     assert (folder / out).read_bytes() == before

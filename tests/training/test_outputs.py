@@ -7,8 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from sample_data import bars, csv_rows, csv_text, write_folders, write_idx
+from typer.testing import CliRunner
 
 from pycnn import fit, predict
+from pycnn.cli import app
 from pycnn.files import replacing
 
 IMAGES, LABELS = bars(30)
@@ -86,7 +88,7 @@ def test_predictions_never_replace_a_run_its_data_or_an_input(data, out, tmp_pat
     os.symlink("run/model.safetensors", "symbolic")
     os.link("run/run.json", "hard")
     before = contents(tmp_path)
-    with pytest.raises(ValueError, match="Choose another --out"):
+    with pytest.raises(ValueError, match="Choose another"):
         predict("run", "new", out=out)
     assert contents(tmp_path) == before
 
@@ -125,3 +127,11 @@ def test_a_hard_link_with_no_room_to_grow_stays_whole(tmp_path):
     assert path.read_text() == "old"
     write(path, "new and longer")
     assert (tmp_path / "other").read_text() == "new and longer"
+
+
+@pytest.mark.parametrize("command", ["bench conv --save", "bench conv --csv", "check --save"])
+def test_no_measurement_replaces_a_runs_file(command, tmp_path):
+    fit("lenet5", (IMAGES, LABELS), steps=1, out=tmp_path)
+    args = [*command.split(), str(tmp_path / "run.json")]
+    with pytest.raises(ValueError, match="one of a run's own files"):
+        CliRunner().invoke(app, args, catch_exceptions=False)
