@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 
 def get_num_threads() -> int:
+    interrupt_recording("reading the number of threads")
     return get_device("cpu").describe()["threads"]
 
 
@@ -25,6 +26,7 @@ def set_num_threads(count: int) -> None:
     """How many threads the CPU's kernels use. What is compiled already stays as it is."""
     if count < 1:
         raise ValueError(f"The number of threads must be 1 or more, not {count}.")
+    interrupt_recording("setting the number of threads")
     cpu: Any = get_device("cpu")
     cpu.target = cpu.target._replace(threads=count)
     cpu.forget_plans()

@@ -134,6 +134,7 @@ def manual_seed(seed: int) -> None:
 
 
 def initial_seed() -> int:
+    interrupt_recording("reading the seed")
     return _default_streams.get().seed
 
 

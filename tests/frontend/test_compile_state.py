@@ -417,13 +417,8 @@ def numpy_random(value):
     return lambda: box.value.integers(1, 5) / 2, lambda new: box.put(np.random.default_rng(1))
 
 
-NUMBERS_ONLY = {
-    "array_element",
-    "large_array_element",
-    "environment",
-    "host_random",
-    "format_field",
-}
+NUMBERS_ONLY = {"array_element", "large_array_element", "environment", "format_field"}
+NUMBERS_ONLY |= {"host_random", "numpy_random"}
 
 
 def through_hook(read, x):
@@ -693,6 +688,13 @@ def test_a_proof_is_seldom_sought_after_many_failures(monkeypatch):
     for _ in range(200):
         step()
     assert box.value == 100 and len(starts) < 20 and step.traces < 140
+
+
+def test_the_seed_is_read_afresh():
+    step = pycnn.compile(lambda: pycnn.ones(1) * pycnn.initial_seed())
+    for seed in (1, 1, 1, 2):
+        pycnn.manual_seed(seed)
+        assert step().item() == seed
 
 
 def test_a_local_import():
