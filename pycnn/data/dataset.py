@@ -85,7 +85,7 @@ class Split:
         if unknown := self.unknown_to(classes):
             raise ValueError(
                 f"The data has the label {unknown[0]!r}, which is none of the model's "
-                f"{len(classes)} classes: {', '.join(classes[:12])}{', ...' * (len(classes) > 12)}"
+                f"{len(classes)} classes: {listed(classes, 12)}"
             )
         labels = np.array(_numbering(classes, self.classes), int64)[self.labels]
         return replace(self, labels=labels, classes=tuple(classes))
@@ -139,7 +139,8 @@ class Dataset:
         """From parts called train, val, test and unlabelled, which get one list of classes.
         The first of train, test and val that there is counts as the training part."""
         keys = [key for key in ("train", "test", "val", "unlabelled") if key in parts]
-        train, *others = (parts[key] for key in keys)
+        train = parts[keys[0]]
+        others = [_beside(train, parts[key], key, name) for key in keys[1:]]
         scored = [split for split in others if split.labels is not None]
         bare = [split for split in others if split.labels is None]
         notes = [*notes, *report_skipped(name, skipped, sum(map(len, [train, *scored])))]
@@ -206,6 +207,18 @@ class Dataset:
                 for array in (part.digests, part.images.ranges[part.rows], part.labels):
                     state.update(b"" if array is None else array.tobytes())
         return state.hexdigest()[:16]
+
+
+def _beside(train: Split, split: Split, part: str, origin: object) -> Split:
+    """One label that is no class, such as test/unknown or -1, only stands in for labels."""
+    if not train.classes or len(split.unknown_to(train.classes)) < len(split.classes):
+        return split
+    if len(split.classes) > 1 and part != "unlabelled":
+        raise ValueError(
+            f"{origin}: the {part} part has the classes {listed(split.classes)}, and none of them "
+            f"is a class of the training part: {listed(train.classes)}."
+        )
+    return replace(split, labels=None, classes=())
 
 
 def report_skipped(origin: object, skipped: Sequence[Skipped], kept: int) -> list[str]:

@@ -48,6 +48,10 @@ def decode(data: bytes, least_side: int | None = None, deep_colour: bool = True)
     return pixels.astype(np.uint32 if wide else np.uint16, copy=False)
 
 
+def unreadable(file: object, reason: object) -> ValueError:
+    return ValueError(f"{file}: this image cannot be read: {reason}")
+
+
 def orientation(data: bytes) -> int:
     """EXIF's number for how a picture is turned: 1 is upright, and from 5 on it lies on a side."""
     turn = _open(data).getexif().get(ExifTags.Base.Orientation)

@@ -12,10 +12,12 @@ Examples = dict[File, str | None]  # each image, with its class if it has one
 Entry = TypeVar("Entry", File, Folder)
 
 # Folders that only keep images, and folders that a repository has beside its data.
-_STORAGE = re.compile(r"((data ?sets?|data|images?|imgs?|parts?|batch|shard|chunk|fold) ?)+[a-z]?")
+_STORAGE = re.compile(
+    r"((data ?sets?|data|images?|imgs?|parts?|batch|shard|chunk|fold) ?)+\b[a-z]?"
+)
 _ASIDE = re.compile(
-    r"(examples?|samples?|demos?|docs?|assets|figures?|figs|plots|previews?|results?|readme|"
-    r"outputs?|static)( (images?|imgs?))?"
+    r"(examples?|samples?|demos?|docs?|assets|figures?|plots|previews?|results?|readme|"
+    r"outputs?)( (images?|imgs?))?"
 )
 _NOT_PICTURES = re.compile("masks?|labels?|annotations?")
 
@@ -25,15 +27,15 @@ def is_storage(name: str) -> bool:
 
 
 def is_aside(name: str) -> bool:
-    return bool(_ASIDE.fullmatch(" ".join(words(name))))
+    """Sample001 and Sample002 are classes."""
+    return bool(_ASIDE.fullmatch(" ".join(words(name)))) and not name[-1].isdigit()
 
 
 def examples_by_part(root: Folder) -> dict[str, Examples]:
     root = _unwrapped(root)
     inside = root.image_folders
     if _are_parts(root):
-        parts = {p: _examples(_unwrapped(f)) for p, f in choose_parts(root, inside).items()}
-        return _with_known_classes(root, parts)
+        return {p: _examples(_unwrapped(f)) for p, f in choose_parts(root, inside).items()}
     if inside and all(_has_only_parts(folder) for folder in inside):
         return _by_class_and_part(inside)
     nested = [folder for folder in inside if _is_nested(folder)]
@@ -83,15 +85,32 @@ def choose_parts(
     return chosen
 
 
+def empty_classes(folder: Folder, examples: Examples) -> list[str]:
+    """The folders without images that lie among those of the classes."""
+    classes = set(examples.values())
+    while folder.image_folders:
+        if classes == {each.name for each in folder.image_folders}:
+            inside = (each for each in folder.entries if isinstance(each, Folder))
+            return [each.name for each in inside if not each.images]
+        folder = max(folder.image_folders, key=lambda each: sum(i in examples for i in each.images))
+    return []
+
+
 def _unwrapped(folder: Folder) -> Folder:
     """Unpacking an archive often leaves the data in a folder of its own within the folder."""
     while len(inside := folder.image_folders) == 1 and _is_wrapper(folder):
-        if part_of(inside[0].name) or not _is_wrapper(inside[0]):
+        # A word in a name such as deep_learning makes no part of a folder that has its own.
+        if not _is_wrapper(inside[0]) or (part_of(inside[0].name) and not _divides(inside[0])):
             break
         folder = inside[0]
     inside = folder.image_folders
     twice = len(inside) == 1 and not folder.own_images and inside[0].name == folder.name
     return _unwrapped(inside[0]) if twice else folder
+
+
+def _divides(folder: Folder) -> bool:
+    inside = folder.image_folders
+    return any(part_of(each.name) == "train" and _is_nested(each) for each in inside)
 
 
 def _is_wrapper(folder: Folder) -> bool:
@@ -121,7 +140,8 @@ def _are_parts(root: Folder) -> bool:
     parts = {part_of(folder.name) for folder in named}
     nested = any(_is_wrapper(folder) for folder in named)
     if "train" in parts and len(parts) > 1 and (nested or len(others) < 2):
-        return nested or len({tuple(without_part(folder.name)) for folder in named}) == 1
+        alike = len({tuple(without_part(folder.name)) for folder in named}) == 1
+        return nested or alike or not others
     return bool(named) and not others
 
 
@@ -150,35 +170,15 @@ def _examples(folder: Folder) -> Examples:
             return dict.fromkeys(folder.own_images)
         loose = f"as {len(folder.own_images)} images without labels"
         raise _two_ways(folder, f"with the classes {_names(inside)}", loose, "Move one away.")
-    if any(is_storage(each.name) for each in inside):
-        for each in inside:
-            if _NOT_PICTURES.fullmatch(each.name.lower()):
-                raise ValueError(f"{folder} holds {_names(inside)}, which are not classes.")
+    own = [each.name.lower() for each in inside]
+    if any(map(is_storage, own)) and any(map(_NOT_PICTURES.fullmatch, own)):
+        raise ValueError(f"{folder} holds {_names(inside)}, which are not classes.")
     inner = [{each.name for each in one.image_folders} for one in inside if _is_nested(one)]
     if len(inner) == len(inside) > 1 and all(names == inner[0] for names in inner):
         other = f"with the classes {_names(inside[0].image_folders)}, which each of those has"
         advice = "Give the path of one of them, or a table of file names and labels."
         raise _two_ways(folder, f"with the classes {_names(inside)}", other, advice)
     return {image: each.name for each in inside for image in each.images}
-
-
-def _with_known_classes(root: Folder, parts: dict[str, Examples]) -> dict[str, Examples]:
-    """A part whose one folder is no class, such as test/unknown, has no labels."""
-
-    def classes(examples: Examples) -> set[str]:
-        return {label.casefold().lstrip("0") for label in set(examples.values()) if label}
-
-    known = classes(parts.get("train", {}))
-    for part, examples in parts.items():
-        own = classes(examples)
-        if own and known and not own & known:
-            if len(own) > 1 and part != "unlabelled":
-                raise ValueError(
-                    f"{root}: the {part} part has the folders {listed(sorted(own))}, and none of "
-                    f"them is a class of the training part: {listed(sorted(known))}."
-                )
-            parts[part] = dict.fromkeys(examples)
-    return parts
 
 
 def _names(entries: Sequence[File | Folder]) -> str:

@@ -14,7 +14,7 @@ import numpy as np
 
 from pycnn.data import jpeg
 from pycnn.data.dataset import Skipped
-from pycnn.data.decoding import DAMAGE, decode, eight_bit, orientation
+from pycnn.data.decoding import DAMAGE, decode, eight_bit, orientation, unreadable
 from pycnn.data.digests import digest, digests_of, is_grey
 from pycnn.data.images import Form, Images, cover, fit, ranges_of, spread
 from pycnn.data.scale import BYTES, Scale, are_bytes, type_of
@@ -100,7 +100,8 @@ class FileImages(Images):
         types = [type_of(self._checked[row].dtype) for row in rows]
         [(commonest, _)] = Counter(types).most_common(1)
         rows = rows[np.array(types) == commonest]
-        return Scale.of(commonest, self.ranges[rows], self._are_bytes(rows.tolist()))
+        bytewise = self._are_bytes(rows.tolist())
+        return Scale.of(commonest, self.ranges[rows], bytewise, lambda i: self._pixels(rows[i]))
 
     def read(self, rows: Array, form: Form) -> Array:
         if form.channels not in (1, 3):
@@ -117,8 +118,8 @@ class FileImages(Images):
     @cached_property
     def _checked(self) -> list[_Checked]:
         images, skipped = self.intact(self.files)
-        for file, reason in skipped:
-            raise ValueError(f"{file}: this image cannot be read: {reason}")
+        if skipped:
+            raise unreadable(*skipped[0])
         return images._checked
 
     def _are_bytes(self, rows: Sequence[int]) -> bool:
@@ -144,7 +145,7 @@ class FileImages(Images):
         try:
             return decoder(self.files[row].read_bytes())
         except DAMAGE as error:
-            raise ValueError(f"{self.name(row)}: this image cannot be read: {error}") from error
+            raise unreadable(self.name(row), error) from error
 
 
 def _check(file: File) -> _Checked | str:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageOps
 
-from pycnn.data.decoding import DAMAGE, decode, eight_bit
+from pycnn.data.decoding import DAMAGE, decode, eight_bit, unreadable
 from pycnn.data.digests import digests_of
 from pycnn.data.scale import BYTES, Scale, are_bytes, type_of
 from pycnn.dtypes import Array, DType, float32, uint8
@@ -150,7 +150,8 @@ class ArrayImages(Images):
         )
 
     def scale(self, rows: Array) -> Scale:
-        return Scale.of(self.type, self.ranges[rows], self.dtype == uint8)
+        bytewise = self.dtype == uint8
+        return Scale.of(self.type, self.ranges[rows], bytewise, lambda i: self.pixels[rows[i]])
 
     def read(self, rows: Array, form: Form) -> Array:
         source = self.stored if form.is_format_1 else self.pixels
@@ -213,7 +214,7 @@ def open_image(path: Path, least_side: int | None = None) -> Image.Image:
     try:
         pixels = eight_bit(decode(path.read_bytes(), least_side))
     except DAMAGE as error:
-        raise ValueError(f"{path}: this image cannot be read: {error}") from error
+        raise unreadable(path, error) from error
     return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from pycnn.data import text
 from pycnn.data.dataset import Skipped, from_one_hot
 from pycnn.data.folders import Examples, is_storage
-from pycnn.data.names import last_part, listed, part_of, without_part, words
+from pycnn.data.names import last_part, part_of, without_part, words
 from pycnn.data.table import holds_pixels
 from pycnn.data.tree import IMAGE_SUFFIX, File, Folder, naming_damage
 
@@ -62,6 +62,7 @@ class Finder:
 @dataclass
 class Table:
     file: File
+    finder: Finder
     header: list[str]
     rows: list[text.Row]
     names: int  # the column of file names
@@ -71,7 +72,26 @@ class Table:
 
     @cached_property
     def part_column(self) -> int | None:
-        return next((i for i, name in enumerate(self.header) if text.names_parts(name)), None)
+        named = (i for i, name in enumerate(self.header) if text.names_parts(name))
+        return max(named, key=lambda i: any(map(part_of, set(self.column(i)))), default=None)
+
+    @cached_property
+    def parts(self) -> list[str | None]:
+        parts = np.full(len(self.rows), last_part(self.finder.root.steps_to(self.file)), object)
+        if (column := self.part_column) is not None:
+            rows = text.rows_by_part(self.file, self.header[column], self.column(column)) or {}
+            for part, chosen in rows.items():
+                parts[chosen] = part
+        return list(parts)
+
+    @cached_property
+    def images(self) -> list[File | None]:
+        return _images(self)
+
+    @cached_property
+    def labels(self) -> list[str]:
+        """Nothing if the table has none."""
+        return _labels(self)
 
 
 @dataclass
@@ -119,44 +139,36 @@ def open_table(file: File, finder: Finder) -> Table | None:
         start = sample[header].line + 1
     with text.open_text(file) as stream:
         rows = [row for row in text.rows_of(stream, separator) if row.line >= start]
-    return Table(file, [] if header is None else sample[header].cells, rows, column)
+    return Table(file, finder, [] if header is None else sample[header].cells, rows, column)
 
 
-def read_tables(tables: Sequence[Table], finder: Finder) -> Listing:
+def read_tables(tables: Sequence[Table]) -> Listing:
     listing = Listing()
     said: dict[File, tuple[str, str]] = {}
     named_parts = any(part_of(table.file.name) for table in tables)
     for table in tables:
-        images = _images(table, finder)
-        labels = _labels(table, images)
-        if labels is None:
+        if not table.labels:
             continue
-        text.require_classes(table.file, labels)
+        text.require_classes(table.file, table.labels)
         listing.tables.append(table.file)
-        parts = _parts(table, finder.root)
-        listing.divides |= any(parts)
-        for (line, cells), image, label, part in zip(
-            table.rows, images, labels, parts, strict=True
-        ):
+        listing.divides |= any(table.parts)
+        rows = zip(table.rows, table.column(table.names), table.images, table.parts, strict=True)
+        for ((line, _), name, image, part), label in zip(rows, table.labels, strict=True):
+            if not label:
+                continue
             where = f"{table.file}, line {line}"
             if image is None:
-                name = cells[table.names] if table.names < len(cells) else ""
-                listing.missing += [
-                    Skipped(name, f"{where} names it, but there is no such image")
-                ] * bool(label)
+                listing.missing += [Skipped(name, f"{where} names it, but there is no such image")]
                 continue
-            earlier, place = said.setdefault(image, (label, where)) if label else (label, where)
+            earlier, place = said.setdefault(image, (label, where))
             if earlier != label:
                 raise ValueError(
                     f"{image} has the label {earlier!r} in {place} and {label!r} in {where}. Each "
                     "image needs one class; multi-label data is not supported."
                 )
             # Beside train.csv and test.csv, a table of everything does not say where images go.
-            part = part or last_part(finder.root.steps_to(image)[:-1]) if label else None
-            if label and (part or not named_parts):
-                listing.parts[part or "train"][image] = label
-            elif label:
-                listing.parts[""][image] = label
+            part = part or last_part(table.finder.root.steps_to(image)[:-1])
+            listing.parts[part or ("" if named_parts else "train")][image] = label
     undivided = listing.parts.pop("", {})
     if "train" not in listing.parts and undivided:
         held = {image for examples in listing.parts.values() for image in examples}
@@ -164,13 +176,12 @@ def read_tables(tables: Sequence[Table], finder: Finder) -> Listing:
     return listing
 
 
-def named_images(table: Table, finder: Finder) -> list[File]:
+def named_images(table: Table) -> list[File]:
     """The image of each row, for a table that lists what is to be classified."""
-    images = _images(table, finder)
-    for (line, _), image in zip(table.rows, images, strict=True):
+    for (line, _), image in zip(table.rows, table.images, strict=True):
         if image is None:
             raise ValueError(f"{table.file}, line {line}: there is no such image.")
-    return list(filter(None, images))
+    return list(filter(None, table.images))
 
 
 def agrees_with_folders(examples: Examples) -> bool:
@@ -181,8 +192,8 @@ def agrees_with_folders(examples: Examples) -> bool:
 def folders_could_be_classes(examples: Examples) -> list[str]:
     """The names of the images' folders, unless they only keep or number them."""
     names = sorted({_folder_name(image) for image in examples})
-    stems = {tuple(words(name)) for name in names}
-    series = len(stems) == 1 and stems != {()}
+    stems = {" ".join(words(name)) for name in names}
+    series = len(stems) == 1 and len(stem := stems.pop()) > 1 and not text.names_labels(stem)
     plain = [name for name in names if not (is_storage(name) or part_of(name))]
     return plain if len(plain) > 1 and not series else []
 
@@ -198,8 +209,8 @@ def _header(before: Sequence[text.Row], width: int, column: int) -> int | None:
     return max(rows, key=lambda i: _names_files(titles[i]), default=None)
 
 
-def _images(table: Table, finder: Finder) -> list[File | None]:
-    beside, images = table.file.path.rpartition("/")[0] + "/", []
+def _images(table: Table) -> list[File | None]:
+    finder, beside, images = table.finder, table.file.place + "/", []
 
     def distance(image: File, part: str) -> tuple[bool, bool, bool]:
         """Of images with one name, that by the table comes first, then that in the row's part."""
@@ -207,8 +218,8 @@ def _images(table: Table, finder: Finder) -> list[File | None]:
         plain = any(part_of(step) and not without_part(step) for step in steps)
         return not image.path.startswith(beside), last_part(steps) != part, not plain
 
-    parts = _parts(table, finder.root)
-    for (line, _), cell, part in zip(table.rows, table.column(table.names), parts, strict=True):
+    names = table.column(table.names)
+    for (line, _), cell, part in zip(table.rows, names, table.parts, strict=True):
         found = finder.find(cell) if cell else []
         if len(found) > 1:
             distances = [distance(each, part or "train") for each in found]
@@ -222,17 +233,7 @@ def _images(table: Table, finder: Finder) -> list[File | None]:
     return images
 
 
-def _parts(table: Table, root: Folder) -> list[str | None]:
-    parts = np.full(len(table.rows), last_part(root.steps_to(table.file)), object)
-    if (column := table.part_column) is not None:
-        rows = text.rows_by_part(table.file, table.header[column], table.column(column)) or {}
-        for part, chosen in rows.items():
-            parts[chosen] = part
-    return list(parts)
-
-
-def _labels(table: Table, images: Sequence[File | None]) -> list[str] | None:
-    """None if the table has no labels."""
+def _labels(table: Table) -> list[str]:
     [(width, _)] = Counter(len(row.cells) for row in table.rows).most_common(1)
     width = len(table.header) or width
     for line, cells in table.rows:
@@ -245,8 +246,13 @@ def _labels(table: Table, images: Sequence[File | None]) -> list[str] | None:
         if i not in (table.names, table.part_column) and titles[i]
     }
     columns = {i: cells for i, cells in columns.items() if any(cells)}
-    named = [i for i in columns if text.names_labels(titles[i])]
-    named = [i for i in named if titles[i].lower() == "label"] or named
+    numbered = all(map(str.isdigit, table.column(table.names))) and not any(table.parts)
+    if numbered and all(len(set(cells)) == len(cells) for cells in columns.values()):
+        return []  # a list of the classes and their numbers
+    named = [i for i in text.label_columns(table.header) if i in columns]
+    if not table.header:  # a name among numbers, such as those of a box
+        worded = [i for i, cells in columns.items() if text.number(cells[0]) is None]
+        named = worded if len(worded) == 1 < len(columns) else []
     flags = [i for i, cells in columns.items() if set(cells) <= {"0", "1"}]
     if not named and len(flags) == len(columns) > 1:
         rows = np.array([columns[i] for i in flags], int).T
@@ -254,19 +260,17 @@ def _labels(table: Table, images: Sequence[File | None]) -> list[str] | None:
     repeating = [i for i, cells in columns.items() if 2 <= len(set(cells)) <= len(cells) / 2]
     if not named and len(columns) > 1:
         # A column that follows the folders shows that they are the classes.
-        folders = [_folder_name(image) if image else None for image in images]
+        folders = [_folder_name(image) if image else None for image in table.images]
         if not repeating or any(_match(folders, columns[i]) for i in repeating):
-            return None
+            return []
     candidates = named or repeating
     if len(named) > 1 and all(_match(columns[named[0]], columns[i]) for i in named):
         candidates = [min(named, key=lambda i: all(map(str.isdigit, columns[i])))]  # names first
     if len(candidates) > 1 or (candidates and not named and len(columns) > 1):
-        raise ValueError(
-            f"{table.file} names the images, but their label could be any of "
-            f"{listed(titles[i] for i in named or columns)}. In the header, call one "
-            "column 'label'."
-        )
-    return columns[candidates[0]] if candidates else None
+        raise text.unnamed_label(table.file, (titles[i] for i in named or columns))
+    labels = columns[candidates[0]] if candidates else []
+    placeholder = "sample" in table.file.name.lower() and len(set(labels)) == 1
+    return [] if placeholder else labels
 
 
 def _match(first: Sequence[object], second: Sequence[object]) -> bool:

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from os.path import commonpath
 from pathlib import Path
 
-from pycnn.data import binary, folders, label_tables, table
+from pycnn.data import binary, folders, label_tables, table, text
 from pycnn.data.archives import Allowance, unpack
 from pycnn.data.dataset import Dataset, Skipped, Split
 from pycnn.data.folders import Examples
@@ -43,23 +44,18 @@ def read_folder(root: Folder, row_shape: Shape | None) -> Dataset:
     data = _data_files(root)
     if not root.images and not data:
         raise ValueError(f"{root} holds no images, nor any IDX, CSV, npz or CIFAR-10 files.")
-    finder = Finder(root)
-    tables: list[Table] = []
-    unread = []
-    for file in data if root.images else ():
-        aside = any(map(folders.is_aside, root.steps_to(file)[:-1]))
-        if file.kind == "csv" and not label_tables.is_output(file) and not aside:
-            try:
-                tables += filter(None, [label_tables.open_table(file, finder)])
-            except ValueError as error:
-                unread.append(error)
-    listing = label_tables.read_tables(tables, finder)
+    if not root.images:
+        return _read_data_files(root, data, row_shape)
+    by_folder: dict[str, Examples] = {}
+    with suppress(ValueError):  # raised again below, unless something else gives the labels
+        by_folder = folders.examples_by_part(root)
+    listing, unread = _read_tables(root, data, by_folder)
     if listing.parts:
-        return _read_listing(root, listing)
+        return _read_listing(root, listing, by_folder)
     pixels = [file for file in data if _holds_pixels(file)]
-    pictured = {file.path.rpartition("/")[0] for file in root.images}
+    pictured = {file.place for file in root.images}
     pictured = {path for path in pictured if not folders.is_aside(path.rpartition("/")[2])}
-    if not root.images or (pixels and len(pictured - {root.path}) < 2):
+    if pixels and len(pictured - {root.path}) < 2:
         return _read_data_files(root, data, row_shape)
     if pixels:
         raise ValueError(
@@ -68,7 +64,7 @@ def read_folder(root: Folder, row_shape: Shape | None) -> Dataset:
         )
     if unread:  # it may hold the labels
         raise unread[0]
-    return _read_images(root, folders.examples_by_part(root))
+    return _read_images(root, by_folder or folders.examples_by_part(root))
 
 
 def read_file(file: File, row_shape: Shape | None) -> Dataset:
@@ -78,30 +74,28 @@ def read_file(file: File, row_shape: Shape | None) -> Dataset:
     if file.kind not in _DATA_KINDS:
         raise ValueError(f"{file} is not named as an IDX, CSV, npz, CIFAR-10, zip or tar file is.")
     if file.kind == "csv" and (found := as_label_table(file)):
-        listing = label_tables.read_tables([found[0]], found[1])
+        listing = label_tables.read_tables([found])
         if not listing.parts:
             raise ValueError(f"{file} names image files, but has no column of labels.")
-        return _read_images(found[1].root, listing.parts, listing.missing, [file], whole=False)
+        return _read_images(found.finder.root, listing.parts, listing.missing, [file], whole=False)
     beside = [file, *companions(file)]
     if file.kind == "cifar":
         return binary.read_cifar(file, beside)
     return Dataset.of(file, _read_parts(file, beside, row_shape), _notes([file]))
 
 
-def as_label_table(file: File) -> tuple[Table, Finder] | None:
+def as_label_table(file: File) -> Table | None:
     """A table that names images in its own folder or below it."""
     if table.holds_pixels(file):
         return None
-    finder = Finder(list_folder(Path(file.path).parent))
-    found = label_tables.open_table(file, finder)
-    return (found, finder) if found else None
+    return label_tables.open_table(file, Finder(list_folder(file.place)))
 
 
 def companions(file: File) -> list[File]:
     """The files beside this one that hold its labels or the names of its classes."""
     if file.kind not in ("idx", "npy", "cifar"):
         return []
-    siblings = [File(path) for path in sorted(Path(file.path).parent.iterdir()) if path.is_file()]
+    siblings = [File(path) for path in sorted(Path(file.place).iterdir()) if path.is_file()]
     if file.kind == "cifar":
         return [each for each in siblings if each.kind == "cifar_names"]
     return list(filter(None, [binary.labels_beside(file, siblings)]))
@@ -125,12 +119,20 @@ def _holds_pixels(file: File) -> bool:
 
 def _read_data_files(root: Folder, files: list[File], row_shape: Shape | None) -> Dataset:
     if any(file.kind == "cifar" for file in files):
-        places = sorted({file.path.rpartition("/")[0] for file in files if file.kind == "cifar"})
+        places = sorted({file.place for file in files if file.kind == "cifar"})
         if len(places) > 1:
             raise ValueError(f"CIFAR-10's batches are in {listed(places)}. Give the path of one.")
         return binary.read_cifar(root, root.files)
     wide = [file for file in files if file.kind != "csv" or _holds_pixels(file)]
     candidates = wide or [file for file in files if not label_tables.is_output(file)] or files
+    # The folder's own files come before others for the same part, which are often copies.
+    top = commonpath(file.place for file in candidates)
+    taken = {part_of(file.name) or "train" for file in candidates if file.place == top}
+    candidates = [
+        file
+        for file in candidates
+        if file.place == top or (last_part(root.steps_to(file)) or "train") not in taken
+    ]
     if len(candidates) == 1:
         used, parts = candidates, _read_parts(candidates[0], root.files, row_shape)
     else:
@@ -138,6 +140,11 @@ def _read_data_files(root: Folder, files: list[File], row_shape: Shape | None) -
         names = [next(filter(part_of, reversed(each)), each[-1]) for each in steps]
         chosen = folders.choose_parts(root, candidates, names)
         used, parts = list(chosen.values()), {}
+        if "train" not in chosen and (rest := [e.name for e in candidates if e not in used]):
+            raise ValueError(
+                f"{root} has {listed(rest)} beside {listed(each.name for each in used)}, and "
+                "nothing that is named as the training part. Name one 'train', or give its path."
+            )
         for part, file in chosen.items():
             own = _read_parts(file, root.files, row_shape)
             # A file's own division holds within the part that its name gives.
@@ -157,10 +164,9 @@ def _read_parts(file: File, others: Sequence[File], row_shape: Shape | None) -> 
         return binary.read_npz(file, row_shape)
     if file.kind == "csv":
         return table.read_csv(file, row_shape)
-    place = file.path.rpartition("/")[0]
-    siblings = [each for each in others if each.path.rpartition("/")[0] == place]
+    siblings = [each for each in others if each.place == file.place]
     # Some archives give each file a folder of its own.
-    elsewhere = [each for each in others if part_of(each.name) or place.endswith(file.name)]
+    elsewhere = [each for each in others if part_of(each.name) or file.place.endswith(file.name)]
     labels = binary.labels_beside(file, [*siblings, *elsewhere])
     return {"train": binary.read_array_file(file, labels, row_shape)}
 
@@ -170,18 +176,44 @@ def _notes(files: Sequence[File]) -> list[str]:
     return ["EMNIST's files hold each image transposed, so they are turned upright."] * emnist
 
 
-def _read_listing(root: Folder, listing: Listing) -> Dataset:
-    by_folder: dict[str, Examples] = {}
-    with suppress(ValueError):  # the table is there because the folders alone say too little
-        by_folder = folders.examples_by_part(root)
+def _read_tables(
+    root: Folder, data: Sequence[File], by_folder: Mapping[str, Examples]
+) -> tuple[Listing, list[ValueError]]:
+    """What the tables of file names say, and why any could not be opened. Where the folders give
+    every image a class, a table that says nothing clear is about something else."""
+    labelled = [all(examples.values()) for examples in by_folder.values()]
+    settled = all(labelled) and label_tables.folders_could_be_classes(by_folder.get("train", {}))
+    lists = [] if labelled and all(labelled) else [f for f in root.files if f.kind == "list"]
+    finder, tables, unread = Finder(_innermost(root)), [], []
+    for file in (*(each for each in data if each.kind == "csv"), *lists):
+        if label_tables.is_output(file) or any(map(folders.is_aside, root.steps_to(file)[:-1])):
+            continue
+        found = None
+        try:
+            found = label_tables.open_table(file, finder)
+            predicted = settled and found and found.header[:2] == ["ImageId", "Label"]
+            if found and not predicted and found.labels:
+                tables.append(found)
+        except ValueError as error:
+            if found and text.label_columns(found.header):
+                raise
+            if not settled and file.kind == "csv":
+                unread.append(error)
+    return label_tables.read_tables(tables), unread
+
+
+def _innermost(folder: Folder) -> Folder:
+    """The name of a folder that holds everything, such as deep_learning, tells of no part."""
+    used = [e for e in folder.entries if (e.kind if isinstance(e, File) else e.files)]
+    return _innermost(used[0]) if len(used) == 1 and isinstance(used[0], Folder) else folder
+
+
+def _read_listing(root: Folder, listing: Listing, by_folder: Mapping[str, Examples]) -> Dataset:
     labelled = {part: each for part, each in by_folder.items() if any(each.values())}
     in_tables = {image for examples in listing.parts.values() for image in examples}
     train = listing.parts.get("train") or next(iter(listing.parts.values()))
-    names = (
-        []
-        if label_tables.agrees_with_folders(train)
-        else label_tables.folders_could_be_classes(train)
-    )
+    agrees = label_tables.agrees_with_folders(train)
+    names = [] if agrees else label_tables.folders_could_be_classes(train)
     if "train" in listing.parts and in_tables.isdisjoint(others := labelled.get("train", {})):
         names = names or sorted(filter(None, set(others.values())))
     if names:
@@ -191,8 +223,9 @@ def _read_listing(root: Folder, listing: Listing) -> Dataset:
             "second, move the table away."
         )
     in_folders = {image for examples in labelled.values() for image in examples}
-    same_parts = not listing.divides or set(listing.parts) <= set(labelled) != {"train"}
-    if label_tables.agrees_with_folders(train) and in_tables <= in_folders and same_parts:
+    divided = set(labelled) != {"train"} or in_tables == in_folders
+    same_parts = not listing.divides or (divided and set(listing.parts) <= set(labelled))
+    if agrees and in_tables <= in_folders and same_parts:
         return _read_images(root, by_folder)
     # A part that no table covers, such as train/CLASS beside a table for test/, keeps its folders.
     kept = {part: each for part, each in labelled.items() if in_tables.isdisjoint(each)}
@@ -219,20 +252,22 @@ def _read_images(
             f"Not used: {len(unused)} of the files in {root}, such as "
             f"{'/'.join(root.steps_to(unused[0]))}. They are not images, or have no class or part."
         )
+    if not tables and (empty := folders.empty_classes(root, parts.get("train", {}))):
+        notes.append(f"These folders hold no images, so they are no classes: {listed(empty)}.")
     splits, skipped = {}, list(missing)
     for part, examples in parts.items():
-        files = list(examples)
         if not any(examples.values()):
-            splits[part] = Split.of(FileImages(files))
+            splits[part] = Split.of(FileImages(list(examples)))
             continue
-        images, damaged = FileImages.intact(files)
+        images, damaged = FileImages.intact(list(examples))
         skipped += damaged
         labels = [examples[file] for file in images.files]
         lost = set(examples.values()) - set(labels)
-        for file, reason in damaged if lost and (part == "train" or not labels) else ():
-            if (label := next(examples[each] for each in files if each.path == file)) in lost:
-                raise ValueError(
-                    f"No {part} image of the class {label} can be read. {file}: {reason}"
-                )
+        if lost and (part == "train" or not labels):
+            first = next(image for image, label in examples.items() if label in lost)
+            raise ValueError(
+                f"No {part} image of the class {examples[first]} can be read. "
+                f"{first}: {dict(damaged)[first.path]}"
+            )
         splits[part] = Split.of(images, labels, root)
     return Dataset.of(root, splits, notes, skipped)

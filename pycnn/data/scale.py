@@ -16,6 +16,7 @@ BYTES, UNIT, SIGNED_UNIT = (0.0, 255.0), (0.0, 1.0), (-1.0, 1.0)
 _TYPES = {"uint8": "u1", "uint16": "u2", "integer": "i4", "float": "f4"}
 _SMALL = 16  # floats up to this, standardised or not, suit a model as they are
 _OVERSHOOT = 0.25  # resampling takes pixels a little beyond 0 and 1
+_HOT_SHARE = 0.05  # of an image's pixels
 _EACH_IMAGE = (1, 2, 3)
 
 
@@ -42,7 +43,7 @@ class Scale:
     white: float = 1.0
     black: float = 0.0
     type: str | None = "float"  # None in a run of format 1, which did not record it
-    seen: Range | None = None  # the least and the greatest pixel
+    seen: Range | None = None  # the least and the greatest pixel, apart from hot ones
     full: Range | None = None  # the usual range that those lie in, if there is one
     faintest: float = 0.0  # the least peak of an image that is not blank
 
@@ -54,14 +55,16 @@ class Scale:
         require_fields(self, rules)
 
     @classmethod
-    def of(cls, type_: str, ranges: Array, bytewise: bool) -> Self:
+    def of(cls, type_: str, ranges: Array, bytewise: bool, image: Callable[[int], Array]) -> Self:
         """For training images whose least and greatest pixels are the rows of `ranges`."""
         low, high = float(ranges.min()), float(ranges.max())
+        if not bytewise:
+            low = -_greatest(-ranges[:, 0], lambda i: -image(i).astype(float))
+            high = _greatest(ranges[:, 1], image)
         peaks = np.abs(ranges).max(axis=1)
         peak = max(high, -low)
         faintest = float(peaks.min(initial=peak, where=peaks > 0))
-        whole = bytewise or type_ != "float"
-        # By the median image, so that a hot pixel does not move everything to another scale.
+        whole = type_ != "float" or (bytewise and peak > _SMALL)
         large = peak > 1 if whole else np.median(peaks[peaks >= faintest]) > _SMALL
         full = _full_range(low, high, whole, bool(large))
         white, black = max(255.0, peak) if full == BYTES or (large and peak > _SMALL) else 1.0, 0.0
@@ -148,12 +151,23 @@ class Scale:
         return wrong
 
 
+def _greatest(peaks: Array, image: Callable[[int], Array]) -> float:
+    """Leaves out hot pixels: a few, in a few images, that lie far beyond all of the others."""
+    few = 0 if len(peaks) < 10 else max(1, len(peaks) // 100)
+    rest = np.sort(peaks)[-1 - few]
+    far = np.flatnonzero(peaks > 1.5 * rest).tolist() if rest > 0 else []
+    hot = [i for i in far if np.mean(image(i) > rest) <= _HOT_SHARE]
+    return float(np.delete(peaks, hot).max())
+
+
 def _full_range(low: float, high: float, whole: bool, large: bool) -> Range | None:
     if -1 <= low < -0.5 and 0.5 < high <= 1:
         return SIGNED_UNIT
     if low >= -_OVERSHOOT and _OVERSHOOT < high <= 1 + _OVERSHOOT:
         return UNIT
-    if low >= 0 and large and high <= 255:
+    if low >= 0 and large and high <= 255 and (whole or high > 127):
+        return BYTES
+    if large and max(abs(low), abs(high - 255)) <= 32:  # bytes that were resampled or sharpened
         return BYTES
     if low >= 0 and large and whole and high <= 65535:
         return 0.0, 2.0 ** int(high).bit_length() - 1

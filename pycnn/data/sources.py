@@ -9,6 +9,7 @@ from typing import Any
 
 from pycnn.data import download, layouts
 from pycnn.data.dataset import Dataset, Split, report_skipped
+from pycnn.data.decoding import unreadable
 from pycnn.data.image_files import FileImages
 from pycnn.data.images import ArrayImages
 from pycnn.data.label_tables import is_output, named_images
@@ -74,7 +75,7 @@ def read_inputs(
         given = {str(path) for path, _ in named}
         for file, reason in skipped:
             if file in given:
-                raise ValueError(f"{file}: this image cannot be read: {reason}")
+                raise unreadable(file, reason)
         for note in report_skipped(named[0][0], skipped, len(images)):
             say(note)
         yield [file.path for file in images.files], Split.of(images)
@@ -110,11 +111,7 @@ def files_of(name_or_path: str | Path) -> Iterator[Path]:
         file = File(path.absolute())
         files = [file, *layouts.companions(file)]
         if file.kind == "csv" and (found := layouts.as_label_table(file)):
-            files += [
-                each
-                for each in list_folder(found[1].root.path).files
-                if each.kind in ("image", "archive")
-            ]
+            files += found.finder.root.images
     return (Path(file.path) for file in files)
 
 
@@ -138,7 +135,7 @@ def _image_files(path: Path) -> list[File]:
     if file.kind == "archive":
         return layouts.open_archive(file).images
     if file.kind == "csv" and (found := layouts.as_label_table(File(path.absolute()))):
-        return named_images(*found)
+        return named_images(found)
     return [file] if file.kind in ("image", None) else []
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from pycnn.data import text
 from pycnn.data.dataset import Split
 from pycnn.data.images import BLOCK_BYTES, ArrayImages, is_image_length
-from pycnn.data.names import is_emnist, listed
+from pycnn.data.names import is_emnist
 from pycnn.data.text import Row, number
 from pycnn.data.tree import File, naming_damage, spool
 from pycnn.dtypes import Array, DType, float32, uint8
@@ -105,7 +105,7 @@ def _find_layout(file: File, row_shape: Shape | None) -> _Layout:
         others = sorted(set(columns) - set(series))
         if is_image(len(series)) and len(others) < len(series):
             if labelled is None and len(others) > 1:
-                raise _unnamed_label(file, [header[i] for i in others])
+                raise text.unnamed_label(file, [header[i] for i in others])
             columns, label = series, others[0] if others and labelled is None else label
     if label is None and not is_image(len(columns)) and is_image(len(columns) - 1):
         ends = _Layout(separator, ",", skipped, width, [columns[0], columns[-1]], None)
@@ -131,7 +131,7 @@ def _layout_with_cell(file: File, rows: Sequence[Row], separator: str) -> _Layou
     others = [i for i, cell in enumerate(cells) if cell and i not in (pixels, part)]
     others = [i for i in others if not header or header[i].lower() not in _ID_NAMES]
     if label is None and len(others) > 1:
-        raise _unnamed_label(file, [header[i] if header else f"column {i + 1}" for i in others])
+        raise text.unnamed_label(file, [header[i] if header else f"column {i + 1}" for i in others])
     label = others[0] if label is None and others else label
     return _Layout(separator, ".", skipped, len(cells), [pixels], label, part, header)
 
@@ -151,22 +151,14 @@ def _is_header(cells: list[str]) -> bool:
 
 
 def _label_column(file: File, header: Sequence[str]) -> int | None:
-    found = [i for i, name in enumerate(header) if name[-1:].isalpha() and text.names_labels(name)]
-    plain = [i for i in found if header[i].lower() == "label"]
-    if len(plain or found) > 1:
-        raise _unnamed_label(file, [header[i] for i in found])
-    return next(iter(plain or found), None)
+    found = text.label_columns(header)
+    if len(found) > 1:
+        raise text.unnamed_label(file, [header[i] for i in found])
+    return found[0] if found else None
 
 
 def _part_column(header: Sequence[str]) -> int | None:
     return next((i for i, n in enumerate(header) if n[-1:].isalpha() and text.names_parts(n)), None)
-
-
-def _unnamed_label(file: File, candidates: Sequence[str]) -> ValueError:
-    return ValueError(
-        f"{file}: the label could be any of {listed(candidates)}. In the header, call one column "
-        "'label'."
-    )
 
 
 def _numbered_columns(names: list[str]) -> list[int]:

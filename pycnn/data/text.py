@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pycnn.data.names import part_of, words
+from pycnn.data.names import listed, part_of, words
 from pycnn.data.tree import File, naming_damage
 from pycnn.dtypes import Array
 
@@ -22,7 +22,9 @@ _LONGEST_LINE = 32 * MAX_COLUMNS
 _LABEL_WORDS = (
     "labels?|class(es)?|targets?|y|digit|category|emotion|breed|species|diagnosis|dx|character"
 )
-_PART_COLUMNS = "usage|split|set|part|partition|subset|phase|mode|data ?sets?|is val(id)?|is test"
+_PART_COLUMNS = (
+    "usage|split|set|part|partition|subset|phase|mode|data ?sets?|is (train|val|test)\\w*"
+)
 _NO_VALUE = re.compile(r"NaN|nan|[Nn]/[Aa]|NULL|#N/A|#[A-Z/0]+[!?]")
 _TOTALS = {"total", "totals", "sum", "grand total"}
 
@@ -93,6 +95,20 @@ def names_labels(column: str) -> bool:
     return bool(re.fullmatch(pattern, " ".join(words(column)))) and not column[-1].isdigit()
 
 
+def label_columns(header: Sequence[str]) -> list[int]:
+    """Those with a label's name, of which "label" itself comes before any other."""
+    # The first test only saves time, on a header of thousands of numbered pixels.
+    named = [i for i, name in enumerate(header) if not name[-1:].isdigit() and names_labels(name)]
+    return [i for i in named if header[i].lower() == "label"] or named
+
+
+def unnamed_label(file: File, candidates: Iterable[str]) -> ValueError:
+    return ValueError(
+        f"{file}: the label could be any of {listed(candidates)}. In the header, call one column "
+        "'label'."
+    )
+
+
 def names_parts(column: str) -> bool:
     return bool(re.fullmatch(_PART_COLUMNS, " ".join(words(column))))
 
@@ -101,7 +117,9 @@ def rows_by_part(file: File, column: str, cells: Sequence[str]) -> dict[str, Arr
     """The rows of each part. None if the column, whatever its name, tells of something else."""
     parts = {cell: part_of(cell) for cell in set(cells)}
     if words(column)[0] == "is":
-        parts = {c: part_of(column) if c.lower() in ("1", "true") else "train" for c in parts}
+        flagged = part_of(column)
+        other = "test" if flagged == "train" else "train"
+        parts = {c: flagged if c.lower() in ("1", "1.0", "true", "yes") else other for c in parts}
     if not any(parts.values()):
         return None
     for cell in sorted(cell for cell, part in parts.items() if part is None):
@@ -123,6 +141,13 @@ def require_classes(file: File, labels: Sequence[str]) -> None:
                 f"{file}: image {labels.index(label) + 1} has the label {label!a}, where "
                 f"{counts[twin]} others have {twin!a}. Spell them alike."
             )
+    pieces = {label: re.split(r"[\s,;|]+", label) for label in counts}
+    lists = [label for label, own in pieces.items() if own[1:] and all(map(counts.get, own))]
+    if 4 * len(lists) > len(counts):  # "baseball bat" may be one class among many
+        raise ValueError(
+            f"{file}: image {labels.index(lists[0]) + 1} has the label {lists[0]!r}, which lists "
+            "several classes. Each image needs one class; multi-label data is not supported."
+        )
     others = [label for label in counts if not re.fullmatch("[+-]?[0-9]+", label)]
     for label in others:
         stray = len(others) == counts[label] == 1 and counts.total() >= 5 * len(counts)

@@ -24,14 +24,16 @@ from pycnn.dtypes import Array, uint8
 
 _SYSTEM_NAMES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir"}
 IMAGE_SUFFIX = r"\.(?:avif|bmp|gif|jfif|jpe?g|png|p[bgnp]m|tiff?|webp)"
+_ARCHIVE_SUFFIX = r"\.(?:zip|tar|tar\.(?:gz|bz2|xz)|tgz)"
 _KINDS = {
     "image": rf".*{IMAGE_SUFFIX}",
     "csv": r".*\.[ct]sv(?:\.gz)?",
     "npz": r".*\.npz",
     "npy": r".*\.npy",
-    "archive": r".*\.(?:zip|tar|tar\.(?:gz|bz2|xz)|tgz)",
+    "archive": rf".*{_ARCHIVE_SUFFIX}",
     "cifar": r"(?:data_batch_\d+|test_batch)\.bin",
     "cifar_names": r"batches\.meta\.txt",
+    "list": r"\D*(?:train|val|test|label|annotation)\D*\.txt",  # not one for each image
     "idx": r".*(?:idx\d?(?:[-._]ubyte)?|ubyte)(?:\.gz)?",
 }
 _KIND = re.compile("|".join(f"(?P<{k}>{name})" for k, name in _KINDS.items()), re.I | re.S)
@@ -69,6 +71,11 @@ class File:
 
     def __str__(self) -> str:
         return self.path
+
+    @property
+    def place(self) -> str:
+        """The path of its folder."""
+        return self.path.rpartition("/")[0]
 
     @property
     def size(self) -> int:
@@ -109,7 +116,8 @@ class Folder:
 
     @property
     def name(self) -> str:
-        return self.path.rpartition("/")[2]
+        """The archive cats.zip is the folder cats."""
+        return re.sub(rf"(?i){_ARCHIVE_SUFFIX}$", "", self.path.rpartition("/")[2])
 
     @cached_property
     def files(self) -> list[File]:

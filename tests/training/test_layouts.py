@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -12,7 +14,7 @@ from sample_data import (
     write_tree,
 )
 
-from pycnn.data import load
+from pycnn.data import Dataset, load
 from pycnn.data.sources import files_of, read_inputs
 
 IMAGES, LABELS = bars(12)
@@ -48,6 +50,9 @@ UNDERSTOOD = {  # every folder has two images
         ("a b", 4, 0, 4, 0),
     ),
     "valid_is_a_class": ("invalid valid", ("invalid valid", 4, 0, 0, 0)),
+    "numbered_samples": ("Sample001 Sample002", ("Sample001 Sample002", 4, 0, 0, 0)),
+    "everyday_words": ("figs party static", ("figs party static", 6, 0, 0, 0)),
+    "wrapper_like_a_part": (each("my_test/train", "my_test/test"), ("a b", 4, 0, 4, 0)),
     "zeros_are_kept": ("001 01 010", ("001 01 010", 6, 0, 0, 0)),
     "zeros_in_one_part": ("train/01 train/02 test/1 test/2", ("01 02", 4, 0, 4, 0)),
 }
@@ -66,6 +71,7 @@ REFUSED = {
     "test_among_classes": ("cat dog test", "two ways: with test as a class"),
     "examples_among_classes": ("cat dog examples", "two ways: with examples as a class"),
     "two_trains": (each("train_1", "train_2", "test"), "train_1, train_2 could each be the train"),
+    "parts_and_classes_in_one": ("train_a train_b test_a test_b", "could each be the test"),
     "flat_parts": ("train test", "has no labels"),
     "storage": ("images_part_1 images_part_2", "has no labels"),
     "masks": ("train/images train/masks", "images, masks, which are not classes"),
@@ -90,6 +96,37 @@ def test_tables_of_pixels_in_subfolders(tmp_path):
     write_tree(tmp_path, "x y")
     with pytest.raises(ValueError, match=r"two ways: as the image files .* data\.csv"):
         load(tmp_path)
+
+
+def test_an_empty_class_is_mentioned(tmp_path):
+    (write_tree(tmp_path, each("train", "test")) / "train/c").mkdir()
+    assert load(tmp_path).notes == ("These folders hold no images, so they are no classes: c.",)
+
+
+def test_an_archive_for_each_class(tmp_path):
+    for name in "ab":
+        shutil.make_archive(tmp_path / "data" / name, "zip", write_tree(tmp_path, name) / name)
+    assert summary(load(tmp_path / "data")) == ("a b", 4, 0, 0, 0)
+
+
+def test_a_folder_s_own_files_come_before_their_copies(tmp_path):
+    for folder, count in ((tmp_path, 6), (tmp_path / "copy", 3)):
+        for part in ("train", "t10k"):
+            write_idx(folder, part, IMAGES[:count], LABELS[:count])
+    assert summary(load(tmp_path)) == ("0 1 2", 6, 0, 6, 0)
+
+
+def test_a_test_file_is_not_trained_on_in_place_of_another(tmp_path):
+    for name in ("digits.npz", "test.npz"):
+        np.savez(tmp_path / name, x=IMAGES, y=LABELS)
+    with pytest.raises(ValueError, match=r"digits\.npz beside test\.npz"):
+        load(tmp_path)
+
+
+def test_test_labels_that_are_no_classes():
+    assert summary(Dataset.from_arrays(IMAGES, LABELS, IMAGES, [-1] * 12))[1:] == (12, 0, 0, 12)
+    with pytest.raises(ValueError, match="3, 4, 5, and none of them is a class"):
+        Dataset.from_arrays(IMAGES, LABELS, IMAGES, LABELS + 3)
 
 
 def test_npy_files_are_paired_by_name(tmp_path):
@@ -129,6 +166,7 @@ def write_named(root, header, row, path="images/{i}.png", table="labels.csv"):
     for i, (image, name) in enumerate(zip(IMAGES, NAMES, strict=True)):
         hot = ",".join(str(int(name == each)) for each in ("cat", "dog", "007"))
         cells = {"i": i, "name": name, "half": i // 6, "number": LABELS[i], "hot": hot}
+        cells |= {"part": ("train", "test")[i // 6], "tags": ("a", "b", "a b")[i % 3]}
         (file := root / path.format(**cells)).parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).save(file)
         lines.append(row.format(**cells))
@@ -173,9 +211,47 @@ def test_a_competition_has_an_unlabelled_test_part(tmp_path):
     assert names == [str(tmp_path / f"test/{i}.png") for i in range(12)]
 
 
-def test_a_column_divides_the_images(tmp_path):
-    write_named(tmp_path, "file,label,is_valid", "{i}.png,{name},{half}", "{name}/{i}.png")
-    assert summary(load(tmp_path)) == ("007 cat dog", 6, 0, 6, 0)
+@pytest.mark.parametrize(
+    "form",
+    [
+        ("file,label,is_valid", "{i}.png,{name},{half}", "{name}/{i}.png"),
+        ("file,label,is_train", "{i}.png,{name},{half}"),
+        ("file,mode,label,split", "{i}.png,RGB,{name},{part}"),
+        ("file,label", "{i}.png,{name}", "learning/{part}/{i}.png", "learning/labels.csv"),
+    ],
+)
+def test_a_table_s_images_are_divided(form, tmp_path):
+    assert summary(load(write_named(tmp_path, *form))) == ("007 cat dog", 6, 0, 6, 0)
+
+
+def test_a_text_file_labels_what_the_folders_do_not(tmp_path):
+    write_tree(tmp_path, "train/cat/images train/dog/images train/007/images")
+    write_named(
+        tmp_path, "", "v{i}.png\t{name}\t0\t{i}", "val/images/v{i}.png", "val/val_notes.txt"
+    )
+    assert names_of(load(tmp_path).test) == NAMES
+
+
+def test_a_sample_of_answers_gives_no_labels(tmp_path):
+    write_named(tmp_path, "id,label", "b{i},cat", "test/b{i}.png", "SampleSub.csv")
+    write_named(tmp_path, "id,label", "a{i},{name}", "train/a{i}.png", "train.csv")
+    assert summary(load(tmp_path)) == ("007 cat dog", 12, 0, 0, 12)
+
+
+BESIDE_FOLDERS = {
+    "credits": ("file,author,licence", "{i}.png,{half},free"),
+    "predictions": ("ImageId,Label", "{name}/{i}.png,{half}"),
+    "class_list": ("id,label", "{i},kind {i}"),
+    "numbers": ("file,label", "{i}.png,{number}"),
+}
+
+
+@pytest.mark.parametrize("form", BESIDE_FOLDERS)
+def test_class_folders_keep_their_names_beside_a_table(form, tmp_path):
+    name = "train.csv" if form == "numbers" else "more.csv"
+    write_named(tmp_path, *BESIDE_FOLDERS[form], "{name}/{i}.png", name)
+    (tmp_path / "notes.csv").write_bytes("café,thé".encode("latin-1"))
+    assert summary(load(tmp_path)) == ("007 cat dog", 12, 0, 0, 0)
 
 
 def test_a_table_may_label_one_part_only(tmp_path):
@@ -198,6 +274,11 @@ BAD_TABLES = {
         "'cat' in .* line 2 and 'dog' in .* line 3",
     ),
     "flags": (("file,a,b", "{i}.png,1,{half}"), "image 7 .* multi-label"),
+    "tags": (("file,label", "{i}.png,{tags}"), "'a b', which lists several classes"),
+    "against_numbered_folders": (
+        ("file,source", "{i}.png,{half}", "class_{number}/{i}.png"),
+        "two ways: .* class_0, class_1, class_2",
+    ),
     "files_gone": (("file,label", "{i}{half}.png,{name}"), "11 of 12 images cannot be read"),
     "against_folders": (
         ("file,label", "{i}.png,{half}", "{name}/{i}.png"),

@@ -320,3 +320,41 @@ def test_an_array_may_be_one_image(shape, count):
 def test_an_array_that_could_be_one_image_or_many_is_refused(shape):
     with pytest.raises(ValueError, match=f"could be one image or {shape[0]}"):
         read_array(np.zeros(shape), trained_on(split_of(IMAGES), channels=3))
+
+
+@pytest.mark.parametrize("own", ["0 to 1", "12 bits", "whole floats"])
+@pytest.mark.parametrize("as_files", [False, True])
+def test_a_hot_pixel_in_the_training_images_leaves_the_scale_alone(own, as_files, tmp_path):
+    images = np.tile(AS[own], (2, 1, 1))
+    expected = model_input(trained_on(split_of(images)), split_of(IMAGES))
+    images[0, 0, 0] = 60000
+    for i, image in enumerate(images):
+        Image.fromarray(image if own == "12 bits" else image.astype("f4")).save(
+            tmp_path / f"{i}.tif"
+        )
+    preprocessing = trained_on(load(tmp_path).train if as_files else split_of(images))
+    np.testing.assert_allclose(model_input(preprocessing, split_of(IMAGES)), expected, atol=1e-6)
+
+
+def test_one_bright_training_image_is_within_the_scale():
+    images = np.tile(AS["12 bits"], (2, 1, 1))
+    images[0] = 60000
+    assert model_input(trained_on(split_of(images)), split_of(images)).max() == pytest.approx(1)
+
+
+def test_small_whole_floats_are_taken_as_they_are():
+    digits = split_of((SHARES * 16).round())
+    assert model_input(trained_on(digits), digits).max() == 16
+
+
+@pytest.mark.parametrize("images", [(SHARES * 16).round(), SHARES * 99.5])
+def test_floats_that_stop_far_below_255_are_not_taken_for_bytes(images):
+    with pytest.raises(ValueError, match="No rule converts"):
+        model_input(trained_on(split_of(images)), split_of(IMAGES))
+
+
+def test_bytes_that_overshoot_are_still_bytes():
+    preprocessing = trained_on(split_of(SHARES * 262 - 3.5))
+    np.testing.assert_allclose(
+        model_input(preprocessing, split_of(IMAGES))[..., 0], SHARES, atol=0.02
+    )
