@@ -252,6 +252,8 @@ class Reach:
             self._explained.update(map(id, nested(code)))
             self._fields(function, "__defaults__", "__kwdefaults__")
             self.guard.watch_attribute(function, "__code__")
+        elif code.co_qualname.startswith("namedtuple."):
+            return  # all named tuples share this code, which reads nothing but their items
         elif code in self.observer.borrowed:
             raise Doubt(f"it hands {code.co_qualname} to pycnn")
         elif code not in self.observer.library:

@@ -697,6 +697,12 @@ def test_the_seed_is_read_afresh():
         assert step().item() == seed
 
 
+def test_a_named_tuple_of_options_does_not_prevent_replays():
+    options = collections.namedtuple("Options", "gain")(2)
+    step = pycnn.compile(lambda x: x[1:].expand(7, 2) * options.gain)
+    assert [step(pycnn.ones(3)).sum().item() for _ in range(3)] == [28] * 3 and step.traces == 2
+
+
 def test_a_local_import():
     def noisy(x):
         from random import random as draw
