@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import pycnn
+from pycnn.backends import default_device
 from pycnn.core import random
 from pycnn.dtypes import FLOATS, bfloat16, float16, float32, float64, int64, uint8
 
@@ -134,6 +135,14 @@ def test_threads_that_share_a_generator_never_draw_the_same_numbers():
 
     with ThreadPoolExecutor(4) as threads:
         assert len({key for keys in threads.map(draws, range(4)) for key in keys}) == 8000
+
+
+def test_the_default_state_covers_the_cpu_too(device):
+    with default_device(device):
+        state = pycnn.get_rng_state()
+        drawn = [random.rand(3, device=each).tolist() for each in (None, "cpu")]
+        pycnn.set_rng_state(state)
+        assert drawn == [random.rand(3, device=each).tolist() for each in (None, "cpu")]
 
 
 def test_a_stored_state_keeps_its_meaning():

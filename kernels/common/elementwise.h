@@ -145,7 +145,7 @@ PYCNN_INLINE V gelu_tanh_grad(V dy, V x) {
 // Binary cross-entropy of logit x, in a form whose exponential cannot overflow.
 template <class V>
 PYCNN_INLINE V bce(V x, V target) {
-  return relu(x) - x * target + log1p(exp(-abs(x)));
+  return (V(1) - target) * x + relu(-x) + log1p(exp(-abs(x)));
 }
 template <class V>
 PYCNN_INLINE V bce_grad(V dy, V x, V target) {

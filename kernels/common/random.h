@@ -34,5 +34,6 @@ PYCNN_INLINE int random_below(Key key, unsigned index, int bound) {
 
 template <class Real>
 PYCNN_INLINE Real dropout(Real x, Key key, unsigned index, int threshold, Real scale) {
-  return random24(key, index) < threshold ? Real(0) : x * scale;
+  // A product, as in PyTorch, so that a dropped infinity or NaN gives NaN.
+  return x * (random24(key, index) < threshold ? Real(0) : scale);
 }

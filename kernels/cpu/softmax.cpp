@@ -114,6 +114,11 @@ PYCNN_FLATTEN void cross_entropy(Share share, const Real* x, Targets targets, Re
         lanes.store(dx + i, cross_entropy_grad(logits, share, total, log_p) / divisor);
         return cross_entropy_term(share, log_p);
       });
+    } else if (logits) {  // zeros, but NaN where the softmax is, as in PyTorch
+      softmax_line(line, x, dx, true);
+      line.for_each([&](Lanes lanes, Index i) {
+        lanes.store(dx + i, cross_entropy_grad(true, Vec(0), Vec(0), lanes.load(dx + i)));
+      });
     } else {
       std::fill_n(dx + line.start, line.length, Real(0));
     }

@@ -204,8 +204,10 @@ __global__ __launch_bounds__(kMaxBlock) void cross_entropy(Lines<Index> lines, c
         criterion.logits ? pack.values() - row.peak - row.term : pack.values();
     const V share = target(place.position);
     cost = cost + cross_entropy_term(share, log_probability);
-    const V own = cross_entropy_grad(criterion.logits, share, total, log_probability);
-    L::store(dx + place.at * kWidth, counted ? own * scale : V(0));
+    // An ignored row gets zeros, but NaN where its softmax is, as in PyTorch.
+    const V own = cross_entropy_grad(criterion.logits, counted ? share : V(0),
+                                     counted ? total : V(0), log_probability);
+    L::store(dx + place.at * kWidth, counted ? own * scale : own);
   });
 
   Real sum = counted ? reduce_lanes<true>(cost)[0] : 0;

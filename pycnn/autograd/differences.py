@@ -33,11 +33,11 @@ def grad(
     *,
     materialize_grads: bool = False,
 ) -> tuple[Any, ...]:
-    """The gradients of the outputs with respect to the inputs. No `grad` attribute changes."""
+    """The gradients of the outputs with respect to the inputs. No leaf's `grad` changes."""
     roots, given = _paired(outputs, grad_outputs)
     seeds = [(tape.source_of(y), tape.seed_for(y, dy)) for y, dy in zip(roots, given, strict=True)]
     sources = [tape.source_of(each) for each in _listed(inputs)]
-    if None in sources or not sources:
+    if not sources or not all(each._requires_grad for each in _listed(inputs)):
         raise RuntimeError("grad: there must be inputs, and each must require a gradient.")
     retain = create_graph if retain_graph is None else retain_graph
     found = tape.propagate(seeds, retain, set(sources), create_graph)
@@ -45,7 +45,7 @@ def grad(
     for at, (source, x) in enumerate(zip(sources, _listed(inputs), strict=True)):
         if source in found:
             with setting("grad_enabled", create_graph):
-                gradients.append(found[source].clone(memory_format="contiguous_format"))
+                gradients.append(tape.own_copy(found[source]))
         elif materialize_grads:
             gradients.append(zeros_like(x, requires_grad=create_graph))
         elif allow_unused:

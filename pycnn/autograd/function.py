@@ -45,8 +45,7 @@ class _FunctionNode(tape.Node):
         # Each saved tensor, with its position if it is an output.
         positions = {id(y): at for at, y in enumerate(outputs) if not _among(y, args)}
         saved = [
-            (None if x is None else tape.Saved(x, id(x) in positions), positions.get(id(x)))
-            for x in ctx.saved_tensors
+            (None if x is None else tape.Saved(x), positions.get(id(x))) for x in ctx.saved_tensors
         ]
         super().__init__(function.__name__, sources, function.backward)
         self.ctx, self.saved, ctx.saved_tensors = ctx, saved, ()

@@ -64,14 +64,17 @@ def cuda(input: Tensor, device: Any = None, non_blocking: bool = False) -> Tenso
 
 
 def deep_copy(x: Tensor, memo: dict[int, Any]) -> Any:
-    """Tensors that share memory have copies that do."""
+    """As in PyTorch, tensors that share memory have copies that do, unless they are parameters."""
     if context.tracer is not None:
         context.tracer.read(x)
-    if id(x.root) not in memo:
-        nbytes = strides_of(x).size * x.dtype.itemsize
-        memo[id(x.root)] = x.root.clone(nbytes)
-        memo.setdefault(id(memo), []).append(x.root)  # keeps the id from being used again
-    twin = memo[id(x)] = _new(type(x), x.alias_on(memo[id(x.root)]), x.requires_grad)
+    if isinstance(x, core.Parameter):
+        data = x.detach().clone()
+    else:
+        if id(x.root) not in memo:
+            memo[id(x.root)] = x.root.clone(strides_of(x).size * x.dtype.itemsize)
+            memo.setdefault(id(memo), []).append(x.root)  # keeps the id from being used again
+        data = core.Tensor(memo[id(x.root)], x.shape, x.dtype, x.layout)
+    twin = memo[id(x)] = _new(type(x), data, x.requires_grad)
     if x.grad is not None and not isinstance(x, core.Parameter):
         twin.grad = x.grad.detach().clone()
     if hasattr(x, "__dict__"):

@@ -25,7 +25,7 @@ def apply(op: ops.Op, x: Tensor, *others: Value) -> Tensor:
     if context.tracer is not None:
         context.tracer.overwrite(op, args, x)
     if not tracks(base, *args) or x.dtype not in FLOATS:
-        return op.forward(*args, out=x)[0]
+        return _write(op, args, x)
     if base._requires_grad and base._node is None:
         raise RuntimeError(
             "A leaf that requires a gradient, or a view of one, cannot be changed in place while "
@@ -44,11 +44,20 @@ def apply(op: ops.Op, x: Tensor, *others: Value) -> Tensor:
     for at in set(op.needs(wanted)) - {ops.Y}:
         if isinstance(arg := args[at], core.Tensor) and arg.root is x.root:
             kept[at] = arg.clone()
-    op.forward(*args, out=x)
-    node = Applied(op, sources, kept, (x.alias_on(x.root),))
+    _write(op, args, x)
+    node = Applied(op, sources, kept, (x.alias(),))
     if base is not x:
         node = Applied(WriteThrough(x, base), [source_of(base), node], (base, x), (base,))
     base.set_history(node)
+    return x
+
+
+def _write(op: ops.Op, args: tuple[Value, ...], x: Tensor) -> Tensor:
+    op.forward(*args, out=x)
+    if x._data_writes is not None:
+        x._data_writes[0] += 1
+        x.root.data_writes += 1
+        x.root.releases += 1
     return x
 
 

@@ -50,18 +50,20 @@ class _Streams:
             self.states.setdefault(device, fresh)  # another thread may have been quicker
         return self.states[device]
 
-    def save(self, device: Device) -> Tensor:
-        on_device = self.on(device).read((2,), int64)
-        return tensor([self.seed, self.host_draws, *on_device], int64, "cpu")
+    def save(self, *devices: Device) -> Tensor:
+        on_devices = [n for device in devices for n in self.on(device).read((2,), int64)]
+        return tensor([self.seed, self.host_draws, *on_devices], int64, "cpu")
 
     def restore(self, state: Tensor, device: Device) -> None:
-        if state.shape != (4,) or state.dtype != int64:
+        if state.shape not in ((4,), (6,)) or state.dtype != int64:
             raise ValueError(
-                "A generator's state is the four int64 values from get_rng_state or get_state, "
+                "A generator's state is the int64 values from get_rng_state or get_state, "
                 f"not {state.shape} {state.dtype}."
             )
-        self.seed, self.host_draws, *on_device = state.tolist()
-        self.on(device).write(np.array(on_device, int64))
+        self.seed, self.host_draws, *counts = state.tolist()
+        self.on(device).write(np.array(counts[:2], int64))
+        if counts[2:]:
+            self.on(get_device("cpu")).write(np.array(counts[2:], int64))
 
 
 def _any_seed() -> int:
@@ -139,8 +141,10 @@ def initial_seed() -> int:
 
 
 def get_rng_state(device: str | Device | None = None) -> Tensor:
-    """The seed and the number of draws so far, of the host's generator and of that device's."""
-    return _default_streams.get().save(get_device(device))
+    """Of the host's stream and that device's; by default, of the default device's and the CPU's."""
+    chosen = get_device(device)
+    cpu = [get_device("cpu")] if device is None and chosen.type != "cpu" else []
+    return _default_streams.get().save(chosen, *cpu)
 
 
 def set_rng_state(new_state: Tensor, device: str | Device | None = None) -> None:

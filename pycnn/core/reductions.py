@@ -78,7 +78,9 @@ def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any =
 
 def sum_to_size(input: Tensor, *size: Any) -> Tensor:
     """Undoes broadcasting."""
-    if input.shape == (shape := layout.as_shape(size)):
+    if not (shape := layout.as_shape(size)):
+        return sum(input)
+    if input.shape == shape:
         return input
     if layout.broadcast_shape("sum_to_size", shape, input.shape) != input.shape:
         raise ValueError(f"sum_to_size: {shape} does not broadcast to {input.shape}.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,10 +14,11 @@ from pycnn.backends import Device, Memory, get_device
 from pycnn.backends.plan import ALIGNMENT
 from pycnn.core import creation, host, layout
 from pycnn.core.context import context
-from pycnn.core.layout import Strided
+from pycnn.core.layout import Layout, Strided
 from pycnn.core.recorder import interrupt_recording
-from pycnn.core.storage import Storage
-from pycnn.dtypes import Array, bfloat16
+from pycnn.core.storage import CACHED, Storage
+from pycnn.dtypes import Array, bfloat16, uint8
+from pycnn.problems import Shape
 
 if TYPE_CHECKING:
     from pycnn.core.tensor import Tensor
@@ -28,9 +30,17 @@ _COPIED = "It is a copy of an array whose memory it cannot share. Change a clone
 
 def _place(x: Tensor) -> Strided | None:
     """Where the elements lie in the root, in bytes, if strides can say it."""
-    own = Strided(x.shape, layout.stored_strides(x.shape)) if x.layout is None else x.layout.strided
-    size = x.dtype.itemsize
-    return own and Strided(x.shape, tuple(step * size for step in own.strides), own.offset * size)
+    return _in_bytes(x.shape, x.layout, x.dtype.itemsize)[0]
+
+
+@lru_cache(CACHED)
+def _in_bytes(shape: Shape, place: Layout | None, size: int) -> tuple[Strided | None, bool]:
+    """Also tells whether those strides are other than PyTorch's."""
+    place = place or layout.plain(shape)
+    if (real := place.strided) is None:
+        return None, True
+    steps = tuple(step * size for step in real.strides)
+    return Strided(shape, steps, real.offset * size), not real.steps_like(place.own.strides)
 
 
 class _Lease:
@@ -74,7 +84,8 @@ class _Reordered(np.ndarray[Any, Any]):
 
 def numpy(x: Tensor) -> Array:
     """On the CPU, an array on the same memory. Where there can be none, a read-only copy."""
-    if x.device.type != "cpu" or (place := _place(x)) is None:
+    place, reordered = _in_bytes(x.shape, x.layout, x.dtype.itemsize)
+    if x.device.type != "cpu" or place is None:
         array = host.read(x)
         array.flags.writeable = False
         return array
@@ -82,9 +93,9 @@ def numpy(x: Tensor) -> Array:
     x.device.raise_faults()
     whole = np.asarray(_Lease(x.root, x.root.share()))
     array = np.ndarray(x.shape, x.dtype, whole, place.offset, place.strides)
-    array.flags.writeable = not x.root.read_only
-    expected = tuple(step * x.dtype.itemsize for step in x.stride())
-    return array if place.steps_like(expected) else array.view(_Reordered)
+    if x.root.read_only:
+        array.flags.writeable = False
+    return array.view(_Reordered) if reordered else array
 
 
 def as_array(x: Tensor, dtype: Any = None, copy: bool | None = None) -> Array:
@@ -202,23 +213,37 @@ def from_dlpack(ext_tensor: Any) -> Tensor:
 
 
 def _borrowed(array: Any, device: Device) -> Tensor | None:
-    dtype, pairs = creation.as_dtype(array.dtype), zip(array.shape, array.strides, strict=True)
-    steps = [stride if size > 1 else 0 for size, stride in pairs]
-    if dtype != array.dtype or not array.size or any(s < 0 or s % dtype.itemsize for s in steps):
+    dtype = creation.as_dtype(array.dtype)
+    found = _from_bytes(array.shape, array.strides, dtype.itemsize)
+    if dtype != array.dtype or found is None:
         return None
-    own = Strided(array.shape, tuple(step // dtype.itemsize for step in steps))
-    span = 1 + sum((size - 1) * step for size, step in zip(own.shape, own.strides, strict=True))
+    place, nbytes = found
     if device.type == "cpu":
-        if not array.flags.aligned:
+        flags = array.flags
+        if not flags.aligned:
             return None
-        start = array[(*[slice(1)] * array.ndim, ...)].reshape(1).view(np.uint8)
-        whole = np.lib.stride_tricks.as_strided(start, (span * dtype.itemsize,), (1,))
-        storage = Storage(device, whole, "" if array.flags.writeable else "Its array is read-only.")
+        if flags.c_contiguous:
+            whole = array.ravel().view(uint8)
+        else:
+            start = array[(slice(1),) * array.ndim].reshape(1).view(uint8)
+            whole = np.lib.stride_tricks.as_strided(start, (nbytes,), (1,))
+        storage = Storage(device, whole, "" if flags.writeable else "Its array is read-only.")
     else:
         from pycnn.backends.cuda.gpu import GpuMemory
 
         if array.data.ptr % ALIGNMENT:
             return None
-        storage = Storage(device, GpuMemory(array, array.data.ptr, span * dtype.itemsize))
+        storage = Storage(device, GpuMemory(array, array.data.ptr, nbytes))
     storage.sharers += 1
-    return core.Tensor(storage, own.shape, dtype, layout.simplest(own, Strided.contiguous((span,))))
+    return core.Tensor(storage, array.shape, dtype, place)
+
+
+@lru_cache(CACHED)
+def _from_bytes(shape: Shape, strides: Shape, size: int) -> tuple[Layout | None, int] | None:
+    """The layout of an array and the bytes that it spans, if a tensor can have those strides."""
+    steps = [stride if length > 1 else 0 for length, stride in zip(shape, strides, strict=True)]
+    if 0 in shape or any(step < 0 or step % size for step in steps):
+        return None
+    own = Strided(shape, tuple(step // size for step in steps))
+    span = 1 + sum((length - 1) * step for length, step in zip(shape, own.strides, strict=True))
+    return layout.simplest(own, Strided.contiguous((span,))), span * size

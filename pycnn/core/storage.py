@@ -28,6 +28,7 @@ _MEMORY = attrgetter("memory")
 class Storage:
     __slots__ = (
         "__weakref__",
+        "data_writes",
         "device",
         "memory",
         "read_only",
@@ -45,7 +46,9 @@ class Storage:
         self.read_only = read_only  # if it must not be written, the reason
         self.version = 0  # rises whenever the values may have changed
         self.sharers = 0  # how many outsiders, such as NumPy arrays, can write it unseen
-        self.releases = 0  # the part of `version` that counts sharers leaving, not known writes
+        # The part of `version` that autograd ignores: sharers leaving, and writes through `.data`.
+        self.releases = 0
+        self.data_writes = 0  # the latter alone
         self.saved: ref[Saved] | None = None  # alive while a gradient needs these values
         self.weight_copy: WeightCopy | None = None
         self.write_back: WriteBack | None = None  # of the dense copy of a view

@@ -79,37 +79,56 @@ class Node:
 
 
 class Saved:
-    """A tensor that a gradient will read. A write to it is an error, or makes no difference."""
+    """A tensor that a gradient will read. A write to it is an error, with two exceptions.
 
-    __slots__ = ("__weakref__", "first", "root", "shape", "snapshot", "tensor", "version")
+    One through another tensor's `.data` is meant, and the gradient sees it, as in PyTorch. One
+    through NumPy cannot be noticed, so the gradient reads a copy from before it.
+    """
 
-    def __init__(self, tensor: Tensor, is_result: bool) -> None:
+    __slots__ = (
+        "__weakref__",
+        "copy",
+        "data_writes",
+        "first",
+        "own_writes",
+        "root",
+        "shape",
+        "snapshot",
+        "tensor",
+        "version",
+    )
+
+    def __init__(self, tensor: Tensor) -> None:
         root = self.root = tensor.root
-        self.version, self.shape = root.version - root.releases, tensor.shape
+        self.tensor, self.shape = tensor, tensor.shape
+        self.version, self.data_writes = root.version - root.releases, root.data_writes
+        self.own_writes = tensor._data_writes and tensor._data_writes[0]
+        self.copy = tensor.clone() if root.sharers else None
         # If the root is shared later, the first to have saved it is given a snapshot for all.
         self.first = root.saved and root.saved()
         self.snapshot: Storage | None = None
-        if root.sharers:  # it could change unseen
-            tensor = tensor.clone()
-        elif self.first is None:
+        if self.first is None and not root.sharers:
             root.saved = ref(self)
-        # A result's history would make a cycle.
-        self.tensor = tensor.alias_on(tensor.root) if is_result else tensor
 
     def load(self, node: Node) -> Tensor:
         root, tensor = self.root, self.tensor
-        if root.version - root.releases != self.version:
+        own = tensor._data_writes
+        if root.version - root.releases != self.version or (own and own[0] != self.own_writes):
             raise node.stale()
         if tensor.shape != self.shape:
             raise RuntimeError(f"{node.name}: a tensor was given data of another shape.")
-        if (copy := (self.first or self).snapshot) and tensor.root is root:
-            return compute("copy", tensor.alias_on(copy), out=tensor.clone())
+        if tensor.root is root and root.data_writes == self.data_writes:
+            if self.copy is not None:
+                return self.copy
+            if snapshot := (self.first or self).snapshot:
+                earlier = core.Tensor(snapshot, tensor.shape, tensor.dtype, tensor.layout)
+                return compute("copy", earlier, out=tensor.clone())
         return tensor
 
 
 def with_history(tensor: Tensor, node: Node) -> Tensor:
     """A saved result as the result of its op again, for a gradient of a gradient."""
-    result = tensor.alias_on(tensor.root)
+    result = tensor.alias()
     result._node, result._requires_grad = node, True
     return result
 
@@ -117,8 +136,10 @@ def with_history(tensor: Tensor, node: Node) -> Tensor:
 def source_of(tensor: Any) -> Source:
     if not isinstance(tensor, core.Tensor):
         return None
-    if tensor._view is not None:
-        tensor._view.refresh(tensor)
+    if (view := tensor._view) is not None:
+        view.refresh(tensor)
+        if tensor._node is None and view.base._requires_grad:
+            return tensor  # made under no_grad: in PyTorch a leaf, but one that gets no `grad`
     return (tensor._node or tensor) if tensor._requires_grad else None
 
 
@@ -173,16 +194,23 @@ def _leading_to(wanted: Collection[Any], starts: Iterable[Source]) -> set[Any]:
 
 
 def _hooked(source: Node | Tensor, gradient: Tensor) -> Tensor:
-    """Hooks get a copy, as they may keep or change it."""
-    if not source._hooks:
-        return gradient
-    gradient = gradient.clone()
-    for hook in list(source._hooks.values()):
+    """Hooks may keep or change what they see, so give this a copy. It returns another."""
+    for hook in list((source._hooks or {}).values()):
         if (other := hook(gradient)) is not None:
             if other.form != gradient.form:
                 raise RuntimeError(f"A hook changed a gradient {gradient.form} to {other.form}.")
             gradient = other
     return gradient.clone()
+
+
+def _retain(node: Node, gradient: Tensor) -> None:
+    if (result := node.retained and node.retained()) is not None:
+        earlier = result.grad
+        result.grad = own_copy(gradient) if earlier is None else earlier + gradient
+
+
+def own_copy(gradient: Tensor) -> Tensor:
+    return gradient.clone(memory_format="contiguous_format")
 
 
 def propagate(
@@ -191,7 +219,7 @@ def propagate(
     wanted: Collection[Any] = (),
     create_graph: bool = False,
 ) -> dict[Any, Tensor]:
-    """The gradients of the `wanted` sources; by default, of the leaves and retained results."""
+    """The gradients of the `wanted` sources; by default, of the leaves."""
     found: dict[Any, Any] = {}
     queue: list[tuple[int, Node]] = []
     arrivals: Iterable[tuple[Source, Any]]
@@ -211,20 +239,24 @@ def propagate(
                 break
             node = heappop(queue)[1]
             gradient, sources = found.pop(node), node.sources
-            if node._hooks is not None:
+            arrived = gradient = gradient.clone() if node._hooks else gradient
+            if node._hooks:
                 gradient = _hooked(node, gradient)
-            if (node in wanted) if useful else node.retained:
-                found[node] = gradient
-            needs = list(
-                map(useful.__contains__, sources) if useful else map(is_not, sources, NONES)
-            )
-            if useful and not any(needs):
-                arrivals = ()
+            if node.retained:
+                _retain(node, gradient)
+            if useful:
+                needs = list(map(useful.__contains__, sources))
+                if node in wanted:  # PyTorch skips its hooks here, unless the walk ends with it
+                    found[node] = arrived if any(needs) else gradient
+                if not any(needs):
+                    arrivals = ()
+                    continue
             else:
-                arrivals = zip(sources, node.pull(gradient, needs, retain), strict=True)
+                needs = list(map(is_not, sources, NONES))
+            arrivals = zip(sources, node.pull(gradient, needs, retain), strict=True)
         for leaf in found:
-            if not isinstance(leaf, Node) and leaf._hooks:
-                found[leaf] = _hooked(leaf, found[leaf])
+            if leaf._hooks and not isinstance(leaf, Node):
+                found[leaf] = _hooked(leaf, found[leaf].clone())
     return found
 
 
@@ -238,27 +270,24 @@ def backward(
     """Adds to the `grad` of the inputs; by default, of each leaf that the roots depend on."""
     seeds = [(source_of(y), seed_for(y, dy)) for y, dy in zip(roots, gradients, strict=True)]
     retain = create_graph if retain is None else retain
-    owners: dict[Any, Any] = {source_of(each): each for each in inputs or ()}
-    if inputs is not None and (None in owners or not owners):
+    wanted = set(map(source_of, inputs or ()))
+    if inputs is not None and (None in wanted or not wanted):
         raise RuntimeError("backward: inputs must be tensors that require a gradient.")
-    results = propagate(seeds, retain, owners, create_graph)
+    for each in inputs or ():
+        each.retain_grad()
+    results = propagate(seeds, retain, wanted, create_graph)
     # A gradient can reach several leaves as it is, and a retained graph may still hold it.
     owned = {seed.root for _, seed in seeds}
     with setting("grad_enabled", create_graph):
-        for source, found in results.items():
-            owner = owners.get(source, source)
-            if isinstance(owner, Node):
-                owner = owner.retained and owner.retained()
-            if owner is None or not owner._requires_grad:
+        for leaf, found in results.items():
+            if isinstance(leaf, Node) or not leaf._requires_grad:
                 continue
-            if (earlier := owner.grad) is None:
+            if (earlier := leaf.grad) is None:
                 adoptable = not (retain or found.layout or found.root in owned)
                 owned.add(found.root)
-                if not adoptable or found.root.read_only:
-                    found = found.clone(memory_format="contiguous_format")
-                owner.grad = found
+                leaf.grad = found if adoptable and not found.root.read_only else own_copy(found)
             elif create_graph:
-                owner.grad = earlier + found
+                leaf.grad = earlier + found
             else:
                 earlier.add_(found)
 

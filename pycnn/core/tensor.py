@@ -50,6 +50,7 @@ class Tensor:
 
     __slots__ = (
         "__weakref__",
+        "_data_writes",
         "_dense",
         "_grad",
         "_hooks",
@@ -66,8 +67,14 @@ class Tensor:
     __array_ufunc__ = None  # so that NumPy leaves `scalar * tensor` to us
 
     def __init__(
-        self, root: Storage, shape: Shape, dtype: DType, layout: Layout | None = None
+        self,
+        root: Storage,
+        shape: Shape = (),
+        dtype: DType = dtypes.float32,
+        layout: Layout | None = None,
     ) -> None:
+        if not isinstance(root, Storage):
+            raise TypeError("Make a tensor with pycnn.tensor(values) or pycnn.empty(*sizes).")
         self.root = root  # holds the elements, for this tensor and all its aliases
         self.layout = layout  # where they lie in it; None for a plain tensor
         self.device = root.device
@@ -75,6 +82,8 @@ class Tensor:
         self.dtype = dtype
         self._dense: Storage | None = None
         self._view: ViewOf | None = None
+        # Of a `.data` and its views: one count of their writes, which other aliases do not notice.
+        self._data_writes: list[builtins.int] | None = None
         self._node: tape.Node | None = None
         self._requires_grad = False
         self._grad: Tensor | None = None
@@ -89,9 +98,11 @@ class Tensor:
         """A plain tensor of this shape and dtype."""
         return Tensor(storage, self.shape, self.dtype)
 
-    def alias_on(self, root: Storage) -> Tensor:
-        """The same view of a root, without any history."""
-        return Tensor(root, self.shape, self.dtype, self.layout)
+    def alias(self) -> Tensor:
+        """The same elements, without any history."""
+        alias = Tensor(self.root, self.shape, self.dtype, self.layout)
+        alias._data_writes = self._data_writes
+        return alias
 
     # What it is
 
@@ -182,7 +193,9 @@ class Tensor:
 
     @grad.setter
     def grad(self, grad: Tensor | None) -> None:
-        if grad is not None and grad.form != self.form:
+        if grad is not None and (
+            grad.shape != self.shape or grad.dtype != self.dtype or grad.device is not self.device
+        ):
             raise ValueError(
                 f"A gradient must have its tensor's shape, dtype and device, {self.form}, "
                 f"not {grad.form}."
@@ -191,6 +204,10 @@ class Tensor:
             self._grad = grad
         else:
             context.recorder.set_grad(self, grad)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
 
     def backward(
         self,
@@ -225,7 +242,9 @@ class Tensor:
 
     @property
     def data(self) -> Tensor:
-        return self.detach()
+        alias = self.detach()
+        alias._data_writes = [0]
+        return alias
 
     @data.setter
     def data(self, other: Tensor) -> None:
@@ -249,6 +268,9 @@ class Tensor:
 
     def __copy__(self) -> Tensor:
         return self.detach().requires_grad_(self.requires_grad)
+
+    def __pos__(self) -> Self:
+        return self
 
     def __bool__(self) -> builtins.bool:
         return builtins.bool(self.item())

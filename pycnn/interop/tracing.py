@@ -88,7 +88,7 @@ class Trace:
         self._values[target] = value
 
     def replace(self, tensor: Tensor, data: Tensor) -> None:
-        old = tensor.alias_on(tensor.root)  # its views stay with the old data
+        old = tensor.alias()  # its views stay with the old data
         self._views = {
             (old if x is tensor else x): (op, old if source is tensor else source)
             for x, (op, source) in self._views.items()

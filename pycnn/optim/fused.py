@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import lru_cache, partial
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from pycnn.backends import Device
 from pycnn.core import Tensor
 from pycnn.core.context import context, enable_grad
 from pycnn.core.creation import full, zeros
-from pycnn.core.precision import current_weight_copy
+from pycnn.core.precision import WeightCopy, current_weight_copy
 from pycnn.core.recorder import Recorder, eagerly, interrupt_recording
 from pycnn.core.storage import CACHED, Storage, run
 from pycnn.dtypes import DType, accumulator, float64, int64
@@ -67,14 +68,14 @@ class FusedOptimizer(Optimizer):
         for index, group in enumerate(self.param_groups):
             if unsupported(group):
                 self._check_param_group(group)
-            batches: dict[tuple[Device, DType, int], list[tuple[Tensor, Tensor]]] = {}
+            batches: dict[tuple[Device, DType, int], dict[Tensor, Tensor]] = {}
             turns: dict[Storage, int] = {}  # parameters on the same memory cannot share a launch
             for param in group["params"]:
                 if (grad := param.grad) is not None:
                     turn = turns[param.root] = turns.get(param.root, 0) + 1
-                    batches.setdefault((param.device, param.dtype, turn), []).append((param, grad))
-            for (device, dtype, _), pairs in batches.items():
-                self._run_update(index, device, dtype, pairs, guard)
+                    batches.setdefault((param.device, param.dtype, turn), {})[param] = grad
+            for (device, dtype, _), grads in batches.items():
+                self._run_update(index, device, dtype, grads, guard)
         return loss
 
     def _run_update(
@@ -82,39 +83,32 @@ class FusedOptimizer(Optimizer):
         index: int,
         device: Device,
         dtype: DType,
-        pairs: list[tuple[Tensor, Tensor]],
+        grads: dict[Tensor, Tensor],
         guard: Tensor | None,
     ) -> None:
         rule = self._rule(self.param_groups[index])
-        params = [param for param, _ in pairs]
-        # The 16-bit copies that are in use are rewritten in the same pass.
-        weight_copies = {
-            at: s for at, p in enumerate(params) if (s := current_weight_copy(p.storage))
-        }
-        narrow = next((weight_copy.dtype for weight_copy in weight_copies.values()), None)
-        weight_copies = {
-            at: weight_copy
-            for at, weight_copy in weight_copies.items()
-            if weight_copy.dtype == narrow
-        }
-
-        operands = [
-            self._device_settings(index, device),
-            *([] if guard is None else [guard.storage]),
-        ]
-        tensors = [grad for _, grad in pairs]
-        for param in params:
-            tensors += param, *self._step_and_moments(param, rule)
-        operands += [each.storage for each in tensors]
-        operands += [weight_copy.storage for weight_copy in weight_copies.values()]
-        sizes = tuple([param.numel() for param in params])
-        run(
-            _update(rule, sizes, dtype, guard is not None, narrow, tuple(weight_copies)),
-            device,
-            *operands,
-        )
-        for at, weight_copy in weight_copies.items():
-            weight_copy.version = params[at].storage.version
+        operands = [self._device_settings(index, device)]
+        if guard is not None:
+            operands.append(guard.storage)
+        operands += [grad.storage for grad in grads.values()]
+        # The 16-bit copies that are in use are rewritten in the same pass, if they are of one type.
+        copies: dict[int, tuple[WeightCopy, Storage]] = {}
+        sizes, narrow = [], None
+        for at, param in enumerate(grads):
+            master = param.storage
+            operands.append(master)
+            for each in self._step_and_moments(param, rule):
+                operands.append(each.storage)
+            sizes.append(prod(param.shape))
+            if master.weight_copy and (copy := current_weight_copy(master)):
+                narrow = copy.dtype if narrow is None else narrow
+                if copy.dtype == narrow:
+                    copies[at] = copy, master
+        operands += [copy.storage for copy, _ in copies.values()]
+        problem = _update(rule, tuple(sizes), dtype, guard is not None, narrow, tuple(copies))
+        run(problem, device, *operands)
+        for copy, master in copies.values():
+            copy.version = master.version
         if (recorder := context.recorder) is not None:
             recorder.before.append(partial(self._send, index, device))
             form = self._form(index)

@@ -66,7 +66,7 @@ OPS: dict[str, Callable[..., Any]] = {
     "gelu_grad": lambda dy, x: dy * (_normal_cdf(x) + x * np.exp(-x * x / 2) / math.sqrt(math.tau)),
     "gelu_tanh": lambda x: x * (1 + _gelu_tanh(x)) / 2,
     "gelu_tanh_grad": _gelu_tanh_grad,
-    "bce": lambda x, target: np.logaddexp(0, x) - x * target,
+    "bce": lambda x, target: (1 - target) * x + np.logaddexp(0, -x),
     "bce_grad": lambda dy, x, target: dy * (_sigmoid(x) - target),
 }
 

@@ -37,7 +37,7 @@ def draw(problem: Draw, generator: Array) -> Values:
 
 @reference_for(Dropout)
 def dropout(problem: Dropout, x: Array, key: Array) -> Values:
-    return {"y": np.where(random24(key, problem.size) < problem.threshold, 0, x * problem.scale)}
+    return {"y": x * problem.scale * (random24(key, problem.size) >= problem.threshold)}
 
 
 def _bits(key: Array, number: int, count: int) -> Array:

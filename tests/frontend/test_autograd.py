@@ -93,7 +93,7 @@ def test_function_with_a_misshapen_gradient(backward, message):
 def test_function_notices_a_changed_input():
     x = leaf([1], "cpu")
     y = Cube.apply(x, 1)
-    x.data.add_(1)
+    x.detach().add_(1)
     with pytest.raises(RuntimeError, match=r"Cube: .* changed in place"):
         y.backward()
 

@@ -1,11 +1,14 @@
 """Lines of ordinary PyTorch code, run under both libraries. The last expression is compared."""
 
 import warnings
+from copy import deepcopy
+from functools import partial
 
 import numpy as np
 import pytest
 
 import pycnn
+from pycnn.backends import default_device
 
 torch = pytest.importorskip("torch")
 
@@ -51,6 +54,22 @@ h = w * 1; h.data = h.data.sign(); (h * m).sum().backward(); h, w.grad
 m.requires_grad_(); (w * m).sum().backward(inputs=[m]); w.grad, m.grad
 h = w.exp(); g = lib.autograd.grad((h * h).sum(), h); h.sum().backward(); g, w.grad
 (w**3).sum().backward(create_graph=True); g = w.grad; w.grad = None; g.sum().backward(); w.grad
+v = lib.no_grad()(w.t)(); (v * v).sum().backward(); v.requires_grad, v.is_leaf, v.grad, w.grad
+v = m[0]; m.requires_grad_(); v.requires_grad, (v * 2).requires_grad, v.detach().requires_grad
+h = -w; h.register_hook(lambda g: g * 9); grad(h, h, m), grad(h, [h, w], m)
+h = -w; h.register_hook(lambda g: g * 9); h.backward(m, inputs=[h, w]); h.grad, w.grad
+h = -w; h.retain_grad(); grad(h, w, m); g = h.grad; h.backward(m); g, h.grad
+h = w * m.requires_grad_(); w.data -= 1; w.data[0].zero_(); w.data[w > 0] = 2; grad(h.sum(), m)
+h = w.sigmoid(); a = h.detach().numpy(); h.data.mul_(0.5); grad(h.sum(), w)
+h = F.linear(m.requires_grad_(), w); w.data.neg_(); grad(h.sum(), m)
+h = F.linear(m.requires_grad_(), w); w.data = -w.data; grad(h.sum(), m)
+k = x.clone(); h = F.conv2d(x.requires_grad_(), k); k.data = -k; grad(h.sum(), x)
+p = lib.nn.Parameter(m); a, b = deepcopy([p, p.data[0]]); b.zero_(); a
+w.backward(m); del w.grad; w.grad, +m, i[0].int().sum_to_size(()), i.int().sum_to_size(4)
+F.dropout(lib.full((99,), inf)).isnan().any(), F.dropout(T([inf, 1]), 1.0), G(F.elu, T([nan]))
+G(lambda a: F.cross_entropy(a, T([[0.5, 0, 0.5]])), T([[0, -inf, 1]]))
+G(lambda a: F.cross_entropy(a, T([-100, -100, 0])), T([[-inf, -inf], [-inf, 0], [1, 2]]))
+a = T([inf, -inf] * 3); t = T([0, 0, 0.5, 0.5, 1, 1]); bce(a, t), bce(a, t, pos_weight=T(2.0))
 """
 
 
@@ -66,7 +85,9 @@ def evaluate(library, snippet):
     x, m, w = (T(rng.standard_normal(shape, "f")) for shape in ((2, 3, 4, 5), (3, 4), (3, 4)))
     names = {"x": x, "m": m, "w": w.requires_grad_(), "i": T([3, -7, 0, 2]), "y": T([0, 3, 1])}
     names |= {"lib": library, "F": library.nn.functional, "T": T, "G": gradients}
-    names |= {"np": np, "nan": np.nan, "inf": np.inf}
+    names |= {"np": np, "nan": np.nan, "inf": np.inf, "deepcopy": deepcopy}
+    bce = partial(names["F"].binary_cross_entropy_with_logits, reduction="none")
+    names |= {"grad": library.autograd.grad, "bce": bce}
     statements, _, expression = snippet.rpartition("; ")
     with warnings.catch_warnings(action="ignore" if library is torch else "error"):
         exec(statements, names)
@@ -89,3 +110,9 @@ def assert_same(got, expected):
 @pytest.mark.parametrize("snippet", SNIPPETS.strip().splitlines())
 def test_snippet_matches_torch(snippet):
     assert_same(evaluate(pycnn, snippet), evaluate(torch, snippet))
+
+
+@pytest.mark.parametrize("snippet", [each for each in SNIPPETS.splitlines() if "-inf]" in each])
+def test_infinities_match_torch_on_each_device(snippet, device):
+    with default_device(device):
+        assert_same(evaluate(pycnn, snippet), evaluate(torch, snippet))

@@ -306,6 +306,45 @@ def test_a_write_that_autograd_would_miss_raises():
         y.sum().backward()
 
 
+def test_a_write_to_the_saved_data_itself_raises():
+    w, data = leaf([1, 2], "cpu"), pycnn.ones(2).data
+    y = (w * data).sum()
+    data[1:].zero_()
+    with pytest.raises(RuntimeError, match="changed in place after"):
+        y.backward()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_backward_reads_weights_changed_through_data(device, compiled):
+    layer = nn.Linear(8, 8, device=device)
+
+    def step(x):
+        layer.weight.data.fill_(1)
+        x = x.clone().requires_grad_()
+        with pycnn.precision("bfloat16"):
+            y = layer(x).sum()
+        layer.weight.data[:4].mul_(3)
+        return pycnn.autograd.grad(y, x)[0]
+
+    step = pycnn.compile(step) if compiled else step
+    for _ in range(3):
+        assert step(pycnn.ones(1, 8, device=device)).tolist() == [[16] * 8]
+
+
+def test_an_array_taken_after_the_forward_pass_does_not_change_the_gradient():
+    x, w = leaf([[1, 2]], "cpu"), leaf([[3, 4]], "cpu")
+    y = F.linear(x, w)
+    w.numpy()[:] = 0
+    y.backward()
+    assert x.grad.tolist() == [[3, 4]]
+
+
+def test_the_tensor_class_is_not_a_factory():
+    for arguments in ([[1.0]], (2, 3)):
+        with pytest.raises(TypeError, match=r"pycnn\.tensor"):
+            pycnn.Tensor(*arguments)
+
+
 def test_a_deep_copy_keeps_its_own_aliases():
     x = pycnn.zeros(2, 3)
     twin, row = copy.deepcopy([x, x[1]])

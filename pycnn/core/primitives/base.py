@@ -113,9 +113,9 @@ class Applied(Node):
         self.forms, self.result_at = forms, -1
         for value in op.save(forms, inputs, outputs):
             if isinstance(value, core.Tensor):
-                if is_result := value is outputs[0]:
-                    self.result_at = len(saved)
-                value = Saved(value, is_result)
+                if value is outputs[0]:  # its history would make a cycle
+                    self.result_at, value = len(saved), value.alias()
+                value = Saved(value)
             saved.append(value)
         self.saved = saved
 

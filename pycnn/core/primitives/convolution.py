@@ -55,29 +55,34 @@ class _WithWeights(_Pass):
 
     def forward(self, *inputs: Any) -> Outputs:
         x, dtype = inputs[0], self.problem.dtype
-        operands = [x.storage, weights_as(inputs[1], dtype)]
+        weights = weights_as(inputs[1], dtype)
         if inputs[-1] is not None and len(inputs) == 3:
-            operands.append(inputs[2].storage)
-        return core.Tensor(run(self.problem, x.device, *operands)[0], self.result, dtype), operands[
-            1
-        ]
+            (y,) = run(self.problem, x.device, x.storage, weights, inputs[2].storage)
+        else:
+            (y,) = run(self.problem, x.device, x.storage, weights)
+        return core.Tensor(y, self.result, dtype), weights
 
     def save(self, wanted: Wanted, inputs: Sequence[Any], outputs: Outputs) -> Sequence[Any]:
-        x, w = inputs[:2]
-        converted = outputs[1] if wanted[0] and w.dtype != self.problem.dtype else None
-        return x if wanted[1] else None, w if wanted[0] else None, converted
+        x, w = inputs[0] if wanted[1] else None, inputs[1]
+        return (x, w, (outputs[1], w, w.root, w.root.version)) if wanted[0] else (x, None, None)
 
-    def _weights(self, w: Tensor, converted: Storage | None) -> Tensor:
-        if converted is None or context.grad_enabled:
-            return w
-        return core.Tensor(converted, w.shape, self.problem.dtype)
+    def _weights(self, saved: Tensor, used: tuple[Storage, Tensor, Storage, int]) -> Tensor:
+        """The weights for the gradient, after any change to their `data` since the forward pass."""
+        (storage, w, root, version), dtype = used, self.problem.dtype
+        if w.root is root:
+            reusable = w.dtype != dtype and root.version == version
+        else:
+            reusable = self.name == "linear"  # PyTorch saves a view, which keeps the former data
+        if reusable and not context.grad_enabled:
+            return core.Tensor(storage, w.shape, dtype)
+        return saved
 
 
 class Conv(_WithWeights):
     """y from (x, w, bias)."""
 
     def backward(self, dy: Tensor, wanted: Wanted, *saved: Any) -> Gradients:
-        (x, w, converted), passes = saved, self.passes
+        (x, w, used), passes = saved, self.passes
         dx = dw = db = None
         if wanted[1]:
             fused = bool(wanted[2]) and not context.grad_enabled
@@ -89,7 +94,7 @@ class Conv(_WithWeights):
             (total,) = run(passes.bias_only, dy.device, dy.storage)
             db = core.Tensor(total, (passes.shape.k,), passes.real)
         if wanted[0]:
-            dx = passes.dgrad(dy, self._weights(w, converted))
+            dx = passes.dgrad(dy, self._weights(w, used))
         return dx, dw, db
 
     def onnx(self, graph: Graph, *inputs: Any) -> Any:
@@ -103,9 +108,9 @@ class Dgrad(_WithWeights):
     """x from (y, w): the input gradient, a transposed convolution or a matrix product."""
 
     def backward(self, dy: Tensor, wanted: Wanted, *saved: Any) -> Gradients:
-        (y, w, converted), passes = saved, self.passes
+        (y, w, used), passes = saved, self.passes
         dw = passes.wgrad[False](y, dy) if wanted[1] else None
-        return passes.conv[False](dy, self._weights(w, converted), None) if wanted[0] else None, dw
+        return passes.conv[False](dy, self._weights(w, used), None) if wanted[0] else None, dw
 
     def onnx(self, graph: Graph, *inputs: Any) -> Any:
         (a, b), shape = inputs, self.problem.shape

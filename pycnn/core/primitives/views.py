@@ -66,6 +66,7 @@ class View(Primitive):
     def forward(self, *inputs: Tensor) -> Outputs:
         (x,) = inputs
         view, parent = self.of(x), x._view
+        view._data_writes = x._data_writes
         if parent is None or parent.base.root is not x.root:
             view._view = ViewOf(x, x._node, context.grad_enabled)
         else:
@@ -92,7 +93,7 @@ class Detach(View):
 
     def apply(self, *inputs: Tensor) -> Outputs:
         (x,) = inputs
-        alias = x.alias_on(x.root)
+        alias = x.alias()
         if context.tracer is not None:
             context.tracer.add(self, inputs, (alias,))
         return (alias,)

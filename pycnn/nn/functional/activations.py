@@ -41,9 +41,9 @@ def silu(input: Tensor, inplace: bool = False) -> Tensor:
 
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     require_float("elu", input.dtype)
-    positive = input > 0
-    below = (widened(where(positive, 0.0, input)).exp() - 1) * alpha
-    result = where(positive, input, below.to(input.dtype))
+    curved = input <= 0
+    below = (widened(where(curved, input, 0.0)).exp() - 1) * alpha
+    result = where(curved, below.to(input.dtype), input)
     return input.copy_(result) if inplace else result
 
 

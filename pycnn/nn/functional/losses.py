@@ -1,7 +1,7 @@
 """Losses. Those of 16-bit inputs are worked out in float32."""
 
 from functools import lru_cache
-from math import prod
+from math import inf, prod
 from typing import Any
 
 from pycnn import problems
@@ -49,8 +49,7 @@ def cross_entropy(
     if weight is not None:
         shares = shares * weight.reshape(input.size(dim), *[1] * (input.ndim - 2))
     log_probabilities = _widened("cross_entropy", input).log_softmax(dim)
-    unmasked = where((shares == 0) & ~log_probabilities.isfinite(), 0.0, log_probabilities)
-    return _reduced(-(shares * unmasked).sum(dim), reduction, input, target)
+    return _reduced(-(shares * log_probabilities).sum(dim), reduction, input, target)
 
 
 def nll_loss(
@@ -152,7 +151,8 @@ def binary_cross_entropy_with_logits(
     x = _paired(op, input, target)
     losses = bce(x, target)
     if pos_weight is not None:
-        losses = losses + (pos_weight - 1) * target * bce(x, 1.0)
+        # The loss of a positive is 0 at infinity, where `bce` would give NaN.
+        losses = losses + (pos_weight - 1) * target * bce(where(x == inf, 1e30, x), 1.0)
     if weight is not None:
         losses = losses * weight
     if losses.shape != x.shape:
