@@ -63,6 +63,16 @@ def cuda(input: Tensor, device: Any = None, non_blocking: bool = False) -> Tenso
     return to(input, f"cuda:{device}" if isinstance(device, int) else device)
 
 
+def shallow_copy(x: Tensor) -> Tensor:
+    """Another leaf on the same memory."""
+    twin = _new(type(x), x, x.requires_grad)
+    if context.tracer is not None:
+        context.tracer.replace(twin, x)
+    if hasattr(x, "__dict__"):
+        vars(twin).update(vars(x))
+    return twin
+
+
 def deep_copy(x: Tensor, memo: dict[int, Any]) -> Any:
     """As in PyTorch, tensors that share memory have copies that do, unless they are parameters."""
     if context.tracer is not None:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from heapq import heappop, heappush
-from itertools import count, repeat
-from operator import is_not
+from itertools import count
 from typing import TYPE_CHECKING, Any, TypeAlias
 from weakref import ref
 
@@ -23,7 +22,6 @@ Hooks: TypeAlias = "dict[object, Callable[[Tensor], Tensor | None]]"
 
 # Counts down, so that a heap gives the newest node first: one whose users have all been visited.
 _ranks = count(0, -1)
-NONES = repeat(None)
 
 
 class Node:
@@ -48,7 +46,10 @@ class Node:
         return f"<{self.name}>"
 
     def pull(self, gradient: Any, wanted: Sequence[bool], retain: bool) -> Iterable[Any]:
-        """From the gradient of the result to a gradient, or None, for each source."""
+        """From the gradient of the result to a gradient, or None, for each source.
+
+        `wanted` says which of them are needed. It is empty if all are.
+        """
         if context.grad_enabled:
             raise RuntimeError(f"{self.name}: create_graph=True cannot pass through this op.")
         backward = self.backward
@@ -239,20 +240,18 @@ def propagate(
                 break
             node = heappop(queue)[1]
             gradient, sources = found.pop(node), node.sources
-            arrived = gradient = gradient.clone() if node._hooks else gradient
+            arrived = gradient
             if node._hooks:
-                gradient = _hooked(node, gradient)
+                gradient = _hooked(node, arrived := gradient.clone())
             if node.retained:
                 _retain(node, gradient)
+            needs = list(map(useful.__contains__, sources)) if useful else ()
             if useful:
-                needs = list(map(useful.__contains__, sources))
                 if node in wanted:  # PyTorch skips its hooks here, unless the walk ends with it
                     found[node] = arrived if any(needs) else gradient
                 if not any(needs):
                     arrivals = ()
                     continue
-            else:
-                needs = list(map(is_not, sources, NONES))
             arrivals = zip(sources, node.pull(gradient, needs, retain), strict=True)
         for leaf in found:
             if leaf._hooks and not isinstance(leaf, Node):

@@ -264,10 +264,7 @@ class Tensor:
     numpy, __array__, memory = sharing.numpy, sharing.as_array, property(sharing.memory)
     __dlpack__, __dlpack_device__ = sharing.to_dlpack, sharing.device_of
     __cuda_array_interface__ = property(sharing.cuda_array_interface)
-    __deepcopy__, __reduce__ = copying.deep_copy, copying.pickled
-
-    def __copy__(self) -> Tensor:
-        return self.detach().requires_grad_(self.requires_grad)
+    __copy__, __deepcopy__, __reduce__ = copying.shallow_copy, copying.deep_copy, copying.pickled
 
     def __pos__(self) -> Self:
         return self

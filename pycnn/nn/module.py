@@ -120,8 +120,7 @@ class Module(Stateful):
         return self._apply(Tensor.cpu)
 
     def cuda(self, device: int | Where = None) -> Self:
-        where = f"cuda:{device}" if isinstance(device, int) else device or "cuda"
-        return self._apply(lambda own: own.to(where))
+        return self._apply(lambda own: own.cuda(device))
 
     def half(self) -> Self:
         return self._apply(_converting(float16))

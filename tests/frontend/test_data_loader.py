@@ -251,3 +251,10 @@ def test_workers_leave_an_open_gpu_alone(machine, monkeypatch):
     assert values.tolist() == [1, 2, 3] and not on_gpu.any()
     (kept,) = data.DataLoader([images.cpu()], num_workers=1)
     assert not kept.is_cuda
+
+
+def test_a_loader_without_batches_shares_its_arrays():
+    array = np.ones((2, 3), np.float32)
+    for row in data.DataLoader(array, None):
+        row.zero_()
+    assert not array.any()

@@ -364,3 +364,6 @@ def test_parameters_pickle_with_their_ties_and_attributes():
     w.fast = 3
     for a, b in (pickle.loads(pickle.dumps([w, w])), copy.deepcopy([w, w])):
         assert a is b and type(a) is nn.Parameter and a.requires_grad and a.fast == 3
+    twin = copy.copy(w)
+    twin.data.zero_()
+    assert type(twin) is nn.Parameter and twin.fast == 3 and not w.any()

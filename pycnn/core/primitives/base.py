@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from operator import is_not
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias
 
 from pycnn import core
 from pycnn.core.context import context
-from pycnn.core.tape import NONES, Node, Saved, Source, source_of, with_history
+from pycnn.core.tape import Node, Saved, Source, source_of, with_history
 from pycnn.dtypes import FLOATS, DType
 
 if TYPE_CHECKING:
     from pycnn.core.tensor import Tensor
 
 Outputs: TypeAlias = "tuple[Tensor, *tuple[Any, ...]]"
-Gradients: TypeAlias = "Sequence[Tensor | None]"
+Gradients: TypeAlias = "list[Tensor | None]"
 Wanted: TypeAlias = Sequence[object]  # for each input, whether it needs a gradient
 
 PRIMITIVES: list[type[Primitive]] = []
@@ -85,10 +84,12 @@ class Primitive:
             context.tracer.add(self, inputs, outputs)
         if context.grad_enabled:
             for value in inputs:
-                if isinstance(value, core.Tensor) and (value._requires_grad or value._view):
-                    sources = list(map(source_of, inputs))
-                    if any(map(is_not, sources, NONES)) and (y := outputs[0]).dtype in FLOATS:
-                        y._node, y._requires_grad = Applied(self, sources, inputs, outputs), True
+                if isinstance(value, core.Tensor) and (
+                    value._requires_grad or (value._view and source_of(value) is not None)
+                ):
+                    if (y := outputs[0]).dtype in FLOATS:
+                        y._node = Applied(self, list(map(source_of, inputs)), inputs, outputs)
+                        y._requires_grad = True
                     break
         return outputs
 
@@ -120,17 +121,16 @@ class Applied(Node):
         self.saved = saved
 
     def pull(self, gradient: Tensor, wanted: Wanted, retain: bool) -> Gradients:
-        op, saved = self.backward, self.take_saved(retain)
-        if not context.grad_enabled:
-            saved = saved[: op.second_order_from]
+        op, saved, wanted = self.backward, self.take_saved(retain), wanted or self.forms
+        second_order = context.grad_enabled
         values = []  # every op's gradient comes this way, and a comprehension would cost a call
-        for each in saved:
+        for each in saved if second_order else saved[: op.second_order_from]:
             values.append(each.load(self) if type(each) is Saved else each)
-        if context.grad_enabled and self.result_at >= 0:
+        if second_order and self.result_at >= 0:
             values[self.result_at] = with_history(values[self.result_at], self)
-        gradients = list(op.backward(gradient, wanted, *values))
-        for at, form in enumerate(self.forms):
-            if wanted[at] and (dx := gradients[at]) is not None and (dx.shape, dx.dtype) != form:
+        gradients = op.backward(gradient, wanted, *values)
+        for at, dx in enumerate(gradients):
+            if dx is not None and wanted[at] and (dx.shape, dx.dtype) != (form := self.forms[at]):
                 gradients[at] = dx.sum_to_size(form[0]).to(form[1])
         return gradients
 

@@ -95,7 +95,7 @@ class Conv(_WithWeights):
             db = core.Tensor(total, (passes.shape.k,), passes.real)
         if wanted[0]:
             dx = passes.dgrad(dy, self._weights(w, used))
-        return dx, dw, db
+        return [dx, dw, db]
 
     def onnx(self, graph: Graph, *inputs: Any) -> Any:
         if self.name == "linear":
@@ -110,7 +110,8 @@ class Dgrad(_WithWeights):
     def backward(self, dy: Tensor, wanted: Wanted, *saved: Any) -> Gradients:
         (y, w, used), passes = saved, self.passes
         dw = passes.wgrad[False](y, dy) if wanted[1] else None
-        return passes.conv[False](dy, self._weights(w, used), None) if wanted[0] else None, dw
+        of_y = passes.conv[False](dy, self._weights(w, used), None) if wanted[0] else None
+        return [of_y, dw]
 
     def onnx(self, graph: Graph, *inputs: Any) -> Any:
         (a, b), shape = inputs, self.problem.shape
@@ -142,4 +143,4 @@ class Wgrad(_Pass):
     def backward(self, dy: Tensor, wanted: Wanted, *saved: Any) -> Gradients:
         (y, x), passes = saved, self.passes
         of_y = passes.conv[False](x, dy, None) if wanted[0] else None
-        return of_y, passes.dgrad(y, dy) if wanted[1] else None
+        return [of_y, passes.dgrad(y, dy) if wanted[1] else None]

@@ -9,7 +9,7 @@ import numpy as np
 from pycnn.backends import Device, get_device
 from pycnn.core import Tensor
 from pycnn.core.context import context
-from pycnn.core.creation import tensor
+from pycnn.core.creation import as_tensor, tensor
 from pycnn.core.shaping import stack
 from pycnn.core.sharing import from_array
 from pycnn.dtypes import Array
@@ -60,7 +60,7 @@ def _from_rows(rows: list[Array], device: Device) -> Tensor:
 def default_convert(data: Any) -> Any:
     """One example with its arrays as tensors, for a loader that makes no batches."""
     if isinstance(data, np.ndarray | np.generic) and data.dtype.kind not in "OSU":
-        return tensor(data)
+        return as_tensor(data, device=get_device())
     if isinstance(data, Mapping):
         return _like(data, [default_convert(data[key]) for key in data])
     if isinstance(data, Sequence) and not isinstance(data, str | bytes):
