@@ -41,7 +41,7 @@ def machine(monkeypatch):
     pytest.importorskip("cupy")
     if not hooks.install():
         pytest.skip(hooks.REAL_GPU)
-    for setting in ("LAUNCHER", "POOL", "TUNE", "WORKSPACE_MIB"):
+    for setting in ("LAUNCHER", "POOL", "TUNE", "WGMMA", "WORKSPACE_MIB"):
         monkeypatch.delenv(f"PYCNN_{setting}", raising=False)
     with simulate() as machine:
         yield machine

@@ -18,6 +18,7 @@ class _Context(threading.local):
     precision = "float32"
     recorder: Recorder | None = None
     tracer: Tracer | None = None
+    applied_function = False  # whether a user's Function has run since this was last reset
 
 
 context = _Context()

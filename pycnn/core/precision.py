@@ -30,7 +30,7 @@ def precision(name: str) -> Any:
 
 def fastest_precision(device: Device) -> str:
     """bfloat16 leads where tensor cores take both 16-bit types, as it needs no loss scale."""
-    fast = _on_tensor_cores(device)
+    fast = tensor_core_types(device)
     return next((name for name in ("bfloat16", "float16") if name in fast), "float32")
 
 
@@ -40,12 +40,12 @@ def resolve_precision(name: str, device: Device) -> str:
         return fastest_precision(device)
     if name not in PRECISIONS:
         raise ValueError(f"The precision is one of {('auto', *PRECISIONS)}, not {name!r}.")
-    if device.type == "cpu" or (name == "tf32" and name not in _on_tensor_cores(device)):
+    if device.type == "cpu" or (name == "tf32" and name not in tensor_core_types(device)):
         return "float32"
     return name
 
 
-def _on_tensor_cores(device: Device) -> tuple[str, ...]:
+def tensor_core_types(device: Device) -> tuple[str, ...]:
     return () if device.type == "cpu" else cast("CudaDevice", device).arch.tensor_core_types
 
 

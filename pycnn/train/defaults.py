@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from pycnn import nn
-from pycnn.core.context import no_grad
+from pycnn.core.context import context, no_grad, setting
 from pycnn.core.creation import zeros
 from pycnn.data import Dataset, Split
 from pycnn.data.dataset import are_numbers
@@ -136,15 +136,24 @@ def _are_small(images: Images) -> bool:
     return images.size is not None and max(images.size) <= _SMALL
 
 
+@no_grad()
+def _try(module: nn.Module, preprocessing: Preprocessing) -> Any:
+    device = next(iter(module.parameters())).device
+    return module.eval()(zeros(1, preprocessing.channels, *preprocessing.size, device=device))
+
+
+def applies_function(module: nn.Module, settings: Settings) -> bool:
+    """A kernel of the user's own checks no types, so it must not get 16 bits unasked."""
+    with setting("applied_function", False):
+        _try(module, settings.preprocessing)
+        return context.applied_function
+
+
 def _classes_of(
     module: nn.Module, preprocessing: Preprocessing, classes: tuple[str, ...]
 ) -> tuple[str, ...]:
     """Numeric labels are a module's output numbers, even if the data lacks some of them."""
-    device = next(iter(module.parameters())).device
-    with no_grad():
-        shape = module.eval()(
-            zeros(1, preprocessing.channels, *preprocessing.size, device=device)
-        ).shape
+    shape = _try(module, preprocessing).shape
     outputs = tuple(map(str, range(shape[-1])))
     if len(shape) == 2 and are_numbers(classes) and set(classes) <= set(outputs):
         return outputs

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pycnn import nn
+from pycnn.core.precision import precision
 from pycnn.data import Split
 from pycnn.data.images import Form, Images
 from pycnn.data.loader import BatchLoader
@@ -56,11 +57,12 @@ class Features(Images):
         return replace(split, images=self, rows=np.arange(len(self)))
 
 
-def head_task(task: Task, ranks: Ranks, monitor: Monitor) -> Task:
+def head_task(task: Task, settings: Settings, ranks: Ranks, monitor: Monitor) -> Task:
     """The net's last layer, on what the layers before it make of each image."""
     body, head, splits = task.net[:-1], task.net[-1], []
     for split in task.splits:
-        with monitor.bar("Computing features", len(split) // ranks.size):
+        arithmetic = precision("float32" if splits else settings.precision)  # as `evaluate` scores
+        with monitor.bar("Computing features", len(split) // ranks.size), arithmetic:
             outputs = shared_outputs(body, split, task.preprocessing, device_of(head), ranks)
             splits.append(Features(outputs(monitor.advance)[0]).in_place_of(split))
     preprocessing = Preprocessing.plain(splits[0], (1, 1), splits[0].images.channels)
@@ -82,7 +84,7 @@ def train_head_first(
         label_smoothing=own.label_smoothing,
     )
     whole = Task(model.eval(), [split], settings.preprocessing, Augment())
-    net, [features], preprocessing, augment = head_task(whole, ranks, monitor)
+    net, [features], preprocessing, augment = head_task(whole, settings, ranks, monitor)
     settings = replace(settings, recipe=recipe)
     order = order_for(net, features, settings, ranks)
     loader = BatchLoader(features, preprocessing, device_of(net), order.largest_batch, memory_limit)

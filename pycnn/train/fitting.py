@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from pycnn import nn
 from pycnn.backends import Device
-from pycnn.core.precision import resolve_precision
+from pycnn.core.precision import resolve_precision, tensor_core_types
 from pycnn.core.random import seeded
 from pycnn.data import Dataset
 from pycnn.data.loader import MEMORY_LIMIT
@@ -60,7 +60,7 @@ def fit(
     with ranks.failing_together(), ExitStack() as stack:
         monitor, given = Monitor(progress and ranks.rank == 0), _given(model, options)
         module = model if isinstance(model, nn.Module) else None
-        target = ranks.device(device_of(module) if module is not None and not device else device)
+        target = ranks.device(device or (None if module is None else _home(module, ranks)))
         folder = None if out is None else RunFolder(Path(out))
         saved, results = ranks.on_rank_zero(lambda: _earlier_run(folder, resume, checkpoint_every))
         asked = given.pop("precision", "auto")
@@ -75,6 +75,10 @@ def fit(
         checkpoint = folder.checkpoint if folder and folder.checkpoint.exists() else None
         start = _start(module, given.get("weights"), checkpoint, dataset, monitor)
         settings, parts = _prepare(module, dataset, given, saved, start, monitor)
+        unasked = asked == "auto" and not saved and precision != "float32"
+        if unasked and module is not None and defaults.applies_function(module, settings):
+            monitor.say("The model has a Function of its own, which may take only float32.")
+            precision = "float32"
         settings = replace(settings, precision=precision)
 
         stack.enter_context(seeded(settings.seed))
@@ -144,15 +148,24 @@ def _earlier_run(
     return None, None
 
 
+def _home(module: nn.Module, ranks: Ranks) -> str | Device:
+    """A module trains where it lies, but every rank builds it on the first GPU."""
+    device = device_of(module)
+    return "cuda" if ranks.size > 1 and device.name == "cuda:0" else device
+
+
 def _precision(asked: str, saved: Settings | None, device: Device) -> str:
-    """What the device will really compute in. A resumed run keeps to its own where it can."""
+    """What the device will really compute in. A resumed run keeps to its own where it can, and
+    may be given another where that would be off the tensor cores."""
     chosen = resolve_precision(asked, device)
     if saved is None:
         return chosen
     own = resolve_precision(saved.precision, device)
-    if asked != "auto":
+    if asked == "auto":
+        return own
+    if own == "float32" or own in tensor_core_types(device):
         replace(saved, precision=own).require_unchanged({"precision": chosen})
-    return own
+    return chosen
 
 
 def _dataset(

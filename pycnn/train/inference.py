@@ -89,7 +89,7 @@ def _batched(
 
     def forward(crop: Augment, indices: Tensor) -> Tensor:
         with no_grad():
-            return model(loader.gather(indices, crop)[0])
+            return model(loader.gather(indices, crop)[0]).float()
 
     forwards = [compile(partial(forward, crop)) for crop in preprocessing.crops(ten_crop)]
     return lambda: (

@@ -36,7 +36,8 @@ class TrainingStep:
     ) -> None:
         self._net, self._loader, self._augment, self._ranks = net, loader, augment, ranks
         self._precision, self._smoothing = settings.precision, settings.recipe.label_smoothing
-        self._dtype = PRECISIONS[settings.precision]
+        # A user's own module may work on its input before the first product.
+        self._dtype = PRECISIONS[settings.precision] if settings.model else float32
         self._parameters = [each for each in net.parameters() if each.requires_grad]
         self._optimiser = settings.recipe.create_optimiser(optim, self._parameters)
         self._scaler = optim.GradScaler(enabled=settings.precision == "float16")
@@ -72,7 +73,8 @@ class TrainingStep:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._optimiser.load_state_dict(state["optimiser"])
-        self._scaler.load_state_dict(state["scaler"])
+        if state["scaler"]:  # or the run has only now changed to float16
+            self._scaler.load_state_dict(state["scaler"])
         self.set_tally(Tally(*state["tally"]))
 
     def _differentiate(self, indices: Tensor) -> tuple[Tensor, Tensor]:

@@ -59,7 +59,7 @@ class Trainer:
         splits = [parts.train, *self._scored.values()]
         task = Task(model.eval(), splits, settings.preprocessing, settings.augment)
         if settings.features_are_fixed:
-            task = head_task(task, ranks, monitor)
+            task = head_task(task, settings, ranks, monitor)
         net, (train, *others), preprocessing, augment = task
         self._order = order_for(net, train, settings, ranks)
         largest = self._order.largest_batch
@@ -215,7 +215,8 @@ class Trainer:
     def _diverged(self, what: str, step: int) -> FloatingPointError:
         kept = self._checkpoint and self._checkpoint.exists()
         return FloatingPointError(
-            f"The {what} NaN or infinite at step {step}, so training has stopped. Try a lower --lr."
+            f"The {what} NaN or infinite at step {step}, so training has stopped. Try a lower --lr"
+            + (", or --precision float32." if self._settings.precision == "float16" else ".")
             + (f" The last good checkpoint is {self._checkpoint}." if kept else "")
         )
 

@@ -42,7 +42,6 @@ _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
 _new_capsule = ctypes.PYFUNCTYPE(
     ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p
 )(("PyCapsule_New", ctypes.pythonapi))
-_held = []  # what the C code and the capsules point to
 
 
 @cache
@@ -72,7 +71,8 @@ def install():
         setattr(module, name, target)
         ctypes.c_void_p.in_dll(library, f"{name}_target").value = id(target)
         module.__pyx_capi__[name] = _new_capsule(library[f"{name}_hook"], signatures[name], None)
-        _held.append((target, signatures[name]))
+        # The C code and the capsules point to these, even while the interpreter shuts down.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object((target, signatures[name])))
     return True
 
 

@@ -342,6 +342,14 @@ def test_a_resumed_run_keeps_its_precision_where_the_device_has_it(tmp_path, mon
     assert resumed("b", device="cpu", precision="float16") == "float32"
 
 
+def test_a_run_that_moves_to_a_t4_can_change_to_float16(tmp_path, monkeypatch):
+    at_step(monkeypatch, 2, interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        fit(linear(), DATA, device="sim", steps=2, batch_size=5, checkpoint_every=1, out=tmp_path)
+    run = fit(linear(), DATA, device="sim:sm_75", precision="float16", out=tmp_path, resume=True)
+    assert run.settings.precision == "float16"
+
+
 @pytest.mark.parametrize(
     ("examples", "sizes"), [(9, [4, 5]), (10, [4, 4, 2]), (8, [4, 4]), (3, [3])]
 )

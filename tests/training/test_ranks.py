@@ -1,4 +1,5 @@
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from pycnn.train.ranks import Ranks, nccl_sum
 @pytest.fixture
 def two_ranks(machine, monkeypatch):
     """Runs simulated_rank.py, given each rank's host and the GPUs that it sees."""
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
 
     def run(name, *places):
         script = Path(__file__).with_name("simulated_rank.py")
@@ -31,8 +32,9 @@ def two_ranks(machine, monkeypatch):
         ("cuda:0", ["a:17", "a:18"], ["cuda:0", "cuda:0"], True),
         ("cuda", ["a:17", "b:17"], ["cuda:0", "cuda:0"], True),
         ("cuda:0", ["a:17,18", "a:17"], ["cuda:0", "cuda:0"], False),
+        ("module", ["a:17,18", "a:17,18"], ["cuda:0", "cuda:1"], True),
     ],
-    ids=["all_visible", "own_visible", "own_named", "two_hosts", "one_shared"],
+    ids=["all_visible", "own_visible", "own_named", "two_hosts", "one_shared", "own_module"],
 )
 def test_separate_gpus_sum_by_nccl_on_the_stream_of_the_kernels(
     two_ranks, name, places, devices, nccl

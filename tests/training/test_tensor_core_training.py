@@ -1,9 +1,13 @@
-"""`fit` with default options, through the real CuPy over the simulator."""
+"""`fit` with default options, through the real CuPy over the simulator, and what `auto` spares."""
+
+from typing import ClassVar
 
 import pytest
 from sample_data import bars
 
-from pycnn import fit
+import pycnn
+from pycnn import fit, nn
+from pycnn.backends import get_device
 from pycnn.backends.cuda.arch import ARCHS
 
 DATA = (*bars(12, side=16), *bars(3, side=16, seed=1))
@@ -26,16 +30,76 @@ def test_the_default_run_is_on_tensor_cores(
     machine.arch = ARCHS[arch]
     if not tuned:
         monkeypatch.setenv("PYCNN_TUNE", "1")
-    # Two epochs, so that the kernels of the tests, in float32, run fewer times than the step's.
     gpu, cpu = (fit("lenet5", DATA, steps=STEPS, batch_size=6, device=d) for d in (None, "cpu"))
     assert (gpu.results["device"], gpu.settings.precision) == ("cuda:0", precision)
 
-    in_a_step = [each for each in machine.launches if each.runs == STEPS]
-    products = [each for each in in_a_step if "conv_" in each.compiled.entry]
-    assert len(products) >= 14, "five layers of three passes, but for the first's input gradient"
+    # The tuner also runs the direct kernel, and the tests are forward passes in float32.
+    products = [each for each in machine.launches if "conv_gemm" in each.compiled.entry]
+    narrow = [each for each in products if "conv_gemmIf" not in each.compiled.entry]
+    assert all("Pass0" in each.compiled.entry for each in products if each not in narrow)
+    assert sum(each.runs for each in narrow) >= 14 * STEPS, "five layers; the first has no dgrad"
     assert all(
-        each.counts.opcode(f"mma.sync.aligned.{instruction}").instructions for each in products
+        each.counts.opcode(f"mma.sync.aligned.{instruction}").instructions for each in narrow
     )
     ours, theirs = ([entry["loss"] for entry in run.history] for run in (gpu, cpu))
     assert ours == pytest.approx(theirs, rel=2e-3)
     assert ours[-1] < 0.99 * ours[0]
+
+
+def test_the_default_run_on_a_real_gpu_follows_the_cpu():
+    if not pycnn.cuda.is_available():
+        pytest.skip("needs a GPU")
+    gpu, cpu = (fit("lenet5", DATA, steps=STEPS, batch_size=6, device=d) for d in ("cuda", "cpu"))
+    assert gpu.settings.precision in ("bfloat16", "float16")
+    ours, theirs = ([entry["loss"] for entry in run.history] for run in (gpu, cpu))
+    assert ours == pytest.approx(theirs, rel=2e-2)
+
+
+class Noting(pycnn.Function):
+    types: ClassVar = set()
+
+    @staticmethod
+    def forward(ctx, x):
+        Noting.types.add(x.dtype)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, dy):
+        return dy
+
+
+class Own(nn.Module):
+    def __init__(self, first, last):
+        super().__init__()
+        self.first, self.linear, self.last = first, nn.Linear(256, 3), last
+
+    def forward(self, x):
+        return self.last(self.linear(self.first(x.flatten(1))))
+
+
+@pytest.mark.parametrize(("asked", "used"), [(None, "float32"), ("bfloat16", "bfloat16")])
+def test_a_function_of_ones_own_gets_16_bits_only_if_asked(asked, used):
+    Noting.types.clear()
+    run = fit(Own(nn.Identity(), Noting.apply), DATA, steps=1, device="sim", precision=asked)
+    assert run.settings.precision == used
+    assert {each.name for each in Noting.types} == {"float32", used}
+
+
+def test_a_module_of_ones_own_gets_its_input_in_float32():
+    model = Own(lambda x: (x + 1e-8).log() / 20, nn.Identity())  # 1e-8 is zero in float16
+    assert fit(model, DATA, steps=2, device="sim:sm_75").settings.precision == "float16"
+
+
+def test_frozen_layers_are_on_tensor_cores_too(tmp_path):
+    def model():
+        return nn.Sequential(nn.Conv2d(1, 2, 3), nn.Flatten(), nn.Linear(2 * 14 * 14, 3))
+
+    pycnn.save(model().state_dict(), weights := tmp_path / "start.safetensors")
+    with get_device("sim").counting(traffic=False) as activity:
+        fit(model(), DATA, weights=weights, freeze=True, steps=1, device="sim")
+    convolutions = [
+        bool(counts.mix.get("mma"))
+        for launch, counts in activity.kernels
+        if launch.kernel == "conv_gemm" and launch.constants[2].k == 2
+    ]
+    assert convolutions == [True, False], "on the training images, and then on the test images"

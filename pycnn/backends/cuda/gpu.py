@@ -136,7 +136,7 @@ class Gpu(CudaDevice):
     def trusts_wgmma(self) -> bool:
         from pycnn.backends.cuda.conv import self_test
 
-        return self_test.passed(self)
+        return choice("PYCNN_WGMMA", ("on", "off")) == "on" and self_test.passed(self)
 
     def describe(self) -> dict[str, Any]:
         driver = self._cuda.runtime.driverGetVersion()

@@ -62,6 +62,13 @@ def test_a_kernel_fault_is_kept(machine, child_runs, monkeypatch):
         assert not self_test.passed(gpu)
 
 
+def test_wgmma_can_be_turned_off(machine, child_runs, monkeypatch):
+    child_runs("print('wgmma self-test: passed')")
+    assert open_device("cuda:0").trusts_wgmma()
+    monkeypatch.setenv("PYCNN_WGMMA", "off")
+    assert not open_device("cuda:0").trusts_wgmma()
+
+
 def test_a_full_card_is_no_verdict(machine, child_runs, tmp_path):
     gpu = open_device("cuda:0")
     machine.memory_limit = machine.allocated
