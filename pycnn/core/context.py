@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 
 class _Context(threading.local):
+    applied_function = False  # whether a user's Function has run; callers reset it to find out
     grad_enabled = True
     precision = "float32"
     recorder: Recorder | None = None
