@@ -101,7 +101,6 @@ class Function:
     @classmethod
     def apply(cls, *args: Any) -> Any:
         context.applied_function = True
-        context.applied_function = True
         tracked = tape.tracks(*args)
         sources = [tape.source_of(each) if tracked else None for each in args]
         ctx = Context(tuple(source is not None for source in sources))

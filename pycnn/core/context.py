@@ -14,7 +14,6 @@ if TYPE_CHECKING:
 
 
 class _Context(threading.local):
-    applied_function = False  # whether a user's Function has run; callers reset it to find out
     grad_enabled = True
     precision = "float32"
     recorder: Recorder | None = None
