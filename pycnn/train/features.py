@@ -59,7 +59,8 @@ class Features(Images):
 
 def head_task(task: Task, settings: Settings, ranks: Ranks, monitor: Monitor) -> Task:
     """The net's last layer, on what the layers before it make of each image."""
-    body, head, splits = task.net[:-1], task.net[-1], []
+    body, head = task.net[:-1], task.net[-1]
+    splits: list[Split] = []
     for split in task.splits:
         arithmetic = precision("float32" if splits else settings.precision)  # as `evaluate` scores
         with monitor.bar("Computing features", len(split) // ranks.size), arithmetic:
