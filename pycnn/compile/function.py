@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from copy import deepcopy
 from functools import partial, update_wrapper
+from types import MethodType
 from typing import Any, NamedTuple
 
 from pycnn.backends import default_choice, get_device
@@ -27,6 +28,7 @@ from pycnn.core.recorder import eagerly
 _MAX_ENTRIES = 16
 # Looking for a proof costs a few traces, so after this many failures in a row it becomes rare.
 _PATIENCE, _RETRY_EVERY = 8, 32
+_TAPE_USERS: tuple[Any, ...] = tape.propagate, Tensor.register_hook, Tensor.retain_grad
 
 
 class _Call:
@@ -142,8 +144,9 @@ class Compiled:
             guard.conditions.append(lambda: default_choice() == choice)
         if not guard.holds() or _shows_changing_settings(recording, reach):
             raise Doubt("it sets or reads the options of an optimiser that it steps")
-        if tape.propagate.__code__ in observer.library and any(x._node for x in call.tensors):
-            raise Doubt("its backward pass may reach into an argument's history")
+        uses_tape = any(each.__code__ in observer.library for each in _TAPE_USERS)
+        if uses_tape and any(each._node or each._hooks for each in call.tensors):
+            raise Doubt("it may reach into an argument's history or hooks")
         proven = candidate and candidate.observer.covers(observer) and candidate.guard.holds()
         self.doubt = None if proven else "the Python state that it can reach keeps changing"
         unproven = _Entry(call.key, guard, observer, None, None)
@@ -176,8 +179,14 @@ class Compiled:
         """As a method, it is compiled apart for each instance."""
         if instance is None or not hasattr(self.__wrapped__, "__get__"):
             return self
-        bound = Compiled(self.__wrapped__.__get__(instance, owner))
-        return vars(instance).setdefault(self.__name__, bound)
+        method = self.__wrapped__.__get__(instance, owner)
+        if not hasattr(instance, "__dict__"):
+            return MethodType(self, instance)
+        # Under the method's own name it would hide overrides. A copy of an instance has it too.
+        space, name = vars(instance), f"compiled {id(self)}"
+        if name not in space or space[name].__wrapped__ != method:
+            space[name] = Compiled(method)
+        return space[name]
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):

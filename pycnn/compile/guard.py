@@ -78,6 +78,9 @@ class Guard:
         else:
             self.watch_items(contents)
 
+    def watch_referents(self, holder: Any) -> None:
+        self._holders.append(holder)
+
     def watch_entry(self, space: Mapping[str, Any], key: str) -> None:
         spaces, keys = (self._spaces, self._keys) if key in space else self._absent
         spaces.append(space)
@@ -93,7 +96,7 @@ class Guard:
         if tensor._requires_grad or tensor._grad is not None or tensor.layout:
             self._trained.append(tensor)  # its gradient, or its dense copy, may come and go
         else:
-            self._holders.append(tensor)
+            self.watch_referents(tensor)
 
     def watch_array(self, array: np.ndarray[Any, Any]) -> None:
         def contents() -> Any:

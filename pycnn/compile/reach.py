@@ -9,9 +9,11 @@ from __future__ import annotations
 
 import sys
 import types
+from abc import get_cache_token
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache, partial
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -45,7 +47,7 @@ class Reach:
             raise Doubt("a profiler or a debugger is in the way")
         self.guard, self.observer = Guard(), observer
         self.seen: dict[int, Any] = {}  # holds what it has seen, so that no id is used again
-        self._queue = list(roots)
+        self._queue = [Tensor, *roots]
         self._uncalled: list[Any] = []
         self._explained: set[int] = set()
         self._ran = {id(code) for code, _ in observer.user.values()}
@@ -81,6 +83,9 @@ class Reach:
         return self._shows_settings or any(id(each) in self.seen for each in optimiser.param_groups)
 
     def _start(self) -> None:
+        if "abc" in self.observer.library.values():
+            token = get_cache_token()  # it changes when a class is registered with an ABC
+            self.guard.conditions.append(lambda: get_cache_token() == token)
         for code, space in self.observer.user.values():
             for name in names(code).globals:
                 self._variable(space, name)
@@ -104,7 +109,12 @@ class Reach:
                 raise Doubt(f"it can call {thing.__name__} by another name")
             if type(thing) not in purity.INERT and id(thing) not in self.seen:
                 self.seen[id(thing)] = thing
-                self._visit(thing)
+                try:
+                    self._visit(thing)
+                except Doubt:
+                    raise
+                except Exception as error:  # looking at an object can run its own code
+                    raise Doubt(f"an object that it can reach raised {error!r}") from error
             if len(self.seen) + len(self._queue) > _MAX_OBJECTS:
                 raise Doubt("it can reach too many objects to watch")
 
@@ -122,8 +132,13 @@ class Reach:
 
     def _visit(self, thing: Any) -> None:
         kind = type(thing)
-        if issubclass(kind, Device | Problem | Storage):
+        # A path never changes, and its methods that use the disk are code that nothing explains.
+        if issubclass(kind, Device | Problem | Storage) or (
+            issubclass(kind, PurePath) and not kind.__dictoffset__
+        ):
             return
+        if type(kind.__getattribute__) is types.FunctionType:
+            raise Doubt(f"it can reach an object of type {kind.__name__}")
         if kind.__module__ == "pycnn.compile.function":  # inside another, it is its function
             self._queue.append(thing.__wrapped__)
             return
@@ -150,7 +165,9 @@ class Reach:
     def _instance(self, thing: Any) -> None:
         kind = type(thing)
         is_ours = any(origin(base.__module__) == "library" for base in kind.__mro__)
-        if origin(kind.__module__) == "user":
+        if issubclass(kind, Module):
+            self.guard.watch_referents(thing)  # its class and its dict
+        elif not purity.is_native(kind):
             self.guard.watch_attribute(thing, "__class__")
         if not issubclass(kind, Tensor):
             self._slots(thing, is_ours)
@@ -175,6 +192,8 @@ class Reach:
                 elif is_used or is_table or isinstance(value, Tensor):
                     self._queue.append(value)
             return
+        if kind is not types.FunctionType or space:
+            self.guard.watch_attribute(thing, "__dict__")
         self.guard.watch_items(space.keys())
         for name in space:
             if self._is_named(kind, name) or (is_ours and self._library_reads(thing, name)):
@@ -219,10 +238,16 @@ class Reach:
         space, is_ours = vars(kind), origin(kind.__module__) == "library"
         self._queue += kind.__bases__
         if is_ours:
-            for name in self._attributes | {"forward"}:
-                if name in space:
+            self.guard.watch_size(space)
+            for name, member in space.items():
+                code = member.__code__ if type(member) is types.FunctionType else None
+                if name in self._attributes or id(code) in self._ran:
                     self._variable(space, name)
+                elif code in self.observer.library:
+                    self.guard.watch_entry(space, name)
             return
+        self.guard.watch_attribute(kind, "__mro__")
+        self._name(kind)
         self.guard.watch_items(space.keys())
         for name, member in space.items():
             is_hook = name.startswith("__") and callable(getattr(member, "__func__", member))
@@ -231,6 +256,10 @@ class Reach:
             ):
                 self.guard.watch_entry(space, name)
                 self._queue.append(member)
+
+    def _name(self, thing: type | types.FunctionType) -> None:
+        if "__name__" in self._attributes:
+            self.guard.watch_attribute(thing, "__name__")
 
     def _module(self, module: types.ModuleType) -> None:
         space = vars(module)
@@ -248,6 +277,7 @@ class Reach:
 
     def _function(self, function: types.FunctionType) -> None:
         code = function.__code__
+        self._name(function)
         if id(code) in self._ran:
             self._explained.update(map(id, nested(code)))
             self._fields(function, "__defaults__", "__kwdefaults__")

@@ -1,7 +1,9 @@
 """However a function reaches or changes Python's state, compiling it changes nothing."""
 
+import abc
 import collections
 import contextlib
+import copy
 import cProfile
 import dataclasses
 import enum
@@ -19,6 +21,7 @@ import types
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -210,6 +213,36 @@ def swapped_class(value):
         owner.__class__ = type("Other", (), {"shared": new})
 
     return lambda: owner.shared, write
+
+
+@place
+def swapped_base(value):
+    kind = type("Derived", (type("Base", (Box,), {"gain": value}),), {})
+    box = kind(None)
+
+    def write(new):
+        kind.__bases__ = (type("Base", (Box,), {"gain": new}),)
+
+    return lambda: box.gain, write
+
+
+@place
+def swapped_dict(value):
+    box = Box(value)
+    return lambda: box.value, lambda new: setattr(box, "__dict__", {"value": new})
+
+
+@place(opaque=True)
+def intercepted_attribute(value):
+    table = {"value": value}
+    box = type("Table", (), {"__getattribute__": lambda self, name: table[name]})()
+    return lambda: box.value, lambda new: table.update(value=new)
+
+
+@place
+def option_beside_a_path(value):
+    options = {"value": value, "folder": Path("runs")}
+    return lambda: options["value"], lambda new: options.update(value=new)
 
 
 @place
@@ -724,6 +757,93 @@ def test_a_patch_of_pycnn_takes_effect(monkeypatch):
     assert [model(x).item() for _ in range(3)] == [-2] * 3
     monkeypatch.setattr(nn.ReLU, "forward", lambda self, x: x * 3)
     assert model(x).item() == -3
+
+
+PATCHES = {
+    "method": (pycnn.Tensor, "sum", lambda self: self * 5),
+    "operator": (pycnn.Tensor, "__mul__", lambda self, other: self + other),
+    "private method": (nn.Conv2d, "_conv_forward", lambda self, x, weight, bias: x),
+    "new override": (nn.Tanh, "__call__", lambda self, x: x),
+}
+
+
+@pytest.mark.parametrize("name", PATCHES)
+def test_a_patch_of_a_class_comes_and_goes(name, monkeypatch):
+    model, x = nn.Sequential(nn.Conv2d(1, 1, 1), nn.Tanh()), pycnn.ones(1, 1, 1, 1)
+
+    def scenario(wrap):
+        step, seen = wrap(pycnn.no_grad()(lambda x: model(x).sum() * 3)), []
+        for change in (lambda: monkeypatch.setattr(*PATCHES[name]), monkeypatch.undo, list):
+            seen += [round(step(x).item(), 4) for _ in range(3)]
+            change()
+        assert seen[2] != seen[3]
+        return seen
+
+    both(scenario)
+
+
+def test_a_layer_that_changes_its_class():
+    layer, x = nn.ReLU(), -pycnn.ones(1)
+    step = pycnn.compile(lambda x: layer(x))
+    for kind in (nn.Tanh, nn.Sigmoid, nn.Tanh):
+        layer.__class__ = kind
+        assert [step(x).item() for _ in range(3)] == [layer(x).item()] * 3
+
+
+def test_a_class_that_is_renamed_or_registered():
+    def scenario(wrap):
+        kind, family = type("A", (), {}), abc.ABCMeta("Family", (), {})
+        step, seen = wrap(lambda x: x * len(kind.__name__) + issubclass(kind, family)), []
+        for change in (
+            lambda: setattr(kind, "__name__", "AAA"),
+            lambda: family.register(kind),
+            list,
+        ):
+            seen += [step(pycnn.ones(1)).item() for _ in range(4)]
+            change()
+        return seen
+
+    both(scenario)
+
+
+@pytest.mark.parametrize("kept", [True, False])
+def test_a_hook_or_retained_gradient_on_an_argument(kept):
+    def double(gradient):
+        return gradient * 2
+
+    def scenario(wrap):
+        step = wrap(lambda h: (h.retain_grad() if kept else h.register_hook(double), h * 3)[1])
+        w, seen = pycnn.ones(1, requires_grad=True), []
+        for _ in range(5):
+            step(h := w * 2).sum().backward()
+            seen.append((h if kept else w).grad.item())
+        return seen
+
+    both(scenario)
+
+
+def test_a_compiled_method_is_overridden_and_copied_as_any_other():
+    def scenario(wrap):
+        class Base(Box):
+            @wrap
+            def scaled(self, x):
+                return x * self.value
+
+        class Derived(Base):
+            def scaled(self, x):
+                return super().scaled(x) + 1
+
+        class Slotted:
+            __slots__ = ()
+            scaled = wrap(lambda self, x: x * 7)
+
+        first, x = Derived(2), pycnn.ones(1)
+        seen = [first.scaled(x).item() for _ in range(4)]
+        second = copy.copy(first)
+        second.put(5)
+        return seen + [each.scaled(x).item() for each in (second, first, Slotted())]
+
+    both(scenario)
 
 
 HOST_ACTIONS = {
