@@ -151,6 +151,11 @@ class Backward:
             made[at]._requires_grad = True
 
 
+def _roots(sources: Sequence[Any]) -> list[Any]:
+    """The storage of each leaf. An assignment to `.data` replaces it, but not in the program."""
+    return [getattr(each, "root", ()) for each in sources]
+
+
 class _Stop:
     _hooks = None
 
@@ -172,7 +177,7 @@ class _Output(Node):
 class _Pass(Node):
     """One call's claim on the backward program. What it saved stays in the arena while it can."""
 
-    __slots__ = ("binding", "constants", "kept", "rerun", "used", "versions")
+    __slots__ = ("binding", "constants", "kept", "rerun", "roots", "used", "versions")
 
     def __init__(
         self,
@@ -186,7 +191,7 @@ class _Pass(Node):
         sources = [source_of(source(inputs)) for source in plan.sources if source]
         outside = [binding.storages[each] for each in program.saved if each in binding.storages]
         super().__init__("compile", sources, plan, outside)
-        self.binding, self.constants = binding, constants
+        self.binding, self.constants, self.roots = binding, constants, _roots(sources)
         self.used = [*binding.outside.values(), *(each.root for each in inputs)]
         self.rerun, self.versions = rerun, list(map(_VERSION, self.used))
         inner = {each: (each, dtype) for each, dtype in program.saved.items() if not each.outside}
@@ -198,6 +203,10 @@ class _Pass(Node):
         given = gradient if isinstance(gradient, ByOutput) else {0: gradient}
         for storage, version in self.take_saved(retain):
             if storage.version - storage.releases != version:
+                raise self.stale()
+        if (roots := _roots(self.sources)) != self.roots:
+            replaced = set(self.roots).difference(roots)
+            if not replaced.isdisjoint(map(self.binding.storages.get, self.binding.program.saved)):
                 raise self.stale()
         if context.grad_enabled:
             found = self._differentiable(given)

@@ -24,6 +24,7 @@ from pycnn.compile.report import Report, report
 from pycnn.core import Tensor, tape
 from pycnn.core.context import context, setting
 from pycnn.core.recorder import eagerly
+from pycnn.core.storage import Storage
 
 _MAX_ENTRIES = 16
 # Looking for a proof costs a few traces, so after this many failures in a row it becomes rare.
@@ -57,8 +58,14 @@ class _Entry(NamedTuple):
     key: Any
     guard: Guard
     observer: Observer
-    binding: Binding | None
-    replay: Replay | None  # None until it is proven
+    unwatched: set[Storage]  # that it writes, such as a generator's state
+    binding: Binding | None = None
+    replay: Replay | None = None  # None until it is proven
+
+    def proves(self, later: _Entry) -> bool:
+        """State that each call makes anew, as a new optimiser's, must not last over replays."""
+        is_covered = self.observer.covers(later.observer) and later.unwatched <= self.unwatched
+        return is_covered and self.guard.holds()
 
 
 class Compiled:
@@ -147,9 +154,9 @@ class Compiled:
         uses_tape = any(each.__code__ in observer.library for each in _TAPE_USERS)
         if uses_tape and any(each._node or each._hooks for each in call.tensors):
             raise Doubt("it may reach into an argument's history or hooks")
-        proven = candidate and candidate.observer.covers(observer) and candidate.guard.holds()
+        unproven = _Entry(call.key, guard, observer, recording.written() - guard.storages.keys())
+        proven = candidate is not None and candidate.proves(unproven)
         self.doubt = None if proven else "the Python state that it can reach keeps changing"
-        unproven = _Entry(call.key, guard, observer, None, None)
         if not recording.is_whole:
             if proven:
                 raise Doubt("it uses a tensor that NumPy shares, and can reach an array")
@@ -160,10 +167,9 @@ class Compiled:
             return unproven, None
         known = (each and each.binding for each in (candidate, *self._entries))
         replay.bind(recording, list(filter(None, known)))
-        if not proven:
-            return unproven._replace(binding=replay.binding), replay
-        self._failures = 0
-        return _Entry(call.key, guard, observer, replay.binding, replay), replay
+        if proven:
+            self._failures = 0
+        return unproven._replace(binding=replay.binding, replay=replay if proven else None), replay
 
     def _drop_unproven(self, key: Any) -> None:
         self._entries[:] = (each for each in self._entries if each.replay or each.key != key)

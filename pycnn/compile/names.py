@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 _LOOKUPS = {"getattr", "hasattr"}
 REFLECTIVE = {*_LOOKUPS, "setattr", "delattr", "vars", "dir", "format", "format_map", "__dict__"}
 REFLECTIVE |= {"__getattribute__", "__setattr__", "__delattr__"}
+_STORES = {"STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR"}
 
 
 class Names(NamedTuple):
@@ -20,6 +21,7 @@ class Names(NamedTuple):
     imports: set[str]  # a relative one starts with a dot
     # Whose attributes it may read without naming them: "anything", "self" (its first argument).
     reflects_on: set[str]
+    assigns: bool  # to an attribute, an item or a variable outside its frame
 
 
 class _Op(NamedTuple):
@@ -31,7 +33,12 @@ class _Op(NamedTuple):
 @lru_cache(4096)
 def names(code: CodeType) -> Names:
     """A name counts as an attribute unless its instruction is known to mean something else."""
-    found, ops = Names(set(), set(), set(), set()), list(_ops(code))
+    ops = list(_ops(code))
+    assigns = any(
+        op.name in _STORES or (op.name == "STORE_DEREF" and op.value in code.co_freevars)
+        for op in ops
+    )
+    found = Names(set(), set(), set(), set(), assigns or "setattr" in code.co_names)
     for at, (op, name, _) in enumerate(ops):
         if op == "IMPORT_NAME":
             found.imports.add(name if ops[at - 2].value == 0 else f".{name}")

@@ -34,6 +34,10 @@ def _origin_of(frame: FrameType) -> Origin:
     return origin(frame.f_globals.get("__name__"))
 
 
+def _is_user_assignment(frame: FrameType) -> bool:
+    return _origin_of(frame) == "user" and names(frame.f_code).assigns
+
+
 class Observer:
     """Collects the frames that start, and the built-in functions that they call."""
 
@@ -48,6 +52,7 @@ class Observer:
         self.meets_threads = False
         self.is_complete = False
         self._skipped: FrameType | None = None  # nothing counts until this frame returns
+        self._in_scheduler = False  # whether that frame is a scheduler's
 
     def start(self) -> None:
         """A thread has one profile function, so a profiler that is running keeps its place."""
@@ -75,6 +80,8 @@ class Observer:
         if self._skipped is not None:
             if event == "return" and frame is self._skipped:
                 self._skipped = None
+            elif event == "call" and self._in_scheduler and _is_user_assignment(frame):
+                self._interrupt("a schedule that changes what the function may read")
         elif event == "c_call":
             self.builtins.add(id(arg))
         elif event == "call":
@@ -96,7 +103,8 @@ class Observer:
         else:
             self.library[code] = module
             # Each replay steps a scheduler again, so what that reads and changes is not frozen.
-            if code.co_name == "step" and module.endswith("scheduler"):
+            self._in_scheduler = code.co_name == "step" and module.endswith("scheduler")
+            if self._in_scheduler:
                 self._skipped = frame
             elif module.startswith("pycnn.backends"):
                 self._skipped = frame

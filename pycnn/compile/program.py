@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from types import SimpleNamespace
+from typing import Any
 from weakref import WeakSet, ref
 
 from pycnn.backends import Call, Device, Memory
@@ -139,9 +140,10 @@ class Binding:
         return self.memory
 
     def run(self, constants: Sequence[float], part: int = FORWARD) -> None:
-        program, known = self.program, self._sequences.__dict__
-        if (sequences := known.get(_NAMES[part])) is None:
-            sequences = known[_NAMES[part]] = self._sequence(part)
+        program = self.program
+        known: Any = self._sequences.__dict__
+        if (sequences := known.get(part)) is None:
+            sequences = known[part] = self._sequence(part)
         for weights in self.folded:
             weights.refresh()
         if program.varying:
@@ -156,9 +158,6 @@ class Binding:
             if device.type == "cpu" and any(faults.can_fault(step.problem) for step in stage):
                 actions.append(device.raise_faults)
         return actions
-
-
-_NAMES = "forward", "backward"
 
 
 class Programs:

@@ -18,14 +18,8 @@ _C_METHODS = types.WrapperDescriptorType, types.MethodDescriptorType
 # Instances of these hold nothing that can change.
 INERT = {
     *(object, bool, int, float, complex, str, bytes, range, Generic, np.ufunc, type(np.sum)),
-    *(
-        types.NoneType,
-        types.EllipsisType,
-        types.NotImplementedType,
-        types.UnionType,
-        types.GenericAlias,
-    ),
-    *(types.MemberDescriptorType, types.GetSetDescriptorType, *_C_METHODS),
+    *(types.NoneType, types.EllipsisType, types.NotImplementedType, types.UnionType),
+    *(types.GenericAlias, types.MemberDescriptorType, types.GetSetDescriptorType, *_C_METHODS),
     type(vars(namedtuple("Pair", "first second"))["first"]),
 }
 # These never call a function that they are given. A profile function would not be told if they did.

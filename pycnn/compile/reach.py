@@ -137,7 +137,8 @@ class Reach:
             issubclass(kind, PurePath) and not kind.__dictoffset__
         ):
             return
-        if type(kind.__getattribute__) is types.FunctionType:
+        disguised = any("__class__" in vars(base) for base in kind.__mro__[:-1])
+        if disguised or type(kind.__getattribute__) is types.FunctionType:
             raise Doubt(f"it can reach an object of type {kind.__name__}")
         if kind.__module__ == "pycnn.compile.function":  # inside another, it is its function
             self._queue.append(thing.__wrapped__)
@@ -226,7 +227,7 @@ class Reach:
     def _fields(self, owner: Any, *fields: str) -> None:
         for name in fields:
             try:
-                self._queue.append(getattr(owner, name))
+                self._queue.append(object.__getattribute__(owner, name))
             except (AttributeError, ValueError):
                 raise Doubt("it can reach a variable that has no value yet") from None
             self.guard.watch_attribute(owner, name)
@@ -241,7 +242,9 @@ class Reach:
             self.guard.watch_size(space)
             for name, member in space.items():
                 code = member.__code__ if type(member) is types.FunctionType else None
-                if name in self._attributes or id(code) in self._ran:
+                is_value = _is_data(name) and not hasattr(member, "__get__")
+                is_read = is_value and (self._is_named(kind, name) or name in self._library_names)
+                if is_read or name in self._attributes or id(code) in self._ran:
                     self._variable(space, name)
                 elif code in self.observer.library:
                     self.guard.watch_entry(space, name)
@@ -267,6 +270,8 @@ class Reach:
             raise Doubt(f"it may look anything up in {module.__name__}")
         self.guard.watch_size(space)
         is_ours = module.__name__.partition(".")[0] == "pycnn"
+        if is_ours and self._is_reflective:
+            self.guard.watch_contents(space, space.values())
         for name in space:
             if (
                 name in self._attributes

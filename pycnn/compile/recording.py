@@ -167,6 +167,13 @@ class Recording:
         """The tensors that may be others at the next call."""
         return self.arguments + [grad for _, grad in self.found_grads.values() if grad is not None]
 
+    def written(self) -> set[Storage]:
+        """The storages, other than inputs, that have memory already and that the trace changes."""
+        if (trace := self.trace) is None:
+            return set()
+        changed = {each for each, number in trace.outside.items() if number in trace.written}
+        return changed - {each.root for each in self.inputs()}
+
     # Doing the work
 
     def flush(self) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from itertools import count
 
 import numpy as np
 
@@ -19,7 +18,7 @@ class Scalars:
     def __init__(self, device: Device, problems: Sequence[Problem], varying: Collection[int]):
         self._places: dict[DType, list[int]] = {}  # among all the trace's constants
         self._by_step: dict[int, list[tuple[int, int]]] = {}  # the argument, and the array's index
-        for place, (step, arg, dtype) in zip(count(), _constants(problems)):
+        for place, (step, arg, dtype) in enumerate(_constants(problems)):
             if place in varying:
                 places = self._places.setdefault(dtype, [])
                 self._by_step.setdefault(step, []).append((arg, len(places)))

@@ -153,6 +153,16 @@ def test_backward_raises_where_it_does_eagerly():
             y.backward()
 
 
+def test_backward_raises_if_a_weight_that_it_needs_has_been_replaced():
+    model, x = pycnn.compile(nn.Conv2d(1, 1, 1)), pycnn.ones(1, 1, 1, 1, requires_grad=True)
+    *_, first, second = (model(x) for _ in range(4))
+    model.bias.data = model.bias.data + 1
+    first.backward()
+    model.weight.data = model.weight.data * 2
+    with pytest.raises(RuntimeError, match="changed in place"):
+        second.backward()
+
+
 def test_a_second_derivative_that_cannot_be_had_is_refused():
     model = pycnn.compile(nn.Sequential(nn.Linear(2, 2), nn.Dropout()))
     y = [model(pycnn.ones(1, 2)) for _ in range(3)][-1]

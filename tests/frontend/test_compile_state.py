@@ -846,6 +846,42 @@ def test_a_compiled_method_is_overridden_and_copied_as_any_other():
     both(scenario)
 
 
+@pytest.mark.parametrize("kind", [optim.Adam, functools.partial(optim.SGD, momentum=0.9)])
+def test_an_optimiser_made_by_the_function_starts_afresh(kind):
+    def scenario(wrap):
+        w = pycnn.ones(1, requires_grad=True)
+
+        @wrap
+        def step(x):
+            (optimiser := kind([w], lr=0.1)).zero_grad()
+            (w * x).sum().backward()
+            optimiser.step()
+
+        return [(step(pycnn.ones(1) * n), round(w.item(), 4)) for n in (1, 2, -3, 4, -5)]
+
+    both(scenario)
+
+
+def test_a_schedule_that_sets_what_the_function_reads():
+    def scenario(wrap):
+        phase = Box(0)
+        optimiser = optim.SGD([pycnn.ones(1, requires_grad=True)], 0.1)
+        scheduler = optim.lr_scheduler.LambdaLR(optimiser, lambda n: phase.put(n // 5) or 1)
+        step = wrap(lambda x: (scheduler.step(), x * phase.value)[1])
+        return [step(pycnn.ones(1)).item() for _ in range(7)]
+
+    both(scenario)
+
+
+@pytest.mark.parametrize("owner", [pycnn, nn.ReLU])
+def test_a_value_kept_on_pycnn_and_looked_up_by_name(owner, monkeypatch):
+    name, x = "gain", pycnn.ones(1)
+    step = pycnn.compile(lambda x: x * getattr(owner, name))
+    for gain in (2, 3):
+        monkeypatch.setattr(owner, name, gain, raising=False)
+        assert [step(x).item() for _ in range(3)] == [gain] * 3
+
+
 HOST_ACTIONS = {
     "item": lambda loss: loss.item(),
     "branch": lambda loss: 1 if loss > 0.5 else 0,
