@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from threading import get_ident
 from types import CodeType, FrameType
 from typing import Any, Literal
 
@@ -52,11 +54,16 @@ class Observer:
         self.meets_threads = False
         self.is_complete = False
         self._skipped: FrameType | None = None  # nothing counts until this frame returns
+        self._thread = get_ident()
+        self._collections = 0  # under way; if one end of one is missed, the call is never complete
         self._in_scheduler = False  # whether that frame is a scheduler's
 
     def start(self) -> None:
         """A thread has one profile function, so a profiler that is running keeps its place."""
         if sys.getprofile() is None:
+            # What the garbage collector runs is no part of the call, other callbacks included.
+            gc.callbacks.insert(0, self._collection_starts)
+            gc.callbacks.append(self._collection_ends)
             sys.setprofile(self._event)
 
     def stop(self) -> None:
@@ -65,6 +72,15 @@ class Observer:
             sys.setprofile(None)
             # At a debugger's prompt no events arrive, not even that of this very call.
             self.is_complete = Observer.stop.__code__ in self.library
+        if self._collection_starts in gc.callbacks:
+            gc.callbacks.remove(self._collection_starts)
+            gc.callbacks.remove(self._collection_ends)
+
+    def _collection_starts(self, phase: str, info: object) -> None:
+        self._collections += phase == "start" and get_ident() == self._thread
+
+    def _collection_ends(self, phase: str, info: object) -> None:
+        self._collections -= phase == "stop" and get_ident() == self._thread
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -77,6 +93,8 @@ class Observer:
                 sys.setprofile(self._event)
 
     def _event(self, frame: FrameType, event: str, arg: Any) -> None:
+        if self._collections:
+            return
         if self._skipped is not None:
             if event == "return" and frame is self._skipped:
                 self._skipped = None

@@ -8,6 +8,7 @@ import cProfile
 import dataclasses
 import enum
 import functools
+import gc
 import io
 import itertools
 import math
@@ -17,6 +18,7 @@ import random
 import signal
 import sys
 import threading
+import time
 import types
 import warnings
 import weakref
@@ -941,6 +943,29 @@ def test_the_users_profiler_and_tracer_keep_working():
     finally:
         sys.settrace(earlier)
     assert lines == [3, 3, 3, 4] and step.traces <= traces + 2
+
+
+def test_the_garbage_collectors_callbacks_and_finalisers_do_not_prevent_replays():
+    class Cycle:
+        def __del__(self):
+            times.append(time.time())
+
+    def clock(phase, info):
+        times.append(time.time())
+
+    # So many new lists start a collection.
+    step, times = pycnn.compile(lambda x: x * len([[] for _ in range(10_000)])), []
+    before = list(gc.callbacks)
+    gc.callbacks.append(clock)
+    try:
+        for _ in range(4):
+            x, garbage = pycnn.ones(1), Cycle()
+            garbage.itself = garbage
+            del garbage
+            assert step(x).item() == 10_000
+    finally:
+        gc.callbacks.remove(clock)
+    assert times and step.traces == 2 and gc.callbacks == before
 
 
 def test_a_thread_that_the_function_waits_for_sees_its_work():
