@@ -1,9 +1,11 @@
 """CSV files of pixels: an image a row, in a column for each pixel or all in one cell."""
 
 import csv
+import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 from itertools import chain, groupby, islice, pairwise
@@ -23,6 +25,7 @@ from pycnn.problems import Shape
 
 _ID_NAMES = {"", "id", "index", "imageid", "image_id", "unnamed: 0", "filename", "file"}
 _MANY_NUMBERS = re.compile(r'(?:(?<![\w.])[-+]?\d[\d.e+-]*+"?[,;| \t]++"?){15}')
+_ROWS_AT_ONCE = 32
 _PIXEL_CELL = re.compile(r"\[?\s*(?:[-+]?\d[\d.e+-]*+[,\s]++){3}[-+]?\d")
 _MAX_NUMBERED_CLASSES = 100  # in a column with no name; pixels take up to 256 values
 
@@ -280,13 +283,18 @@ def _table(lines: Iterator[str], count: int, row_type: DType, layout: _Layout) -
 def _parse_cells(cells: list[str], dtype: DType) -> Array:
     if dtype != uint8:
         return np.loadtxt(cells, dtype, comments=None, ndmin=2)
-    block = np.empty((len(cells), len(cells[0].split())), uint8)
-    for row, cell in zip(block, cells, strict=True):
-        values = np.fromstring(cell, np.int64, sep=" ")  # a fifth faster than loadtxt
-        if len(values) != len(row) or values.view(np.uint64).max() > 255:
-            raise ValueError("a row is not of bytes")
-        row[:] = values
-    return block
+    groups = [cells[at : at + _ROWS_AT_ONCE] for at in range(0, len(cells), _ROWS_AT_ONCE)]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:  # unlike loadtxt, fromstring frees the GIL
+        return np.concatenate(list(pool.map(_parse_bytes, groups)))
+
+
+def _parse_bytes(cells: list[str]) -> Array:
+    """Each row is closed by 256, which is no byte, so a row of another length shows."""
+    values = np.fromstring(" 256 ".join([*cells, ""]), np.int64, sep=" ").reshape(len(cells), -1)
+    pixels = values[:, :-1]
+    if pixels.view(np.uint64).max() > 255:
+        raise ValueError("a row is not of bytes")
+    return pixels.astype(uint8)
 
 
 def _spaced(cell: str) -> str:
