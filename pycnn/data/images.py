@@ -158,9 +158,11 @@ class ArrayImages(Images):
         in_order = len(rows) > 0 and rows[0] >= 0 and (np.diff(rows) == 1).all()
         same = (*form.size, form.channels) == source.shape[1:] and source.dtype == uint8
         if same and form.is_of_bytes and self.type != "float":
-            return np.ascontiguousarray(
-                source[rows[0] : rows[-1] + 1] if in_order else source[rows]
-            )
+            chosen = source[rows[0] : rows[-1] + 1] if in_order else source[rows]
+            if chosen.strides[-1] == 1:
+                return np.ascontiguousarray(chosen)
+            # Colour planes are interleaved three times as fast one by one.
+            return np.stack(np.unstack(chosen, axis=-1), -1, out=np.empty(chosen.shape, uint8))
         fitted = np.empty((len(rows), *form.size, form.channels), form.dtype(self))
         for first in range(0, len(rows), self._step):
             chosen = rows[first : first + self._step]

@@ -1,6 +1,8 @@
 """From a name, a path or some arrays to a data set, or to the images that are to be classified."""
 
+import gc
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import groupby
 from math import isqrt, prod
@@ -40,7 +42,20 @@ def load(
     ):
         return shapes() if name == "shapes" else _read_public(name, say)
     path = _existing(name_or_path, f", and is none of shapes, {', '.join(download.SOURCES)}")
-    return replace(_read(path.absolute(), row_shape), name=str(path.absolute()))
+    with _collection_paused():
+        return replace(_read(path.absolute(), row_shape), name=str(path.absolute()))
+
+
+@contextmanager
+def _collection_paused() -> Iterator[None]:
+    """Each file adds lasting objects, over which the garbage collector would go again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def as_dataset(data: Source | None, row_shape: Shape | None, say: Callable[[str], None]) -> Dataset:
