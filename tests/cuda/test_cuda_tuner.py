@@ -21,8 +21,18 @@ def followed_by(plan, op, operand, constant, arch):
     return replace(plan, launches=(*plan.launches, spoil))
 
 
+@pytest.fixture(autouse=True)
+def no_stored_timings(monkeypatch, tmp_path):
+    path_of = cache.path_of  # kernels stay in the usual cache, so that they compile only once
+    monkeypatch.setattr(
+        cache,
+        "path_of",
+        lambda kind, key: tmp_path / key if kind == "tuning" else path_of(kind, key),
+    )
+
+
 @pytest.fixture
-def offer(machine, monkeypatch, tmp_path):
+def offer(machine, monkeypatch):
     """`offer(names)` opens a GPU that has those variations of the direct plan to choose from."""
     plain = conv.plans(replace(PROBLEM, algorithm="direct"), machine.arch)[0]
     variations = {
@@ -38,12 +48,6 @@ def offer(machine, monkeypatch, tmp_path):
         "hungry": replace(plain, launches=(replace(plain.launches[0], shared=HUNGRY),)),
         "roomy": replace(plain, scratch=(*plain.scratch, Operand("spare", (2**20,), uint8))),
     }
-    path_of = cache.path_of  # kernels stay in the usual cache, so that they compile only once
-    monkeypatch.setattr(
-        cache,
-        "path_of",
-        lambda kind, key: tmp_path / key if kind == "tuning" else path_of(kind, key),
-    )
     monkeypatch.setattr(trial, "PERIOD", 31)
     monkeypatch.setattr(trial, "MAX_REPEATS", 2)
 
