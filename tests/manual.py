@@ -15,7 +15,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 def extras(page):
     """As pip takes them, such as "[sim]"."""
-    named = re.search(r"The code on this page needs `pip install '\.(.*?)'`", page.read_text())
+    text = " ".join(page.read_text().split())
+    named = re.search(r"The code on this page needs `pip install '\.(.*?)'`", text)
     return named[1] if named else "[]"
 
 
