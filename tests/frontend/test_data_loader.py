@@ -124,6 +124,7 @@ def draws(index):
 
 def test_every_generator_differs_by_worker_and_epoch_and_repeats_by_seed():
     pytest.importorskip("torch")  # a worker cannot skip the test
+
     def two_epochs():
         pycnn.manual_seed(0)
         loader = data.DataLoader(Computed(draws, 2), None, num_workers=2)
