@@ -1,8 +1,6 @@
 """From a name, a path or some arrays to a data set, or to the images that are to be classified."""
 
-import gc
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from itertools import groupby
 from math import isqrt, prod
@@ -19,6 +17,7 @@ from pycnn.data.preprocessing import Preprocessing
 from pycnn.data.shapes import shapes
 from pycnn.data.tree import File, list_folder
 from pycnn.dtypes import Array
+from pycnn.garbage import collector_paused
 from pycnn.problems import Shape
 
 # A name, a path, (images, labels) or (images, labels, test images, test labels).
@@ -42,20 +41,8 @@ def load(
     ):
         return shapes() if name == "shapes" else _read_public(name, say)
     path = _existing(name_or_path, f", and is none of shapes, {', '.join(download.SOURCES)}")
-    with _collection_paused():
+    with collector_paused():
         return replace(_read(path.absolute(), row_shape), name=str(path.absolute()))
-
-
-@contextmanager
-def _collection_paused() -> Iterator[None]:
-    """Each file adds lasting objects, over which the garbage collector would go again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def as_dataset(data: Source | None, row_shape: Shape | None, say: Callable[[str], None]) -> Dataset:

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cached_property, lru_cache, reduce
 from operator import or_
 from typing import TYPE_CHECKING
 
+from pycnn.garbage import collector_paused
 from pycnn.sim import instructions, undefined  # noqa: F401 (`instructions` registers the builders)
 from pycnn.sim.decoder import DecodedOp, Decoder, Run, Slots
 from pycnn.sim.fault import Fault, Unsupported
@@ -27,24 +25,12 @@ _parse = lru_cache(CACHED)(parse)
 
 @lru_cache(CACHED)
 def load(ptx: str, name: str) -> DecodedKernel:
-    with _collector_paused():
+    with collector_paused():
         module = _parse(ptx)
         kernels = {key: each for key, each in module.functions.items() if each.is_kernel}
         if name not in kernels:
             raise ValueError(f"launch: the PTX has no kernel {name!r}; it has {sorted(kernels)}.")
         return DecodedKernel(Linked(module, kernels[name]))
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Decoding makes many objects and no garbage, and collections would double its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class DecodedKernel:
