@@ -50,6 +50,8 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "cache": ("cache", str),
     "speedup": ("speed-up", _speedups),
     "launches": ("launches", str),
+    "longest_chain": ("longest chain", str),
+    "bytes": ("bytes", "{:,}".format),
     "instructions": ("warp instructions", "{:,}".format),
     "mix": ("tensor-core", lambda mix: f"{mix.get('mma', 0) + mix.get('wgmma', 0):,}"),
     "bank_conflicts": ("bank conflicts", "{:,}".format),

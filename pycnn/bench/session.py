@@ -73,6 +73,17 @@ class Session:
             self.rows += memory.measure(case, self.peers, steps)
             yield case
 
+    def run_plans(self, cases: Sequence[Case]) -> Iterator[Case]:
+        if not self.setup.simulated:
+            raise ValueError("--plan-only plans for a simulated GPU, such as --device sim:sm_90a.")
+        from pycnn.bench import planning
+
+        for case in cases:
+            if not isinstance(case, TrainingStep):
+                raise ValueError("--plan-only is for `pycnn bench step`.")
+            self.rows.append(planning.count(case))
+            yield case
+
     def report(self) -> dict[str, Any]:
         return {
             "kind": self.kind,

@@ -47,6 +47,10 @@ def bench(
     rounds: Annotated[int, Option(min=1, help="Turns for each implementation.")] = 5,
     roofline: Annotated[bool, Option(help="Measure the peak arithmetic and bandwidth.")] = True,
     memory: Annotated[bool, Option("--memory", help="For step: memory instead of time.")] = False,
+    plan_only: Annotated[
+        bool,
+        Option("--plan-only", help="For step, on the simulator: count launches and bytes, unrun."),
+    ] = False,
     steps: Annotated[int, Option(min=1, help="For --memory: steps to watch for growth.")] = 10,
     save: Annotated[Path | None, Option(help="Keep the JSON here, case by case.")] = None,
     compare: Annotated[Path | None, Option(help="A saved run, to show speed-ups over.")] = None,
@@ -69,7 +73,12 @@ def bench(
     peers = [] if against == "none" else split(against)
     saved = results.read_saved(compare, kind, setup.precision) if compare else ()
     session = Session(kind, setup, peers, split(torch_modes), rounds, saved)
-    finished = session.run_memory(cases, steps) if memory else session.run(cases, roofline)
+    if memory and plan_only:
+        raise ValueError("Give only one of --memory and --plan-only.")
+    if plan_only:
+        finished = session.run_plans(cases)
+    else:
+        finished = session.run_memory(cases, steps) if memory else session.run(cases, roofline)
     for count, case in enumerate(finished, 1):
         note(f"[{count}/{len(cases) - len(session.skipped)}] {case.name} {case.pass_name}")
         if save:
