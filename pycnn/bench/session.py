@@ -13,7 +13,7 @@ from pycnn.bench.nets import TrainingStep
 from pycnn.bench.results import Failure, Row
 from pycnn.bench.roofline import Roofline, peak_cases
 from pycnn.bench.runner import Runner
-from pycnn.core.precision import PRECISIONS, fastest_precision
+from pycnn.core.precision import PRECISIONS, fastest_precision, resolve_precision
 from pycnn.problems.conv import ALGORITHMS
 
 
@@ -25,8 +25,8 @@ def checked_setup(
     cold = choose("cache state", cache, {"warm": False, "cold": True})
     chosen = get_device(device)
     precision = fastest_precision(chosen) if precision == "auto" else precision
-    if chosen.type == "cpu" and precision != "float32":
-        raise ValueError(f"The CPU computes in float32, so there is no {precision} to time on it.")
+    if chosen.type == "cpu" and resolve_precision(precision, chosen) != precision:
+        raise ValueError(f"This CPU computes {precision} in float32, so there is none to time.")
     return Setup(chosen.name, precision, algorithm, cold)
 
 

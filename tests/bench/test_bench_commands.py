@@ -102,7 +102,7 @@ def test_the_simulator_gives_counts_and_no_times():
 @pytest.mark.parametrize(
     ("args", "message"),
     [
-        (("--precision", "bfloat16"), "CPU computes in float32"),
+        (("--precision", "tf32"), "CPU computes tf32 in float32"),
         (("--against", "jax"), "no peer 'jax'"),
         (("--torch-modes", "fast"), "no PyTorch mode 'fast'"),
         (("--device", "sim", "--against", "numpy"), "counts, never times"),

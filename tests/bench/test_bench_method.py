@@ -129,6 +129,17 @@ def test_lineups(device, kind, pass_name, expected):
         assert ("mmap_max=0" in str(each.environment)) == (each.name == "torch")
 
 
+def test_a_16_bit_step_on_the_cpu_also_races_pytorch_in_float32():
+    case = catalogue.cases("step", Setup("cpu", "bfloat16"))[0]
+    lineup = implementations.lineup(case, ["torch"], ["nchw", "compile"])
+    assert {each.mode: each.setup(case).precision for each in lineup if each.name == "torch"} == {
+        "nchw": "bfloat16",
+        "compile": "bfloat16",
+        "nchw+float32": "float32",
+        "compile+float32": "float32",
+    }
+
+
 def rows_of(name, pass_name, ours, torch):
     return [
         {"name": name, "pass": pass_name, "contender": who, "seconds": seconds}

@@ -18,6 +18,7 @@ from pycnn.reference import Values
 
 PEERS = ("torch", "numba", "numpy")
 TORCH_MODES = ("nchw", "channels-last", "compile", "default")
+_IN_FLOAT32 = "+float32"
 
 # PyTorch allocates every result afresh, and by default glibc returns large blocks to the system,
 # so each step would fault its pages in again. glibc reads this only as a process starts.
@@ -41,6 +42,8 @@ class Implementation(NamedTuple):
         return self.mode == "default"
 
     def setup(self, case: Case) -> Setup:
+        if self.mode.endswith(_IN_FLOAT32):
+            return case.setup._replace(precision="float32")
         return case.setup.torch_default if self.is_default else case.setup
 
     def on_gpu(self, case: Case) -> bool:
@@ -92,7 +95,11 @@ def _modes(case: Case, asked: Collection[str]) -> list[str]:
         return (layouts or ["channels-last"]) if _has_layout(case) else ["eager"]
     if isinstance(case, Layer) and not case.block:
         return layouts or ["channels-last"]
-    return [*layouts, *(f"{mode}+graph" for mode in asked)] if case.setup.on_gpu else list(asked)
+    if case.setup.on_gpu:
+        return [*layouts, *(f"{mode}+graph" for mode in asked)]
+    # On a CPU, autocast makes some nets slower, and the race is with PyTorch's fastest.
+    wider = asked if isinstance(case, TrainingStep) and case.setup.precision != "float32" else ()
+    return [*asked, *(mode + _IN_FLOAT32 for mode in wider)]
 
 
 def _has_layout(case: Kernel) -> bool:
@@ -105,7 +112,8 @@ def trial(implementation: Implementation, case: Case, values: Values) -> Trial |
     """Runs a case once, in this process. None: the implementation has no such op."""
     if isinstance(case, Kernel):
         return implementation.module().kernel(case, values, implementation.mode)
-    library = implementation.module().Library(case.setup, implementation.mode)
+    setup = case.setup if implementation.is_default else implementation.setup(case)
+    library = implementation.module().Library(setup, implementation.mode)
     run, results = workloads.checked(library, case, values)
     return Trial(run, library.seconds, results)
 
