@@ -148,7 +148,7 @@ def _like(make: Any) -> Callable[..., Tensor]:
 
 def _ordered_like(input: Tensor, x: Tensor, memory_format: str) -> Tensor:
     if input.layout is not None and layout.preserves_order(memory_format):
-        x.layout = layout.of_result(x.shape, [input.layout.own])
+        x.layout = layout.of_result(x.shape, [(x.shape, input.layout)])
     return x
 
 

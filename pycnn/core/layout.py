@@ -2,6 +2,8 @@
 
 A plain tensor fills its storage: in row-major order, but channels-last if it is 4-D. Any other has
 a `Layout`. That holds the strides which PyTorch would give it, and works out the real ones.
+
+Ranks 3 to 5 have a second storage order too, which results inherit from their arguments.
 """
 
 from __future__ import annotations
@@ -9,6 +11,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import pairwise
 from math import prod
 from operator import index as as_integer
 from typing import Any, NamedTuple
@@ -26,6 +29,14 @@ _CHANNELS_FIRST = (0, 3, 1, 2)
 def order(rank: int) -> Sequence[int]:
     """The dimensions from the outermost in storage to the innermost."""
     return _CHANNELS_LAST if rank == 4 else range(rank)
+
+
+def channels_last(rank: int) -> Shape:
+    return (0, *range(2, rank), 1)
+
+
+def row_major(rank: int) -> Shape:
+    return tuple(range(rank))
 
 
 def stored_shape(shape: Shape) -> Shape:
@@ -116,6 +127,16 @@ class Strided(NamedTuple):
     @property
     def is_contiguous(self) -> bool:
         return self.steps_like(Strided.contiguous(self.shape).strides)
+
+    @property
+    def repeats(self) -> bool:
+        """Whether several indices give one element, as after `expand` or `unfold`."""
+        reach = 0
+        for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
+            if size > 1 and stride <= reach:
+                return 0 not in self.shape
+            reach += (size - 1) * stride
+        return False
 
     def distinct(self) -> Strided:
         """With each broadcast dimension cut to one element."""
@@ -226,7 +247,23 @@ class Layout:
 
     @cached_property
     def repeats(self) -> bool:
-        return 0 not in self.own.shape and self.own.distinct() != self.own
+        return self.own.repeats
+
+    @cached_property
+    def second_order(self) -> Shape | None:
+        """The order of the dimensions in storage, if kernels want that one but it is not plain.
+
+        It is channels-last for signals and volumes, and row-major for images that were permuted to
+        (N, H, W, C). A row-major view of a line or a matrix is taken for (N, C, H, W).
+        """
+        rank = len(self.own.shape)
+        if self.strided is None or self.is_range or self.repeats or rank not in (3, 4, 5):
+            return None
+        if rank == 4 and len(self.root.shape) < 3:
+            return None
+        dims = row_major(4) if rank == 4 else channels_last(rank)
+        strides = [self.strided.strides[dim] for dim in dims if self.own.shape[dim] > 1]
+        return dims if all(outer > inner for outer, inner in pairwise(strides)) else None
 
 
 @lru_cache(CACHED)
@@ -241,15 +278,40 @@ def simplest(own: Strided, root: Strided) -> Layout | None:
     return None if own.is_contiguous and layout.is_dense else layout
 
 
+@lru_cache(CACHED)
+def stored_in(own: Strided, dims: Shape) -> Layout | None:
+    """Of a tensor that fills its storage, with its dimensions there in the order `dims`."""
+    if Strided(own.shape, dense_strides(own.shape, dims)).steps_like(stored_strides(own.shape)):
+        return simplest(own, own)
+    root = (visible_shape(tuple(each[dim] for dim in dims)) for each in own[:2])
+    return Layout(own, Strided(next(root), next(root)))
+
+
+def inherited_order(places: Sequence[Layout | None]) -> Shape | None:
+    """The second order, if a result should keep it. Where arguments differ, channels go last."""
+    orders = [place and place.second_order for place in places if not (place and place.repeats)]
+    found = next(filter(None, orders), None)
+    return None if found and len(found) == 4 and not all(orders) else found
+
+
+def inherited(shape: Shape, places: Sequence[Layout | None]) -> Layout | None:
+    """Of a contiguous result that is stored like these tensors of its rank."""
+    dims = inherited_order(places) if any(places) else None
+    return stored_in(Strided.contiguous(shape), dims) if dims else None
+
+
 def preserves_order(memory_format: str) -> bool:
     if memory_format not in ("preserve_format", "contiguous_format"):
         raise ValueError(f"There is no memory format {memory_format!r}.")
     return memory_format == "preserve_format"
 
 
-def of_result(shape: Shape, args: Sequence[Strided]) -> Layout | None:
-    """An elementwise result is stored as usual, but PyTorch orders it like its arguments."""
-    strides = [broadcast_strides(arg.shape, arg.strides, len(shape)) for arg in args]
+def of_result(shape: Shape, args: Sequence[tuple[Shape, Layout | None]]) -> Layout | None:
+    """Of an elementwise result, which PyTorch orders like its arguments."""
+    if not any(place for _, place in args):
+        return None
+    owns = [(place or plain(each)).own for each, place in args]
+    strides = [broadcast_strides(own.shape, own.strides, len(shape)) for own in owns]
 
     def is_outside(a: int, b: int) -> bool | None:
         return next((each[a] > each[b] for each in strides if each[a] and each[b]), None)
@@ -263,4 +325,5 @@ def of_result(shape: Shape, args: Sequence[Strided]) -> Layout | None:
                 outwards[other], outwards[moving] = outwards[moving], outwards[other]
                 moving = other
     own = Strided(shape, dense_strides(shape, outwards[::-1]))
-    return simplest(own, own)
+    dims = inherited_order([place for each, place in args if each == shape])
+    return stored_in(own, dims) if dims else simplest(own, own)

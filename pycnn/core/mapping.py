@@ -11,7 +11,7 @@ import numpy as np
 
 from pycnn import core
 from pycnn.core import layout, views
-from pycnn.core.layout import Layout, Strided
+from pycnn.core.layout import Layout
 from pycnn.core.storage import CACHED, Storage, run
 from pycnn.dtypes import FLOATS, HALVES, INTEGERS, DType, bool_, float32, int64
 from pycnn.problems import Map, Shape, View
@@ -105,11 +105,9 @@ def _planned(
         _view(form, len(shape)) if isinstance(form, tuple) else _constant(op, form, common)
         for form in forms
     ]
-    problem = Map.strided(op, shape, args, _view(target or (shape, dtype, None), len(shape)))
-    if target or not any(form[2] for form in arrays):
-        return problem, shape, None
-    places = [form[2].own if form[2] else Strided.contiguous(form[0]) for form in arrays]
-    return problem, shape, layout.of_result(shape, places)
+    place = None if target else layout.of_result(shape, [(form[0], form[2]) for form in arrays])
+    problem = Map.strided(op, shape, args, _view(target or (shape, dtype, place), len(shape)))
+    return problem, shape, place
 
 
 def _view(form: _Array, rank: int) -> View:

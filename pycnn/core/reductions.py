@@ -47,7 +47,8 @@ def reduce(op: ReduceOp, x: Tensor, dim: Dims = None, keepdim: bool = True) -> T
     """The reduction in the accumulator's type."""
     if x.dtype not in FLOATS:
         x = cast(x, int64)
-    primitive = _reducing(op, x.shape, _axes(op, dim, len(x.shape)), x.dtype, keepdim)
+    order = x.layout and x.layout.second_order
+    primitive = _reducing(op, x.shape, _axes(op, dim, len(x.shape)), x.dtype, keepdim, order)
     return repacked(primitive(x), primitive.final)
 
 

@@ -16,7 +16,9 @@ from pycnn.problems import Map, View
 if TYPE_CHECKING:
     from pycnn.core.tensor import Tensor
 
-REPEATS = "It is expanded, so several of its elements are one in memory. Change a clone()."
+REPEATS = (
+    "It is expanded or unfolded, so several of its elements are one in memory. Change a clone()."
+)
 
 
 class WriteBack:

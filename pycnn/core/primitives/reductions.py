@@ -17,6 +17,7 @@ from pycnn.core.layout import Layout, Strided
 from pycnn.core.mapping import compute
 from pycnn.core.primitives.base import Gradients, Graph, Outputs, Primitive, Wanted
 from pycnn.core.primitives.elementwise import where
+from pycnn.core.primitives.orders import storage_in
 from pycnn.core.primitives.views import repacked
 from pycnn.core.storage import allocate, run, run_checked
 from pycnn.core.tape import is_unit
@@ -39,17 +40,25 @@ class Reduce(Primitive):
     """Gives the accumulator's type. Tied maxima share the gradient."""
 
     def __init__(
-        self, op: ReduceOp, shape: Shape, axes: Shape, dtype: DType, keepdim: bool
+        self,
+        op: ReduceOp,
+        shape: Shape,
+        axes: Shape,
+        dtype: DType,
+        keepdim: bool,
+        order: Shape | None = None,  # of the input's dimensions in storage, if not the plain one
     ) -> None:
+        self.order = order
         self.name, self.shape, self.axes, self.dtype = op, shape, axes, dtype
         self.kept = tuple(1 if dim in axes else size for dim, size in enumerate(shape))
         rest = tuple(size for dim, size in enumerate(shape) if dim not in axes)
         # Dropping dimensions of an image may reorder the rest, which is the caller's to do.
         in_order = Layout(Strided.contiguous(rest), Strided.contiguous(self.kept)).is_dense
-        self.result = rest if in_order and not keepdim else self.kept
+        self.result = rest if in_order and not (keepdim or order) else self.kept
+        self.place = layout.stored_in(Strided.contiguous(self.kept), order) if order else None
         self.final = self.kept if keepdim else rest
         # One problem for each run of reduced dimensions that are neighbours in storage.
-        dims = [dim for dim in layout.order(len(shape)) if shape[dim] != 1]
+        dims = [dim for dim in order or layout.order(len(shape)) if shape[dim] != 1]
         runs = [
             (reduced, prod(shape[dim] for dim in members))
             for reduced, members in groupby(dims, lambda dim: dim in axes)
@@ -67,10 +76,10 @@ class Reduce(Primitive):
         self.result_type = dtype
 
     def forward(self, *inputs: Tensor) -> Outputs:
-        storage = inputs[0].storage
+        storage = storage_in(inputs[0], self.order) if self.order else inputs[0].storage
         for problem in self.passes:
             (storage,) = run(problem, storage.device, storage)
-        return (core.Tensor(storage, self.result, self.result_type),)
+        return (core.Tensor(storage, self.result, self.result_type, self.place),)
 
     def save(self, wanted: Wanted, inputs: Sequence[Any], outputs: Outputs) -> Sequence[Any]:
         return () if self.name in ("sum", "mean") else (*inputs, *outputs)
@@ -84,7 +93,7 @@ class Reduce(Primitive):
             hits = (x == peak.reshape(self.kept)) | (x != x)
             return [where(hits, dy / hits.sum(self.axes, True), 0.0)]
         count = prod(self.shape[axis] for axis in self.axes) if self.name == "mean" else 1
-        return [Broadcast(self.shape, self.dtype, max(count, 1))(dy)]
+        return [Broadcast(self.shape, self.dtype, max(count, 1), self.order)(dy)]
 
     def onnx(self, graph: Graph, *inputs: Any) -> Any:
         keepdims = int(self.result == self.kept)
@@ -99,12 +108,13 @@ class Broadcast(Primitive):
 
     name = "broadcast"
 
-    def __init__(self, shape: Shape, dtype: DType, divisor: int) -> None:
+    def __init__(self, shape: Shape, dtype: DType, divisor: int, order: Shape | None) -> None:
         self.shape, self.dtype, self.divisor = shape, dtype, divisor
+        self.place = layout.stored_in(Strided.contiguous(shape), order) if order else None
 
     def forward(self, *inputs: Tensor) -> Outputs:
         storage = allocate(inputs[0].device, prod(self.shape) * self.dtype.itemsize)
-        result = core.Tensor(storage, self.shape, self.dtype)
+        result = core.Tensor(storage, self.shape, self.dtype, self.place)
         return (compute("div", *inputs, self.divisor, out=result),)
 
     def backward(self, dy: Tensor, wanted: Wanted, *saved: Any) -> Gradients:

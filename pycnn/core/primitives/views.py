@@ -258,7 +258,8 @@ class Embed(Primitive):
             storage = allocate(x.device, size * x.dtype.itemsize)
         else:
             (storage,) = run(filling(size, x.dtype, self.value), x.device)
-        result = core.Tensor(storage, self.shape, x.dtype)
+        place = layout.inherited(self.shape, [x.layout]) if x.ndim == len(self.shape) else None
+        result = core.Tensor(storage, self.shape, x.dtype, place)
         compute("copy", x, out=self.view.of(result))
         return (result,)
 
@@ -287,12 +288,14 @@ class Region(NamedTuple):
         """The values of the base at the positions that it has in storage, and the way back."""
         if base.is_contiguous and x.numel() == self.size:
             return x, None
-        if base.distinct() != base:
+        if base.repeats:
             raise RuntimeError(f"Gradients cannot pass through this write. {views.REPEATS}")
         back = AsStrided((self.size,), base)
         return Embed(back, (self.size,))(x), back
 
     def take(self, base: Tensor) -> Tensor:
+        if self.place.distinct().repeats:
+            raise RuntimeError("This view's base was changed in place after unfold. Unfold again.")
         frame, _ = self._framed(base, strides_of(base).own)
         part = AsStrided(frame.shape, self.place.distinct())(frame)
         return part if part.shape == self.place.shape else part.expand(self.place.shape)
@@ -346,13 +349,16 @@ class Concatenate(Primitive):
 
     def forward(self, *inputs: Tensor) -> Outputs:
         storage = allocate(inputs[0].device, prod(self.shape) * self.dtype.itemsize)
-        result = core.Tensor(storage, self.shape, self.dtype)
+        place = layout.inherited(self.shape, [x.layout for x in inputs])
+        result = core.Tensor(storage, self.shape, self.dtype, place)
         for x, part in zip(inputs, self.parts, strict=True):
             compute("copy", x, out=part.of(result))
         return (result,)
 
     def backward(self, dy: Tensor, wanted: Wanted, *saved: Any) -> Gradients:
         pairs = zip(self.parts, wanted, strict=True)
+        if dy.layout and dy.layout.second_order:
+            return [part(dy) if want else None for part, want in pairs]
         return [repacked(part(dy), part.shape) if want else None for part, want in pairs]
 
     def onnx(self, graph: Graph, *inputs: Any) -> Any:
