@@ -16,13 +16,30 @@ struct Tile {
   PYCNN_INLINE constexpr int threads() const { return warps_down * warps_across * slices * kWarp; }
 };
 
+// The rows, columns and K of a tile that this thread's warp takes.
+template <Tile kTile>
+struct WarpTile {
+  static constexpr int kRows = kTile.rows / kTile.warps_down;
+  static constexpr int kCols = kTile.cols / kTile.warps_across, kDepth = kTile.k / kTile.slices;
+
+  int number = threadIdx.x / kWarp;
+  int slice = number / (kTile.warps_down * kTile.warps_across) % kTile.slices;
+  int row = number % kTile.warps_down * kRows;
+  int col = number / kTile.warps_down % kTile.warps_across * kCols;
+  int k = slice * kDepth;
+
+  template <class Product, class Sums>
+  PYCNN_INLINE void stage(const Product& product, const Sums& sums) const {
+    product.for_each_accumulator([&](int i, int j, typename Product::Accumulators values) {
+      sums.put(row + i, col + j, values, slice);
+    });
+  }
+};
+
 template <class T, Tile kTile, bool kAKMajor, bool kBKMajor>
 struct Gemm {
-  static constexpr int kWarps = kTile.warps_down * kTile.warps_across;
+  using Warp = WarpTile<kTile>;
   static constexpr int kThreads = kTile.threads();
-  static constexpr int kWarpRows = kTile.rows / kTile.warps_down;
-  static constexpr int kWarpCols = kTile.cols / kTile.warps_across;
-  static constexpr int kWarpK = kTile.k / kTile.slices;
 
   // Unless the tile is K-major, a TF32 fragment takes 32 bytes from each of four lines.
   template <int kExtent, bool kKMajor>
@@ -31,20 +48,18 @@ struct Gemm {
   using TileA = Shared<kTile.rows, kAKMajor>;
   using TileB = Shared<kTile.cols, kBKMajor>;
   using Product =
-      Conditional<kTile.tensor_cores, TensorCoreProduct<TileA, TileB, kWarpRows, kWarpCols>,
-                  FmaProduct<TileA, TileB, kWarpRows, kWarpCols>>;
+      Conditional<kTile.tensor_cores, TensorCoreProduct<TileA, TileB, Warp::kRows, Warp::kCols>,
+                  FmaProduct<TileA, TileB, Warp::kRows, Warp::kCols>>;
   using Sums = Staging<Accumulator<T>, kTile.rows, kTile.cols, ThreadBlock<kThreads>, kTile.slices>;
   static constexpr int kStageBytes = TileA::kBytes + TileB::kBytes;
-  static constexpr int kFragments = kWarpK / Product::kFragmentK;
+  static constexpr int kFragments = Warp::kDepth / Product::kFragmentK;
 
   // Multiplies `steps` steps from (row, col, k) on, and stages the sums.
   template <class A, class B, class Index>
   PYCNN_INLINE static Sums multiply(char* shared, const A& a, const B& b, Index row, Index col,
                                     Index k, int steps) {
-    const int warp = threadIdx.x / kWarp, slice = warp / kWarps % kTile.slices;
-    const int warp_row = warp % kTile.warps_down * kWarpRows;
-    const int warp_col = warp / kTile.warps_down % kTile.warps_across * kWarpCols;
-    Product product(warp_row, warp_col, slice * kWarpK);
+    const Warp warp;
+    Product product(warp.row, warp.col, warp.k);
     Loader<A, TileA, kThreads, Index> load_a(a, row);
     Loader<B, TileB, kThreads, Index> load_b(b, col);
 
@@ -100,9 +115,7 @@ struct Gemm {
     }
 
     const Sums sums(shared);
-    product.for_each_accumulator([&](int i, int j, typename Product::Accumulators values) {
-      sums.put(warp_row + i, warp_col + j, values, slice);
-    });
+    warp.stage(product, sums);
     return sums;
   }
 };

@@ -174,9 +174,13 @@ struct ConvGeometry {
     const Index image = strips / kDown * box.images + inner / (box.rows * box.cols);
     const int row = strips % kDown * box.rows + inner / box.cols % box.rows;
     const int col = boxes % kAcross * box.cols + inner % box.cols;
-    return {image, row, col,
-            image < args.batch && (kLayer.grid_rows % box.rows == 0 || row < kLayer.grid_rows) &&
-                (kLayer.grid_cols % box.cols == 0 || col < kLayer.grid_cols)};
+    return {image, row, col, image < args.batch && in_grid(row, col)};
+  }
+
+  // Whether a pixel of some box lies within the grid's edges.
+  PYCNN_INLINE static bool in_grid(int row, int col) {
+    return (kLayer.grid_rows % kLayer.box.rows == 0 || row < kLayer.grid_rows) &&
+           (kLayer.grid_cols % kLayer.box.cols == 0 || col < kLayer.grid_cols);
   }
 };
 

@@ -57,27 +57,24 @@ PYCNN_INLINE void for_each_in_fragment(const float* sums, int row, int col, Visi
   }
 }
 
-template <class TileA, class TileB, int kRows, int kCols>
-struct TensorCoreProduct {
-  using T = typename TileA::T;
+template <class T, int kRows, int kCols>
+struct TensorCoreSums {
   using Accumulators = Vec<float, 2>;
   static constexpr int kFragmentK = 32 / sizeof(T);
   struct KFragment {
     uint4 a[kRows / 16], b[kCols / 16];
   };
 
-  FragmentReader<TileA, false> a;
-  FragmentReader<TileB, true> b;
   float sums[kRows / 16][kCols / 8][4] = {};
 
-  PYCNN_INLINE TensorCoreProduct(int row, int col, int k) : a(row, k), b(col, k) {}
-
-  PYCNN_INLINE KFragment load(const char* tile_a, const char* tile_b, int k) const {
+  // From functions that read the 16 rows, or columns, from a given one on.
+  template <class ReadA, class ReadB>
+  PYCNN_INLINE static KFragment fragment(ReadA read_a, ReadB read_b) {
     KFragment fragment;
 #pragma unroll
-    for (int i = 0; i < kRows / 16; ++i) fragment.a[i] = a.read(tile_a, 16 * i, k);
+    for (int i = 0; i < kRows / 16; ++i) fragment.a[i] = read_a(16 * i);
 #pragma unroll
-    for (int j = 0; j < kCols / 16; ++j) fragment.b[j] = b.read(tile_b, 16 * j, k);
+    for (int j = 0; j < kCols / 16; ++j) fragment.b[j] = read_b(16 * j);
     return fragment;
   }
 
@@ -99,6 +96,19 @@ struct TensorCoreProduct {
 #pragma unroll
       for (int j = 0; j < kCols / 8; ++j) for_each_in_fragment(sums[i][j], 16 * i, 8 * j, visit);
     }
+  }
+};
+
+template <class TileA, class TileB, int kRows, int kCols>
+struct TensorCoreProduct : TensorCoreSums<typename TileA::T, kRows, kCols> {
+  FragmentReader<TileA, false> a;
+  FragmentReader<TileB, true> b;
+
+  PYCNN_INLINE TensorCoreProduct(int row, int col, int k) : a(row, k), b(col, k) {}
+
+  PYCNN_INLINE auto load(const char* tile_a, const char* tile_b, int k) const {
+    return this->fragment([&](int row) { return a.read(tile_a, row, k); },
+                          [&](int col) { return b.read(tile_b, col, k); });
   }
 };
 

@@ -76,15 +76,24 @@ struct Images {
 
   template <int N>
   PYCNN_INLINE Fetched<N> fetch(Place<Index> place, Pack<T, N> outside = {}) const {
+    return fetch_if<N>(holds(place), place, 0, outside);
+  }
+
+  // The N elements that lie `further` on from a place.
+  template <int N>
+  PYCNN_INLINE Fetched<N> fetch_if(bool inside, Place<Index> place, int further,
+                                   Pack<T, N> outside = {}) const {
     Fetched<N> fetched{outside};
     Index offset = place.offset;
     if constexpr (kPooled) {
       offset += (Index(place.row >> 1) * kCols + (place.col >> 1)) * kChannels;
       fetched.tap = (place.row & 1) * 2 + (place.col & 1);
     }
-    if (holds(place)) {
-      fetched.values = Pack<T, N>::load(data + offset);
-      if constexpr (kPooled) fetched.winners = Pack<unsigned char, N>::load(mask + offset);
+    const T* values = data + offset;
+    if (inside) {
+      fetched.values = Pack<T, N>::load(values + further);
+      if constexpr (kPooled)
+        fetched.winners = Pack<unsigned char, N>::load(mask + offset + further);
     }
     return fetched;
   }

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from pycnn.backends.cuda import ops
 from pycnn.backends.cuda.arch import Arch
-from pycnn.backends.cuda.conv import depthwise, direct, gemm, thin, wgmma
+from pycnn.backends.cuda.conv import depthwise, direct, gemm, halo, thin, wgmma
 from pycnn.backends.cuda.conv.candidate import Candidate
 from pycnn.backends.cuda.conv.geometry import ConvGeometry
 from pycnn.backends.cuda.launch import Plan
@@ -68,7 +68,9 @@ def _ranked(candidates: Iterable[Candidate]) -> list[Candidate]:
 
 
 def _implicit(geometry: ConvGeometry) -> list[Candidate]:
-    return _ranked([*gemm.implicit(geometry), *thin.candidates(geometry)])
+    return _ranked(
+        [*gemm.implicit(geometry), *thin.candidates(geometry), *halo.candidates(geometry)]
+    )
 
 
 def _best_products(geometry: ConvGeometry, trusts_wgmma: Callable[[], bool]) -> list[Candidate]:
