@@ -50,6 +50,11 @@ target_compile_options(integer PRIVATE $<$<CONFIG:Release>:-O1>)
 target_compile_options(float64 PRIVATE $<$<CONFIG:Release>:-O2>)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_variant(avx2 float SOURCES ${cpu_kernels} FLAGS -mavx2 -mfma)
-  add_variant(avx512 float SOURCES ${cpu_kernels}
-              FLAGS -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mprefer-vector-width=512)
+  set(avx512_flags -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mprefer-vector-width=512)
+  add_variant(avx512 float SOURCES ${cpu_kernels} FLAGS ${avx512_flags})
+  # The kernels that pass over whole images, which they hold in 16 bits.
+  set(image_kernels bands batch_norm epilogue multiply pooling)
+  list(TRANSFORM image_kernels REPLACE ".+" "kernels/cpu/\\0.cpp")
+  add_variant(bfloat16 float SOURCES ${image_kernels}
+              FLAGS -DSTORED=BFloat16 ${avx512_flags} -mavx512bf16 -mavx512vnni)
 endif()

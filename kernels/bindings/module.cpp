@@ -17,9 +17,11 @@ std::vector<std::string> instruction_sets() {
   std::vector<std::string> sets;
 #ifdef __x86_64__
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  if (avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512vl"))
-    sets.push_back("avx512");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  if (avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni"))
+    sets.push_back("avx512_bf16");
+  if (avx512) sets.push_back("avx512");
   if (avx2) sets.push_back("avx2");
 #endif
   sets.push_back("baseline");

@@ -1,7 +1,6 @@
 #include "bands.h"
 
 #include "../common/pooling.h"
-#include "panels.h"
 
 namespace VARIANT {
 namespace {
@@ -15,20 +14,22 @@ bool needs_padding(const Axis& axis) {
 
 }  // namespace
 
-PYCNN_FLATTEN void Images::copy_row(Index image, Index row, Index begin, Index end, Real* to,
+PYCNN_FLATTEN void Images::copy_row(Index image, Index row, Index begin, Index end, Stored* to,
                                     Index pixel_stride) const {
   const Index c = channels;
   if (!mask) {
-    const Real* from = data + ((image * height + row) * width + begin) * c;
-    if (pixel_stride == c)
+    const Stored* from = data + ((image * height + row) * width + begin) * c;
+    if (pixel_stride == c) {
       std::copy_n(from, (end - begin) * c, to);
-    else
-      copy_matrix(from, {c, 1}, to, {pixel_stride, 1}, end - begin, c);
+      return;
+    }
+    for (Index w = begin; w < end; ++w, from += c, to += pixel_stride)
+      for_lanes(c, [&](Lanes lanes, Index j) { lanes.store(to + j, lanes.load(from + j)); });
     return;
   }
   const Index pooled_end = row / 2 < height / 2 ? std::clamp(width / 2 * 2, begin, end) : begin;
   const Index first = (image * (height / 2) + row / 2) * (width / 2) * c;
-  const Real* const values = data + first;
+  const Stored* const values = data + first;
   const uint8_t* const taps = mask + first;
   const int left_tap = row % 2 * 2;
   for (Index w = begin / 2 * 2; std::max(w, begin) < pooled_end; w += 2) {
@@ -36,12 +37,12 @@ PYCNN_FLATTEN void Images::copy_row(Index image, Index row, Index begin, Index e
       const Index at = (w >> 1) * c + j;
       const Vec value = lanes.load(values + at), tap = lanes.load(taps + at);
       prefetch(values + at + kLookahead);
-      Real* const left = to + (w - begin) * pixel_stride + j;
+      Stored* const left = to + (w - begin) * pixel_stride + j;
       if (w >= begin) lanes.store(left, routed(value, tap, left_tap));
       if (w + 1 < pooled_end) lanes.store(left + pixel_stride, routed(value, tap, left_tap + 1));
     });
   }
-  std::fill(to + (pooled_end - begin) * pixel_stride, to + (end - begin) * pixel_stride, Real(0));
+  std::fill(to + (pooled_end - begin) * pixel_stride, to + (end - begin) * pixel_stride, Stored{});
 }
 
 Bands::Bands(Scratch& scratch, const Images& source, const Window& window, const Division& division,
@@ -59,8 +60,8 @@ Bands::Bands(Scratch& scratch, const Images& source, const Window& window, const
   image_stride_ = (copied ? extent(window.rows, division.rows) : source.height) * row_stride_;
   if (!copied) return;
   const Index size = division.images * image_stride_ + kLanes;
-  data_ = copy_ = scratch.take<Real>(size);
-  std::fill_n(copy_, size, Real(0));  // loading never overwrites the padding at the sides
+  data_ = copy_ = scratch.take<Stored>(size);
+  std::fill_n(copy_, size, Stored{});  // loading never overwrites the padding at the sides
 }
 
 void Bands::load(const Band& band) {
@@ -75,12 +76,12 @@ void Bands::load(const Band& band) {
               end = std::min(left + extent(cols, cols.out), source_.width);
   for (Index image = 0; image < band.images && begin < end; ++image) {
     for (Index row = 0; row < extent(rows, band.rows); ++row) {
-      Real* const to = copy_ + image * image_stride_ + row * row_stride_;
+      Stored* const to = copy_ + image * image_stride_ + row * row_stride_;
       if (rows.inside(top + row)) {
         source_.copy_row(band.first_image + image, top + row, begin, end,
                          to + (begin - left) * pixel_stride_, pixel_stride_);
       } else if (bands_per_image_ > 1) {
-        std::fill_n(to, row_stride_, Real(0));
+        std::fill_n(to, row_stride_, Stored{});
       }
     }
   }

@@ -11,12 +11,13 @@ namespace VARIANT {
 // NHWC images. With a mask, `data` is the gradient of a 2x2 stride-2 max pool, and stands for the
 // full size images that hold each value at its argmax and zero elsewhere.
 struct Images {
-  const Real* data;
+  const Stored* data;
   const uint8_t* mask;
   Index count, height, width, channels;
 
   // Writes pixels `begin` to `end` of one row, `pixel_stride` apart.
-  void copy_row(Index image, Index row, Index begin, Index end, Real* to, Index pixel_stride) const;
+  void copy_row(Index image, Index row, Index begin, Index end, Stored* to,
+                Index pixel_stride) const;
 };
 
 // How a launch is cut up: into bands of output rows, and its filters into `filter_splits`.
@@ -57,7 +58,7 @@ class Bands {
 
   // Makes data() hold that band.
   void load(const Band& band);
-  const Real* data() const { return data_; }
+  const Stored* data() const { return data_; }
 
   // Asks for what loading that band will read.
   void request(Lookahead& ahead, Lookahead::Kind kind, const Band& band) const;
@@ -103,8 +104,8 @@ class Bands {
   Window window_;
   Division division_;
   Index bands_per_image_, pixel_stride_, row_stride_, image_stride_;
-  Real* copy_ = nullptr;  // null if the source can be read where it lies
-  const Real* data_ = nullptr;
+  Stored* copy_ = nullptr;  // null if the source can be read where it lies
+  const Stored* data_ = nullptr;
 };
 
 // The window that takes each pixel of an image once, with zeros beyond it up to rows x columns.

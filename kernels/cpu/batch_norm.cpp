@@ -11,7 +11,7 @@ namespace {
 constexpr Index kRunPixels = 64;
 
 // For streams that skip about or pause, which hides them from the processor's own prefetching.
-PYCNN_INLINE Vec load_ahead(Lanes lanes, const Real* at, Index ahead = kLookahead) {
+PYCNN_INLINE Vec load_ahead(Lanes lanes, const Stored* at, Index ahead = kLookahead) {
   prefetch(at + ahead);
   return lanes.load(at);
 }
@@ -56,7 +56,7 @@ PYCNN_INLINE void for_each_run(Share share, Index pixels, Index run, Visit visit
 }
 
 // A run of pixels is read once for each vector of channels, whose sums stay in registers.
-PYCNN_FLATTEN void partial_moments(Share share, const Real* x, Index pixels, Index channels,
+PYCNN_FLATTEN void partial_moments(Share share, const Stored* x, Index pixels, Index channels,
                                    Real* partials) {
   const auto mine = RunningMoments::of_thread(partials, channels, share.thread);
   mine.clear();
@@ -96,7 +96,7 @@ struct Statistics {
 };
 
 struct Normaliser {
-  const Real *x, *residual;
+  const Stored *x, *residual;
   const Real *mean, *scale, *beta;  // tables of a Cycle
 
   PYCNN_INLINE Vec operator()(Lanes lanes, Index at, Index k) const {
@@ -108,7 +108,7 @@ struct Normaliser {
 
 template <Activation activation>
 PYCNN_FLATTEN void normalise_pixels(Share share, const Images x, const Cycle cycle,
-                                    const Normaliser normal, Real* y) {
+                                    const Normaliser normal, Stored* y) {
   const Index pixels = x.count * x.height * x.width, first = share.begin(pixels);
   cycle.for_each(first, share.end(pixels) - first, [&](Lanes lanes, Index at, Index k) {
     lanes.store(y + at, activate(activation, normal(lanes, at, k)));
@@ -134,7 +134,7 @@ PYCNN_FLATTEN void normalise_and_pool(Share share, const Images x, const Normali
 
 // Of the epilogue, it takes the pool and the activation.
 void normalise(Share share, const Images x, const Statistics statistics, const Real* beta,
-               const Real* residual, Epilogue out) {
+               const Stored* residual, Epilogue out) {
   Scratch scratch;
   const Cycle cycle(x.channels);
   const Real* scale = cycle.repeated(scratch, [&](Lanes lanes, Index c) {
@@ -158,7 +158,7 @@ PYCNN_INLINE void for_each_gradient_run(Share share, const Images& dy, const Cyc
   Scratch scratch;
   const Index line_size = dy.width * dy.channels;
   const Index lines = ceil_div(dy.mask ? 2 * kLookahead : kRunPixels * cycle.length, line_size);
-  Real* unpooled = dy.mask ? scratch.take<Real>(lines * line_size) : nullptr;
+  Stored* unpooled = dy.mask ? scratch.take<Stored>(lines * line_size) : nullptr;
   for_each_run(share, dy.count * dy.height, lines, [&](Index first, Index count) {
     for (Index i = 0; unpooled && i < count; ++i)
       dy.copy_row((first + i) / dy.height, (first + i) % dy.height, 0, dy.width,
@@ -168,7 +168,7 @@ PYCNN_INLINE void for_each_gradient_run(Share share, const Images& dy, const Cyc
 }
 
 // Leaves [thread][dgamma, dbeta][channel] in `partials`.
-PYCNN_FLATTEN void batch_norm_sums(Share share, const Images dy, const Real* x,
+PYCNN_FLATTEN void batch_norm_sums(Share share, const Images dy, const Stored* x,
                                    const Statistics statistics, Real* partials) {
   const Index channels = dy.channels;
   Scratch scratch;
@@ -185,8 +185,8 @@ PYCNN_FLATTEN void batch_norm_sums(Share share, const Images dy, const Real* x,
     for (Index k = 0; k < 2 * cycle.length; ++k) totals[k] += std::exchange(products[k], Real(0));
     pending = 0;
   };
-  for_each_gradient_run(share, dy, cycle, [&](Index first, Index count, const Real* gradient) {
-    const Real* const values = x + first * channels;
+  for_each_gradient_run(share, dy, cycle, [&](Index first, Index count, const Stored* gradient) {
+    const Stored* const values = x + first * channels;
     const auto add = [&](auto cycles, Lanes lanes, Index at, Index k) {
       Vec product = lanes.load(products + k), sum = lanes.load(sums + k);
       const Vec centre = lanes.load(mean + k);
@@ -221,9 +221,9 @@ PYCNN_FLATTEN void batch_norm_sums(Share share, const Images dy, const Real* x,
   });
 }
 
-PYCNN_FLATTEN void batch_norm_backward(Share share, const Images dy, const Real* x,
+PYCNN_FLATTEN void batch_norm_backward(Share share, const Images dy, const Stored* x,
                                        const Statistics statistics, const Real* partials,
-                                       bool frozen, Real* dx, Real* dgamma, Real* dbeta) {
+                                       bool frozen, Stored* dx, Real* dgamma, Real* dbeta) {
   const Index channels = dy.channels;
   Scratch scratch;
   const Cycle cycle(channels);
@@ -253,7 +253,7 @@ PYCNN_FLATTEN void batch_norm_backward(Share share, const Images dy, const Real*
                             Vec(dy.count * dy.height * dy.width),
                             frozen};
   });
-  for_each_gradient_run(share, dy, cycle, [&](Index first, Index count, const Real* gradient) {
+  for_each_gradient_run(share, dy, cycle, [&](Index first, Index count, const Stored* gradient) {
     cycle.for_each(first, count, [&](Lanes lanes, Index at, Index k) {
       lanes.store(dx + at,
                   backward[size_t(k) / kLanes].dx(lanes.load(gradient + (at - first * channels)),

@@ -40,7 +40,7 @@ void drop_out(const Epilogue e, const Tile tile) {
   const Key key = *e.key;
   for_each_place(tile, 0, [&](Index, Index first) {
     for (Index at = first; at < first + tile.columns; ++at)
-      e.y[at] = dropout(e.y[at], key, at, e.threshold, Real(e.scale));
+      e.y[at] = Stored(dropout(Real(e.y[at]), key, at, e.threshold, Real(e.scale)));
   });
 }
 

@@ -23,11 +23,11 @@ struct Tile {
 
 // A stage is skipped if its pointer is null. They run in the order of the members.
 struct Epilogue {
-  Real* y;
+  Stored* y;
   Index channels;
   const Real* bias;
-  uint8_t* mask;          // pool, and store the argmax here
-  const Real* activated;  // laid out as y: apply the activation's gradient there, and `scale`
+  uint8_t* mask;            // pool, and store the argmax here
+  const Stored* activated;  // laid out as y: apply the activation's gradient there, and `scale`
   Activation activation;
   const Key* key;  // dropout, with `threshold` and `scale`
   Index threshold;
@@ -55,8 +55,8 @@ struct Epilogue {
   // Stores the largest of value(0) to value(3), activated, and its tap.
   template <Activation kActivation, class Value>
   PYCNN_INLINE void store_pooled(Lanes lanes, Index at, Value value) const {
-    Argmax<Vec> best{value(0), Vec(0)};
-    unroll<3>([&](auto tap) { best.consider(value(tap + 1), tap + 1); });
+    Argmax<Vec> best{rounded(value(0)), Vec(0)};
+    unroll<3>([&](auto tap) { best.consider(rounded(value(tap + 1)), tap + 1); });
     lanes.store(y + at, activate(kActivation, best.value));
     lanes.store(mask + at, best.tap);
   }

@@ -12,8 +12,11 @@ class Lookahead {
   enum Kind { kWeights, kPlane, kInput, kGradient, kOutput, kActivated, kKinds };
 
   // Asks for `runs` runs of `length` elements that start `stride` apart.
-  void request(Kind kind, const Real* first, Index length, Index runs = 1, Index stride = 0) {
-    requests_[kind] = {first, 0, length, length > 0 ? runs : 0, stride};
+  template <class T>
+  void request(Kind kind, const T* first, Index length, Index runs = 1, Index stride = 0) {
+    constexpr Index kSize = sizeof(T);
+    requests_[kind] = {reinterpret_cast<const std::byte*>(first), 0, length * kSize,
+                       length > 0 ? runs : 0, stride * kSize};
     next_ = std::min<int>(next_, kind);
   }
 
@@ -22,7 +25,7 @@ class Lookahead {
 
  private:
   struct Request {
-    const Real* run;
+    const std::byte* run;
     Index done, length, runs, stride;
   };
 

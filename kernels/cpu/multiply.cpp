@@ -67,8 +67,8 @@ void Lookahead::fetch(Index lines) {
   for (; pending(); ++next_) {
     Request& r = requests_[next_];
     for (; r.runs > 0; r.done = 0, r.run += r.stride, --r.runs) {
-      const Index end = std::min(r.length, r.done + lines * kLineElements);
-      for (; r.done < end; r.done += kLineElements, --lines) prefetch(r.run + r.done);
+      const Index end = std::min(r.length, r.done + lines * kLineBytes);
+      for (; r.done < end; r.done += kLineBytes, --lines) prefetch(r.run + r.done);
       if (r.done < r.length) return;
     }
   }

@@ -42,7 +42,7 @@ PYCNN_INLINE void specialised(const Window& window, Visit visit) {
 // A forward pass also names its input, to have the next row's windows fetched.
 template <class Visit>
 PYCNN_INLINE void for_each_pixel(Share share, const PoolShape& shape, Visit visit,
-                                 const Real* x = nullptr) {
+                                 const Stored* x = nullptr) {
   const Axis& down = shape.window.rows;
   const int rows = down.out, columns = shape.window.cols.out;
   const Index x_row = shape.window.cols.size * shape.channels;
@@ -66,10 +66,10 @@ PYCNN_INLINE void for_each_pixel(Share share, const PoolShape& shape, Visit visi
 
 // A window's real pixels are listed once, so that the loop over channels tests no edges.
 template <class Mask>
-PYCNN_FLATTEN void max_pool(Share share, const Real* x, Real* y, Mask* mask,
+PYCNN_FLATTEN void max_pool(Share share, const Stored* x, Stored* y, Mask* mask,
                             const PoolShape shape) {
   struct Tap {
-    const Real* pixel;
+    const Stored* pixel;
     int number;
   };
   Scratch scratch;
@@ -78,7 +78,7 @@ PYCNN_FLATTEN void max_pool(Share share, const Real* x, Real* y, Mask* mask,
   const Index next_row = shape.window.rows.stride * shape.window.cols.size * channels;
   specialised(shape.window, [&](const Window window) {
     for (const Index line : share.of(shape.images * window.rows.out)) {
-      const Real* const image = x + line / window.rows.out * shape.x_size();
+      const Stored* const image = x + line / window.rows.out * shape.x_size();
       for (int p = line % window.rows.out, q = 0; q < window.cols.out; ++q) {
         Tap* end = taps;
         for_each_tap(window, p, q,
@@ -104,27 +104,46 @@ PYCNN_FLATTEN void max_pool(Share share, const Real* x, Real* y, Mask* mask,
 // take whole images.
 template <class AddToWindow>
 PYCNN_INLINE void for_each_output(Share share, const PoolShape& shape, const Window& window,
-                                  Real* dx, AddToWindow add_to_window) {
+                                  Stored* dx, AddToWindow add_to_window) {
+  const Axis& rows = window.rows;
   const Index line = window.cols.size * shape.channels;
+  // After the outputs of row p, the rows before these have been begun and have been finished.
+  const auto begun = [&](int p) {
+    return p + 1 < rows.out ? std::min(rows.size, rows.start(p) + rows.span()) : rows.size;
+  };
+  const auto finished = [&](int p) {
+    return p < 0 ? 0 : p + 1 < rows.out ? std::clamp(rows.start(p + 1), 0, begun(p)) : rows.size;
+  };
+  // 16-bit rows are summed apart until they are finished, so that they are rounded once.
+  Index open_rows = 0;
+  for (int p = 0; kNarrow && p < rows.out; ++p)
+    open_rows = std::max<Index>(open_rows, begun(p) - finished(p - 1));
+  Scratch scratch;
+  Real* const open = scratch.take<Real>(open_rows * line);
+
   for (const Index n : share.of(shape.images)) {
-    Real* const image = dx + n * shape.x_size();
+    Stored* const result = dx + n * shape.x_size();
     Index at = n * shape.y_size();
     Index cleared = 0;  // rows are zeroed just ahead of the windows, while that is cheap
-    for (int p = 0; p < window.rows.out; ++p) {
-      const int end = p + 1 < window.rows.out
-                          ? std::min(window.rows.size, window.rows.start(p) + window.rows.span())
-                          : window.rows.size;
-      std::fill(image + cleared, image + end * line, Real(0));
-      cleared = end * line;
+    for (int p = 0; p < rows.out; ++p) {
+      const Index first = finished(p - 1) * line, done = finished(p) * line - first;
+      Real* const image = kNarrow ? open - first : reinterpret_cast<Real*>(result);
+      std::fill(image + cleared, image + begun(p) * line, Real(0));
+      cleared = begun(p) * line;
       for (int q = 0; q < window.cols.out; ++q, at += shape.channels)
         add_to_window(image, p, q, at);
+      if (!kNarrow || !done) continue;
+      for_lanes(done, [&](Lanes lanes, Index i) {
+        lanes.store(result + first + i, lanes.load(open + i));
+      });
+      std::copy(open + done, image + cleared, open);
     }
   }
 }
 
 // Each gradient has one place to go, so this is quicker by elements than by vectors of every tap.
 template <class Mask>
-PYCNN_FLATTEN void max_pool_grad(Share share, const Real* dy, const Mask* mask, Real* dx,
+PYCNN_FLATTEN void max_pool_grad(Share share, const Stored* dy, const Mask* mask, Stored* dx,
                                  const PoolShape shape) {
   const Window window = shape.window;
   const Index channels = shape.channels, corner = pool_index(window, 0, 0, 0);
@@ -134,12 +153,13 @@ PYCNN_FLATTEN void max_pool_grad(Share share, const Real* dy, const Mask* mask, 
     offsets[tap] = (pool_index(window, 0, 0, tap) - corner) * channels;
   for_each_output(share, shape, window, dx, [&](Real* image, int p, int q, Index at) {
     const Index first = pool_index(window, p, q, 0) * channels;
-    for (Index c = 0; c < channels; ++c) image[first + offsets[mask[at + c]] + c] += dy[at + c];
+    for (Index c = 0; c < channels; ++c)
+      image[first + offsets[mask[at + c]] + c] += Real(dy[at + c]);
   });
 }
 
 // The gradient of the 2x2 stride-2 pool, where each pixel has just one window to look at.
-void unpool(Share share, Images dy, Real* dx) {
+void unpool(Share share, Images dy, Stored* dx) {
   for (const Index line : share.of(dy.count * dy.height))
     dy.copy_row(line / dy.height, line % dy.height, 0, dy.width, dx + line * dy.width * dy.channels,
                 dy.channels);
@@ -153,7 +173,7 @@ void pool_indices(Share share, const Mask* mask, Index* indices, const PoolShape
   });
 }
 
-PYCNN_FLATTEN void avg_pool(Share share, const Real* x, Real* y, const PoolShape shape,
+PYCNN_FLATTEN void avg_pool(Share share, const Stored* x, Stored* y, const PoolShape shape,
                             int divisor) {
   specialised(shape.window, [&](const Window window) {
     for_each_pixel(
@@ -166,7 +186,7 @@ PYCNN_FLATTEN void avg_pool(Share share, const Real* x, Real* y, const PoolShape
   });
 }
 
-PYCNN_FLATTEN void avg_pool_grad(Share share, const Real* dy, Real* dx, const PoolShape shape,
+PYCNN_FLATTEN void avg_pool_grad(Share share, const Stored* dy, Stored* dx, const PoolShape shape,
                                  int divisor) {
   specialised(shape.window, [&](const Window window) {
     for_each_output(share, shape, window, dx, [&](Real* image, int p, int q, Index at) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstdint>
 #include <limits>
@@ -36,7 +37,26 @@ PYCNN_INLINE T select(bool condition, T a, T b) {
 // Each variant has its own namespace, or the linker would merge their inline functions.
 namespace VARIANT {
 
-using Real = REAL;
+// Rounds to nearest, ties to even.
+struct BFloat16 {
+  uint16_t bits;
+
+  BFloat16() = default;
+  explicit BFloat16(float value) {
+    const auto wide = std::bit_cast<uint32_t>(value);
+    bits = value != value ? 0x7fc0 : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
+  }
+
+  operator float() const { return std::bit_cast<float>(uint32_t(bits) << 16); }
+};
+
+using Real = REAL;  // the type of arithmetic, and of whatever a layer keeps for each channel
+#ifdef STORED
+using Stored = STORED;  // the type of images and weights in memory
+#else
+using Stored = Real;
+#endif
+constexpr bool kNarrow = sizeof(Stored) < sizeof(Real);
 
 #if defined(__AVX512F__)
 constexpr int kVectorBytes = 64;
@@ -85,10 +105,10 @@ PYCNN_INLINE Vec load(const Real* from) {
 }
 PYCNN_INLINE void store(Real* to, Vec value) { *reinterpret_cast<Unaligned*>(to) = value.lanes; }
 
-constexpr Index kLineElements = 64 / sizeof(Real);
+constexpr Index kLineBytes = 64, kLineElements = kLineBytes / sizeof(Stored);
 
 // Far enough ahead of a stream, in elements, for memory to answer in time.
-constexpr Index kLookahead = 1024;
+constexpr Index kLookahead = kNarrow ? 2048 : 1024;
 
 // Into the second-level cache. Any address will do: a bad one is ignored.
 PYCNN_INLINE void prefetch(const void* address) {
@@ -122,6 +142,34 @@ PYCNN_INLINE Vec lane_numbers() {
   return numbers;
 }
 
+#ifdef __AVX512F__
+PYCNN_INLINE Vec from_bfloat16(__m256i values) {
+  // One shuffle puts each value in the upper half of its lane, and clears the lower half.
+  constexpr Bits kLane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return Native(_mm512_maskz_permutexvar_epi16(0xaaaaaaaa, __m512i(kLane << 16),
+                                               _mm512_castsi256_si512(values)));
+}
+
+PYCNN_INLINE __m256i to_bfloat16(Vec values) {
+#ifdef __AVX512BF16__
+  return __m256i(_mm512_cvtneps_pbh(values.lanes));  // takes denormals for zero
+#else
+  using Unsigned = uint32_t __attribute__((vector_size(kVectorBytes)));
+  const Unsigned wide = Unsigned(values.lanes), nearest = (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
+  return _mm512_cvtepi32_epi16(__m512i(values != values ? Unsigned{} + 0x7fc0 : nearest));
+#endif
+}
+#endif
+
+// The values as they would be read back from memory.
+PYCNN_INLINE Vec rounded(Vec values) {
+#ifdef STORED
+  return from_bfloat16(to_bfloat16(values));
+#else
+  return values;
+#endif
+}
+
 // The first `count` lanes. The others load as zero, and their memory is never touched.
 struct Lanes {
   using Vector = Vec;
@@ -133,8 +181,8 @@ struct Lanes {
     return select(lane_numbers() < Vec(count), value, filler);
   }
 
-  template <class Stored>
-  PYCNN_INLINE Vec load(const Stored* from) const {
+  template <class T>
+  PYCNN_INLINE Vec load(const T* from) const {
     Native value{};
     if (count == kLanes) {
       for (int i = 0; i < kLanes; ++i) value[i] = Real(from[i]);
@@ -146,14 +194,14 @@ struct Lanes {
     return value;
   }
 
-  template <class Stored>
-  PYCNN_INLINE void store(Stored* to, Vec value) const {
+  template <class T>
+  PYCNN_INLINE void store(T* to, Vec value) const {
     if (count == kLanes) {
-      for (int i = 0; i < kLanes; ++i) to[i] = Stored(value.lanes[i]);
+      for (int i = 0; i < kLanes; ++i) to[i] = T(value.lanes[i]);
     } else {
       Real few[kLanes];
       VARIANT::store(few, value);
-      std::copy_n(few, count, to);
+      std::transform(few, few + count, to, [](Real each) { return T(each); });
     }
   }
 
@@ -164,6 +212,12 @@ struct Lanes {
   }
   PYCNN_INLINE void store(float* to, Vec value) const {
     _mm512_mask_storeu_ps(to, mask(), value.lanes);
+  }
+  PYCNN_INLINE Vec load(const BFloat16* from) const {
+    return from_bfloat16(_mm256_maskz_loadu_epi16(mask(), from));
+  }
+  PYCNN_INLINE void store(BFloat16* to, Vec value) const {
+    _mm256_mask_storeu_epi16(to, mask(), to_bfloat16(value));
   }
   PYCNN_INLINE Vec load(const uint8_t* from) const {
     return Native(_mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(_mm_maskz_loadu_epi8(mask(), from))));
@@ -215,3 +269,12 @@ PYCNN_INLINE void dispatch(int value, Visit visit) {
 }
 
 }  // namespace VARIANT
+
+namespace signature {
+
+template <class Out>
+constexpr void describe(Out& out, Tag<VARIANT::BFloat16>) {
+  out.add('g'), out.add('2');
+}
+
+}  // namespace signature

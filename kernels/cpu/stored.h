@@ -7,18 +7,7 @@
 
 namespace VARIANT {
 
-// Both 16-bit types round to nearest, ties to even.
-struct BFloat16 {
-  uint16_t bits;
-
-  explicit BFloat16(float value) {
-    const auto wide = std::bit_cast<uint32_t>(value);
-    bits = value != value ? 0x7fc0 : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
-  }
-
-  operator float() const { return std::bit_cast<float>(uint32_t(bits) << 16); }
-};
-
+// Rounds to nearest, ties to even.
 struct Float16 {
   static constexpr uint16_t kSign = 0x8000, kInfinite = 0x7c00, kNaN = 0x7e00;
   uint16_t bits;

@@ -29,7 +29,7 @@ class Statistics(NamedTuple):
     eps: float
 
 
-@planner(Moments)
+@planner(Moments, narrow=True)
 def plan_moments(problem: Moments, target: Target) -> Plan:
     threads = target.threads_for(prod(problem.shape))
     gather = target.launch(
@@ -39,7 +39,7 @@ def plan_moments(problem: Moments, target: Target) -> Plan:
     return Plan("moments", (gather, merge), (partials,))
 
 
-@planner(BatchNorm)
+@planner(BatchNorm, narrow=True)
 def plan_batch_norm(problem: BatchNorm, target: Target) -> Plan:
     epilogue = EpilogueArgs(
         Pointer("y"),
@@ -71,7 +71,7 @@ def plan_batch_norm(problem: BatchNorm, target: Target) -> Plan:
     return Plan(plan.name, (*plan.launches, track))
 
 
-@planner(BatchNormGrad)
+@planner(BatchNormGrad, narrow=True)
 def plan_batch_norm_grad(problem: BatchNormGrad, target: Target) -> Plan:
     threads = target.threads_for(prod(problem.shape))
     # The kernels share out rows of images; without a pool, each pixel can be such a row.
@@ -87,7 +87,7 @@ def plan_batch_norm_grad(problem: BatchNormGrad, target: Target) -> Plan:
                 "batch_norm_backward", *common, problem.frozen, *results, threads=threads
             ),
         ),
-        (Operand("sums", (threads, 2, problem.channels), problem.dtype),),
+        (Operand("sums", (threads, 2, problem.channels), target.real),),
     )
 
 

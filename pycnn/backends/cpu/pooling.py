@@ -24,7 +24,7 @@ _KERNELS = {
 }
 
 
-@planner(MaxPool, MaxPoolGrad, PoolIndices)
+@planner(MaxPool, MaxPoolGrad, PoolIndices, narrow=True)
 def plan_max_pool(problem: MaxPool | MaxPoolGrad | PoolIndices, target: Target) -> Plan:
     shape, work = problem.shape, prod(problem.shape.x)
     two_by_two = all(axis == Axis(axis.size, axis.size // 2, 2, 2) for axis in shape.window)
@@ -35,7 +35,7 @@ def plan_max_pool(problem: MaxPool | MaxPoolGrad | PoolIndices, target: Target) 
     return target.single(kernel, *pointers(problem), shape, work=work)
 
 
-@planner(AvgPool, AvgPoolGrad)
+@planner(AvgPool, AvgPoolGrad, narrow=True)
 def plan_avg_pool(problem: AvgPool | AvgPoolGrad, target: Target) -> Plan:
     args = (*pointers(problem), problem.shape, problem.divisor_code)
     return target.single(_KERNELS[type(problem)], *args, work=prod(problem.shape.x))

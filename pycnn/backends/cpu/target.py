@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from pycnn.backends import plan
-from pycnn.dtypes import DType, float32, float64, int64
+from pycnn.dtypes import DType, bfloat16, float32, float64, int64
 
 # Waking another thread takes about as long as streaming this many elements, or as this many
 # vector multiply-adds.
 _WORK_PER_THREAD = 12_000
-_VECTOR_BYTES = {"avx512": 64, "avx2": 32}
+_VECTOR_BYTES = {"bfloat16": 64, "avx512": 64, "avx2": 32}
 
 
 @dataclass(frozen=True)
@@ -30,11 +30,22 @@ Plan = plan.Plan[Launch]
 class Target(NamedTuple):
     instruction_set: str
     threads: int
-    real: DType = float32  # the type that the kernels compute in
+    stored: DType = float32  # the type of images and weights in memory
+
+    @property
+    def real(self) -> DType:
+        """The type that the kernels compute in."""
+        return float32 if self.stored == bfloat16 else self.stored
+
+    @property
+    def has_bfloat16(self) -> bool:
+        """Whether the processor multiplies 16-bit numbers, at twice the rate of float32."""
+        return self.instruction_set == "avx512_bf16"
 
     @property
     def variant(self) -> str:
-        return {float64: "float64", int64: "integer"}.get(self.real, self.instruction_set)
+        special = {float64: "float64", int64: "integer", bfloat16: "bfloat16"}
+        return special.get(self.stored, self.instruction_set.removesuffix("_bf16"))
 
     @property
     def lanes(self) -> int:
@@ -43,7 +54,7 @@ class Target(NamedTuple):
     @property
     def panel_vectors(self) -> int:
         """kPanelVectors of kernels/cpu/multiply.h."""
-        return 4 if self.variant == "avx512" else 3
+        return 4 if _VECTOR_BYTES.get(self.variant) == 64 else 3
 
     def threads_for(self, work: float) -> int:
         return max(1, min(self.threads, int(work // _WORK_PER_THREAD)))
