@@ -162,11 +162,11 @@ struct Criterion {
   const Real* total_weight;  // from weigh_labels, or null
 };
 
-template <class T, int kWidth, bool kHeld, class Index, class Real = Accumulator<T>>
+template <class T, class Dx, int kWidth, bool kHeld, class Index, class Real = Accumulator<T>>
 __global__ __launch_bounds__(kMaxBlock) void cross_entropy(Lines<Index> lines, const T* x,
                                                            Labels<Real> labels,
                                                            Criterion<Real> criterion,
-                                                           long long* fault, Real* loss, Real* dx,
+                                                           long long* fault, Real* loss, Dx* dx,
                                                            Real* partials, int* ticket) {
   wait_for_earlier_kernels();
   using Packed = Pack<T, kWidth>;

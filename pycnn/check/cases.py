@@ -104,6 +104,8 @@ def _fused(dtype: DType) -> Named:
     yield "dropout", Conv(dense, dtype, epilogue=Epilogue(True, activation="tanh", dropout=0.3))
     yield "pooled", ConvDgrad(odd, dtype, pooled=True, activation_grad=ActivationGrad("relu"))
     yield "activation_grad", ConvDgrad(dense, dtype, activation_grad=ActivationGrad("relu", 2.0))
+    yield "flattened", Conv(odd, dtype, epilogue=Epilogue(True, True, "relu"), transposed=(12, 24))
+    yield "unflattened", ConvDgrad(dense, dtype, transposed=(10, 7))
     yield "pooled", ConvWgrad(odd, dtype, pooled=True, bias=True)
 
 
@@ -149,6 +151,7 @@ def _rows(dtype: DType) -> Named:
     yield "max_tall", Reduce(1, 3000, 5, dtype, "max")
     yield "sum_nothing", Reduce(3, 0, 2, dtype, "sum")
     yield "mean", CrossEntropy(50, 10, dtype)
+    yield "narrow", CrossEntropy(19, 12, dtype, narrow=True)
     yield "many_rows", CrossEntropy(1100, 3, dtype, "sum")
     yield "smoothed_weighted", CrossEntropy(9, 1003, dtype, smoothing=0.1, weighted=True)
     yield "nll_unreduced", CrossEntropy(9, 17, dtype, "none", 2, weighted=True, logits=False)

@@ -12,6 +12,7 @@ from weakref import WeakSet, ref
 
 from pycnn.backends import Call, Device, Memory
 from pycnn.compile import faults
+from pycnn.compile.absorbing import absorb_copies
 from pycnn.compile.arena import Arena, place
 from pycnn.compile.folding import Folded
 from pycnn.compile.graph import Buffer, Graph, Step
@@ -37,6 +38,8 @@ class Program:
         state = {self.buffers[number] for number in trace.written}
         graph = self.graph = self._graph(trace, ends, state)
         fuse(graph)
+        if self.device.type != "cpu":
+            absorb_copies(graph)
 
         forward = [step for step in graph if step.at < graph.backward_from]
         backward = [step for step in graph if step.at >= graph.backward_from]

@@ -60,7 +60,7 @@ def title(problem: Problem) -> str:
         elif isinstance(value, ActivationGrad):
             words.append(f"{value.activation}_grad")
         elif (value is True and name not in ("logits", "checked")) or (
-            name in ("dropout", "copied") and value
+            name in ("dropout", "copied", "transposed") and value
         ):
             words.append(name)
     return f"{type(problem).__name__} {'+'.join(words)}".strip()

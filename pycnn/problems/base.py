@@ -92,6 +92,12 @@ class Problem:
     def __hash__(self) -> int:
         return self._hash
 
+    def __repr__(self) -> str:
+        """Saved runs name problems by it, so a field with `repr=False` shows only if it is set."""
+        values = ((each, getattr(self, each.name)) for each in fields(self))
+        shown = (f"{f.name}={value!r}" for f, value in values if f.repr or value != f.default)
+        return f"{type(self).__name__}({', '.join(shown)})"
+
 
 P = TypeVar("P", bound=Problem)
 
@@ -100,7 +106,7 @@ P = TypeVar("P", bound=Problem)
 def problem(cls: type[P]) -> type[P]:
     """A frozen dataclass that hashes its fields once, as every eager call looks it up."""
     cls.__hash__ = Problem.__hash__  # type: ignore[method-assign]
-    return dataclass(frozen=True)(cls)
+    return dataclass(frozen=True, repr=False)(cls)
 
 
 def require_float(op: str, dtype: DType) -> None:

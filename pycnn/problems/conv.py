@@ -1,14 +1,20 @@
 """The three passes of a convolution. A dense layer, or any matrix product, is a 1x1 one."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import field, replace
 from math import prod
 from typing import NamedTuple, Self
 
 from pycnn.dtypes import DType, accumulator, float32
 from pycnn.problems.base import KEY, Operand, Part, Problem, Shape, problem, require_float
 from pycnn.problems.elementwise import Map, View
-from pycnn.problems.fusion import after_unpooling, require_fusable, then_activate, then_pool
+from pycnn.problems.fusion import (
+    after_unpooling,
+    require_fusable,
+    then_activate,
+    then_pool,
+    then_transpose,
+)
 from pycnn.problems.normalisation import Moments
 from pycnn.problems.pooling import PoolShape
 from pycnn.problems.random import Dropout
@@ -140,6 +146,8 @@ class Conv(ConvPass):
     """y[n, p, q, k] = sum over r, s, c of x[n, row(p, r), column(q, s), c] * w[k, r, s, c]."""
 
     epilogue: Epilogue = Epilogue()
+    # Last of all, y is taken as matrices of these rows and columns, and each is stored turned over.
+    transposed: Pair | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -163,6 +171,8 @@ class Conv(ConvPass):
     def parts(self) -> tuple[Part, ...]:
         """Peels off the last stage of the epilogue. The bias is part of every kernel."""
         epilogue, y = self.epilogue, self.operand("y")
+        if self.transposed:
+            return then_transpose(replace(self, transposed=None), *self.transposed)
         if epilogue.statistics:
             rest = replace(self, epilogue=epilogue._replace(statistics=False))
             return Part(rest, {}), Part(Moments(y.shape, y.dtype), {"x": "y"})
@@ -199,6 +209,7 @@ class ConvDgrad(ConvGradient):
     """The gradient of x; also the forward pass of a transposed convolution."""
 
     activation_grad: ActivationGrad | None = None
+    transposed: Pair | None = field(default=None, repr=False)  # dx, as Conv's y
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -212,10 +223,12 @@ class ConvDgrad(ConvGradient):
         yield Operand("dx", self.shape.x, self.dtype, "write")
 
     def overwritable(self) -> tuple[str, ...]:
-        return ("x",) if self.activation_grad else ()
+        return ("x",) if self.activation_grad and not self.transposed else ()
 
     def parts(self) -> tuple[Part, ...]:
         """Peels off the pooled source first, and then the activation's gradient."""
+        if self.transposed and not self.pooled:
+            return then_transpose(replace(self, transposed=None), *self.transposed)
         if self.pooled or not self.activation_grad:
             return super().parts()
         size = prod(self.shape.x)

@@ -96,6 +96,7 @@ class CrossEntropy(Problem):
     smoothing: float = 0.0
     weighted: bool = False
     logits: bool = True  # else x holds log-probabilities already: the NLL loss
+    narrow: bool = False  # dx has x's type, even if that is a 16-bit one
 
     def __post_init__(self) -> None:
         require_float("cross_entropy", self.dtype)
@@ -114,4 +115,4 @@ class CrossEntropy(Problem):
             yield Operand("weights", (self.classes,), real)
         yield FAULT
         yield Operand("loss", (self.rows,) if self.reduction == "none" else (), real, "write")
-        yield Operand("dx", (self.rows, self.classes), real, "write")
+        yield Operand("dx", (self.rows, self.classes), self.dtype if self.narrow else real, "write")

@@ -53,7 +53,7 @@ class ImageEpilogue {
         for (const Target& to : targets) {
           if (!to.real) continue;
           const Argmax<Values> result = finish(tile, to);
-          VectorIO::store(geometry.args.data.result + to.offset, result.value);
+          store_result<kLayer.transposed>(geometry.args.data.result, to.offset, result.value);
           if constexpr (kShrink > 1)
             VectorIO::store(geometry.args.data.y_mask + to.offset, result.tap);
           if constexpr (kLayer.statistics) tally.add(result.value);

@@ -20,12 +20,18 @@ struct Box {
   int images, rows, cols;
 };
 
+// The result is taken as matrices of this size, and each is stored turned over.
+struct Transposition {
+  int rows, cols;
+};
+
 struct Layer {
   Pass kind;
   int c, k, groups;
   Window window;
   int grid_rows, grid_cols;
   Box box;
+  Transposition transposed;
   bool bias;              // forward adds it; wgrad gives its gradient too
   bool pool;              // forward pools its result; the gradients start from a pooled dy
   Activation activation;  // forward applies it; dgrad carries its result back through it

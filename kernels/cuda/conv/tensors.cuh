@@ -129,6 +129,21 @@ PYCNN_INLINE Place<Index> window_corner(const Conv& geometry, Pixel<Index> pixel
       .only_if(pixel.real);
 }
 
+// Stores adjacent elements of y or dx. Their `offset` is as if the result were not transposed.
+template <Transposition kMatrix, class T, class Index, class Real, int N>
+PYCNN_INLINE void store_result(T* result, Index offset, const Vec<Real, N>& values) {
+  if constexpr (kMatrix.rows == 1) {
+    Lanes<Real, N>::store(result + offset, values);
+  } else {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const unsigned within = (offset + i) % (kMatrix.rows * kMatrix.cols);
+      const int turned = within % kMatrix.cols * kMatrix.rows + within / kMatrix.cols;
+      result[offset + i - Index(within) + turned] = T(values[i]);
+    }
+  }
+}
+
 // The widest vector that is always aligned, within pixels of so many channels.
 template <class T>
 PYCNN_INLINE constexpr int vector_width(int channels) {

@@ -28,6 +28,8 @@ def plan_conv(problem: Pass, target: Target) -> Plan:
 
 
 def _fuses(algorithm: str, problem: Pass) -> bool:
+    if not isinstance(problem, ConvWgrad) and problem.transposed:
+        return False
     if algorithm == "im2col":
         return im2col.fuses(problem)
     return not (algorithm == "depthwise" and is_pooled(problem))

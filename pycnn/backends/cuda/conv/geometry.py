@@ -50,6 +50,7 @@ class Layer(NamedTuple):
     grid_rows: int
     grid_cols: int
     box: Box
+    transposed: tuple[int, int]
     bias: bool
     pool: bool
     activation: str
@@ -114,6 +115,10 @@ class ConvGeometry:
     @property
     def kind(self) -> str:
         return {Conv: "forward", ConvDgrad: "dgrad", ConvWgrad: "wgrad"}[type(self.problem)]
+
+    @property
+    def transposed(self) -> tuple[int, int] | None:
+        return self.problem.transposed if isinstance(self.problem, Conv | ConvDgrad) else None
 
     @cached_property
     def axes(self) -> tuple[ConvAxis, ...]:
@@ -196,6 +201,7 @@ class ConvGeometry:
                 rows.positions,
                 cols.positions,
                 self.box,
+                self.transposed or (1, 1),
             ),
             *(fused.bias, fused.pool, f"Activation::{fused.activation or 'none'}"),
             *(fused.dropout > 0, fused.statistics),

@@ -73,5 +73,6 @@ def _cross_entropy(problem: CrossEntropy, arch: Arch) -> Plan:
     code = get_args(Reduction).index(problem.reduction)
     criterion = code, problem.logits, problem.smoothing, total
     args = (Pointer("x"), labels, criterion, *pointers("fault", "loss", "dx"), *joining)
-    main = lines.passes("softmax:cross_entropy", (dtype, lines.width), args, dtype.itemsize, arch)
+    constants = dtype, problem.operand("dx").dtype, lines.width
+    main = lines.passes("softmax:cross_entropy", constants, args, dtype.itemsize, arch)
     return in_turn(*weighing, replace(main, grid=(blocks,)), scratch=tuple(scratch))
