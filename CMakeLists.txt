@@ -8,7 +8,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
-find_package(OpenMP)
+find_package(Threads REQUIRED)
 
 file(GLOB bindings CONFIGURE_DEPENDS kernels/bindings/*.cpp)
 file(GLOB cpu_kernels CONFIGURE_DEPENDS kernels/cpu/*.cpp)
@@ -25,11 +25,8 @@ pybind11_add_module(_native NO_EXTRAS ${bindings})
 if(CUDA_HEADERS)
   target_include_directories(_native SYSTEM PRIVATE ${CUDA_HEADERS})
   target_compile_definitions(_native PRIVATE WITH_CUDA)
-  target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS})
 endif()
-if(OpenMP_CXX_FOUND)
-  target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX)
-endif()
+target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
 # Compiles CPU kernels for one number type and instruction set, in a namespace of that name.
 function(add_variant name real)

@@ -15,9 +15,9 @@ demo: .venv/demo-installed
 
 dev: .venv/dev-installed
 
-# One thread for each worker: two workers whose OpenMP threads spin would starve each other.
+# One thread for each worker: the workers fill the cores.
 # Each also opens a context on the GPU, so there are not too many.
-PYTEST = OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 OMP_WAIT_POLICY=passive \
+PYTEST = OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 \
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
 # The tests take in any GPU that works. The check makes sure that one with a driver does.
@@ -34,7 +34,7 @@ SANITIZED := build/sanitized
 sanitize: .venv/test-installed
 	CXXFLAGS="-fsanitize=address,undefined -fno-sanitize-recover=all" \
 	CMAKE_BUILD_TYPE=None $(BIN)/pip install --no-deps --upgrade --target $(SANITIZED) .
-	cd $(SANITIZED) && ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 OMP_WAIT_POLICY=passive \
+	cd $(SANITIZED) && ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	$(CURDIR)/$(BIN)/python -m pytest --capture sys $(CURDIR)/tests/cpu $(CURDIR)/tests/test_random_problems.py -k "not sim"
 

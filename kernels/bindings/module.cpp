@@ -4,13 +4,30 @@
 #include <pybind11/stl.h>
 
 #include <memory>
+#include <optional>
 
 #include "memory.h"
 #include "program.h"
 
 namespace py = pybind11;
 
+// Before 3.13, Python's own header forgets that these are C functions.
+namespace tracemalloc {
+extern "C" int PyTraceMalloc_Track(unsigned domain, uintptr_t address, size_t size);
+extern "C" int PyTraceMalloc_Untrack(unsigned domain, uintptr_t address);
+}  // namespace tracemalloc
+
 namespace {
+
+// A block that tracemalloc counts, as it does NumPy's arrays.
+struct TracedBlock : Block {
+  static constexpr unsigned kDomain = 0x636e6e;  // "cnn"
+
+  explicit TracedBlock(std::size_t size) : Block(size) {
+    tracemalloc::PyTraceMalloc_Track(kDomain, uintptr_t(data()), size);
+  }
+  ~TracedBlock() { tracemalloc::PyTraceMalloc_Untrack(kDomain, uintptr_t(data())); }
+};
 
 // The instruction sets that this processor can run, best first.
 std::vector<std::string> instruction_sets() {
@@ -31,16 +48,17 @@ std::vector<std::string> instruction_sets() {
 py::array allocate(py::handle wanted) {
   const Py_ssize_t size = PyNumber_AsSsize_t(wanted.ptr(), nullptr);  // clipped, if too large
   if (PyErr_Occurred()) throw py::error_already_set();
-  std::unique_ptr<Block> block;
+  std::unique_ptr<TracedBlock> block;
   try {
-    block = std::make_unique<Block>(size);
+    block = std::make_unique<TracedBlock>(size);
   } catch (const std::bad_alloc&) {
     PyErr_Format(PyExc_MemoryError, "The CPU is out of memory: %S bytes were asked for.",
                  wanted.ptr());
     throw py::error_already_set();
   }
   const auto* data = reinterpret_cast<uint8_t*>(block->data());
-  const py::capsule owner(block.release(), [](void* owned) { delete static_cast<Block*>(owned); });
+  const py::capsule owner(block.release(),
+                          [](void* owned) { delete static_cast<TracedBlock*>(owned); });
   return py::array_t<uint8_t>(size, data, owner);
 }
 
@@ -60,8 +78,11 @@ void run(const CpuProgram& program, const py::args& arrays) {
     }
     buffers.push_back(static_cast<std::byte*>(const_cast<void*>(array.data())));
   }
+  std::optional<TracedBlock> workspace;
+  const std::size_t needed = program.workspace_size();
+  buffers.push_back(needed ? workspace.emplace(needed).data() : nullptr);
   const py::gil_scoped_release released;
-  program.run(std::move(buffers));
+  program.run(buffers);
 }
 
 }  // namespace
@@ -73,12 +94,11 @@ PYBIND11_MODULE(_native, module) {
   bind_cuda(module);
 #endif
   module.def("instruction_sets", instruction_sets);
-  module.def("default_threads", default_threads);
   module.def("allocate", allocate);
   module.def("signature", [](const std::string& name) { return find_kernel(name).parameters; });
 
   py::class_<CpuProgram>(module, "CpuProgram")
-      .def(py::init<std::vector<std::size_t>, std::size_t>())
+      .def(py::init<std::vector<std::size_t>, std::size_t, Index>())
       .def("add", &CpuProgram::add)
       .def("run", run);
 }

@@ -13,32 +13,32 @@ class CpuProgram {
   // offset into. The buffer after the last is the workspace.
   using Pointers = std::vector<std::pair<std::size_t, std::size_t>>;
 
-  CpuProgram(std::vector<std::size_t> buffer_sizes, std::size_t workspace_size)
-      : buffer_sizes_(std::move(buffer_sizes)), workspace_size_(workspace_size) {}
+  CpuProgram(std::vector<std::size_t> buffer_sizes, std::size_t workspace_size, Index threads)
+      : buffer_sizes_(std::move(buffer_sizes)),
+        workspace_size_(workspace_size),
+        threads_(threads) {}
 
-  void add(const std::string& kernel, Index threads, const std::string& args,
+  void add(const std::string& kernel, Index shares, const std::string& args,
            const Pointers& pointers);
-  void run(std::vector<std::byte*> buffers) const;
+  void run(std::span<std::byte* const> buffers) const;
 
   const std::vector<std::size_t>& buffer_sizes() const { return buffer_sizes_; }
+  std::size_t workspace_size() const { return workspace_size_; }
 
  private:
   struct Launch {
     const Kernel* kernel;
-    Index threads;
     std::size_t first_word;
   };
 
   std::vector<std::size_t> buffer_sizes_;
   std::size_t workspace_size_;
+  Index threads_;
   std::vector<Launch> launches_;
-  std::vector<Index> words_;  // the arguments of all launches
-  Pointers pointers_;         // by position among those words
-  Index threads_ = 1;
+  std::vector<Index> shares_;  // of each launch
+  std::vector<Index> words_;   // the arguments of all launches
+  Pointers pointers_;          // by position among those words
 };
 
 // By "variant/name".
 const Kernel& find_kernel(const std::string& name);
-
-// The threads that OpenMP would use: OMP_NUM_THREADS, or else the cores open to this process.
-int default_threads();

@@ -12,6 +12,7 @@ from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 
+from pycnn.backends.cpu.cores import usable_cores
 from pycnn.data import jpeg
 from pycnn.data.dataset import Skipped
 from pycnn.data.decoding import DAMAGE, decode, eight_bit, orientation, unreadable
@@ -193,7 +194,7 @@ def _each(work: Callable[[int], T], rows: Sequence[int], files: Sequence[File]) 
     """`work` for each row in turn, on several threads if files like these gain from them.
     Pillow decodes and resizes without Python's lock."""
     sizes = [files[i].size for i in spread(len(files), 8) if _exists(files[i])]
-    size, threads = sum(sizes) // max(1, len(sizes)), os.cpu_count() or 1
+    size, threads = sum(sizes) // max(1, len(sizes)), usable_cores()
     if size < _SMALL_FILE:
         yield from map(work, rows)
         return

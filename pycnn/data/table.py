@@ -1,7 +1,6 @@
 """CSV files of pixels: an image a row, in a column for each pixel or all in one cell."""
 
 import csv
-import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -14,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from pycnn.backends.cpu.cores import usable_cores
 from pycnn.data import text
 from pycnn.data.dataset import Split
 from pycnn.data.images import BLOCK_BYTES, ArrayImages, is_image_length
@@ -284,7 +284,7 @@ def _parse_cells(cells: list[str], dtype: DType) -> Array:
     if dtype != uint8:
         return np.loadtxt(cells, dtype, comments=None, ndmin=2)
     groups = [cells[at : at + _ROWS_AT_ONCE] for at in range(0, len(cells), _ROWS_AT_ONCE)]
-    with ThreadPoolExecutor(os.cpu_count()) as pool:  # unlike loadtxt, fromstring frees the GIL
+    with ThreadPoolExecutor(usable_cores()) as pool:  # unlike loadtxt, fromstring frees the GIL
         return np.concatenate(list(pool.map(_parse_bytes, groups)))
 
 

@@ -21,6 +21,7 @@ from pycnn.backends.cpu import (  # noqa: F401
     rows,
     sampling,
 )
+from pycnn.backends.cpu.cores import default_threads
 from pycnn.backends.cpu.planner import plan_for
 from pycnn.backends.cpu.program import bound_program, reusable_program
 from pycnn.backends.cpu.target import Plan, Target
@@ -40,7 +41,7 @@ class CpuDevice(Device):
             raise ValueError(
                 f"This processor runs the instruction sets {available}, not {chosen!r}."
             )
-        self.target = Target(chosen, threads or _native.default_threads())
+        self.target = Target(chosen, threads or default_threads())
 
     def allocate(self, nbytes: int) -> Any:
         return _native.allocate(nbytes)
@@ -55,7 +56,7 @@ class CpuDevice(Device):
         return [plan_for(problem, self.target)]
 
     def prepare(self, problem: Problem, plan: Plan) -> Callable[..., None]:
-        return reusable_program(problem, plan).run
+        return reusable_program(problem, plan, self.target.threads).run
 
     def sequence(self, calls: Sequence[Call]) -> Callable[[], None]:
         plans = {problem: self.plan(problem) for problem in {call.problem for call in calls}}
@@ -64,7 +65,8 @@ class CpuDevice(Device):
             [
                 (call.problem, plans[call.problem], [buffer.ctypes.data for buffer in buffers])
                 for call, buffers in zip(calls, memory, strict=True)
-            ]
+            ],
+            self.target.threads,
         )
 
         def replay(_kept_alive: object = memory) -> None:

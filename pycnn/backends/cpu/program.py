@@ -17,17 +17,22 @@ Place = tuple[int | None, int]
 _LENGTH = parse("i8").members[0]
 
 
-def reusable_program(problem: Problem, plan: Plan) -> _native.CpuProgram:
+def reusable_program(problem: Problem, plan: Plan, threads: int) -> _native.CpuProgram:
     """A program that takes the problem's operands each time it runs."""
     count = len(problem.operands)
-    program = _native.CpuProgram([operand.nbytes for operand in problem.operands], plan.workspace)
+    sizes = [operand.nbytes for operand in problem.operands]
+    program = _native.CpuProgram(sizes, plan.workspace, threads)
     _add_plan(program, problem, plan, [(number, 0) for number in range(count)], workspace=count)
     return program
 
 
-def bound_program(calls: Sequence[tuple[Problem, Plan, Sequence[int]]]) -> _native.CpuProgram:
+def bound_program(
+    calls: Sequence[tuple[Problem, Plan, Sequence[int]]], threads: int
+) -> _native.CpuProgram:
     """A program of several plans in one workspace, each with its operands' addresses built in."""
-    program = _native.CpuProgram([], max((plan.workspace for _, plan, _ in calls), default=0))
+    program = _native.CpuProgram(
+        [], max((plan.workspace for _, plan, _ in calls), default=0), threads
+    )
     for problem, plan, addresses in calls:
         _add_plan(program, problem, plan, [(None, address) for address in addresses], workspace=0)
     return program

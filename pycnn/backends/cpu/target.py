@@ -31,6 +31,7 @@ class Target(NamedTuple):
     instruction_set: str
     threads: int
     stored: DType = float32  # the type of images and weights in memory
+    fixed_weights: bool = False  # whether launches that read only weights will run just once
 
     @property
     def real(self) -> DType:
