@@ -78,7 +78,10 @@ PYCNN_INLINE void cp_async_wait_group() {
 
 // Rounds a float's bits to nearest. Tensor cores would truncate, which shrinks every product.
 PYCNN_INLINE unsigned cvt_tf32(unsigned bits) {
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+  if constexpr (__CUDA_ARCH__ >= 900)  // one instruction, where cvt.rna takes three
+    asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+  else
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
   return bits;
 }
 

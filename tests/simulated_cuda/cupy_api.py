@@ -16,6 +16,7 @@ from simulated_cuda.driver import MAX_DYNAMIC_SHARED_SIZE_BYTES
 
 NOT_READY, CAPTURE_INVALIDATED = 600, 901
 CAPABILITY_MAJOR, CAPABILITY_MINOR = 75, 76
+CLOCK, MEMORY_CLOCK, BUS_WIDTH = 13, 36, 37
 INVALID_DEVICE = -2
 
 # Handles and addresses are never used twice, even by different machines.
@@ -71,7 +72,7 @@ class CupyApi:
     def getDeviceProperties(self, ordinal):
         arch = self.machine.arch
         return {
-            "name": b"Imaginary GPU",
+            "name": b"Imaginary GeForce" if arch.rates.mma == 256 else b"Imaginary GPU",
             "totalGlobalMem": self.machine.memory_limit,
             "major": arch.capability // 10,
             "minor": arch.capability % 10,
@@ -85,7 +86,9 @@ class CupyApi:
 
     def deviceGetAttribute(self, attribute, ordinal):
         major, minor = divmod(self.machine.arch.capability, 10)
-        return {CAPABILITY_MAJOR: major, CAPABILITY_MINOR: minor}[attribute]
+        memory_clock = self.machine.arch.dram_bytes_per_cycle * 1000
+        clocks = {CLOCK: 1_000_000, MEMORY_CLOCK: memory_clock, BUS_WIDTH: 4000}
+        return {CAPABILITY_MAJOR: major, CAPABILITY_MINOR: minor, **clocks}[attribute]
 
     def deviceGetPCIBusId(self, ordinal):
         return self.machine.pci_addresses[ordinal]

@@ -5,13 +5,14 @@
 
 #include "products.cuh"
 #include "staging.cuh"
+#include "steps.cuh"
 
 struct Tile {
   int rows, cols, k;
   int warps_down, warps_across, slices;
   int stages;
-  bool tensor_cores;
-  int resident;  // the blocks to an SM that the plan counts on, which bounds their registers
+  int mma_products;  // of each pair of fragments on tensor cores: 1, or 3 for float32; 0 for FMA
+  int resident;      // the blocks to an SM that the plan counts on, which bounds their registers
 
   PYCNN_INLINE constexpr int threads() const { return warps_down * warps_across * slices * kWarp; }
 };
@@ -44,20 +45,22 @@ struct Gemm {
   // Unless the tile is K-major, a TF32 fragment takes 32 bytes from each of four lines.
   template <int kExtent, bool kKMajor>
   using Shared = SharedTile<T, kExtent, kTile.k, kKMajor,
-                            kTile.tensor_cores && !kIsHalf<T> && !kKMajor ? 32 : 16>;
+                            kTile.mma_products && !kIsHalf<T> && !kKMajor ? 32 : 16>;
   using TileA = Shared<kTile.rows, kAKMajor>;
   using TileB = Shared<kTile.cols, kBKMajor>;
-  using Product =
-      Conditional<kTile.tensor_cores, TensorCoreProduct<TileA, TileB, Warp::kRows, Warp::kCols>,
-                  FmaProduct<TileA, TileB, Warp::kRows, Warp::kCols>>;
+  using Product = Conditional<
+      (kTile.mma_products > 0),
+      TensorCoreProduct<TileA, TileB, Warp::kRows, Warp::kCols, kTile.mma_products == 3>,
+      FmaProduct<TileA, TileB, Warp::kRows, Warp::kCols>>;
   using Sums = Staging<Accumulator<T>, kTile.rows, kTile.cols, ThreadBlock<kThreads>, kTile.slices>;
   static constexpr int kStageBytes = TileA::kBytes + TileB::kBytes;
   static constexpr int kFragments = Warp::kDepth / Product::kFragmentK;
 
-  // Multiplies `steps` steps from (row, col, k) on, and stages the sums.
-  template <class A, class B, class Index>
+  // Multiplies the tile at (row, col) over some steps along K, and stages the sums.
+  template <class A, class B, class Index, class Steps>
   PYCNN_INLINE static Sums multiply(char* shared, const A& a, const B& b, Index row, Index col,
-                                    Index k, int steps) {
+                                    Steps walk) {
+    const int steps = walk.count;
     const Warp warp;
     Product product(warp.row, warp.col, warp.k);
     Loader<A, TileA, kThreads, Index> load_a(a, row);
@@ -68,7 +71,7 @@ struct Gemm {
       stage = stage == (kTile.stages - 1) * kStageBytes ? 0 : stage + kStageBytes;
     };
     const auto start_loading = [&](int step) {
-      const Index at = k + Index(step) * kTile.k;
+      const Index at = walk.next();
       load_a.start(shared + filling, at, step < steps);
       load_b.start(shared + filling + TileA::kBytes, at, step < steps);
     };

@@ -6,6 +6,7 @@
 // Tiles     A block owns one tile of one part's product; blocks along grid y split its K.
 // Layouts   Images NHWC, w KRSC, all dense and 16-byte aligned. Sums are float, or double.
 // Edges     Padding, and all that lies past the end of an operand, loads as zero.
+//           Where a box is one position of many images, steps that meet only padding are skipped.
 #include "epilogue.cuh"
 #include "gemm.cuh"
 
@@ -23,12 +24,10 @@ __global__ void __launch_bounds__(kTile.threads(), kTile.resident)
       args, blockIdx.x, blockIdx.y);
   const Conv geometry(args, job.part);
   const int first_column = job.column_tile * kTile.cols;
-  const StepRange steps = StepRange::share<kFanIn>(
-      ceil_div(Conv::kWgrad ? args.pixels : geometry.window_size(), kTile.k), job.split, gridDim.y);
+  const auto steps = steps_of<kTile.k, kFanIn>(geometry, job, first_column);
   const auto [a, b] = factors(geometry, patches_of<kUnrolled>(geometry, columns, job.part));
-  const Index k = (Conv::kWgrad ? args.first_pixel : 0) + Index(steps.first) * kTile.k;
   const auto epilogue = epilogue_of<typename G::Sums, kFanIn>(geometry, job);
 
-  const auto sums = G::multiply(shared, a, b, job.first_row, Index(first_column), k, steps.count);
+  const auto sums = G::multiply(shared, a, b, job.first_row, Index(first_column), steps);
   if (sums.template total<kFanIn>(args.splits, job.tile, job.split)) epilogue.store(sums);
 }

@@ -99,25 +99,33 @@ struct MirroredFilters : PlainView {
   }
 };
 
-// For wgrad: a line of dy for each pixel of the grid. A box is one pixel, or one pool window.
+// For wgrad: a line of dy for each pixel of the grid.
 template <class Conv>
 struct PixelGradients : PlainView {
   using Index = typename Conv::Index;
   static constexpr int kVectorWidth = vector_width<typename Conv::T>(Conv::kGroupK);
   static constexpr bool kRereads = Conv::kLayer.pool;
   static constexpr int kSide = Conv::kLayer.pool ? 2 : 1;
-  static_assert(Conv::kLayer.box.rows == kSide && Conv::kBoxPixels == kSide * kSide);
+  // Boxes of one pixel, or one pool window, come in the order in which dy is stored.
+  static constexpr bool kInOrder = Conv::kLayer.box.images == 1;
+  static_assert(Conv::kLayer.box.rows == kSide && Conv::kLayer.box.cols == kSide);
 
   const Conv& geometry;
-  Images<typename Conv::T, Index, kSide, kSide, Conv::kLayer.k, Conv::kLayer.pool> tensor;
+  Conditional<kInOrder, Images<typename Conv::T, Index, kSide, kSide, Conv::kLayer.k, kSide == 2>,
+              Gradients<Conv>>
+      tensor;
 
   PYCNN_INLINE explicit PixelGradients(const Conv& geometry)
       : geometry(geometry), tensor{geometry.args.data.dy, geometry.args.data.dy_mask} {}
 
   PYCNN_INLINE Place<Index> line(Index i) const {
-    const int inner = i & (Conv::kBoxPixels - 1);
-    return tensor
-        .at(i >> 2 * (kSide - 1), inner / kSide, inner % kSide, geometry.group * Conv::kGroupK)
+    const int channel = geometry.group * Conv::kGroupK;
+    if constexpr (!kInOrder) {
+      const Pixel<Index> pixel = geometry.pixel_at(i);
+      return tensor.at(pixel.image, pixel.row, pixel.col, channel).only_if(pixel.real);
+    }
+    const int inner = i & (kSide * kSide - 1);
+    return tensor.at(i >> 2 * (kSide - 1), inner / kSide, inner % kSide, channel)
         .only_if(i < geometry.args.first_pixel + geometry.args.pixels);
   }
   PYCNN_INLINE Place<Index> spot(int j) const {

@@ -31,16 +31,11 @@ struct FragmentReader {
 
   PYCNN_INLINE uint4 read(const char* tile, int across, int k) const {
     const int corner = Tile::offset(across, k);
+    if constexpr (kByMatrix) return ldmatrix_x4<!Tile::kKMajor>(Tile::joined(tile, own, corner));
     Vec<unsigned, 4> words;
-    if constexpr (kByMatrix)
-      words =
-          bit_cast<Vec<unsigned, 4>>(ldmatrix_x4<!Tile::kKMajor>(Tile::joined(tile, own, corner)));
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if constexpr (!kByMatrix)
-        words[i] = *reinterpret_cast<const unsigned*>(Tile::joined(tile, own, corner ^ quarter(i)));
-      if constexpr (!kIsHalf<T>) words[i] = cvt_tf32(words[i]);
-    }
+    for (int i = 0; i < 4; ++i)
+      words[i] = *reinterpret_cast<const unsigned*>(Tile::joined(tile, own, corner ^ quarter(i)));
     return bit_cast<uint4>(words);
   }
 };
@@ -55,6 +50,11 @@ PYCNN_INLINE void for_each_in_fragment(const float* sums, int row, int col, Visi
     pair[0] = sums[2 * half], pair[1] = sums[2 * half + 1];
     visit(row + 8 * half + lane / 4, col + lane % 4 * 2, pair);
   }
+}
+
+// The first or second half of a fragment of B, as `which` is even or odd.
+PYCNN_INLINE uint2 eight_columns(uint4 b, int which) {
+  return which % 2 ? uint2{b.z, b.w} : uint2{b.x, b.y};
 }
 
 template <class T, int kRows, int kCols>
@@ -82,10 +82,8 @@ struct TensorCoreSums {
 #pragma unroll
     for (int i = 0; i < kRows / 16; ++i) {
 #pragma unroll
-      for (int j = 0; j < kCols / 16; ++j) {
-        mma_sync<T>(sums[i][2 * j], fragment.a[i], {fragment.b[j].x, fragment.b[j].y});
-        mma_sync<T>(sums[i][2 * j + 1], fragment.a[i], {fragment.b[j].z, fragment.b[j].w});
-      }
+      for (int j = 0; j < kCols / 8; ++j)
+        mma_sync<T>(sums[i][j], fragment.a[i], eight_columns(fragment.b[j / 2], j));
     }
   }
 
@@ -99,16 +97,66 @@ struct TensorCoreSums {
   }
 };
 
-template <class TileA, class TileB, int kRows, int kCols>
+// A float32 fragment as the sum of two in TF32: what tensor cores keep of it, and the rest.
+// Infinities and NaNs count as zero in both, as the other factor's rest may be zero.
+struct TwoTf32 {
+  uint4 high, low;
+
+  TwoTf32() = default;
+  PYCNN_INLINE explicit TwoTf32(uint4 fragment) {
+    Vec<float, 4> kept, rest = bit_cast<Vec<float, 4>>(fragment);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float finite = fabs(rest[i]) < infinity<float>() ? rest[i] : 0;
+      kept[i] = __uint_as_float(__float_as_uint(finite) & 0xffffe000);
+      rest[i] = finite - kept[i];
+    }
+    high = bit_cast<uint4>(kept), low = bit_cast<uint4>(rest);
+  }
+};
+
+// With kTriple, float32 keeps its precision by three TF32 products (Ootomo and Yokota, 2022).
+template <class TileA, class TileB, int kRows, int kCols, bool kTriple>
 struct TensorCoreProduct : TensorCoreSums<typename TileA::T, kRows, kCols> {
+  using Base = TensorCoreSums<typename TileA::T, kRows, kCols>;
+
   FragmentReader<TileA, false> a;
   FragmentReader<TileB, true> b;
 
   PYCNN_INLINE TensorCoreProduct(int row, int col, int k) : a(row, k), b(col, k) {}
 
   PYCNN_INLINE auto load(const char* tile_a, const char* tile_b, int k) const {
-    return this->fragment([&](int row) { return a.read(tile_a, row, k); },
-                          [&](int col) { return b.read(tile_b, col, k); });
+    return Base::fragment([&](int row) { return as_factor(a.read(tile_a, row, k)); },
+                          [&](int col) { return as_factor(b.read(tile_b, col, k)); });
+  }
+
+  PYCNN_INLINE void add(const typename Base::KFragment& fragment) {
+    if constexpr (!kTriple) return Base::add(fragment);
+    TwoTf32 rows[kRows / 16];
+#pragma unroll
+    for (int i = 0; i < kRows / 16; ++i) rows[i] = TwoTf32(fragment.a[i]);
+#pragma unroll
+    for (int j = 0; j < kCols / 8; ++j) {
+      const TwoTf32 cols(fragment.b[j / 2]);
+#pragma unroll
+      for (int i = 0; i < kRows / 16; ++i) {
+        // Tensor cores truncate, so they add only one fragment, smallest terms first.
+        float part[4] = {};
+        mma_sync<float>(part, rows[i].low, eight_columns(cols.high, j));
+        mma_sync<float>(part, rows[i].high, eight_columns(cols.low, j));
+        mma_sync<float>(part, fragment.a[i], eight_columns(fragment.b[j / 2], j));
+#pragma unroll
+        for (int n = 0; n < 4; ++n) this->sums[i][j][n] += part[n];
+      }
+    }
+  }
+
+ private:
+  PYCNN_INLINE static uint4 as_factor(uint4 words) {
+    if constexpr (kIsHalf<typename TileA::T> || kTriple)
+      return words;
+    else
+      return {cvt_tf32(words.x), cvt_tf32(words.y), cvt_tf32(words.z), cvt_tf32(words.w)};
   }
 };
 

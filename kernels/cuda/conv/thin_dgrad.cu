@@ -73,7 +73,7 @@ __global__ void __launch_bounds__(kTile.threads(), kTile.resident)
 #pragma unroll 1
   for (int first = 0; first < rows.taps; first += kTapRows) {
     const auto per_tap = G::multiply(shared, weights, readers, Index(first * kTapRowSize), Index(0),
-                                     Index(0), ceil_div(kLayer.k, kTile.k));
+                                     Steps<Index, kTile.k>{0, ceil_div(kLayer.k, kTile.k)});
     __syncthreads();
 #pragma unroll 1
     for (int r = first; r < min(first + kTapRows, rows.taps); ++r) {

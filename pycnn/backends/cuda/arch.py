@@ -1,5 +1,6 @@
 """What a planner knows of a GPU: its instruction set, its size and its limits."""
 
+import re
 from typing import NamedTuple
 
 from pycnn.backends.plan import round_up
@@ -17,6 +18,28 @@ REGISTERS_PER_SM = 65536
 SHARED_WITHOUT_OPT_IN = 48 * KIB
 
 
+# Turing chips without tensor cores. They run `mma.sync`, but slower than FMA.
+_NO_TENSOR_CORES = re.compile(r"GTX 16|MX[45]\d\d|\bT([4-6]\d\d|[12]\d00)\b")
+
+
+class Rates(NamedTuple):
+    """Multiply-adds per cycle of an SM."""
+
+    mma: int  # by `mma.sync` from 16-bit operands to float32; TF32 gets half
+    float32: int
+    float64: int
+
+    @classmethod
+    def of(cls, capability: int, card: str) -> "Rates":
+        """From NVIDIA's tables, for the card of that name."""
+        if capability in (90, 100):  # whose full rate takes other instructions
+            return cls(1280, 128, 64)
+        if capability == 80:
+            return cls(1024, 64, 32)
+        mma = 0 if _NO_TENSOR_CORES.search(card) else 256 if "GeForce" in card else 512
+        return cls(mma, 64 if capability < 80 else 128, 2)
+
+
 class Arch(NamedTuple):
     name: str  # the compiler's target, such as "sm_90a"
     sms: int
@@ -25,6 +48,8 @@ class Arch(NamedTuple):
     threads_per_sm: int
     blocks_per_sm: int
     l2_bytes: int
+    dram_bytes_per_cycle: int  # of the whole card, at most
+    rates: Rates
     max_workspace: int = 1024 * MIB  # no plan may need more scratch; users can change it
     max_int_index: int = 2**30  # larger tensors get 64-bit indices; the margin is for overshoot
 
@@ -35,6 +60,8 @@ class Arch(NamedTuple):
 
     @property
     def tensor_core_types(self) -> tuple[str, ...]:
+        if not self.rates.mma:
+            return ()
         return ("float16", "bfloat16", "tf32") if self.capability >= 80 else ("float16",)
 
     def index_type(self, *sizes: int) -> str:
@@ -57,12 +84,12 @@ class Arch(NamedTuple):
 
 # The cards that the simulator stands for: T4, A100, RTX 3090, H100 SXM and RTX 5090.
 ARCHS = {
-    arch.name: arch
-    for arch in (
-        Arch("sm_75", 40, 64 * KIB, 64 * KIB, 1024, 16, 4 * MIB),
-        Arch("sm_80", 108, 163 * KIB, 164 * KIB, 2048, 32, 40 * MIB),
-        Arch("sm_86", 82, 99 * KIB, 100 * KIB, 1536, 16, 6 * MIB),
-        Arch("sm_90a", 132, 227 * KIB, 228 * KIB, 2048, 32, 50 * MIB),
-        Arch("sm_120", 170, 99 * KIB, 100 * KIB, 1536, 24, 96 * MIB),
+    name: Arch(name, sms, block * KIB, sm * KIB, threads, blocks, l2 * MIB, dram, rates)
+    for name, sms, block, sm, threads, blocks, l2, dram, rates in (
+        ("sm_75", 40, 64, 64, 1024, 16, 4, 201, Rates.of(75, "Tesla T4")),
+        ("sm_80", 108, 163, 164, 2048, 32, 40, 1446, Rates.of(80, "A100")),
+        ("sm_86", 82, 99, 100, 1536, 16, 6, 552, Rates.of(86, "GeForce RTX 3090")),
+        ("sm_90a", 132, 227, 228, 2048, 32, 50, 1693, Rates.of(90, "H100")),
+        ("sm_120", 170, 99, 100, 1536, 24, 96, 744, Rates.of(120, "GeForce RTX 5090")),
     )
 }

@@ -9,7 +9,7 @@ import numpy as np
 
 from pycnn.backends import DeviceUnavailable
 from pycnn.backends.cuda import compiler
-from pycnn.backends.cuda.arch import MIB, Arch
+from pycnn.backends.cuda.arch import MIB, Arch, Rates
 from pycnn.backends.cuda.device import BoundCall, CudaDevice, LoadedPlan, MemoryUse, Scratch
 from pycnn.backends.cuda.launch import Plan
 from pycnn.backends.cuda.launchers import LAUNCHERS
@@ -247,6 +247,9 @@ def _find(ordinal: int) -> tuple[Any, dict[str, Any]]:
         if ordinal >= (count := runtime.getDeviceCount()):
             raise unavailable(f"the machine shows {count} GPU(s), numbered from 0.")
         properties = runtime.getDeviceProperties(ordinal)
+        for name in ("ClockRate", "MemoryClockRate", "GlobalMemoryBusWidth"):
+            attribute = getattr(runtime, f"cudaDevAttr{name}")
+            properties[name] = runtime.deviceGetAttribute(attribute, ordinal)
         with cupy.cuda.Device(ordinal):
             cupy.cuda.Event()  # needs a context, which a busy or full GPU refuses
     except runtime.CUDARuntimeError as error:
@@ -261,6 +264,8 @@ def _find(ordinal: int) -> tuple[Any, dict[str, Any]]:
 
 def _arch(properties: dict[str, Any]) -> Arch:
     name = "sm_{major}{minor}".format(**properties)
+    # Memory transfers twice a clock, and the width of its bus is in bits.
+    dram_rate = 2 * properties["MemoryClockRate"] * properties["GlobalMemoryBusWidth"] // 8
     return Arch(
         name + "a" if name == "sm_90" else name,  # only sm_90a has wgmma
         properties["multiProcessorCount"],
@@ -269,4 +274,6 @@ def _arch(properties: dict[str, Any]) -> Arch:
         properties["maxThreadsPerMultiProcessor"],
         properties["maxBlocksPerMultiProcessor"],
         properties["l2CacheSize"],
+        dram_rate // properties["ClockRate"],
+        Rates.of(10 * properties["major"] + properties["minor"], properties["name"].decode()),
     )

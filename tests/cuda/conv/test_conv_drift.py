@@ -82,18 +82,14 @@ def test_the_widest_tolerance_still_rejects_planted_faults(edit_source):
     device = simulator("sm_80")
     problem = ConvWgrad(layer(8, 16, 16, 16, 3), bfloat16)
     trial = Trial(device, problem, device.plans(replace(problem, algorithm="direct"))[0])
-    plan = device.plans(problem)[0]
+    plan = next(plan for plan in device.plans(problem) if plan.name.startswith("implicit"))
     widest = replace(plan, launches=(replace(plan.launches[0], mma_terms=MAX_MMA_TERMS),))
     assert not trial.mismatch(scaled(widest, problem, 0.999, device.arch))
     assert trial.mismatch(scaled(plan, problem, 0.999, device.arch)), "its own sums are short"
     assert trial.mismatch(scaled(widest, problem, 0.998, device.arch))
     for file, old, new in (
-        ("implicit.cu", "k, steps.count)", "k, steps.count - (job.split == 0))"),
-        (
-            "products.cuh",
-            "{fragment.b[j].z, fragment.b[j].w}",
-            "{fragment.b[j].w, fragment.b[j].z}",
-        ),
+        ("gemm.cuh", "= walk.count;", "= walk.count - (blockIdx.y == 0);"),
+        ("products.cuh", "{b.z, b.w}", "{b.w, b.z}"),
     ):
         edit_source(f"cuda/conv/{file}", old, new)
         assert trial.mismatch(widest)

@@ -19,7 +19,7 @@ ARITHMETIC = {  # architecture, type, TF32
     "bfloat16": ("sm_90a", bfloat16, False),
     "float16": ("sm_86", float16, False),
     "tf32": ("sm_80", float32, True),
-    "float32": ("sm_80", float32, False),
+    "float32": ("sm_80", float32, False),  # by FMA, and by three TF32 products
     "float64": ("sm_80", float64, False),
     "turing": ("sm_75", float16, False),
     "turing_fma": ("sm_75", bfloat16, False),
@@ -114,6 +114,7 @@ def tile_features(case):
     yield from pairs(tile=case.tile, kind=case.kind, fused=case.fused)
     yield from pairs(arithmetic=case.arithmetic, kind=case.kind, fused=case.fused)
     yield case.tile, unit
+    yield unit, case.kind
     yield "apart" in case.plan.name, case.fused
 
 

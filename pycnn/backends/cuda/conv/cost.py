@@ -22,7 +22,6 @@ _BLOCK_LATENCY = 3 * LOAD_LATENCY
 # A level of a reduction tree is a store, a fence, a ticket and a load, one after the other.
 _LEVEL_LATENCY = 4 * LOAD_LATENCY
 _LAUNCH_LATENCY = 10 * LOAD_LATENCY
-_DRAM_BYTES_PER_CYCLE = 14
 # Waiting and working never overlap perfectly.
 _EXPOSED = 0.2
 # Tensor cores shrink a sum by up to 1.4e-8 a term. Splits this short keep that in float16's bound.
@@ -31,7 +30,7 @@ MAX_MMA_TERMS = 2**18
 
 def streaming(nbytes: float, arch: Arch) -> float:
     """A further kernel that only moves so many bytes."""
-    return _LAUNCH_LATENCY + nbytes / (_DRAM_BYTES_PER_CYCLE * arch.sms)
+    return _LAUNCH_LATENCY + nbytes / arch.dram_bytes_per_cycle
 
 
 class Work(NamedTuple):

@@ -22,13 +22,12 @@ _IM2COL_PLANS = 4
 
 def implicit(geometry: ConvGeometry) -> Iterator[Candidate]:
     for tiling in tilings(geometry, unrolled=False):
-        work = tiling.work(geometry.pixels)
-        splits, statistics = work.best_splits(geometry), _statistics(tiling)
-        launch = _multiply(tiling, splits, range(geometry.pixels), None)
-        cycles = work.cycles(splits, geometry)
-        yield make_candidate(
-            geometry, f"implicit {tiling.tile}", [launch], splits, statistics, cycles
-        )
+        boxed = tiling.geometry
+        work = tiling.work(boxed.pixels)
+        splits, statistics = work.best_splits(boxed), _statistics(tiling)
+        launch = _multiply(tiling, splits, range(boxed.pixels), None)
+        name = f"implicit {tiling.tile}{' skipping' * (boxed.box.images > 1)}"
+        yield make_candidate(boxed, name, [launch], splits, statistics, work.cycles(splits, boxed))
 
 
 def im2col(geometry: ConvGeometry) -> Iterator[Candidate]:

@@ -168,6 +168,19 @@ class ConvGeometry:
             most * self.shape.window.taps, self.phases * prod(axis.taps for axis in self.axes)
         )
 
+    @cached_property
+    def share_inside(self) -> float:
+        """Of the products that the grid's windows make, the share that padding has no part in."""
+        shares = []
+        for axis, slid in zip(self.shape.window, self.axes, strict=True):
+            reads = 0
+            for tap in range(axis.taps):
+                offset = tap * axis.dilation - axis.pad
+                first, end = (ceil_div(bound - offset, axis.stride) for bound in (0, axis.size))
+                reads += len(range(max(first, 0), min(end, axis.out)))
+            shares.append(reads / max(slid.positions * axis.taps, 1))
+        return prod(shares)
+
     def vector_width(self, channels: int) -> int:
         """How many of so many channels one access can take."""
         return gcd(channels, 16 // self.problem.dtype.itemsize)

@@ -161,7 +161,7 @@ class HaloTiling:
         instructions = rows * cols * k / 2048 + 2 * reads + staged / tile.threads * 6 + 80
         instructions += sum(copy.instructions for copy in copies)
         busy = max(
-            tile.rows * tile.cols * tile.k / 1280,
+            tile.rows * tile.cols * tile.k / geometry.arch.rates.mma,
             warps * instructions / cost.WARPS_ISSUED_PER_CYCLE,
             4 * warps * reads + staged / 12 + sum(copy.wavefronts for copy in copies),
             sum(view.nbytes for view in self.views[: 1 + wgrad]) / cost.L2_BYTES_PER_CYCLE,

@@ -8,7 +8,7 @@ from pycnn.backends.cuda.conv import cost
 from pycnn.backends.cuda.conv.candidate import Candidate, make_candidate
 from pycnn.backends.cuda.conv.geometry import ConvGeometry
 from pycnn.backends.cuda.conv.reduction_tree import ReductionTrees
-from pycnn.backends.cuda.conv.tiles import Tile, adapted
+from pycnn.backends.cuda.conv.tiles import Tile, adapted, arithmetics
 from pycnn.backends.plan import ceil_div
 from pycnn.problems import Axis
 
@@ -39,6 +39,7 @@ def candidates(geometry: ConvGeometry) -> Iterator[Candidate]:
         region = _region(geometry, tile.cols)
         fits = shape.window.cols.taps * shape.c <= tile.rows
         if region and fits and tile.rows < max(2 * shape.window.taps * shape.c, 64):
+            tile = tile._replace(mma_products=arithmetics(geometry)[0])
             yield _candidate(geometry, adapted(tile, geometry, shape.k), region)
 
 

@@ -1,15 +1,17 @@
 """The tiles of the implicit GEMM: which suit a pass, what they need and what a step costs."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
+from math import ceil, prod
 from typing import NamedTuple
 
 from pycnn.backends.cuda.arch import REGISTERS_PER_SM, WARP
 from pycnn.backends.cuda.conv import cost
-from pycnn.backends.cuda.conv.geometry import ConvGeometry, power_of_two
+from pycnn.backends.cuda.conv.geometry import Box, ConvGeometry, power_of_two
 from pycnn.backends.plan import ceil_div
-from pycnn.dtypes import HALVES
+from pycnn.dtypes import HALVES, float32
 
 
 class Tile(NamedTuple):
@@ -20,7 +22,7 @@ class Tile(NamedTuple):
     warps_across: int
     slices: int
     stages: int
-    tensor_cores: bool = True
+    mma_products: int = 1  # of each pair of fragments: 3 keeps float32 precise, and 0 means FMA
     resident: int = 1
 
     @property
@@ -36,7 +38,7 @@ class Tile(NamedTuple):
         )
 
     def __str__(self) -> str:
-        unit = "mma" if self.tensor_cores else "fma"
+        unit = {0: "fma", 1: "mma", 3: "3xtf32"}[self.mma_products]
         return f"{unit} {self.rows}x{self.cols}x{self.k} {self.threads // WARP} warps"
 
 
@@ -69,8 +71,8 @@ _MIN_EXTENT = 32
 _MAX_REGISTERS, _EPILOGUE_REGISTERS, _SPARE_REGISTERS = 255, 40, 24
 # Longer unrolled steps take long to compile and gain nothing.
 _MAX_FMAS_PER_STEP = 1024
-# Multiply-adds per cycle of an SM, for 16-bit operands on tensor cores and for float32 without.
-_MMA_RATE, _TURING_MMA_RATE, _FMA_RATE = 1280, 512, 128
+# A step that skips padding costs a little more, and its pixels lie far apart.
+_MAX_SHARE_NOT_SKIPPED = 0.9
 
 
 class OperandLoader(NamedTuple):
@@ -154,7 +156,9 @@ class Tiling:
     def registers(self) -> int:
         """An estimate: the sums, two k-fragments, the loaders, and some for indices."""
         rows, cols, _ = self.tile.warp_shape
-        fragment = (rows + cols) // 4 if self.tile.tensor_cores else rows // 2 + cols // 4
+        fragment = (rows + cols) // 4 if self.tile.mma_products else rows // 2 + cols // 4
+        if self.tile.mma_products == 3:
+            fragment += rows // 4 + 16  # the parts of a fragment, and their products
         words = (rows * cols // WARP + 2 * fragment) * self.geometry.sum_bytes // 4
         held = sum(loader.held for loader in self.loaders)
         if self.geometry.kind != "wgrad" and self.geometry.window <= self.tile.k:
@@ -179,13 +183,17 @@ class Tiling:
         itemsize, warps = geometry.problem.dtype.itemsize, tile.threads // WARP
         rows, cols, k = tile.warp_shape
         fragment_bytes = (rows + cols) * k * itemsize
-        if tile.tensor_cores:
+        rates = geometry.arch.rates
+        if tile.mma_products:
             turing = geometry.arch.capability < 80  # whose instruction takes half the K
-            rate = _TURING_MMA_RATE if turing else _MMA_RATE * 2 / itemsize
+            rate = rates.mma * 2 / itemsize / tile.mma_products
             arithmetic = rows * cols * k * itemsize / (2048 if turing else 4096)
+            if tile.mma_products == 3:  # which splits each factor, and adds each product
+                arithmetic = 7 * arithmetic + (rows + cols) * k / 8
             reads = fragment_bytes / (512 if itemsize == 2 else 128)
         else:
-            rate, arithmetic = _FMA_RATE * 4 / geometry.sum_bytes, rows * cols * k / WARP
+            rate = rates.float64 if geometry.sum_bytes == 8 else rates.float32
+            arithmetic = rows * cols * k / WARP
             reads = (rows / 4 + cols / 8) * k / 2
         # Of one warp in one step: the above, its copies, and the loop's own.
         instructions = arithmetic + reads + sum(loader.instructions for loader in loaders) + 20
@@ -202,10 +210,11 @@ class Tiling:
             latency = busy + cost.LOAD_LATENCY
         tile_bytes = tile.rows * tile.cols * geometry.sum_bytes
         tiles, steps = self.counts(pixels)
-        work = cost.Work(
-            tiles, geometry.mean_steps(steps), self.resident, busy, latency, tile_bytes
-        )
-        return work._replace(step_mma_terms=k * tile.tensor_cores)
+        steps = geometry.mean_steps(steps)
+        if geometry.box.images > 1:
+            steps = ceil(steps * geometry.share_inside)
+        work = cost.Work(tiles, steps, self.resident, busy, latency, tile_bytes)
+        return work._replace(step_mma_terms=k * (tile.mma_products == 1))
 
 
 def extents(geometry: ConvGeometry, pixels: int) -> tuple[int, int, int]:
@@ -220,34 +229,58 @@ def tilings(geometry: ConvGeometry, unrolled: bool) -> Iterator[Tiling]:
     rows, cols = (
         max(2 * extent - 1, _MIN_EXTENT) for extent in extents(geometry, geometry.pixels)[:2]
     )
-    for tile in TILES:
+    for tile, mma_products in product(TILES, arithmetics(geometry)):
         if tile.rows > rows or tile.cols > cols:
             continue
         # The K of wgrad grows with the batch, on which kernels do not depend.
-        tile = adapted(tile, geometry, None if geometry.kind == "wgrad" else geometry.window)
+        terms = None if geometry.kind == "wgrad" else geometry.window
+        tile = adapted(tile._replace(mma_products=mma_products), geometry, terms)
         for stages in range(tile.stages, 1, -1):
             tiling = Tiling(geometry, tile._replace(stages=stages), unrolled)
             # Further stages help only copies that run on by themselves.
             if tiling.fits and (
                 stages == 2 or any(loader.asynchronous for loader in tiling.loaders)
             ):
-                yield Tiling(geometry, tiling.tile._replace(resident=tiling.resident), unrolled)
+                tiling = replace(tiling, tile=tiling.tile._replace(resident=tiling.resident))
+                yield tiling
+                if not unrolled and (skipping := _skipping(geometry, tile)):
+                    yield replace(tiling, geometry=skipping)
                 break
+
+
+def _skipping(geometry: ConvGeometry, tile: Tile) -> ConvGeometry | None:
+    """With boxes of one position in many images, if skipping the taps in their padding pays."""
+    wgrad = geometry.kind == "wgrad"
+    images, within_tap = (tile.k, tile.cols) if wgrad else (tile.rows, tile.k)
+    if prod(geometry.box) > 1 or geometry.source_channels % within_tap:
+        return None
+    if wgrad and geometry.fused.bias:  # whose gradient needs every pixel
+        return None
+    boxed = geometry.boxed(Box(images))
+    pays = boxed.pixels * geometry.share_inside < _MAX_SHARE_NOT_SKIPPED * geometry.pixels
+    return boxed if pays else None
+
+
+def arithmetics(geometry: ConvGeometry) -> tuple[int, ...]:
+    """The values of `Tile.mma_products` that suit the pass and the card."""
+    problem, arch = geometry.problem, geometry.arch
+    if problem.precision in arch.tensor_core_types:
+        return (1,)
+    triple = problem.dtype == float32 and "tf32" in arch.tensor_core_types
+    return (0, 3) if triple and arch.rates.mma / 6 > arch.rates.float32 else (0,)
 
 
 def adapted(tile: Tile, geometry: ConvGeometry, terms: int | None) -> Tile:
     """With the K that suits the arithmetic, and no longer than a sum of so many terms."""
-    problem = geometry.problem
-    tensor_cores = problem.precision in geometry.arch.tensor_core_types
-    k, least = tile.k, 32 // problem.dtype.itemsize
-    if not (tensor_cores and problem.dtype in HALVES):
+    dtype = geometry.problem.dtype
+    k, least = tile.k, 32 // dtype.itemsize
+    if not (tile.mma_products and dtype in HALVES):
         k //= 2
-    if not tensor_cores:
+    if not tile.mma_products:
         k = min(k, _MAX_FMAS_PER_STEP * tile.threads // (tile.rows * tile.cols))
     stages = tile.stages
     if terms:
         k = min(k, power_of_two(terms))
         stages = min(stages, ceil_div(terms, k) + 1)
     k = max(k, least)
-    slices = min(tile.slices, k // least)
-    return tile._replace(k=k, slices=slices, stages=stages, tensor_cores=tensor_cores)
+    return tile._replace(k=k, slices=min(tile.slices, k // least), stages=stages)
