@@ -81,6 +81,10 @@ class Device(ABC):
     def describe(self) -> dict[str, Any]:
         """Facts about the hardware and its software, for reports."""
 
+    def branched_sequence(self, calls: Sequence[Call]) -> Callable[[], None]:
+        """As `sequence`, but calls may run side by side unless one changes what the other uses."""
+        return self.sequence(calls)
+
     def plan(self, problem: Problem) -> Plan[Any]:
         """The plan that `run` and `sequence` use."""
         return self.plans(problem)[0]

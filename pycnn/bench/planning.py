@@ -1,12 +1,15 @@
 """What a compiled training step would launch and move, counted from its plans alone."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Self
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import pycnn
 from pycnn.backends import Call, default_device, get_device
+from pycnn.backends.cuda.branches import Place, predecessors
+from pycnn.backends.cuda.gpu import GpuMemory
 from pycnn.backends.cuda.launch import Launch, Plan
 from pycnn.backends.cuda.simulated import SimulatedGpu
 from pycnn.backends.plan import Pointer
@@ -19,20 +22,13 @@ from pycnn.problems import Problem
 
 # The first two calls are traced, and the third is a replay like all later ones.
 _CALLS = 3
+_ADDRESSES = itertools.count(0, 2**48)
 
 
 class Planned(NamedTuple):
     problem: Problem
     launch: Launch
     bytes: int  # of each buffer that it points to, and twice if it updates an operand
-
-
-class _NoMemory:
-    def __init__(self, nbytes: int) -> None:
-        self.nbytes, self.address = nbytes, 0
-
-    def __getitem__(self, span: slice, /) -> Self:
-        return type(self)(len(range(self.nbytes)[span]))
 
 
 class DryRun(SimulatedGpu):
@@ -45,7 +41,7 @@ class DryRun(SimulatedGpu):
         self.planned, self.longest_chain = [], 0
 
     def allocate(self, nbytes: int) -> Any:
-        return _NoMemory(nbytes)
+        return GpuMemory(None, next(_ADDRESSES), nbytes)
 
     def write(self, memory: Any, array: Array) -> None:
         pass
@@ -57,10 +53,22 @@ class DryRun(SimulatedGpu):
         planned = list(_launches(problem, plan))
         return lambda *buffers: self._count(planned, len(planned))
 
-    def sequence(self, calls: Sequence[Call]) -> Callable[[], None]:
-        problems = [call.problem for call in calls]
-        planned = [each for problem in problems for each in _launches(problem, self.plan(problem))]
-        return lambda: self._count(planned, len(planned))
+    def compile(self, plans: Iterable[Plan]) -> None:
+        pass
+
+    def planned_sequence(
+        self, calls: Sequence[Call], plans: dict[Problem, Plan], places: Sequence[Place] = ()
+    ) -> Callable[[], None]:
+        planned: list[Planned] = []
+        chains: list[int] = []  # the longest that ends in each call
+        order = predecessors(places or [Place()] * len(calls))
+        for (problem, _), before in zip(calls, order, strict=True):
+            planned += (own := list(_launches(problem, plans[problem])))
+            chains.append(len(own) + max((chains[at] for at in before), default=0))
+        return lambda: self._count(planned, max(chains, default=0))
+
+    def _position(self, memory: Any) -> int:
+        return memory.address
 
     def _count(self, planned: list[Planned], chain: int) -> None:
         self.planned += planned

@@ -7,6 +7,7 @@ from weakref import WeakSet, ref
 
 from pycnn.backends import Device, Memory
 from pycnn.backends.plan import ALIGNMENT, round_up
+from pycnn.compile.branching import horizons
 from pycnn.compile.graph import Buffer, Graph, Step
 from pycnn.core.storage import Storage, copying
 from pycnn.dtypes import DType
@@ -23,9 +24,15 @@ class _Block:
     offset: int = 0
 
 
-def place(graph: Graph, elsewhere: Collection[Buffer] = ()) -> tuple[dict[Buffer, int], int]:
-    """Each temporary's offset, and the size of the arena. The largest choose first."""
-    blocks = _lifetimes(graph, elsewhere)
+def place(
+    graph: Graph, elsewhere: Collection[Buffer] = (), branched: bool = False
+) -> tuple[dict[Buffer, int], int]:
+    """Each temporary's offset, and the size of the arena. The largest choose first.
+
+    If `branched`, steps that may run side by side share no memory that would put them in order.
+    """
+    ends = horizons(graph) if branched else {step: step.at for step in graph}
+    blocks = _lifetimes(graph, elsewhere, ends)
     placed: list[_Block] = []
     for block in sorted(dict.fromkeys(blocks.values()), key=lambda block: -block.nbytes):
         rivals = [each for each in placed if each.first <= block.last and block.first <= each.last]
@@ -38,9 +45,12 @@ def place(graph: Graph, elsewhere: Collection[Buffer] = ()) -> tuple[dict[Buffer
     return {buffer: block.offset for buffer, block in blocks.items()}, size
 
 
-def _lifetimes(graph: Graph, elsewhere: Collection[Buffer]) -> dict[Buffer, _Block]:
+def _lifetimes(
+    graph: Graph, elsewhere: Collection[Buffer], ends: Mapping[Step, int]
+) -> dict[Buffer, _Block]:
     def block_for(buffer: Buffer) -> _Block:
-        places = [step.at for step in buffer.readers + buffer.writers] or [0]
+        users = buffer.readers + buffer.writers
+        places = [at for step in users for at in (step.at, ends[step])] or [0]
         # An input lasts to the end too, so that a replay can be timed again as it stands.
         first = -1 if buffer in graph.inputs else min(places)
         last = float("inf") if buffer in graph.inputs or buffer in graph.results else max(places)
@@ -51,19 +61,23 @@ def _lifetimes(graph: Graph, elsewhere: Collection[Buffer]) -> dict[Buffer, _Blo
         for buffer in step.buffers.values():
             if not buffer.outside and buffer not in blocks and buffer not in elsewhere:
                 blocks[buffer] = block = block_for(buffer)
-                if block.first == step.at and (spent := _overwritable(step, buffer, blocks)):
+                if block.first == step.at and (spent := _overwritable(step, buffer, blocks, ends)):
                     spent.last, blocks[buffer] = block.last, spent
     return {each: block_for(each) for each in graph.results if each not in elsewhere} | blocks
 
 
-def _overwritable(step: Step, result: Buffer, blocks: dict[Buffer, _Block]) -> _Block | None:
+def _overwritable(
+    step: Step, result: Buffer, blocks: dict[Buffer, _Block], ends: Mapping[Step, int]
+) -> _Block | None:
     """The block of an input that the step reads for the last time, and may overwrite."""
     names = step.problem.overwritable()
     if not names or result is not step[step.problem.outputs[0].name] or step in result.readers:
         return None
     for buffer in (step[name] for name in names):
         alike = all(name in names for name, other in step.buffers.items() if other is buffer)
-        if alike and buffer in blocks and blocks[buffer].last == step.at:
+        others = (each for each in buffer.readers + buffer.writers if each is not step)
+        alone = all(ends[each] < step.at for each in others)
+        if alike and alone and buffer in blocks and blocks[buffer].last == ends[step]:
             return blocks[buffer]
     return None
 

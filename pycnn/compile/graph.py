@@ -64,6 +64,14 @@ class Graph:
         self._places.append(None)
         self._put(Step(len(self._places) - 1, problem, buffers))
 
+    def insert(self, at: int, problem: Problem, buffers: Mapping[str, Buffer]) -> None:
+        """Makes a new place, by moving on the steps from that one."""
+        for later in filter(None, self._places[at:]):
+            later.at += 1
+        self.backward_from += at <= self.backward_from
+        self._places.insert(at, None)
+        self._put(Step(at, problem, buffers))
+
     def _put(self, step: Step) -> None:
         self._places[step.at] = step
         for steps in step.lists():

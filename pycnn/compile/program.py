@@ -14,6 +14,7 @@ from pycnn.backends import Call, Device, Memory
 from pycnn.compile import faults
 from pycnn.compile.absorbing import absorb_copies
 from pycnn.compile.arena import Arena, place
+from pycnn.compile.branching import update_early
 from pycnn.compile.folding import Folded
 from pycnn.compile.graph import Buffer, Graph, Step
 from pycnn.compile.rules import fuse
@@ -40,6 +41,7 @@ class Program:
         fuse(graph)
         if self.device.type != "cpu":
             absorb_copies(graph)
+            update_early(graph)
 
         forward = [step for step in graph if step.at < graph.backward_from]
         backward = [step for step in graph if step.at >= graph.backward_from]
@@ -78,7 +80,7 @@ class Program:
 
     @cached_property
     def whole_layout(self) -> tuple[dict[Buffer, int], int]:
-        return place(self.graph)
+        return place(self.graph, branched=self.device.type != "cpu")
 
     @cached_property
     def inner_layout(self) -> tuple[dict[Buffer, int], int]:
@@ -157,7 +159,7 @@ class Binding:
     def _sequence(self, part: int) -> list[Callable[[], None]]:
         program, device, actions = self.program, self.program.device, []
         for stage in filter(None, program.passes[part]):
-            actions.append(device.sequence(program.calls(stage, self.memory)))
+            actions.append(device.branched_sequence(program.calls(stage, self.memory)))
             if device.type == "cpu" and any(faults.can_fault(step.problem) for step in stage):
                 actions.append(device.raise_faults)
         return actions

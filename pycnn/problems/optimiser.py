@@ -1,7 +1,8 @@
 """One optimiser step over a whole group of parameters."""
 
-from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Literal, NamedTuple, Self
 
 from pycnn.dtypes import DType, accumulator, float32, float64, int64
 from pycnn.problems.base import FAULT, Operand, Problem, problem, require_float
@@ -41,6 +42,16 @@ class Update(Problem):
 
     def __post_init__(self) -> None:
         require_float("optimiser", self.dtype)
+
+    def only(self, numbers: Sequence[int]) -> tuple[Self, dict[str, str]]:
+        """The step of just those parameters, and for each of its operands the name here."""
+        copied = tuple(at for at, number in enumerate(numbers) if number in self.copied)
+        part = replace(self, sizes=tuple(self.sizes[number] for number in numbers), copied=copied)
+        names = {}
+        for name, *_ in part.operands:
+            kind = name.rstrip("0123456789")
+            names[name] = name if kind == name else f"{kind}{numbers[int(name[len(kind) :])]}"
+        return part, names
 
     def declare(self) -> Iterator[Operand]:
         yield Operand("settings", (len(Settings._fields),), float64)

@@ -63,7 +63,7 @@ def test_a_capture_is_refused_and_left_sound(stream, machine):
     stream.begin_capture()
     with pytest.raises(RuntimeError, match="capturing a CUDA graph"):
         torch_ops.conv2d(*inputs())
-    assert machine.captures == {stream.ptr: []}
+    assert not machine.captures[stream.ptr].work
 
 
 def test_a_bias_of_the_wrong_length_is_refused():

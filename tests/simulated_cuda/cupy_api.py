@@ -13,8 +13,9 @@ from cupy_backends.cuda.api.runtime import CUDARuntimeError
 from pycnn import sim
 from pycnn.backends.cuda.compiler import Compiled
 from simulated_cuda.driver import MAX_DYNAMIC_SHARED_SIZE_BYTES
+from simulated_cuda.machine import Graph
 
-NOT_READY, CAPTURE_INVALIDATED = 600, 901
+NOT_READY, CAPTURE_INVALIDATED, CAPTURE_UNJOINED = 600, 901, 904
 CAPABILITY_MAJOR, CAPABILITY_MINOR = 75, 76
 CLOCK, MEMORY_CLOCK, BUS_WIDTH = 13, 36, 37
 INVALID_DEVICE = -2
@@ -48,6 +49,7 @@ class Event:
     follows: int = 0
     follows_all: bool = False
     done: bool = False
+    captured: tuple | None = None  # the Graph, and its kernels that the event follows
 
 
 class CupyApi:
@@ -121,6 +123,11 @@ class CupyApi:
         return _handle(self.machine.gpu)
 
     def streamWaitEvent(self, stream, event):
+        if _objects[event].captured:
+            graph, ends = _objects[event].captured
+            assert self.machine.captures.setdefault(stream, graph) is graph
+            graph.ends[stream] = graph.ends.get(stream, set()) | ends
+            return
         follows, key = self.machine.follows, (self.machine.gpu, _queue(self.machine, stream))
         follows[key] = max(follows[key], _objects[event].follows)
 
@@ -134,30 +141,37 @@ class CupyApi:
 
     def streamBeginCapture(self, stream):
         self.machine.outside_capture("another capture")
-        self.machine.captures[stream] = []
+        self.machine.captures[stream] = graph = Graph()
+        graph.ends[stream] = set()
 
     def streamEndCapture(self, stream):
-        if (nodes := self.machine.captures.pop(stream, None)) is None:
+        graph = self.machine.captures.get(stream)
+        self.machine.captures.clear()
+        if graph is None:
             raise CUDARuntimeError(CAPTURE_INVALIDATED)
-        return _handle((self.machine.gpu, nodes))
+        if not graph.is_joined(stream):
+            raise CUDARuntimeError(CAPTURE_UNJOINED)
+        return _handle((self.machine.gpu, graph))
 
     def graphInstantiate(self, graph):
         return _handle(_objects[graph])
 
     def graphLaunch(self, graph, stream):
-        gpu, nodes = _objects[graph]
+        gpu, graph = _objects[graph]
         self.machine.outside_capture("launching a graph")
         assert gpu == self.machine.gpu
         self.machine.issue(_queue(self.machine, stream))
-        self.machine.graph_launches += 1
-        for work in nodes:
-            work()
+        self.machine.replays.append(graph)
+        graph.run()
 
     def eventCreateWithFlags(self, flags):
         return _handle(Event(self.machine.gpu))
 
     def eventRecord(self, event, stream):
         machine, gpu = self.machine, _objects[event].gpu
+        if graph := machine.captures.get(stream):
+            _objects[event] = Event(gpu, captured=(graph, graph.ends[stream]))
+            return
         machine.outside_capture("an event")
         assert gpu == machine.gpu
         follows = machine.follows[gpu, _queue(machine, stream)]
@@ -168,8 +182,14 @@ class CupyApi:
         assert event.follows_all, "the wait leaves earlier work running"
         event.done, self.machine.awaited[event.gpu] = True, event.follows
 
+    def eventQuery(self, event):
+        """Work runs at once, so the host finds it done."""
+        self.machine.awaited[_objects[event].gpu] = _objects[event].follows
+        return 0
+
     def eventElapsedTime(self, start, end):
-        if not _objects[end].done:
+        end_event = _objects[end]
+        if not end_event.done and end_event.follows > self.machine.awaited[end_event.gpu]:
             raise CUDARuntimeError(NOT_READY)
         return (_objects[end].nanoseconds - _objects[start].nanoseconds) / 1e6
 

@@ -10,6 +10,7 @@ import threading
 import weakref
 from collections import Counter
 from dataclasses import dataclass
+from random import Random
 
 import numpy as np
 from cupy_backends.cuda.api.runtime import CUDARuntimeError
@@ -18,6 +19,7 @@ from pycnn import sim
 from pycnn.backends.cuda.arch import SHARED_WITHOUT_OPT_IN
 from pycnn.backends.cuda.compiler import Compiled
 from pycnn.backends.cuda.signature import read_signature
+from pycnn.backends.cuda.simulated import random_order
 
 GPUS = 2
 INVALID_VALUE, OUT_OF_MEMORY, DEVICES_UNAVAILABLE = 1, 2, 46
@@ -41,6 +43,30 @@ class Launch:
     counts: sim.Counts | None = None  # of the latest run
 
 
+class Graph:
+    """Kernels, each with those that it waits for."""
+
+    def __init__(self):
+        self.work, self.before = [], []
+        self.ends = {}  # for each stream of the capture, what its next kernel waits for
+        self._rng = Random(0)
+
+    def add(self, stream, work):
+        self.before.append(self.ends[stream])
+        self.ends[stream] = {len(self.work)}
+        self.work.append(work)
+
+    def is_joined(self, origin):
+        seen = set(self.ends[origin])
+        for at in reversed(range(len(self.work))):
+            seen |= self.before[at] if at in seen else set()
+        return len(seen) == len(self.work)
+
+    def run(self):
+        for at in random_order(self.before, self._rng):
+            self.work[at]()
+
+
 class Machine:
     """Its clock ticks a nanosecond for each instruction."""
 
@@ -50,8 +76,9 @@ class Machine:
         self.pci_addresses = [f"0000:{0x17 + ordinal:02X}:00.0" for ordinal in range(GPUS)]
         self.cubins = {}
         self.launches = []
-        self.graph_launches = self.nanoseconds = 0
-        self.captures = {}  # for each capturing stream, its work so far; None once it is spoilt
+        self.replays = []  # the Graph of each
+        self.nanoseconds = 0
+        self.captures = {}  # for each capturing stream, its Graph; None once it is spoilt
         self.streams = []  # the stream of each launch, copy and replay
         self.issued = Counter()  # for each GPU, how many of those it has had
         self.awaited = Counter()  # for each GPU, how many the host has waited for
@@ -74,6 +101,10 @@ class Machine:
         if self.busy:
             raise CUDARuntimeError(DEVICES_UNAVAILABLE)
         return self.context or 0
+
+    @property
+    def graph_launches(self):
+        return len(self.replays)
 
     @property
     def allocated(self):
@@ -124,7 +155,7 @@ class Machine:
             self.nanoseconds += launch.counts.instructions
 
         if stream in self.captures:
-            self.captures[stream].append(work)
+            self.captures[stream].add(stream, work)
         else:
             self.outside_capture("a launch on another stream")
             self.issue(stream)

@@ -12,6 +12,7 @@ from pycnn.backends import Call, Device, Memory
 from pycnn.backends.cuda import cache, compiler, ops
 from pycnn.backends.cuda.arch import MIB, Arch
 from pycnn.backends.cuda.binding import Binding
+from pycnn.backends.cuda.branches import BRANCHES, Place, Use, spread
 from pycnn.backends.cuda.launch import TICKET_COUNTERS, Plan
 from pycnn.backends.cuda.settings import whole_number
 from pycnn.backends.cuda.tuner import Tuner
@@ -33,6 +34,7 @@ class BoundCall(NamedTuple):
     loaded: LoadedPlan
     addresses: list[int]
     memory: tuple[Memory, ...]  # held, as neither an address nor a CUDA graph keeps it alive
+    place: Place
 
 
 class MemoryUse(NamedTuple):
@@ -51,7 +53,8 @@ class CudaDevice(Device):
         self.arch = arch._replace(max_workspace=cap * MIB)
         self.launcher = launcher
         self.tuner = Tuner(self, candidates)
-        self._tickets: Any = self.upload(np.zeros(TICKET_COUNTERS.shape, TICKET_COUNTERS.dtype))
+        zeros = np.zeros(TICKET_COUNTERS.shape, TICKET_COUNTERS.dtype)
+        self._tickets = [self.upload(zeros) for _ in range(BRANCHES)]
 
     @abstractmethod
     def memory_use(self) -> MemoryUse:
@@ -71,6 +74,10 @@ class CudaDevice(Device):
     @abstractmethod
     def _record(self, bound: Sequence[BoundCall]) -> Callable[[], None]:
         """A function that replays the calls, and holds on to them."""
+
+    def _position(self, memory: Any) -> int:
+        """Where the memory starts, on a scale on which shared bytes have one position."""
+        return memory.address
 
     def temporary_memory(self) -> AbstractContextManager[None]:
         """Inside, this thread allocates from a separate pool, which is emptied on leaving.
@@ -117,26 +124,36 @@ class CudaDevice(Device):
 
         def run(*buffers: Memory) -> None:
             scratch = allocate()[0] if plan.scratch else ()
-            self._start(loaded, self._addresses(problem, sizes, buffers, scratch))
+            self._start(
+                loaded, self._addresses(problem, sizes, buffers, (*scratch, self._tickets[0]))
+            )
 
         return run
 
     def sequence(self, calls: Sequence[Call]) -> Callable[[], None]:
-        problems = list(dict.fromkeys(call.problem for call in calls))
-        self.compile(plan for problem in problems for plan in self.tuner.needed_for(problem))
-        return self.planned_sequence(calls, {problem: self.plan(problem) for problem in problems})
+        return self.planned_sequence(calls, self._plans_for(calls))
+
+    def branched_sequence(self, calls: Sequence[Call]) -> Callable[[], None]:
+        plans = self._plans_for(calls)
+        launches = [len(plans[call.problem].launches) for call in calls]
+        return self.planned_sequence(calls, plans, spread(list(map(self._uses, calls)), launches))
 
     def planned_sequence(
-        self, calls: Sequence[Call], plans: dict[Problem, Plan]
+        self, calls: Sequence[Call], plans: dict[Problem, Plan], places: Sequence[Place] = ()
     ) -> Callable[[], None]:
-        """As `sequence`, but with the given plan for each problem."""
+        """As `sequence`, but with the given plan for each problem, and place for each call."""
+        placed = list(zip(calls, places or [Place()] * len(calls), strict=True))
         loaded = {problem: self._load(problem, plan) for problem, plan in plans.items()}
-        scratch = dict(zip(plans, self._scratch(list(plans.values()))(), strict=True))
+        private = {}
+        for branch, tickets in enumerate(self._tickets):
+            own = {call.problem: plans[call.problem] for call, at in placed if at.branch == branch}
+            for problem, scratch in zip(own, self._scratch(list(own.values()))(), strict=True):
+                private[branch, problem] = *scratch, tickets
         bound = []
-        for problem, buffers in calls:
-            sizes = [operand.nbytes for operand in problem.operands]
-            addresses = self._addresses(problem, sizes, buffers, scratch[problem])
-            bound.append(BoundCall(loaded[problem], addresses, (*buffers, *scratch[problem])))
+        for (problem, buffers), place in placed:
+            sizes, rest = [each.nbytes for each in problem.operands], private[place.branch, problem]
+            addresses = self._addresses(problem, sizes, buffers, rest)
+            bound.append(BoundCall(loaded[problem], addresses, (*buffers, *rest), place))
         return self._record(bound)
 
     def describe(self) -> dict[str, Any]:
@@ -148,6 +165,15 @@ class CudaDevice(Device):
             "nvrtc": "{}.{}".format(*compiler.version()),
             "cache": str(cache.folder()),
         }
+
+    def _plans_for(self, calls: Sequence[Call]) -> dict[Problem, Plan]:
+        problems = list(dict.fromkeys(call.problem for call in calls))
+        self.compile(plan for problem in problems for plan in self.tuner.needed_for(problem))
+        return {problem: self.plan(problem) for problem in problems}
+
+    def _uses(self, call: Call) -> list[Use]:
+        starts = zip(call.problem.operands, map(self._position, call.buffers), strict=False)
+        return [Use(at, at + each.nbytes, each.access != "read") for each, at in starts]
 
     def _load(self, problem: Problem, plan: Plan) -> LoadedPlan:
         buffers, arch = (*plan.buffers(problem), TICKET_COUNTERS), self.arch
@@ -161,9 +187,10 @@ class CudaDevice(Device):
         return self.launcher.load(bindings)
 
     def _addresses(
-        self, problem: Problem, sizes: list[int], buffers: Sequence[Any], scratch: Sequence[Any]
+        self, problem: Problem, sizes: list[int], buffers: Sequence[Any], private: Sequence[Any]
     ) -> list[int]:
+        """`private` is the plan's scratch, and then the ticket counters."""
         given = [buffer.nbytes for buffer in buffers]
         if given != sizes and (len(given) != len(sizes) or any(map(lt, given, sizes))):
             raise ValueError(f"{problem} needs buffers of {sizes} bytes, not {given}.")
-        return [buffer.address for buffer in (*buffers, *scratch, self._tickets)]
+        return [buffer.address for buffer in (*buffers, *private)]

@@ -10,7 +10,9 @@ import numpy as np
 from pycnn.backends import DeviceUnavailable
 from pycnn.backends.cuda import compiler
 from pycnn.backends.cuda.arch import MIB, Arch, Rates
+from pycnn.backends.cuda.branches import Place
 from pycnn.backends.cuda.device import BoundCall, CudaDevice, LoadedPlan, MemoryUse, Scratch
+from pycnn.backends.cuda.graphs import Race, capture
 from pycnn.backends.cuda.launch import Plan
 from pycnn.backends.cuda.launchers import LAUNCHERS
 from pycnn.backends.cuda.pool import Pool
@@ -198,28 +200,18 @@ class Gpu(CudaDevice):
         return allocate
 
     def _record(self, bound: Sequence[BoundCall]) -> Callable[[], None]:
-        graph = self._capture(bound)
+        """Branches cost the driver more, and kernels side by side can slow each other."""
+        forms = [bound]
+        if any(call.place.branch for call in bound):
+            forms.append([call._replace(place=Place()) for call in bound])
+        with self._current:
+            race = Race(self._cuda, [capture(self._cuda, form) for form in forms])
 
         def replay(held: Sequence[BoundCall] = bound) -> None:
-            with self.stream() as stream:
-                graph.launch(stream)
+            with self._order.lock, self._current:
+                race.launch(self._order.follow())
 
         return replay
-
-    def _capture(self, bound: Sequence[BoundCall]) -> Any:
-        """One CUDA graph. Compiling, loading and allocating are all done beforehand."""
-        with self._current:
-            stream = self._cuda.Stream(non_blocking=True)
-            try:
-                stream.begin_capture()
-                for call in bound:
-                    call.loaded(call.addresses, stream.ptr)
-                return stream.end_capture()
-            except BaseException:
-                # Ending a spoilt capture fails too, which must not hide the cause.
-                with suppress(self._cuda.runtime.CUDARuntimeError):
-                    stream.end_capture()
-                raise
 
 
 def _find(ordinal: int) -> tuple[Any, dict[str, Any]]:

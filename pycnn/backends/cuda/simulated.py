@@ -1,9 +1,11 @@
 """The CUDA back end with the simulator's memory and launcher in place of a GPU's."""
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from graphlib import TopologicalSorter
+from random import Random
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ import numpy as np
 from pycnn import sim
 from pycnn.backends.cuda.arch import Arch
 from pycnn.backends.cuda.binding import Binding
+from pycnn.backends.cuda.branches import predecessors
 from pycnn.backends.cuda.device import BoundCall, CudaDevice, LoadedPlan, MemoryUse, Scratch
 from pycnn.backends.cuda.launch import Launch, Plan
 from pycnn.backends.cuda.tensor_map import TensorMap
@@ -140,9 +143,27 @@ class SimulatedGpu(CudaDevice):
         """Each buffer stands alone, so that an overrun or a read before a write is caught."""
         return lambda: [[self.allocate(each.nbytes) for each in plan.scratch] for plan in plans]
 
+    def _position(self, memory: Any) -> int:
+        return (id(memory.storage) << 64) + memory.start  # as each slice has an address of its own
+
     def _record(self, bound: Sequence[BoundCall]) -> Callable[[], None]:
+        """Each replay takes another of the orders that its branches allow."""
+        before, rng = predecessors([call.place for call in bound]), Random(0)
+
         def replay() -> None:
-            for call in bound:
-                self._start(call.loaded, call.addresses)
+            for at in random_order(before, rng):
+                self._start(bound[at].loaded, bound[at].addresses)
 
         return replay
+
+
+def random_order(before: Sequence[Collection[int]], rng: Random) -> Iterator[int]:
+    """Each number after those `before` it. Any may be put off for as long as the order allows."""
+    rank = [rng.random() for _ in before]
+    sorter = TopologicalSorter(dict(enumerate(before)))
+    sorter.prepare()
+    ready: set[int] = set()
+    while ready := ready.union(sorter.get_ready()):
+        yield (first := min(ready, key=rank.__getitem__))
+        ready.remove(first)
+        sorter.done(first)
