@@ -18,7 +18,6 @@ __global__ void __launch_bounds__(kTile.threads(), kTile.resident)
   using G = Gemm<T, kTile, !Conv::kWgrad, Conv::kForward>;
   constexpr int kColumns = Conv::kWgrad ? Conv::kFilterSize + kLayer.bias : Conv::kResultChannels;
   extern __shared__ __align__(128) char shared[];
-  wait_for_earlier_kernels();
 
   const auto job = Job<Index>::template of<Conv, kTile.rows, ceil_div(kColumns, kTile.cols)>(
       args, blockIdx.x, blockIdx.y);
@@ -26,8 +25,10 @@ __global__ void __launch_bounds__(kTile.threads(), kTile.resident)
   const int first_column = job.column_tile * kTile.cols;
   const auto steps = steps_of<kTile.k, kFanIn>(geometry, job, first_column);
   const auto [a, b] = factors(geometry, patches_of<kUnrolled>(geometry, columns, job.part));
-  const auto epilogue = epilogue_of<typename G::Sums, kFanIn>(geometry, job);
+  const auto loaders = G::loaders(a, b, job.first_row, Index(first_column));
+  wait_for_earlier_kernels();
 
-  const auto sums = G::multiply(shared, a, b, job.first_row, Index(first_column), steps);
+  const auto epilogue = epilogue_of<typename G::Sums, kFanIn>(geometry, job);
+  const auto sums = G::multiply(shared, loaders, steps);
   if (sums.template total<kFanIn>(args.splits, job.tile, job.split)) epilogue.store(sums);
 }

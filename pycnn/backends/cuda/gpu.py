@@ -52,7 +52,7 @@ class Gpu(CudaDevice):
         self._peak = 0
         self._order = StreamOrder(cuda, ordinal)
         launcher = LAUNCHERS[choice("PYCNN_LAUNCHER", self.launchers)](ordinal)
-        candidates = max(1, whole_number("PYCNN_TUNE", 4))
+        candidates = max(1, whole_number("PYCNN_TUNE", 8))
         super().__init__(f"cuda:{ordinal}", _arch(self._properties), launcher, candidates)
 
     def use_launcher(self, name: str) -> None:

@@ -1,5 +1,6 @@
 """Plans for the three passes of a convolution, and so for dense layers too."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 
 from pycnn.backends.cuda import ops
@@ -15,6 +16,8 @@ from pycnn.problems import ConvPass, Problem
 _MIN_WGMMA_FLOPS = 2**29
 # By how much the cost model may be wrong between two kinds of kernel.
 _DOUBT = 1.25
+# A plan counts as this much slower for each one of its kind that comes before it.
+_REPETITION = 1.1
 
 
 def plans(
@@ -64,7 +67,14 @@ def _candidates(geometry: ConvGeometry, trusts_wgmma: Callable[[], bool]) -> Ite
 
 
 def _ranked(candidates: Iterable[Candidate]) -> list[Candidate]:
-    return sorted(candidates, key=lambda candidate: candidate.cycles)
+    """The model is least sure between kinds of kernel, so the first few hold several kinds."""
+    earlier: Counter[str] = Counter()
+
+    def handicapped(candidate: Candidate) -> float:
+        earlier[candidate.kind] += 1
+        return candidate.cycles * _REPETITION ** earlier[candidate.kind]
+
+    return sorted(sorted(candidates, key=lambda candidate: candidate.cycles), key=handicapped)
 
 
 def _implicit(geometry: ConvGeometry) -> list[Candidate]:
@@ -80,5 +90,4 @@ def _best_products(geometry: ConvGeometry, trusts_wgmma: Callable[[], bool]) -> 
     hopper = _ranked(wgmma.candidates(geometry))
     if hopper[0].cycles > _DOUBT * implicit[0].cycles or not trusts_wgmma():
         return implicit
-    # The model is least sure between the two kinds, so a short list must hold the best of each.
-    return _ranked(hopper[:2] + implicit[:2]) + _ranked(hopper[2:] + implicit[2:])
+    return _ranked(hopper + implicit)

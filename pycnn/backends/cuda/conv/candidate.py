@@ -1,6 +1,8 @@
 """A plan, with what the planner needs to rank it."""
 
+import re
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 from pycnn.backends.cuda import ops
@@ -12,11 +14,18 @@ from pycnn.backends.cuda.launch import TICKET_COUNTERS, Launch, Plan
 from pycnn.backends.plan import composed
 from pycnn.problems import Operand, Part, Problem, Reduce
 
+_SIZES = re.compile(r"[\dx]+$")
+
 
 class Candidate(NamedTuple):
     plan: Plan
     tickets: int
     cycles: float  # the cost model's estimate
+
+    @property
+    def kind(self) -> str:
+        """The kernel and its arithmetic: the words that the plan's name starts with."""
+        return " ".join(takewhile(lambda word: not _SIZES.match(word), self.plan.name.split()))
 
     def fits(self, arch: Arch) -> bool:
         return self.tickets <= TICKET_COUNTERS.size and self.plan.workspace <= arch.max_workspace
@@ -58,6 +67,7 @@ def make_candidate(
         )
         launches = [*(launch.renamed(copies) for launch in launches), *sums.launches]
         title, scratch = f"{title} apart", scratch + sums.scratch
+    cycles = cost.over_floor(cycles, geometry)
     return Candidate(
         Plan(title, tuple(launches), scratch), splits.tickets + statistics.tickets, cycles
     )

@@ -5,6 +5,7 @@ has the last word.
 """
 
 from collections.abc import Iterator
+from math import prod
 from typing import NamedTuple
 
 from pycnn.backends.cuda.arch import MAX_GRID, Arch
@@ -31,6 +32,19 @@ MAX_MMA_TERMS = 2**18
 def streaming(nbytes: float, arch: Arch) -> float:
     """A further kernel that only moves so many bytes."""
     return _LAUNCH_LATENCY + nbytes / arch.dram_bytes_per_cycle
+
+
+def floor(geometry: ConvGeometry) -> float:
+    """What it takes DRAM to move each operand once; a stride may leave some of x unread."""
+    problem = geometry.problem
+    read = prod(min(axis.out * axis.taps / axis.size, 1) for axis in problem.shape.window)
+    unread = 0 if geometry.kind == "dgrad" else (1 - read) * problem.operand("x").nbytes
+    return (problem.traffic - unread) / geometry.arch.dram_bytes_per_cycle
+
+
+def over_floor(cycles: float, geometry: ConvGeometry) -> float:
+    """The longer of the SMs' work and DRAM's, and somewhat more where they are alike."""
+    return (cycles**3 + floor(geometry) ** 3) ** (1 / 3)
 
 
 class Work(NamedTuple):
