@@ -70,7 +70,7 @@ def test_64_bit_indices_and_infinities_at_the_edges(kind):
 # A pass, and a change to one of its files.
 PLANTED = {
     "halo_barrier": ("forward", "halo.cu", "__syncthreads();  // also, the last", "//"),
-    "blank_not_filled": ("forward", "halo.cu", "Windows::template fill_blank<kThreads>(halo, 0)", ""),
+    "blank_not_filled": ("forward", "halo.cu", "kTile.k > 8 * Windows::kWindowChunks", "false"),
     "strip_past_the_edge": ("forward", "halo.cuh", "tensor.kCols - col", "tensor.kCols - col + 1"),
     "copies_not_awaited": ("wgrad", "planes.cuh", ", cp_async_wait_group<0>()", ""),
     "stage_barrier": ("wgrad", "halo.cu", "__syncthreads();  // also, the other", "//"),
