@@ -177,6 +177,7 @@ __global__ __launch_bounds__(kMaxBlock) void cross_entropy(Lines<Index> lines, c
       group, [&](const auto& place) { return Packed::load(x + place.at * kWidth); });
 
   const long long label = group.real ? labels.of_row[group.line] : labels.ignored;
+  const Normaliser<V> row = normaliser<T, V, true>(passes, true);  // while the label loads
   const bool counted = label != labels.ignored && in_range(label, labels.classes, fault);
   Real divisor = 1;
   if (criterion.total_weight)
@@ -196,7 +197,6 @@ __global__ __launch_bounds__(kMaxBlock) void cross_entropy(Lines<Index> lines, c
                              [&](const V& share, const auto&) { total = total + share; });
   total = over_line<true>(group, total);
 
-  const Normaliser<V> row = normaliser<T, V, true>(passes, true);
   const V scale(1 / divisor);
   V cost(0);
   passes.again([&](const Packed& pack, const auto& place) {

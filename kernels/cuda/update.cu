@@ -1,12 +1,11 @@
-// One optimiser step for up to kMaxTensors parameters, each with its own buffers.
+// One optimiser step for up to kTensors parameters, each with its own buffers.
 // Blocks    Each owns kBlock packs of one parameter; even an empty parameter has one.
 // Steps     All of a parameter's blocks read its step count, and the last to have read it adds one.
+//           A further warp does that, and the step's double-precision arithmetic, so that the
+//           others' loads and stores are in flight meanwhile.
 #include "flat.cuh"
 
 #include "../common/optimiser.h"
-
-// As many as fit in 4096 bytes of kernel parameters.
-constexpr int kMaxTensors = 64;
 
 template <class T, class Copy>
 struct Tensor {
@@ -18,56 +17,52 @@ struct Tensor {
   long long size;
 };
 
-template <class T, class Copy>
+template <class T, class Copy, int kTensors>
 struct Tensors {
-  Tensor<T, Copy> at[kMaxTensors];
-};
-
-// The first block of each tensor, in rising order; past the last tensor, the size of the grid.
-struct FirstBlocks {
-  int of[kMaxTensors];
+  Tensor<T, Copy> at[kTensors];
+  int first_block[kTensors];  // in rising order; past the last tensor, the size of the grid
 
   PYCNN_INLINE int owner(int block) const {
     int tensor = 0;
 #pragma unroll
-    for (int step = kMaxTensors / 2; step; step /= 2) {
-      if (of[tensor + step] <= block) tensor += step;
+    for (int step = kTensors / 2; step; step /= 2) {
+      if (first_block[tensor + step] <= block) tensor += step;
     }
     return tensor;
   }
 };
 
-template <Rule kRule, class T, class Copy>
-__global__ __launch_bounds__(kBlock) void update(const __grid_constant__ Tensors<T, Copy> tensors,
-                                                 const __grid_constant__ FirstBlocks first_blocks,
-                                                 const Settings* settings, const float* guard,
-                                                 const long long* fault, int* tickets) {
+template <Rule kRule, class T, class Copy, int kTensors>
+__global__ __launch_bounds__(kBlock + kWarp) void update(
+    const __grid_constant__ Tensors<T, Copy, kTensors> tensors, const Settings* settings,
+    const float* guard, const long long* fault, int* tickets) {
   wait_for_earlier_kernels();
   constexpr int kWidth = kPackWidth<T>;
   using L = Lanes<Accumulator<T>, kWidth>;
   using Updater = Stepper<kRule, Accumulator<T>>;
   __shared__ Vec<Accumulator<T>, sizeof(Updater) / sizeof(Accumulator<T>)> shared_updater;
-  if (skips_step(guard, fault)) return;
 
-  const int number = first_blocks.owner(blockIdx.x);
+  const int number = tensors.owner(blockIdx.x);
   const Tensor<T, Copy>& tensor = tensors.at[number];
-  const long long block = blockIdx.x - first_blocks.of[number];
-  const long long at = (block * kBlock + threadIdx.x) * kWidth, left = tensor.size - at;
+  const long long block = blockIdx.x - tensors.first_block[number];
+  const long long at = (block * kBlock + threadIdx.x) * kWidth;
+  const long long left = threadIdx.x < kBlock ? tensor.size - at : 0;
+  const bool counts_steps = threadIdx.x == kBlock;
 
-  // These loads are in flight while one thread does the step's double-precision arithmetic.
   typename L::Vector grad(0), param(0), m(0), v(0);
+  long long steps = 0;
   if (left > 0) {
     grad = L::load(tensor.grad + at, left);
     param = L::load(tensor.param + at, left);
     if constexpr (Updater::kKeepsM) m = L::load(tensor.m + at, left);
     if constexpr (Updater::kKeepsV) v = L::load(tensor.v + at, left);
-  }
-  long long steps = 0;
-  if (threadIdx.x == 0) {
+  } else if (counts_steps) {
     steps = *tensor.steps;
     shared_updater = bit_cast<decltype(shared_updater)>(Updater(*settings, steps));
   }
+  const bool skips = skips_step(guard, fault);
   __syncthreads();
+  if (skips) return;
 
   if (left > 0) {
     param = bit_cast<Updater>(shared_updater).step(param, grad, m, v);
@@ -75,7 +70,8 @@ __global__ __launch_bounds__(kBlock) void update(const __grid_constant__ Tensors
     if constexpr (Updater::kKeepsM) L::store(tensor.m + at, m, left);
     if constexpr (Updater::kKeepsV) L::store(tensor.v + at, v, left);
     if (tensor.weight_copy) L::store(tensor.weight_copy + at, param, left);
+  } else if (counts_steps) {
+    const int blocks = tensor.size ? ceil_div(tensor.size, kBlock * kWidth) : 1;
+    if (last_to_arrive(tickets + number, blocks)) *tensor.steps = steps + 1;
   }
-  const int blocks = tensor.size ? ceil_div(tensor.size, kBlock * kWidth) : 1;
-  if (threadIdx.x == 0 && last_to_arrive(tickets + number, blocks)) *tensor.steps = steps + 1;
 }

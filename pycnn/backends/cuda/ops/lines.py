@@ -86,6 +86,11 @@ class Lines(NamedTuple):
         group_size = min(MAX_THREADS, max(BLOCK, power_of_two(ceil_div(self.length, 2 * BATCH))))
         return self._replace(group_size=group_size, threads=group_size)
 
+    def in_one_block(self) -> Self:
+        """If they fit: joining the sums of several blocks would take longer than all the rest."""
+        threads = power_of_two(self.count * self.group_size)
+        return self._replace(threads=threads) if self.threads < threads <= MAX_THREADS else self
+
     def passes(
         self,
         kernel: str,

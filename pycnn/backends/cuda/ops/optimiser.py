@@ -2,13 +2,15 @@
 
 from itertools import accumulate
 
-from pycnn.backends.cuda.arch import Arch
+from pycnn.backends.cuda.arch import WARP, Arch
 from pycnn.backends.cuda.launch import TICKETS, Launch, Plan
 from pycnn.backends.cuda.ops.base import BLOCK, launch, pack_width, plan
+from pycnn.backends.cuda.ops.lines import power_of_two
 from pycnn.backends.plan import Pointer, ceil_div, pointer_to
 from pycnn.problems import Update
 
-_MAX_TENSORS = 64
+# The most that fit in 4096 bytes of kernel parameters, and the least for which a kernel is compiled.
+_MAX_TENSORS, _MIN_TENSORS = 64, 16
 _BUFFERS = ("grad", "param", "steps", "m", "v", "weight_copy")
 
 
@@ -26,13 +28,12 @@ def _launch(problem: Update, group: range) -> Launch:
     *firsts, blocks = accumulate(
         (max(1, ceil_div(problem.sizes[i], per_block)) for i in group), initial=0
     )
-    spare = _MAX_TENSORS - len(group)
+    room = power_of_two(max(len(group), _MIN_TENSORS))
+    spare = room - len(group)
     args = (
-        (*tensors, *[(None,) * len(_BUFFERS) + (0,)] * spare),
-        (*firsts, *[blocks] * spare),
+        (*tensors, *[(None,) * len(_BUFFERS) + (0,)] * spare, *firsts, *[blocks] * spare),
         *(Pointer("settings"), pointer_to(problem, "guard"), pointer_to(problem, "fault"), TICKETS),
     )
     weight_copy = problem.dtype if problem.weight_copy is None else problem.weight_copy
-    return launch(
-        "update:update", (f"Rule::{problem.rule}", problem.dtype, weight_copy), args, (blocks,)
-    )
+    constants = f"Rule::{problem.rule}", problem.dtype, weight_copy, room
+    return launch("update:update", constants, args, (blocks,), BLOCK + WARP)

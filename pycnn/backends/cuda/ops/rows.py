@@ -55,7 +55,7 @@ def _softmax(problem: Softmax | SoftmaxGrad, arch: Arch) -> Plan:
 @plan.register
 def _cross_entropy(problem: CrossEntropy, arch: Arch) -> Plan:
     dtype, real = problem.dtype, accumulator(problem.dtype)
-    lines = Lines.of(problem.rows, problem.classes, 1, dtype, row=True).widened()
+    lines = Lines.of(problem.rows, problem.classes, 1, dtype, row=True).widened().in_one_block()
     labels = (
         *(Pointer("labels"), pointer_to(problem, "weights")),
         *(problem.rows, problem.classes, problem.ignored),
