@@ -1,15 +1,27 @@
-// The generator's next key, dropout, and fills of uniform, normal and whole numbers.
+// The generator's next keys, dropout, and fills of uniform, normal and whole numbers.
 // Threads   One for each pack that is written.
 #include "flat.cuh"
 
 #include "../common/distributions.h"
 
-template <class Word>
-__global__ __launch_bounds__(1) void draw(Word* generator, Word* key) {
+template <int kCount>
+struct Keys {
+  Key* at[kCount];
+};
+
+// The grid's last thread draws the keys. The others cast x to y, which saves that a launch.
+template <int kCount, class X, class Y, int kWidth>
+__global__ __launch_bounds__(kBlock) void draw(Key* generator, Keys<kCount> keys, long long size,
+                                               const X* x, Y* y) {
   wait_for_earlier_kernels();
-  const Word seed = generator[0], count = generator[1];
-  *key = draw_key(seed, count);
-  generator[1] = count + 1;
+  using L = Lanes<Conditional<sizeof(X) == 8 || sizeof(Y) == 8, double, float>, kWidth>;
+  const long long at = thread_in_grid<long long>() * kWidth;
+  if (at < size) L::store(y + at, L::load(x + at, size - at), size - at);
+  if (blockIdx.x < gridDim.x - 1 || threadIdx.x < kBlock - 1) return;
+  const Key seed = generator[0], count = generator[1];
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) *keys.at[i] = draw_key(seed, count + i);
+  generator[1] = count + kCount;
 }
 
 template <class T, class Real = Accumulator<T>>

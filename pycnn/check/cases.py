@@ -44,6 +44,7 @@ from pycnn.problems import (
 )
 from pycnn.problems.elementwise import ARITY
 from pycnn.problems.optimiser import MOMENTS
+from pycnn.problems.random import Cast
 
 Named = Iterator[tuple[str, Problem]]
 
@@ -226,6 +227,7 @@ def _updates(dtype: DType) -> Named:
 
 def _untyped() -> Named:
     yield "next", Draw()
+    yield "with_cast", Draw(3, Cast(1037, float32, bfloat16))
     yield "copied", Update("adam", (64, 37), float32, weight_copy=bfloat16, copied=(1,))
     yield "integers", Map.dense("muladd", 37, int64)
     yield "count", Reduce(2, 300, 1, int64, "sum")

@@ -8,19 +8,42 @@ import ml_dtypes
 import numpy as np
 
 from pycnn.dtypes import DType, int64
-from pycnn.problems.base import KEY, Operand, Problem, problem, require_float
+from pycnn.problems.base import KEY, Operand, Part, Problem, problem, require_float
+from pycnn.problems.elementwise import Map
 
 # A random number has 24 bits, so a probability is a threshold out of this many.
 CHANCES = 2**24
+
+
+class Cast(NamedTuple):
+    size: int
+    source: DType
+    result: DType
 
 
 @problem
 class Draw(Problem):
     """Makes the next key from a generator's (seed, count of draws), and counts the draw."""
 
+    count: int = 1  # of keys: `key`, then `key1` and so on
+    cast: Cast | None = None  # of floats from x0 to y, which only shares the launch
+
+    @property
+    def keys(self) -> list[str]:
+        return [f"{KEY.name}{at or ''}" for at in range(self.count)]
+
     def declare(self) -> Iterator[Operand]:
+        cast = Map.dense("copy", *self.cast).operands if self.cast else ()
+        yield from cast[:1]
         yield Operand("generator", (2,), int64, "update")
-        yield KEY._replace(access="write")
+        yield from (KEY._replace(name=name, access="write") for name in self.keys)
+        yield from cast[1:]
+
+    def parts(self) -> tuple[Part, ...]:
+        draws = tuple(Part(Draw(), {KEY.name: name}) for name in self.keys)
+        if self.cast:
+            return *draws, Part(Map.dense("copy", *self.cast), {})
+        return draws if self.count > 1 else ()
 
 
 @problem

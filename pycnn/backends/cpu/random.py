@@ -1,6 +1,6 @@
 """Plans for the generator, dropout and random fills."""
 
-from pycnn.backends.cpu.planner import planner
+from pycnn.backends.cpu.planner import in_parts, planner
 from pycnn.backends.cpu.target import Plan, Target
 from pycnn.backends.plan import pointers
 from pycnn.problems import Draw, Dropout, Random, RandomIntegers
@@ -11,6 +11,8 @@ _TRANSFORM_COST = 4
 
 @planner(Draw)
 def plan_draw(problem: Draw, target: Target) -> Plan:
+    if problem.parts():
+        return in_parts(problem, target)
     return target.single("draw", *pointers(problem))
 
 

@@ -9,7 +9,7 @@ from pycnn.backends.cuda.ops.lines import power_of_two
 from pycnn.backends.plan import Pointer, ceil_div, pointer_to
 from pycnn.problems import Update
 
-# The most that fit in 4096 bytes of kernel parameters, and the least for which a kernel is compiled.
+# The most fit in 4096 bytes of kernel parameters. Small groups share one compiled kernel.
 _MAX_TENSORS, _MIN_TENSORS = 64, 16
 _BUFFERS = ("grad", "param", "steps", "m", "v", "weight_copy")
 

@@ -2,15 +2,20 @@
 
 from pycnn.backends.cuda.arch import Arch
 from pycnn.backends.cuda.launch import Plan
-from pycnn.backends.cuda.ops.base import flat, in_turn, launch, pack_width, plan, pointers
-from pycnn.backends.plan import Pointer, ceil_div
-from pycnn.dtypes import int64
+from pycnn.backends.cuda.ops.base import flat, in_turn, pack_width, plan, pointers
+from pycnn.backends.plan import Pointer, ceil_div, pointer_to
+from pycnn.dtypes import float32, int64
 from pycnn.problems import Draw, Dropout, Random, RandomIntegers
 
 
 @plan.register
 def _draw(problem: Draw, arch: Arch) -> Plan:
-    return in_turn(launch("random:draw", ("Key",), pointers("generator", "key"), (1,), threads=1))
+    size, source, result = problem.cast or (0, float32, float32)
+    width = min(pack_width(source), pack_width(result))
+    cast = size, pointer_to(problem, "x0"), pointer_to(problem, "y")
+    args = (Pointer("generator"), pointers(*problem.keys), *cast)
+    constants = problem.count, source, result, width
+    return in_turn(flat("random:draw", constants, args, ceil_div(size, width) + 1))
 
 
 @plan.register
