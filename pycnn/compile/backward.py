@@ -30,7 +30,7 @@ Rerun = Callable[[], list[Tensor] | None]
 _VERSION = attrgetter("version")
 
 
-def _history(tensor: Tensor, stops: Any = ()) -> tuple[list[Node], list[Any]]:
+def history(tensor: Tensor, stops: Any = ()) -> tuple[list[Node], list[Any]]:
     """The nodes behind a tensor, and the leaves or stops at which they end."""
     nodes: dict[Node, None] = {}
     ends: dict[int, Any] = {}
@@ -61,7 +61,7 @@ def _stopping_at(ends: Sequence[Any], nodes: Iterable[Node]) -> Iterator[list[_S
 
 def is_spent(tensor: Tensor, arguments: Sequence[Tensor]) -> bool:
     """Whether backward could only raise, as on the loss that a training step returns."""
-    for node in _history(tensor, set(map(id, map(source_of, arguments))))[0]:
+    for node in history(tensor, set(map(id, map(source_of, arguments))))[0]:
         if node.saved is None:
             return True
         for each in node.saved[: getattr(node.backward, "second_order_from", None)]:
@@ -98,7 +98,7 @@ class Backward:
         self._nodes: set[Node] = set()
         roots = [each.root for each in templates.made]
         for tensor in live.values():
-            nodes, found = _history(tensor, owners)
+            nodes, found = history(tensor, owners)
             if not nodes or roots.count(tensor.root) > 1:
                 raise Doubt("it returns a new leaf, or two views of a tensor that has a history")
             if any(type(node) is not Applied or node._hooks or node.retained for node in nodes):
@@ -251,7 +251,7 @@ class _Pass(Node):
             )
         outputs = [returned[at] for at in self.backward.among_returned]
         ends = set(map(id, self.sources))
-        nodes = [node for each in outputs for node in _history(each, ends)[0]]
+        nodes = [node for each in outputs for node in history(each, ends)[0]]
         seeds = [(source_of(outputs[at]), each) for at, each in given.items()]
         with _stopping_at(self.sources, nodes) as stops:
             return list(map(tape.propagate(seeds, retain=True, create_graph=True).get, stops))

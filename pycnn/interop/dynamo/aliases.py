@@ -1,0 +1,54 @@
+"""Which nodes of a graph share memory, and how long each storage is in use."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch.fx import Node
+
+from pycnn.interop.dynamo.facts import Facts, example, is_plain, tensors_of
+from pycnn.interop.dynamo.ops import is_idle_dropout, is_in_place, name_of
+
+# These read only a tensor's type and device, so they need not wait for its values.
+FACTORIES = {"new_empty", "new_full", "new_ones", "new_zeros"}
+_HOOKS = {"register_hook", "retain_grad"}
+
+
+class Aliases:
+    def __init__(self, nodes: Sequence[Node], facts: Facts) -> None:
+        self._storages: dict[Node, set[int]] = {}
+        self._last_use: dict[int, int] = {}  # by place among the nodes
+        self._last_write: dict[int, Node] = {}
+        self._visible: set[int] = set()  # to code that may ask for their gradients
+        real: dict[int, int] = {}  # Dynamo takes idle dropout for a copy, which it is not
+        for at, node in enumerate(nodes):
+            fakes = [each.untyped_storage()._cdata for each in tensors_of(node) if is_plain(each)]
+            if fakes and is_idle_dropout(node):
+                real[fakes[0]] = min(self.of(node.all_input_nodes[0]))
+            self._storages[node] = {real.get(each, each) for each in fakes}
+            if facts.is_constant(node) or name_of(node) in FACTORIES:
+                continue
+            self._last_use |= dict.fromkeys(used := self.used_by(node), at)
+            if node.op == "output" or name_of(node) in _HOOKS:
+                self._visible |= used
+            elif not self.is_view(node) or is_in_place(node):
+                self._last_write |= dict.fromkeys(self.of(node), node)
+
+    def of(self, node: Node) -> set[int]:
+        """The storages of its results."""
+        return self._storages[node]
+
+    def used_by(self, node: Node) -> set[int]:
+        return set().union(*map(self.of, node.all_input_nodes))
+
+    def is_view(self, node: Node) -> bool:
+        return bool(made := self.of(node)) and made <= self.used_by(node)
+
+    def is_used(self, node: Node, start: int) -> bool:
+        """Whether any node from that place on uses its storage."""
+        return any(self._last_use.get(each, -1) >= start for each in self.of(node))
+
+    def shows_gradient(self, node: Node) -> bool:
+        """Whether it gives its last value to a tensor whose gradient the user may ask for."""
+        shown = self._visible & self.of(node)
+        return example(node).requires_grad and any(self._last_write[s] is node for s in shown)
