@@ -2,7 +2,7 @@
 
 python bench/torch_backend.py [MODEL...]
 
-It needs torchvision. Inductor keeps what it compiles, so its first step is slowest in the first run.
+It needs torchvision. Inductor keeps what it compiles, so it starts sooner in a second run.
 """
 
 import argparse
@@ -84,9 +84,7 @@ def main() -> None:
     print(f"{'':20}{'a step (ms)':>30}{'':10}{'first step (s)':>20}")
     print(f"{'':20}" + "".join(f"{each:>10}" for each in (*BACKENDS, "lead", *BACKENDS[1:])))
     leads = [compare(name, options) for name in options.models]
-    print(
-        f"The lead's geometric mean is {geometric_mean(leads):.2f}x, its least {min(leads):.2f}x."
-    )
+    print(f"Leads: geometric mean {geometric_mean(leads):.2f}x, least {min(leads):.2f}x.")
 
 
 if __name__ == "__main__":

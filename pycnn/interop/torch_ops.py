@@ -1,6 +1,5 @@
 """pycnn's convolution and fused block as differentiable PyTorch ops, in `torch.ops.pycnn`."""
 
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -9,11 +8,11 @@ from pycnn.core import Tensor, layout
 from pycnn.core.mapping import compute
 from pycnn.core.sharing import from_dlpack, locate
 from pycnn.core.storage import run
-from pycnn.dtypes import accumulator, bfloat16, float16, float32, float64
+from pycnn.dtypes import accumulator, bfloat16
+from pycnn.interop.torch_memory import DTYPES, on_current_stream
 from pycnn.nn.functional.arguments import Size, pair
 from pycnn.problems import Conv, ConvDgrad, ConvPass, ConvShape, ConvWgrad, Epilogue
 
-_DTYPES = {getattr(torch, str(dtype)): dtype for dtype in (float16, bfloat16, float32, float64)}
 # A graph would not keep our scratch memory alive, so torch.compile must leave the ops out of one.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
 
@@ -25,14 +24,6 @@ def _ours(tensor: torch.Tensor) -> Tensor:
         return from_dlpack(tensor)
     bits = from_dlpack(tensor.view(torch.int16))  # NumPy's DLPack lacks bfloat16
     return Tensor(bits.storage, bits.shape, bfloat16)
-
-
-def _on_current_stream(tensor: torch.Tensor) -> AbstractContextManager[None]:
-    """PyTorch reuses a freed tensor's memory at once, which is safe only within its own stream."""
-    device: Any = locate(tensor)
-    if device.type == "cpu":
-        return nullcontext()
-    return device.on_stream(torch.cuda.current_stream(device.ordinal).cuda_stream)
 
 
 def _empty(like: torch.Tensor, stored: Any, dtype: Any = None) -> torch.Tensor:
@@ -50,7 +41,7 @@ def _solve(problem: ConvPass, like: torch.Tensor, *inputs: Tensor) -> list[torch
 
 def _shape(x: torch.Tensor, w: torch.Tensor, geometry: list[int]) -> ConvShape:
     """`geometry` is the stride, padding and dilation, each for rows and columns, then groups."""
-    if x.dtype != w.dtype or x.dtype not in _DTYPES:
+    if x.dtype != w.dtype or x.dtype not in DTYPES:
         raise TypeError(f"conv2d: x and w need one floating-point type, not {x.dtype}, {w.dtype}.")
     stride, padding, dilation = ((geometry[at], geometry[at + 1]) for at in (0, 2, 4))
     return ConvShape.checked(tuple(x.shape), tuple(w.shape), stride, padding, dilation, geometry[6])
@@ -62,10 +53,10 @@ def convolve(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The result and, for a block (with ReLU and a 2x2 max pool), the pool's mask."""
     epilogue = Epilogue(bias is not None, block, "relu" if block else None)
-    problem = Conv(_shape(x, w, geometry), _DTYPES[x.dtype], epilogue=epilogue)
+    problem = Conv(_shape(x, w, geometry), DTYPES[x.dtype], epilogue=epilogue)
     if bias is not None and bias.shape != w.shape[:1]:
         raise ValueError(f"conv2d: bias must have shape ({len(w)},), not {tuple(bias.shape)}.")
-    with _on_current_stream(x):
+    with on_current_stream(locate(x)):
         biases = [] if bias is None else [_ours(bias).to(accumulator(problem.dtype))]
         y, *mask = _solve(problem, x, _ours(x), _ours(w), *biases)
     return y, mask[0] if block else x.new_empty(0, dtype=torch.uint8)
@@ -90,9 +81,9 @@ def convolve_backward(
     of_weights: bool,
 ) -> list[torch.Tensor]:
     """dx if asked, then dw and db if asked. For a block, `block` is its result and its mask."""
-    common, pooled = (_shape(x, w, geometry), _DTYPES[x.dtype]), bool(block)
+    common, pooled = (_shape(x, w, geometry), DTYPES[x.dtype]), bool(block)
     found = []
-    with _on_current_stream(x):
+    with on_current_stream(locate(x)):
         source = [_ours(dy)]
         if block:
             source = [compute("relu_grad", source[0], _ours(block[0])), _ours(block[1])]

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from pycnn import sim
+from pycnn.backends import get_device
 from pycnn.sim.allocation import Storage
 
 torch = pytest.importorskip("torch")
@@ -37,6 +38,8 @@ def stream(cupy, machine, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "__dlpack__", export)
     monkeypatch.setattr(torch.Tensor, "__dlpack_device__", lambda tensor: (CUDA, ORDINAL))
     monkeypatch.setattr(torch.cuda, "current_stream", streams.__getitem__)
+    get_device(f"cuda:{ORDINAL}")
+    machine.streams.clear()  # of the work of opening it
     return stream
 
 
@@ -54,7 +57,7 @@ def test_both_passes_run_on_pytorchs_stream(stream, cupy, machine):
     dy = torch.randn_like(results[1])
     ours, theirs = ([y, *torch.autograd.grad(y, given, dy)] for y in results)
     torch.testing.assert_close(ours, theirs)
-    assert set(machine.streams[1:]) == {stream.ptr}  # the first is from opening the GPU
+    assert set(machine.streams) == {stream.ptr}
     assert cupy.cuda.get_current_stream(ORDINAL).ptr == 0 and not machine.context
 
 

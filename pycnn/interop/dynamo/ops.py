@@ -13,102 +13,36 @@ from torch.fx.node import map_aggregate, map_arg
 
 from pycnn.core import Tensor, shaping
 from pycnn.core.precision import precision
-from pycnn.dtypes import DType
+from pycnn.interop import torch_memory
 from pycnn.interop.dynamo.facts import Facts, Form, Unsupported, example, tensors_of
-from pycnn.interop.dynamo.memory import DTYPES, device_of
 from pycnn.interop.dynamo.recording import Recorder
 from pycnn.nn import functional as F
 
-# Autocast and TF32 choose the arithmetic of these.
-_CONVOLUTIONS = [
-    "conv1d",
-    "conv2d",
-    "conv3d",
-    "conv_transpose1d",
-    "conv_transpose2d",
-    "conv_transpose3d",
-]
-_PRODUCTS = {*_CONVOLUTIONS, "linear", "matmul", "mm", "bmm"}
+
+def _names(text: str) -> set[str]:
+    return set(text.split())
+
+
+_CONVOLUTIONS = _names("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
+_PRODUCTS = _CONVOLUTIONS | _names("linear matmul mm bmm")  # which autocast and TF32 speed up
 # Only these repay the copies into and out of a region, so a region starts with one.
-HEAVY = {*_PRODUCTS, "batch_norm"}
-FUNCTIONAL = {
-    *_CONVOLUTIONS,
-    *(
-        f"{kind}_pool{rank}d"
-        for kind in ("max", "avg", "adaptive_max", "adaptive_avg")
-        for rank in (1, 2, 3)
-    ),
-    *[
-        "linear",
-        "batch_norm",
-        "group_norm",
-        "instance_norm",
-        "layer_norm",
-        "local_response_norm",
-        "normalize",
-    ],
-    *[
-        "relu",
-        "relu6",
-        "leaky_relu",
-        "prelu",
-        "elu",
-        "gelu",
-        "silu",
-        "mish",
-        "softplus",
-        "sigmoid",
-        "tanh",
-    ],
-    *["hardtanh", "hardswish", "hardsigmoid", "softmax", "log_softmax"],
-    *["pad", "interpolate", "pixel_shuffle", "pixel_unshuffle"],
-}
+HEAVY = _PRODUCTS | {"batch_norm"}
+FUNCTIONAL = _CONVOLUTIONS | _names("""
+    linear pad interpolate pixel_shuffle pixel_unshuffle
+    max_pool1d max_pool2d max_pool3d adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d
+    avg_pool1d avg_pool2d avg_pool3d adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d
+    batch_norm group_norm instance_norm layer_norm local_response_norm normalize
+    relu relu6 leaky_relu prelu elu gelu silu mish softplus sigmoid tanh
+    hardtanh hardswish hardsigmoid softmax log_softmax
+""")
 # Methods of a tensor, which are also functions of `torch`.
-_METHODS = {
-    *[
-        "add",
-        "sub",
-        "mul",
-        "div",
-        "pow",
-        "neg",
-        "abs",
-        "square",
-        "sqrt",
-        "rsqrt",
-        "reciprocal",
-        "exp",
-        "log",
-        "addcmul",
-    ],
-    *["relu", "sigmoid", "tanh", "clamp", "clip", "clamp_min", "clamp_max", "maximum", "minimum"],
-    *[
-        "matmul",
-        "mm",
-        "bmm",
-        "softmax",
-        "log_softmax",
-        "sum",
-        "mean",
-        "var",
-        "std",
-        "amax",
-        "amin",
-        "norm",
-    ],
-    *[
-        "reshape",
-        "reshape_as",
-        "flatten",
-        "unflatten",
-        "squeeze",
-        "unsqueeze",
-        "permute",
-        "transpose",
-        "t",
-    ],
-    *["expand", "expand_as", "repeat", "narrow", "select", "split", "chunk", "unbind", "detach"],
-}
+_METHODS = _names("""
+    add sub mul div pow neg abs square sqrt rsqrt reciprocal exp log addcmul
+    relu sigmoid tanh clamp clip clamp_min clamp_max maximum minimum
+    matmul mm bmm softmax log_softmax sum mean var std amax amin norm
+    reshape reshape_as flatten unflatten squeeze unsqueeze permute transpose t
+    expand expand_as repeat narrow select split chunk unbind detach
+""")
 _OPERATORS = {"add", "sub", "mul", "truediv", "pow", "neg", "matmul", "getitem"}
 _DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d"}
 _CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16"}
@@ -169,29 +103,33 @@ class Op(NamedTuple):
     result: Form
 
     def __call__(self, *args: Any, **options: Any) -> Any:
-        dtype = DTYPES[self.result.dtype]
-        args, options = map_aggregate((args, options), self._translated)
-        with precision(self._precision()):
+        dtype = torch_memory.DTYPES[self.result.dtype]
+        on_cpu = torch_memory.device_of(self.result.device).type == "cpu"
+
+        def translated(value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return (
+                    torch_memory.DTYPES.get(value, value)
+                    if isinstance(value, torch.dtype)
+                    else value
+                )
+            # Autocast widens the arguments of some ops. On a GPU, `precision` narrows a product's.
+            is_cast = value.dtype.itemsize < dtype.itemsize or (on_cpu and self.name in _PRODUCTS)
+            return value.to(dtype) if is_cast else value
+
+        args, options = map_aggregate((args, options), translated)
+        with precision("float32" if on_cpu else self._precision()):
             result = self.function(*args, **options)
         return result.to(dtype) if isinstance(result, Tensor) else result
 
-    def _translated(self, value: Any) -> Any:
-        if isinstance(value, torch.dtype):
-            return DTYPES.get(value, value)
-        if not isinstance(value, Tensor):
-            return value
-        dtype: DType = DTYPES[self.result.dtype]
-        # Autocast widens the arguments of some ops, and narrows those of products.
-        is_narrowed = self.name in _PRODUCTS and self.result.device.type == "cpu"
-        return value.to(dtype) if value.dtype.itemsize < dtype.itemsize or is_narrowed else value
-
     def _precision(self) -> str:
-        if self.name in _PRODUCTS and self.result.device.type != "cpu":
-            if self.result.dtype in (torch.bfloat16, torch.float16):
-                return str(DTYPES[self.result.dtype])
-            if allowed_tf32()[self.name not in _CONVOLUTIONS]:
-                return "tf32"
-        return "float32"
+        if self.name not in _PRODUCTS:
+            return "float32"
+        if self.result.dtype in (torch.bfloat16, torch.float16):
+            return str(torch_memory.DTYPES[self.result.dtype])
+        for_convolutions, for_matrices = allowed_tf32()
+        is_allowed = for_convolutions if self.name in _CONVOLUTIONS else for_matrices
+        return "tf32" if is_allowed else "float32"
 
 
 def allowed_tf32() -> tuple[bool, bool]:
@@ -245,12 +183,14 @@ def lower(node: Node, facts: Facts) -> Op:
     name, function, in_place = _look_up(node)
     if function is None:
         raise Unsupported("it draws random numbers" if name in _DROPOUTS else "it is not supported")
+    if (_arguments(node) or node.kwargs).get("out") is not None:
+        raise Unsupported("it writes to an `out` argument")
     inputs = [each for each in node.all_input_nodes if tensors_of(each)]
     results = list(facts.forms(node))
     if not inputs or not results:
         raise Unsupported("it does not make tensors of tensors")
     for form in (*results, *(form for each in inputs for form in facts.forms(each))):
-        if form.dtype not in DTYPES or 0 in form.shape:
+        if form.dtype not in torch_memory.DTYPES or 0 in form.shape:
             raise Unsupported("it has tensors that are empty or not of floating-point numbers")
         if form.device != results[0].device or form.device.type not in ("cpu", "cuda"):
             raise Unsupported("its tensors are not all on the CPU or on one CUDA device")
@@ -262,11 +202,11 @@ def lower(node: Node, facts: Facts) -> Op:
 
 
 def _try(op: Op, node: Node, facts: Facts, shapes: list[Any]) -> None:
-    with Recorder(device_of(op.result.device)) as recorder:
+    with Recorder(torch_memory.device_of(op.result.device)) as recorder:
 
         def fake(value: Any) -> Tensor:
             form = facts.form(value)
-            return recorder.fake(form.shape, DTYPES[form.dtype])
+            return recorder.fake(form.shape, torch_memory.DTYPES[form.dtype])
 
         def argument(each: Node) -> Any:
             return map_aggregate(example(each), fake) if tensors_of(each) else facts.constant(each)
@@ -274,7 +214,7 @@ def _try(op: Op, node: Node, facts: Facts, shapes: list[Any]) -> None:
         args, options = map_arg((node.args, node.kwargs), argument)
         try:
             result = op(*args, **options)
-        except (TypeError, ValueError, NotImplementedError) as error:
+        except Exception as error:  # PyTorch has taken these arguments, so it can run the op
             raise Unsupported(f"its arguments are not supported: {error}") from error
     if [each.shape for each in (result if isinstance(result, tuple) else [result])] != shapes:
         raise Unsupported("pycnn would give it another shape")

@@ -127,9 +127,7 @@ class Partition:
         if node not in region.inputs:
             with region.graph.inserting_before(None):
                 given = region.inputs[node] = region.graph.placeholder(node.name)
-            value = example(node)
-            is_vector = node.op == "placeholder" and value.ndim == 1
-            given.meta = {"stays": is_vector or isinstance(value, torch.nn.Parameter)}
+            given.meta = {"stays": _stays(node)}
         return region.inputs[node]
 
     def _close(self, after_this_node: bool = False) -> None:
@@ -179,10 +177,10 @@ class Partition:
         self._placed[node] = self._outer.call_function(checkpointed, args)
 
     def _may_touch(self, region: _OpenRegion, node: Node) -> bool:
-        """Inputs of one type may overlap at a later call, even if they did not at Dynamo's."""
+        """Arguments of one type may overlap at a later call, even if they did not at Dynamo's."""
         given = {example(each).dtype for each in region.inputs}
         return not region.storages.isdisjoint(self._aliases.used_by(node)) or any(
-            each.op == "placeholder" and tensor.dtype in given
+            each.op == "placeholder" and not _stays(each) and tensor.dtype in given
             for each in node.all_input_nodes
             for tensor in tensors_of(each)
         )
@@ -192,6 +190,13 @@ class Partition:
         if self._views.pop(node, None):
             self._placed[node] = self._outer.node_copy(node, self._outside)
         return self._placed[node]
+
+
+def _stays(node: Node) -> bool:
+    """Whether it is a parameter or, as far as can be told, a layer's statistics."""
+    value = example(node)
+    is_vector = node.op == "placeholder" and isinstance(value, torch.Tensor) and value.ndim == 1
+    return is_vector or isinstance(value, torch.nn.Parameter)
 
 
 def _gives_back(node: Node) -> bool:

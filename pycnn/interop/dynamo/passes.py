@@ -14,7 +14,7 @@ from pycnn.backends import Call
 from pycnn.backends.plan import ALIGNMENT
 from pycnn.compile.program import BACKWARD, FORWARD
 from pycnn.garbage import collector_paused
-from pycnn.interop.dynamo import memory
+from pycnn.interop import torch_memory
 from pycnn.interop.dynamo.facts import Form
 from pycnn.interop.dynamo.recording import GRADIENTS, SAVED, SCRATCH, Recorded, Slot
 
@@ -35,11 +35,12 @@ class _Pass:
         device, known = self._device, self._placements
         addresses = tuple(map(torch.Tensor.data_ptr, blocks.values()))
         is_worth_binding = addresses in known or not known  # binding also compiles in parallel
-        with memory.on_current_stream(device):
+        with torch_memory.on_current_stream(device):
             if (sequence := known.pop(addresses, None)) is None:
                 with collector_paused():
                     calls = self._calls(dict(zip(blocks, addresses, strict=True)))
-                    sequence = device.sequence(calls) if is_worth_binding and calls else None
+                    if is_worth_binding and calls:
+                        sequence = device.branched_sequence(calls)
             known[addresses] = sequence
             for oldest in list(known)[:-_MAX_PLACEMENTS]:
                 known.pop(oldest, None)
@@ -51,7 +52,7 @@ class _Pass:
     def _calls(self, addresses: dict[int, int]) -> list[Call]:
         program = self._recorded.program
         placed = self._recorded.constants | {
-            buffer: memory.memory_at(self._device, addresses[block] + offset, buffer.nbytes)
+            buffer: torch_memory.memory_at(self._device, addresses[block] + offset, buffer.nbytes)
             for buffer, (block, offset) in self._recorded.homes.items()
             if block in addresses
         }
@@ -101,7 +102,7 @@ class Passes:
 
     def _allocate(self, *blocks: int) -> Blocks:
         device, sizes = self.recorded.program.device, self.recorded.sizes
-        return {block: memory.allocate(device, sizes[block]) for block in blocks}
+        return {block: torch_memory.allocate(device, sizes[block]) for block in blocks}
 
     def _usable(self, at: int, tensor: torch.Tensor) -> torch.Tensor:
         """The tensor itself if kernels can use it where it lies, or else a copy."""

@@ -28,7 +28,7 @@ from pycnn.core.mapping import compute
 from pycnn.core.storage import Storage
 from pycnn.dtypes import DType
 from pycnn.interop.dynamo.facts import Form
-from pycnn.interop.dynamo.memory import DTYPES
+from pycnn.interop.torch_memory import DTYPES
 from pycnn.problems import Shape
 
 # What the forward pass saves, the parameters' gradients, and the rest. The block of an input that
@@ -163,7 +163,8 @@ class Recorded:
         saved = [each for each in program.saved if not (each.outside or each in self.homes)]
         gradients = [buffers[slot.number] for at, slot in self.gradients.items() if at in used]
         self.sizes = {SAVED: self._fill(SAVED, saved), GRADIENTS: self._fill(GRADIENTS, gradients)}
-        offsets, self.sizes[SCRATCH] = place(program.graph, self.homes)
+        branched = trace.device.type != "cpu"
+        offsets, self.sizes[SCRATCH] = place(program.graph, self.homes, branched)
         self.homes |= {buffer: (SCRATCH, offset) for buffer, offset in offsets.items()}
 
     def _fill(self, block: int, buffers: list[Buffer]) -> int:

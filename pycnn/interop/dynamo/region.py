@@ -12,7 +12,7 @@ from torch.fx.node import map_arg
 
 from pycnn.core import Tensor
 from pycnn.garbage import collector_paused
-from pycnn.interop.dynamo import memory
+from pycnn.interop import torch_memory
 from pycnn.interop.dynamo.facts import Form
 from pycnn.interop.dynamo.passes import Passes
 from pycnn.interop.dynamo.recording import Recorded
@@ -36,8 +36,8 @@ class Region:
 
     def _record(self, inputs: Sequence[torch.Tensor]) -> Passes:
         staying = [at for at, node in enumerate(self._inputs) if node.meta["stays"]]
-        device = memory.device_of(inputs[0].device)
-        with collector_paused(), memory.on_current_stream(device):
+        device = torch_memory.device_of(inputs[0].device)
+        with collector_paused(), torch_memory.on_current_stream(device):
             return Passes(Recorded(self._in_pycnn, device, inputs, staying, self._results))
 
     def _in_pycnn(self, inputs: Sequence[Tensor]) -> list[Tensor]:
