@@ -88,11 +88,13 @@ void run(const CpuProgram& program, const py::args& arrays) {
 }  // namespace
 
 void bind_cuda(py::module_& module);
+void bind_snapshot(py::module_& module);
 
 PYBIND11_MODULE(_native, module) {
 #ifdef WITH_CUDA
   bind_cuda(module);
 #endif
+  bind_snapshot(module);
   module.def("instruction_sets", instruction_sets);
   module.def("allocate", allocate);
   module.def("signature", [](const std::string& name) { return find_kernel(name).parameters; });

@@ -10,10 +10,10 @@ from collections.abc import Callable
 from copy import deepcopy
 from functools import partial, update_wrapper
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from pycnn.backends import default_choice, get_device
-from pycnn.compile.arguments import signature, tensors_in
+from pycnn.compile.arguments import containers_in, signature, tensors_in
 from pycnn.compile.guard import TENSOR_STATE, Doubt, Guard
 from pycnn.compile.observer import Observer
 from pycnn.compile.program import Binding, Programs
@@ -21,6 +21,7 @@ from pycnn.compile.reach import Reach
 from pycnn.compile.recording import Recording
 from pycnn.compile.replay import Replay
 from pycnn.compile.report import Report, report
+from pycnn.compile.schedules import guard_schedules
 from pycnn.core import Tensor, tape
 from pycnn.core.context import context, setting
 from pycnn.core.recorder import eagerly
@@ -108,11 +109,15 @@ class Compiled:
         may_retry = self._failures < _PATIENCE or self._failures % _RETRY_EVERY == 0
         is_hopeful = may_retry or candidate is not None
         self.traces += 1
+
+        def is_settled() -> bool:
+            return candidate is None or (candidate.guard.holds() and call.state() == state)
+
         try:
             with setting("recorder", recording):
                 try:
                     if is_hopeful or self._meets_threads:
-                        observer.start()
+                        observer.start(is_settled)
                     returned = self.__wrapped__(*call.args, **call.options)
                 finally:
                     observer.stop()
@@ -151,6 +156,10 @@ class Compiled:
             guard.conditions.append(lambda: default_choice() == choice)
         if not guard.holds() or _shows_changing_settings(recording, reach):
             raise Doubt("it sets or reads the options of an optimiser that it steps")
+        if schedulers := [cast(Any, hook).scheduler for hook in recording.after]:
+            shared = reach.seen.keys() | containers_in((call.args, call.options))
+            schedules = guard_schedules(schedulers, shared, observer.schedules_settled)
+            guard.conditions.append(schedules.holds)
         uses_tape = any(each.__code__ in observer.library for each in _TAPE_USERS)
         if uses_tape and any(each._node or each._hooks for each in call.tensors):
             raise Doubt("it may reach into an argument's history or hooks")

@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 _LOOKUPS = {"getattr", "hasattr"}
 REFLECTIVE = {*_LOOKUPS, "setattr", "delattr", "vars", "dir", "format", "format_map", "__dict__"}
 REFLECTIVE |= {"__getattribute__", "__setattr__", "__delattr__"}
-_STORES = {"STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR"}
+_STORES = {"STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR", "STORE_SLICE"}
+_STORES |= {"DELETE_ATTR", "DELETE_GLOBAL", "DELETE_SUBSCR", "DELETE_DEREF"}
+_SETTERS = {"setattr", "delattr", "__setattr__", "__delattr__", "vars", "__dict__"}
 
 
 class Names(NamedTuple):
@@ -38,7 +40,7 @@ def names(code: CodeType) -> Names:
         op.name in _STORES or (op.name == "STORE_DEREF" and op.value in code.co_freevars)
         for op in ops
     )
-    found = Names(set(), set(), set(), set(), assigns or "setattr" in code.co_names)
+    found = Names(set(), set(), set(), set(), assigns or not _SETTERS.isdisjoint(code.co_names))
     for at, (op, name, _) in enumerate(ops):
         if op == "IMPORT_NAME":
             found.imports.add(name if ops[at - 2].value == 0 else f".{name}")

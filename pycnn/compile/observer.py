@@ -36,10 +36,6 @@ def _origin_of(frame: FrameType) -> Origin:
     return origin(frame.f_globals.get("__name__"))
 
 
-def _is_user_assignment(frame: FrameType) -> bool:
-    return _origin_of(frame) == "user" and names(frame.f_code).assigns
-
-
 class Observer:
     """Collects the frames that start, and the built-in functions that they call."""
 
@@ -53,13 +49,15 @@ class Observer:
         self.reflected: set[type] = set()  # whose instances had attributes looked up by string
         self.meets_threads = False
         self.is_complete = False
+        self.schedules_settled = True  # whether each scheduler was stepped in a settled state
         self._skipped: FrameType | None = None  # nothing counts until this frame returns
         self._thread = get_ident()
         self._collections = 0  # under way; if one end of one is missed, the call is never complete
-        self._in_scheduler = False  # whether that frame is a scheduler's
+        self._is_settled: Callable[[], bool] = bool
 
-    def start(self) -> None:
+    def start(self, is_settled: Callable[[], bool]) -> None:
         """A thread has one profile function, so a profiler that is running keeps its place."""
+        self._is_settled = is_settled
         if sys.getprofile() is None:
             # What the garbage collector runs is no part of the call, other callbacks included.
             gc.callbacks.insert(0, self._collection_starts)
@@ -67,7 +65,7 @@ class Observer:
             sys.setprofile(self._event)
 
     def stop(self) -> None:
-        del self._interrupt  # so that an observer that is kept does not keep the call's tensors
+        del self._interrupt, self._is_settled  # or a kept observer would keep the call's tensors
         if sys.getprofile() == self._event:
             sys.setprofile(None)
             # At a debugger's prompt no events arrive, not even that of this very call.
@@ -98,8 +96,6 @@ class Observer:
         if self._skipped is not None:
             if event == "return" and frame is self._skipped:
                 self._skipped = None
-            elif event == "call" and self._in_scheduler and _is_user_assignment(frame):
-                self._interrupt("a schedule that changes what the function may read")
         elif event == "c_call":
             self.builtins.add(id(arg))
         elif event == "call":
@@ -121,9 +117,9 @@ class Observer:
         else:
             self.library[code] = module
             # Each replay steps a scheduler again, so what that reads and changes is not frozen.
-            self._in_scheduler = code.co_name == "step" and module.endswith("scheduler")
-            if self._in_scheduler:
+            if code.co_name == "step" and module.endswith("scheduler"):
                 self._skipped = frame
+                self.schedules_settled &= self._is_settled()
             elif module.startswith("pycnn.backends"):
                 self._skipped = frame
                 is_method = "Device." in code.co_qualname and code.co_name[0] != "_"

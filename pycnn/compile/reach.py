@@ -147,7 +147,7 @@ class Reach:
             self._tensor(thing)
             if origin(kind.__module__) == "library" and not getattr(thing, "__dict__", None):
                 if kind.__dictoffset__:
-                    self.guard.watch_size(vars(thing))
+                    self.guard.watch_keys(vars(thing))
                 return
         natives = [base for base in kind.__mro__ if purity.is_native(base)]
         for base in natives:
@@ -167,7 +167,7 @@ class Reach:
         kind = type(thing)
         is_ours = any(origin(base.__module__) == "library" for base in kind.__mro__)
         if issubclass(kind, Module):
-            self.guard.watch_referents(thing)  # its class and its dict
+            self.guard.watch_contents(thing)  # its class and its dict
         elif not purity.is_native(kind):
             self.guard.watch_attribute(thing, "__class__")
         if not issubclass(kind, Tensor):
@@ -178,24 +178,15 @@ class Reach:
         space = object.__getattribute__(thing, "__dict__")
         if issubclass(kind, Module):
             # Layers read their own attributes in too many ways to list.
-            self.guard.watch_contents(space, space.values())
+            self.guard.watch_contents(space)
             for name, value in space.items():
                 is_used = name in self._library_names or self._is_named(kind, name)
-                is_table = name in TABLES or (is_used and name.endswith("_hooks"))
-                if (
-                    is_table
-                    and type(value) in (dict, OrderedDict)
-                    and not self._is_named(kind, name)
-                ):
-                    # Its keys change only along with the module's own attributes.
-                    self.guard.watch_contents(value, value.values())
-                    self._queue += value.values()
-                elif is_used or is_table or isinstance(value, Tensor):
+                if is_used or name in TABLES or isinstance(value, Tensor):
                     self._queue.append(value)
             return
         if kind is not types.FunctionType or space:
             self.guard.watch_attribute(thing, "__dict__")
-        self.guard.watch_items(space.keys())
+        self.guard.watch_keys(space)
         for name in space:
             if self._is_named(kind, name) or (is_ours and self._library_reads(thing, name)):
                 self._variable(space, name)
@@ -213,7 +204,7 @@ class Reach:
     def _watch_groups(self, optimiser: FusedOptimizer) -> None:
         """Each replay sends the groups' numbers to the device, so they are free to change."""
         self.guard.watch_entry(vars(optimiser), "param_groups")
-        self.guard.watch_items(optimiser.param_groups)
+        self.guard.watch_contents(optimiser.param_groups)
         for group in optimiser.param_groups:
             self._variable(group, "params")
 
@@ -239,7 +230,7 @@ class Reach:
         space, is_ours = vars(kind), origin(kind.__module__) == "library"
         self._queue += kind.__bases__
         if is_ours:
-            self.guard.watch_size(space)
+            self.guard.watch_keys(space)
             for name, member in space.items():
                 code = member.__code__ if type(member) is types.FunctionType else None
                 is_value = _is_data(name) and not hasattr(member, "__get__")
@@ -251,7 +242,7 @@ class Reach:
             return
         self.guard.watch_attribute(kind, "__mro__")
         self._name(kind)
-        self.guard.watch_items(space.keys())
+        self.guard.watch_keys(space)
         for name, member in space.items():
             is_hook = name.startswith("__") and callable(getattr(member, "__func__", member))
             if is_hook or (
@@ -268,10 +259,9 @@ class Reach:
         space = vars(module)
         if self._is_reflective and origin(module.__name__) == "dependency":
             raise Doubt(f"it may look anything up in {module.__name__}")
-        self.guard.watch_size(space)
         is_ours = module.__name__.partition(".")[0] == "pycnn"
-        if is_ours and self._is_reflective:
-            self.guard.watch_contents(space, space.values())
+        is_open = is_ours and self._is_reflective
+        (self.guard.watch_contents if is_open else self.guard.watch_keys)(space)
         for name in space:
             if (
                 name in self._attributes
@@ -333,16 +323,12 @@ class Reach:
             raise Doubt(f"it can reach an object of type {type(collection).__name__}")
         if len(collection) > _MAX_OBJECTS:
             raise Doubt("it can reach too many objects to watch")
-        if type(collection) in (list, set):
-            self.guard.watch_contents(collection, collection)
-        elif not isinstance(collection, tuple | frozenset):
-            self.guard.watch_items(collection)
+        if not isinstance(collection, tuple | frozenset):
+            self.guard.watch_contents(collection)
         self._queue += collection
 
     def _dict(self, mapping: dict[Any, Any]) -> None:
         self._collection(mapping)
-        if mapping:
-            self.guard.watch_contents(mapping, dict.values(mapping))
         self._queue += dict.values(mapping)
 
     def _namespace(self, namespace: types.SimpleNamespace) -> None:

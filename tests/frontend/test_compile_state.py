@@ -718,7 +718,7 @@ def test_numpy_arithmetic_on_shapes_does_not_prevent_replays():
 
 def test_a_proof_is_seldom_sought_after_many_failures(monkeypatch):
     box, starts, start = Box(0), [], Observer.start
-    monkeypatch.setattr(Observer, "start", lambda self: starts.append(start(self)))
+    monkeypatch.setattr(Observer, "start", lambda *args: starts.append(start(*args)))
     step = pycnn.compile(lambda: box.put(min(box.value + 1, 100)))
     for _ in range(200):
         step()
@@ -873,6 +873,120 @@ def test_a_schedule_that_sets_what_the_function_reads():
         return [step(pycnn.ones(1)).item() for _ in range(7)]
 
     both(scenario)
+
+
+class Delayed(optim.lr_scheduler.LRScheduler):
+    def __init__(self, optimiser, later):
+        self.later = later
+        super().__init__(optimiser)
+
+    def get_lr(self):
+        if self.last_epoch > 3:
+            self.later.step()
+        return self.later.get_last_lr()
+
+
+def note(log, n):
+    log.append(n)
+
+
+def extend(log, n):
+    log += [n]
+
+
+@pytest.mark.parametrize("change", [lambda log, n: log.append(n), note, extend])
+@pytest.mark.parametrize("late", [False, True])
+def test_a_schedule_that_changes_a_list_now_and_then(change, late):
+    def scenario(wrap):
+        log = []
+        optimiser = optim.SGD([pycnn.ones(1, requires_grad=True)], 0.1)
+        scheduler = optim.lr_scheduler.LambdaLR(optimiser, lambda n: (n == 5 and change(log, n)) or 1)
+        if late:
+            scheduler = Delayed(optimiser, scheduler)
+        step = wrap(lambda x: (scheduler.step(), x * len(log))[1])
+        return [step(pycnn.ones(1)).item() for _ in range(11)]
+
+    both(scenario)
+
+
+def test_a_schedule_that_reads_what_the_function_sets_and_restores():
+    def scenario(wrap):
+        gain = Box(1)
+        optimiser = optim.SGD([pycnn.ones(1, requires_grad=True)], 0.1)
+        scheduler = optim.lr_scheduler.LambdaLR(optimiser, lambda n: gain.value * n)
+
+        @wrap
+        def step(x):
+            gain.value = 3
+            scheduler.step()
+            gain.value = 1
+            return x + 1
+
+        return [(step(pycnn.ones(1)).item(), scheduler.get_last_lr()) for _ in range(5)]
+
+    both(scenario)
+
+
+class Warming(optim.lr_scheduler.LRScheduler):
+    def __init__(self, optimiser, settings):
+        self.settings = settings
+        super().__init__(optimiser)
+
+    def get_lr(self):
+        share = min(1, self.last_epoch / self.settings.warm_up)
+        return [group["initial_lr"] * share for group in self.optimizer.param_groups]
+
+
+def cosine(n, *, settings, drops):
+    factor = math.cos(n / 20) + np.cos(settings.epoch)
+    factor *= 0.5 ** sum(n >= drop for drop in drops)
+    return float(max(factor, 0.01))
+
+
+@pytest.mark.parametrize("subclass", [False, True])
+def test_a_schedule_that_only_works_out_a_rate_is_replayed(subclass):
+    outside = Box(0)
+
+    def scenario(wrap):
+        w, settings = leaf([1], "cpu"), SimpleNamespace(warm_up=4, epoch=0, gain=2)
+        optimiser, seen = optim.SGD([w], 0.1), []
+        formula = functools.partial(cosine, settings=settings, drops=[3, 5])
+        scheduler = (
+            Warming(optimiser, settings)
+            if subclass
+            else optim.lr_scheduler.LambdaLR(optimiser, lambda n: formula(n) / (1 + outside.value))
+        )
+
+        @wrap
+        def step():
+            (w * w * settings.gain).sum().backward()
+            optimiser.step()
+            scheduler.step()
+            optimiser.zero_grad()
+
+        for outside.value in range(7):
+            step()
+            seen.append((round(w.item(), 5), scheduler.get_last_lr()))
+        outside.value = 0
+        return seen
+
+    assert both(scenario).traces <= 3
+
+
+@pytest.mark.parametrize("table", ["_modules", "_parameters", "_buffers"])
+def test_a_key_renamed_in_a_table(table):
+    class Renamed(nn.Module):
+        def forward(self, x):
+            return x * (2 if hasattr(self, "first") else 3)
+
+    model, x = Renamed(), pycnn.ones(1)
+    members = getattr(model, table)
+    members["first"] = nn.ReLU() if table == "_modules" else nn.Parameter(x)
+    compiled = pycnn.compile(model)
+    assert [compiled(x).item() for _ in range(3)] == [2] * 3
+    assert compiled.traces == 2
+    members["second"] = members.pop("first")
+    assert compiled(x).item() == 3
 
 
 @pytest.mark.parametrize("owner", [pycnn, nn.ReLU])
