@@ -67,11 +67,14 @@ class Guard:
         """Of an attribute that is read without running any Python, such as a slot."""
         self._places.append((_ATTRIBUTE, owner, name))
 
+    def watch_slots(self, owner: object, kind: type, *names: str) -> None:
+        self._places += ((_SLOT, owner, vars(kind)[name]) for name in names)
+
     def watch_tensor(self, tensor: Tensor) -> None:
         self.storages.setdefault(tensor.root, set()).add(id(tensor))
         if tensor._requires_grad or tensor._grad is not None or tensor.layout:
             # Its gradient, or its dense copy, may come and go.
-            self._places += ((_SLOT, tensor, vars(Tensor)[name]) for name in _TENSOR_SLOTS)
+            self.watch_slots(tensor, Tensor, *_TENSOR_SLOTS)
         else:
             self.watch_contents(tensor)
 

@@ -11,12 +11,13 @@ from typing import Any
 from weakref import WeakSet, ref
 
 from pycnn.backends import Call, Device, Memory
+from pycnn.backends.cpu import CpuDevice
 from pycnn.compile import faults
 from pycnn.compile.absorbing import absorb_copies
 from pycnn.compile.arena import Arena, place
 from pycnn.compile.branching import update_early
-from pycnn.compile.folding import Folded
 from pycnn.compile.graph import Buffer, Graph, Step
+from pycnn.compile.packing import DerivedWeights, Packing, pack_weights
 from pycnn.compile.rules import fuse
 from pycnn.compile.scalars import Scalars
 from pycnn.compile.trace import FAULT_RECORD, Ends, Trace
@@ -42,6 +43,9 @@ class Program:
         if self.device.type != "cpu":
             absorb_copies(graph)
             update_early(graph)
+        self.packings: list[Packing] = []
+        if ends.inference and isinstance(self.device, CpuDevice):
+            self.packings = pack_weights(graph, self.device)
 
         forward = [step for step in graph if step.at < graph.backward_from]
         backward = [step for step in graph if step.at >= graph.backward_from]
@@ -91,14 +95,17 @@ class Program:
         memory = self.arena.reserve(nbytes)
         return {buffer: memory[at : at + buffer.nbytes] for buffer, at in offsets.items()}
 
-    def resolve(self, given: Mapping[int, Storage]) -> tuple[dict[Buffer, Storage], list[Folded]]:
-        """The storage of each buffer outside the arena, and the folded weights among them."""
+    def resolve(self, given: Mapping[int, Storage]) -> tuple[dict[Buffer, Storage], DerivedWeights]:
+        """The storage of each buffer outside the arena, and the derived weights among them."""
         storages = {self.buffers[at]: each for at, each in given.items()} | self.scalars.storages
         folded = [folding.of(storages) for folding in self.graph.foldings]
         for folding, made in zip(self.graph.foldings, folded, strict=True):
             storages |= {folding.w: made.w.root, folding.bias: made.bias.root}
+        packed = [packing.of(storages) for packing in self.packings]
+        for packing, weights in zip(self.packings, packed, strict=True):
+            storages.update(zip(packing.results.values(), weights.results, strict=True))
         self.last_given = {buffer: ref(storage) for buffer, storage in storages.items()}
-        return storages, folded
+        return storages, DerivedWeights([*folded, *packed])
 
     def calls(self, steps: Sequence[Step], memory: Mapping[Buffer, Memory]) -> list[Call]:
         if self.can_fault:
@@ -111,9 +118,8 @@ class Program:
     def run(self, given: Mapping[int, Storage], constants: Sequence[float]) -> None:
         """Launches the steps one by one, with the inputs and results where they lie."""
         self.arena.reclaim()
-        storages, folded = self.resolve(given)
-        for weights in folded:
-            weights.refresh()
+        storages, derived = self.resolve(given)
+        derived.refresh()
         self.scalars.send(constants)
         memory = self.in_arena(self.inner_layout)
         memory.update((buffer, storage.memory) for buffer, storage in storages.items())
@@ -129,7 +135,7 @@ class Binding:
 
     def __init__(self, program: Program, outside: dict[int, Storage]) -> None:
         self.program, self.outside = program, outside
-        self.storages, self.folded = program.resolve(outside)
+        self.storages, self.derived = program.resolve(outside)
         self.unbind()
         program.arena.bindings.add(self)
 
@@ -149,8 +155,7 @@ class Binding:
         known: Any = self._sequences.__dict__
         if (sequences := known.get(part)) is None:
             sequences = known[part] = self._sequence(part)
-        for weights in self.folded:
-            weights.refresh()
+        self.derived.refresh()
         if program.varying:
             program.scalars.send(constants)
         for sequence in sequences:

@@ -14,6 +14,7 @@ from pycnn.compile.observer import Observer
 from pycnn.compile.program import Programs
 from pycnn.compile.trace import FAULT_RECORD, Ends, Trace
 from pycnn.core import Tensor
+from pycnn.core.context import context
 from pycnn.core.precision import WeightCopy
 from pycnn.core.recorder import eagerly
 from pycnn.core.storage import Storage
@@ -60,6 +61,7 @@ class Recording:
         self.found_grads: dict[int, tuple[ref[Tensor], Tensor | None]] = {}  # read before being set
         self.set_grads: dict[int, ref[Tensor]] = {}
         self._trusted = trusted  # known not to reach memory that it shares with NumPy
+        self._trains = False
         self._fakes: list[ref[Fake]] = []
         self.spans = {span.root: span for span in spans_of(arguments)[0]}
         self.windows = {
@@ -86,6 +88,7 @@ class Recording:
             numbers = tuple([self._number(trace, operand, each) for operand, each in pairs])
             if FAULT_RECORD in numbers and device.type == "cpu" and can_fault(problem):
                 self._try_indices(trace, problem, numbers)
+            self._trains |= context.grad_enabled and problem.flops > 0
             trace.steps.append((problem, numbers))
             if not self._trusted and any(each.sharers for each in storages):
                 self.flush()  # NumPy may read or write that memory at any moment
@@ -161,7 +164,7 @@ class Recording:
     def ends(self, spans: Sequence[Span], fakes: Sequence[Fake]) -> Ends:
         inputs = (number for number in self.input_numbers(spans) if number is not None)
         results = (fake.number for fake in fakes if fake.number is not None)
-        return Ends(tuple(sorted(inputs)), tuple(sorted(results)))
+        return Ends(tuple(sorted(inputs)), tuple(sorted(results)), inference=not self._trains)
 
     def inputs(self) -> list[Tensor]:
         """The tensors that may be others at the next call."""

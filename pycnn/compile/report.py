@@ -79,7 +79,7 @@ def report(program: Program, doubt: str | None) -> Report:
     device, problems = program.device, [step.problem for step in program.graph]
     seconds = [None] * len(problems) if device.type == "sim" else _timed(program)
     rows = [
-        Row(problem, device.plan(problem), time)
+        Row(getattr(problem, "original", problem), device.plan(problem), time)
         for problem, time in zip(problems, seconds, strict=True)
     ]
     return Report(device.name, rows, program.whole_layout[1], doubt)

@@ -56,3 +56,4 @@ class Ends(NamedTuple):
     # Of a function whose backward pass is a second program:
     backward_from: int | None = None  # the first step of that
     seeds: tuple[int, ...] = ()  # the gradients that it is given
+    inference: bool = False  # whether its products were all made under no_grad

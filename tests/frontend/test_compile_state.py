@@ -900,7 +900,9 @@ def test_a_schedule_that_changes_a_list_now_and_then(change, late):
     def scenario(wrap):
         log = []
         optimiser = optim.SGD([pycnn.ones(1, requires_grad=True)], 0.1)
-        scheduler = optim.lr_scheduler.LambdaLR(optimiser, lambda n: (n == 5 and change(log, n)) or 1)
+        scheduler = optim.lr_scheduler.LambdaLR(
+            optimiser, lambda n: (n == 5 and change(log, n)) or 1
+        )
         if late:
             scheduler = Delayed(optimiser, scheduler)
         step = wrap(lambda x: (scheduler.step(), x * len(log))[1])

@@ -9,8 +9,8 @@ from pycnn import _native
 from pycnn.backends.arguments import LaunchError, Packer
 from pycnn.backends.cpu.target import Launch, Plan
 from pycnn.backends.plan import round_up
-from pycnn.backends.signature import CType, Span, Struct, parse
-from pycnn.problems import Problem
+from pycnn.backends.signature import Address, CType, Span, Struct, parse
+from pycnn.problems import Operand, Problem
 
 # A buffer's number among the program's, or None if its address is known; then the byte offset.
 Place = tuple[int | None, int]
@@ -54,6 +54,13 @@ def _add_plan(
         program.add(launch.symbol, launch.threads, bytes(packer.packed), relative)
 
 
+def accesses(launch: Launch, buffers: Sequence[Operand]) -> dict[str, bool]:
+    """The buffers that a launch points to, and whether its kernel may write each."""
+    packer = _Packer(buffers)
+    packer.pack_launch(launch)
+    return {buffers[at].name: buffers[at].name in packer.written for _, at, _ in packer.pointers}
+
+
 @cache
 def _parameters(symbol: str) -> tuple[CType, ...]:
     return parse(_native.signature(symbol)).members
@@ -61,6 +68,15 @@ def _parameters(symbol: str) -> tuple[CType, ...]:
 
 class _Packer(Packer):
     """Lays arguments out as kernels/cpu/kernel.h unpacks them."""
+
+    def __init__(self, buffers: Sequence[Operand]) -> None:
+        super().__init__(buffers)
+        self.written: set[str] = set()
+
+    def _pack_pointer(self, kind: Address, at: int, pointer: Any, path: str) -> None:
+        super()._pack_pointer(kind, at, pointer, path)
+        if not kind.const:
+            self.written.add(pointer.name)
 
     def pack_launch(self, launch: Launch) -> None:
         parameters = _parameters(launch.symbol)
