@@ -26,7 +26,7 @@ def _names(text: str) -> set[str]:
 _CONVOLUTIONS = _names("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
 _PRODUCTS = _CONVOLUTIONS | _names("linear matmul mm bmm")  # which autocast and TF32 speed up
 # Only these repay the copies into and out of a region, so a region starts with one.
-HEAVY = _PRODUCTS | {"batch_norm"}
+HEAVY = _PRODUCTS | _names("batch_norm group_norm instance_norm layer_norm")
 FUNCTIONAL = _CONVOLUTIONS | _names("""
     linear pad interpolate pixel_shuffle pixel_unshuffle
     max_pool1d max_pool2d max_pool3d adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d

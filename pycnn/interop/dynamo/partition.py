@@ -28,6 +28,7 @@ _RESHAPING = {
     *["as_strided_", "detach_", "resize_", "resize_as_", "set_", "squeeze_", "unsqueeze_"],
     *["swapaxes_", "swapdims_", "t_", "transpose_"],
 }
+_HARMLESS = {"_assert", "_check", "_log_api_usage_once"}
 _TRANSFORMS = "torch._C._functorch", "torch._functorch", "torch.autograd.forward_ad"
 
 
@@ -156,7 +157,7 @@ class Partition:
             self._placed[node] = self._outer.call_method(node.target, (stand_in, *args), options)
             return
         # What gives no value is there for its effect, such as a change of mode or of stream.
-        if example(node) is None or node.op == "call_module":
+        if (example(node) is None and name_of(node) not in _HARMLESS) or node.op == "call_module":
             self._close()
             for view in list(self._views):
                 if self._aliases.is_used(view, self._at):
