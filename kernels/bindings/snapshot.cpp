@@ -43,14 +43,18 @@ struct Place {
   bool has_order() const { return PyDict_GET_SIZE(owner) > 1 && PyODict_Check(owner); }
   std::uint64_t current_version() const { return is_dict && !has_order() ? version_of(owner) : 0; }
 
+  PyObject* slot() const {
+    const auto offset = reinterpret_cast<PyMemberDescrObject*>(name)->d_member->offset;
+    return *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(owner) + offset);
+  }
+
   // Lists what it holds now. An attribute may be made on demand, so it is returned to be kept.
   py::object read(Objects& found) const {
     found.clear();
     PyObject *key, *value = nullptr;
     py::object made;
     if (kind == Kind::kSlot) {
-      const auto offset = reinterpret_cast<PyMemberDescrObject*>(name)->d_member->offset;
-      value = *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(owner) + offset);
+      value = slot();
     } else if (kind == Kind::kAttribute) {
       made = py::reinterpret_steal<py::object>(value = PyObject_GetAttr(owner, name));
       if (!value) PyErr_Clear();
@@ -100,6 +104,8 @@ class Snapshot {
   bool holds(const py::handle alike) {
     Objects found;
     for (Place& place : places_) {
+      if (place.kind == Kind::kSlot && place.count && place.slot() == objects_[place.first])
+        continue;
       const std::uint64_t version = place.current_version();
       if (version && version == place.version) continue;
       const py::object made = place.read(found);

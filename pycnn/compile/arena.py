@@ -112,6 +112,7 @@ class Arena:
         self.bindings: WeakSet[Any] = WeakSet()  # all that have its addresses built in
         self._memory: Memory | None = None
         self._lent: list[ref[Borrowed]] = []
+        self.left_in_place: Any = None  # all that is lent, as its borrower may use it again
 
     def reserve(self, nbytes: int) -> Memory:
         if self._memory is None or self._memory.nbytes < nbytes:
@@ -138,6 +139,7 @@ class Arena:
         return lent
 
     def reclaim(self, but: Collection[Borrowed] = ()) -> None:
+        self.left_in_place = None
         if self._lent:
             lent, self._lent = self._lent, []
             for held in lent:

@@ -10,6 +10,7 @@ from pycnn.backends import Memory, get_device
 from pycnn.compile.arena import copy
 from pycnn.compile.arguments import Span, containers_in, spans_of, tensors_in
 from pycnn.compile.backward import Backward, Rerun, is_spent, spent
+from pycnn.compile.gradients import Gradients
 from pycnn.compile.graph import Buffer
 from pycnn.compile.guard import Doubt
 from pycnn.compile.program import Binding
@@ -50,20 +51,18 @@ class Replay:
         if len(inputs) != len(recording.arguments) + sum(x is not None for _, x in self._found):
             raise Doubt("it reads the gradient of a tensor that cannot be watched")
         leaves = [leaf for held in recording.set_grads.values() if (leaf := held()) is not None]
-        leaves = list(filter(templates.is_older, leaves))
-        self._leaves = list(map(templates.of, leaves))
-        self._grads = [templates.of(leaf._grad) for leaf in leaves]
-        grads = len(templates.made)
+        self._gradients = Gradients(list(filter(templates.is_older, leaves)), inputs, templates)
         self._returned = templates.of(returned)
         self._results = list(map(Result.of, templates.made))
-        # Gradients are large and short-lived, so they stay in the arena.
-        self._in_arena = [result.number for result in self._results[:grads]]
         tracked = [(at, each) for at, each in enumerate(templates.made) if each.requires_grad]
         self._spent = [at for at, each in tracked if is_spent(each, recording.arguments)]
         live = {at: each for at, each in tracked if at not in self._spent}
         self.backward = Backward(recording, templates, live, tensors_in(returned)) if live else None
+        self._gradients.may_stay &= not live
         trace = recording.trace
-        self.is_pure = not (self._grads or self._before or self._after or (trace and trace.written))
+        self.is_pure = not (
+            self._gradients.leaves or self._before or self._after or (trace and trace.written)
+        )
         # A penalty on an input's gradient needs a history, which only a second run could give it.
         wanted = any(each.requires_grad and each.is_leaf for each in recording.arguments)
         if live and wanted and not self.is_pure:
@@ -86,7 +85,8 @@ class Replay:
         self.binding = next(same, None) or Binding(program, outside)
         self._changed = [each for at, each in outside.items() if at in trace.written]
         self._forms, buffers = trace.forms, program.buffers
-        self._lent = {at: (buffers[at], self._forms[at][1]) for at in self._in_arena}
+        in_arena = [result.number for result in self._gradients.results]
+        self._gradients.lent = {at: (buffers[at], self._forms[at][1]) for at in in_arena}
         self._buffers: list[Any] = [None if at is None else buffers[at] for at in numbers]
         self._changed_inputs = [at for at, number in enumerate(numbers) if number in trace.written]
 
@@ -96,18 +96,19 @@ class Replay:
         (inputs, spans), self._inputs = self._inputs, None
         fakes = recording.live_fakes()
         recording.settle(fakes)
+        self.binding.program.arena.reclaim()
         try:
             memory = self._run(spans)
         except BaseException:
             recording.discard(fakes)
             raise
         if self.backward:  # the tape of fake tensors gives way to one node
-            return self._publish(inputs, [leaf(inputs) for leaf in self._leaves], memory, rerun)
+            return self._publish(inputs, None, memory, rerun)
         for fake in fakes:
             if fake.number is None:
                 fake.memory = fake.device.allocate(fake.nbytes)
-            elif fake.number in self._lent:
-                buffer, dtype = self._lent[fake.number]
+            elif fake.number in self._gradients.lent:
+                buffer, dtype = self._gradients.lent[fake.number]
                 self.binding.program.arena.lend(fake, memory[buffer], dtype)
             else:
                 fake.memory = self._copy_out(fake.number, memory)
@@ -145,13 +146,14 @@ class Replay:
     def __call__(self, inputs: list[Tensor], spans: list[Span], rerun: Rerun) -> Any:
         for hook in self._before:
             hook()
-        leaves: Any = self._leaves and [leaf(inputs) for leaf in self._leaves]
-        for leaf in leaves:
-            leaf._grad = None  # so that only a gradient held elsewhere has to move out
+        grads = self._gradients.take_back(inputs, self.binding.program.arena)
         for weight_copy, master in self._weight_copies:
             weight_copy.refresh(master)
         try:
             memory = self._run(spans)
+        except BaseException:
+            self._gradients.clear(inputs)
+            raise
         finally:
             for storage in self._changed:
                 storage.version += 1
@@ -159,14 +161,13 @@ class Replay:
             spans[at].root.version += 1
         for weight_copy, master in self._kept_copies:
             weight_copy.version = master.version
-        returned = self._publish(inputs, leaves, memory, rerun)
+        returned = self._publish(inputs, grads, memory, rerun)
         for hook in self._after:
             hook()
         return returned
 
     def _run(self, spans: list[Span]) -> dict[Buffer, Memory]:
         binding = self.binding
-        binding.program.arena.reclaim()
         memory = binding.bind()
         for span, buffer in zip(spans, self._buffers, strict=True):
             if buffer in memory:
@@ -184,19 +185,24 @@ class Replay:
         return own
 
     def _publish(
-        self, inputs: list[Tensor], leaves: list[Any], memory: dict[Buffer, Memory], rerun: Rerun
+        self,
+        inputs: list[Tensor],
+        grads: list[Tensor] | None,
+        memory: dict[Buffer, Memory],
+        rerun: Rerun,
     ) -> Any:
-        program, made = self.binding.program, []
-        homes = program.arena.lend_all(self._lent, memory) if self._lent else {}
-        for number, shape, dtype, layout in self._results:
-            if (home := homes.get(number)) is None:
+        program, homes = self.binding.program, {}
+        if grads is None:
+            grads = self._gradients.hand_over(inputs, program.arena, memory)
+        made = grads.copy()
+        for number, shape, dtype, layout in self._results[len(grads) :]:
+            if number in self._gradients.lent:  # a view of a gradient
+                home = made[[each.number for each in self._results].index(number)].root
+            elif (home := homes.get(number)) is None:
                 home = homes[number] = Storage(program.device, self._copy_out(number, memory))
             made.append(Tensor(home, shape, dtype, layout))
         for at in self._spent:
             made[at]._node, made[at]._requires_grad = spent(), True
         if self.backward:
             self.backward.attach(self.binding, self._constants, inputs, made, rerun)
-        tensors = inputs + made
-        for leaf, grad in zip(leaves, self._grads, strict=True):
-            leaf._grad = grad(tensors)
-        return self._returned(tensors)
+        return self._returned(inputs + made)

@@ -1,6 +1,7 @@
 """A replay never changes the answer."""
 
 import copy
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -440,3 +441,50 @@ def test_timing_the_plan_changes_nothing():
     assert_same_state(trainer.model, before, 0)
     assert pycnn.equal(trainer.model[0].weight.grad, grad)
     assert pycnn.equal(pycnn.get_rng_state(), state)
+
+
+USES_OF_A_GRADIENT = {  # each gives what it keeps
+    "none": lambda w: None,
+    "tensor": lambda w: w.grad,
+    "view": lambda w: w.grad[1:],
+    "detached": lambda w: w.grad.detach(),
+    "numpy": lambda w: w.grad.numpy(),
+    "scaled": lambda w: w.grad.mul_(2).tolist(),
+    "tracked": lambda w: w.grad.requires_grad_().tolist(),
+    "cleared": lambda w: setattr(w, "grad", None),
+    "replaced": lambda w: setattr(w, "grad", w.grad * 2),
+    "new_data": lambda w: setattr(w.grad, "data", w.grad * 2),
+}
+
+
+@pytest.mark.parametrize("use", USES_OF_A_GRADIENT)
+@pytest.mark.parametrize("returned", [lambda w: None, lambda w: w.grad, lambda w: w.grad[:1]])
+def test_a_gradient_that_is_kept_or_changed_is_not_used_again(use, returned):
+    def scenario(wrap):
+        w, kept = leaf([1, 2], "cpu"), []
+
+        @wrap
+        def step(x):
+            w.grad = None
+            (w * w * x).sum().backward()
+            return returned(w)
+
+        for n in range(12):
+            result = step(pycnn.ones(2 if n != 9 else 1, device="cpu") * n)
+            kept += [w.grad.tolist(), w.grad.requires_grad, result if n == 6 else None]
+            del result
+            kept.append(USES_OF_A_GRADIENT[use](w) if n in (4, 8) else None)
+        return [each.tolist() if hasattr(each, "tolist") else each for each in kept]
+
+    assert scenario(pycnn.compile) == scenario(lambda step: step)
+
+
+def test_a_replay_makes_no_new_gradient_tensors():
+    w = leaf([1, 2], "cpu")
+    step = descent(w, optim.SGD([w], 0.1))
+    step = pycnn.compile(step)
+    for _ in range(3):
+        step()
+    first = weakref.ref(w.grad)
+    step()
+    assert w.grad is first()
