@@ -1,5 +1,7 @@
 """The memory-bound problems on one batch of images, by the name of their row."""
 
+from math import gcd
+
 from pycnn.dtypes import DType, float32, uint8
 from pycnn.problems import (
     Augment,
@@ -11,6 +13,8 @@ from pycnn.problems import (
     Draw,
     Dropout,
     GatherBatch,
+    GroupNorm,
+    GroupNormGrad,
     LocalResponse,
     LocalResponseGrad,
     Map,
@@ -23,6 +27,7 @@ from pycnn.problems import (
     Random,
     RandomIntegers,
     Reduce,
+    Resample,
     Scatter,
     Softmax,
     SoftmaxGrad,
@@ -80,7 +85,12 @@ def _elementwise(shape: PoolShape, dtype: DType) -> Rows:
 
 def _pooling(shape: PoolShape, dtype: DType) -> Rows:
     indexed = shape.n, shape.c, _plane(shape), _plane(shape) // 4, dtype
+    height, width = image = shape.window.image
     return {
+        # Twice the size, with as many taps as bilinear has.
+        "resample": Resample(
+            shape.n, shape.c, image, (2 * height, 2 * width), 4 * sum(image), dtype
+        ),
         "avg_pool": AvgPool(shape, dtype),
         "avg_pool_grad": AvgPoolGrad(shape, dtype),
         "pool_indices": PoolIndices(shape),
@@ -91,7 +101,13 @@ def _pooling(shape: PoolShape, dtype: DType) -> Rows:
 
 
 def _normalisation(shape: PoolShape, dtype: DType) -> Rows:
+    groups = shape.n, _plane(shape), shape.c, gcd(shape.c, 8), dtype
+    rows = shape.n * _plane(shape), 1, shape.c, 1, dtype
     return {
+        "group_norm": GroupNorm(*groups),
+        "group_norm_grad": GroupNormGrad(*groups),
+        "layer_norm": GroupNorm(*rows),
+        "layer_norm_grad": GroupNormGrad(*rows),
         "moments": Moments(shape.x, dtype),
         "batch_norm": BatchNorm(shape.x, dtype),
         "batch_norm_grad": BatchNormGrad(shape.x, dtype),

@@ -21,6 +21,8 @@ from pycnn.problems import (
     Dropout,
     Epilogue,
     GatherBatch,
+    GroupNorm,
+    GroupNormGrad,
     LocalResponse,
     LocalResponseGrad,
     Map,
@@ -33,6 +35,7 @@ from pycnn.problems import (
     Random,
     RandomIntegers,
     Reduce,
+    Resample,
     Scatter,
     Softmax,
     SoftmaxGrad,
@@ -72,7 +75,7 @@ def cases(dtype: DType, wide: bool = False) -> dict[str, Problem]:
     `wide` adds a layer that is slow to simulate, but is offered the tiles that real models use.
     """
     tables = [_convolution, _fused, _pooling, _indexing, _rows, _normalisation, _maps]
-    tables += [_sampling, _random, _updates]
+    tables += [_group_norm, _resampling, _sampling, _random, _updates]
     named = [case for table in tables for case in table(dtype)]
     if dtype == float32:
         named += _untyped()
@@ -172,6 +175,19 @@ def _normalisation(dtype: DType) -> Named:
     for size in (4, 5):
         yield f"size{size}", LocalResponse((2, 3, 2, 37), dtype, size, 0.8, 0.75, 2.0)
         yield f"size{size}", LocalResponseGrad((2, 3, 2, 37), dtype, size, 0.8, 0.75, 2.0)
+
+
+def _group_norm(dtype: DType) -> Named:
+    extents = {"groups": (3, 143, 24, 4), "instances": (2, 35, 7, 7), "one_group": (1, 9, 37, 1)}
+    extents |= {"rows": (37, 1, 40, 1), "long_rows": (3, 1, 2503, 1)}
+    for name, extent in extents.items():
+        yield name, GroupNorm(*extent, dtype)
+        yield name, GroupNormGrad(*extent, dtype)
+
+
+def _resampling(dtype: DType) -> Named:
+    yield "larger", Resample(2, 24, (5, 5), (9, 11), 40, dtype)
+    yield "smaller", Resample(3, 3, (9, 12), (4, 3), 29, dtype)
 
 
 def _maps(dtype: DType) -> Named:

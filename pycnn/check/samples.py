@@ -15,6 +15,7 @@ from pycnn.problems import (
     PoolIndices,
     Problem,
     Reduce,
+    Resample,
     Scatter,
     Settings,
     Sort,
@@ -57,6 +58,10 @@ def _sample(problem: Problem, operand: Operand, rng: np.random.Generator) -> Arr
             return labels
         case "indices", Scatter() | Take():
             return rng.integers(problem.lowest, problem.size, shape)
+        case "starts", Resample():  # lines of any length, none included
+            return np.sort(rng.integers(0, problem.taps + 1, shape))
+        case "sources", Resample():
+            return rng.integers(0, min(problem.image), shape)
         case "indices", GatherBatch():
             return rng.integers(0, problem.count, shape)
     if operand.dtype not in FLOATS:

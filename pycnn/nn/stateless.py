@@ -1,13 +1,13 @@
 """The layers that only hold the arguments of a function."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any, TypeVar, dataclass_transform
 
 from pycnn.core import Tensor
 from pycnn.core.layout import checked_dim
 from pycnn.nn import functional as F
-from pycnn.nn.functional.arguments import Size, pair
+from pycnn.nn.functional.arguments import Size
 from pycnn.nn.module import Module
 
 M = TypeVar("M", bound="Stateless")
@@ -18,7 +18,7 @@ class Stateless(Module):
         super().__init__()
 
     def extra_repr(self) -> str:
-        names = getattr(self, "__dataclass_fields__", ())
+        names = [field.name for field in fields(self)] if is_dataclass(self) else []
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
 
 
@@ -56,17 +56,66 @@ class Unflatten(Stateless):
 
 
 @layer
-class ZeroPad2d(Stateless):
-    padding: Any
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.padding = (
-            (*self.padding,) if isinstance(self.padding, Iterable) else (self.padding,) * 4
-        )
+class Upsample(Stateless):
+    size: Any = None
+    scale_factor: Any = None
+    mode: str = "nearest"
+    align_corners: bool | None = None
+    recompute_scale_factor: bool | None = None
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.pad(input, self.padding)
+        options = self.mode, self.align_corners, self.recompute_scale_factor
+        return F.interpolate(input, self.size, self.scale_factor, *options)
+
+
+class UpsamplingNearest2d(Upsample):
+    def __init__(self, size: Any = None, scale_factor: Any = None) -> None:
+        super().__init__(size, scale_factor)
+
+
+class UpsamplingBilinear2d(Upsample):
+    def __init__(self, size: Any = None, scale_factor: Any = None) -> None:
+        super().__init__(size, scale_factor, "bilinear", align_corners=True)
+
+
+@layer
+class PixelShuffle(Stateless):
+    upscale_factor: int
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.pixel_shuffle(input, self.upscale_factor)
+
+
+@layer
+class PixelUnshuffle(Stateless):
+    downscale_factor: int
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.pixel_unshuffle(input, self.downscale_factor)
+
+
+@layer
+class Unfold(Stateless):
+    kernel_size: Size
+    dilation: Size = 1
+    padding: Size = 0
+    stride: Size = 1
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.unfold(input, self.kernel_size, self.dilation, self.padding, self.stride)
+
+
+@layer
+class Fold(Stateless):
+    output_size: Size
+    kernel_size: Size
+    dilation: Size = 1
+    padding: Size = 0
+    stride: Size = 1
+
+    def forward(self, input: Tensor) -> Tensor:
+        window = self.kernel_size, self.dilation, self.padding, self.stride
+        return F.fold(input, self.output_size, *window)
 
 
 @layer
@@ -146,21 +195,28 @@ class LogSoftmax(Stateless):
 
 
 @layer
-class Dropout(Stateless):
+class _Dropout(Stateless):
     p: float = 0.5
     inplace: bool = False
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.dropout(input, self.p, self.training, self.inplace)
+        return self._function(input, self.p, self.training, self.inplace)
 
 
-@layer
-class Dropout2d(Stateless):
-    p: float = 0.5
-    inplace: bool = False
+class Dropout(_Dropout):
+    _function = staticmethod(F.dropout)
 
-    def forward(self, input: Tensor) -> Tensor:
-        return F.dropout2d(input, self.p, self.training, self.inplace)
+
+class Dropout1d(_Dropout):
+    _function = staticmethod(F.dropout1d)
+
+
+class Dropout2d(_Dropout):
+    _function = staticmethod(F.dropout2d)
+
+
+class Dropout3d(_Dropout):
+    _function = staticmethod(F.dropout3d)
 
 
 @layer
@@ -172,76 +228,3 @@ class LocalResponseNorm(Stateless):
 
     def forward(self, input: Tensor) -> Tensor:
         return F.local_response_norm(input, self.size, self.alpha, self.beta, self.k)
-
-
-@layer
-class _Pool(Stateless):
-    kernel_size: Size
-    stride: Size | None = None
-    padding: Size = 0
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.stride = self.kernel_size if self.stride is None else self.stride
-
-    @property
-    def _window(self) -> tuple[Size, Size | None, Size]:
-        return self.kernel_size, self.stride, self.padding
-
-
-@layer
-class MaxPool2d(_Pool):
-    dilation: Size = 1
-    return_indices: bool = False
-    ceil_mode: bool = False
-
-    def forward(self, input: Tensor) -> Any:
-        return F.max_pool2d(
-            input, *self._window, self.dilation, self.ceil_mode, self.return_indices
-        )
-
-
-@layer
-class AvgPool2d(_Pool):
-    ceil_mode: bool = False
-    count_include_pad: bool = True
-    divisor_override: int | None = None
-
-    def forward(self, input: Tensor) -> Tensor:
-        counting = self.count_include_pad, self.divisor_override
-        return F.avg_pool2d(input, *self._window, self.ceil_mode, *counting)
-
-
-@layer
-class SumPool2d(_Pool):
-    ceil_mode: bool = False
-
-    def forward(self, input: Tensor) -> Tensor:
-        return F.sum_pool2d(input, *self._window, self.ceil_mode)
-
-
-class MaxUnpool2d(_Pool):
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for name in ("kernel_size", "stride", "padding"):
-            setattr(self, name, pair(name, getattr(self, name)))
-
-    def forward(self, input: Tensor, indices: Tensor, output_size: Any = None) -> Tensor:
-        return F.max_unpool2d(input, indices, *self._window, output_size)
-
-
-@layer
-class AdaptiveAvgPool2d(Stateless):
-    output_size: Any
-
-    def forward(self, input: Tensor) -> Tensor:
-        return F.adaptive_avg_pool2d(input, self.output_size)
-
-
-@layer
-class AdaptiveMaxPool2d(Stateless):
-    output_size: Any
-    return_indices: bool = False
-
-    def forward(self, input: Tensor) -> Any:
-        return F.adaptive_max_pool2d(input, self.output_size, self.return_indices)

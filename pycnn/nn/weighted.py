@@ -1,16 +1,17 @@
-"""The layers that have parameters."""
+"""The layers that multiply by weights or look them up."""
 
 from collections.abc import Sequence
 from math import prod, sqrt
-from typing import Any
+from typing import Any, Self
 
 from pycnn.core import Parameter, Tensor
-from pycnn.core.creation import Where, empty, ones, zeros
-from pycnn.dtypes import int64
+from pycnn.core.creation import Where, empty
 from pycnn.nn import functional as F
 from pycnn.nn import init
-from pycnn.nn.functional.arguments import Size, pair
+from pycnn.nn.functional.arguments import Size, sizes
 from pycnn.nn.functional.convolution import as_padding
+from pycnn.nn.functional.embedding import checked_padding
+from pycnn.nn.functional.padding import EDGES
 from pycnn.nn.members import Shortcut
 from pycnn.nn.module import Module
 from pycnn.problems import Shape
@@ -61,8 +62,12 @@ class Linear(_Affine):
 
 
 class _ConvNd(_Affine):
+    transposed: bool
+    _count: int  # of the dimensions after the channels
+    _function: Any
+
     def __init__(
-        self, inputs: int, outputs: int, groups: int, mode: str, algorithm: str, **sizes: Size
+        self, inputs: int, outputs: int, groups: int, mode: str, algorithm: str, **given: Size
     ) -> None:
         super().__init__()
         if groups < 1 or inputs % groups or outputs % groups:
@@ -70,28 +75,32 @@ class _ConvNd(_Affine):
             raise ValueError(f"{layer}: {inputs} and {outputs} channels are not {groups} groups.")
         self.in_channels, self.out_channels, self.groups = inputs, outputs, groups
         self.padding_mode, self.algorithm = mode, algorithm
-        self._require_zero_padding()
-        for name, size in sizes.items():
-            setattr(self, name, pair(name, size))
+        self._check_padding_mode()
+        for name, size in given.items():
+            setattr(self, name, sizes(name, size, self._count))
 
-    def _require_zero_padding(self) -> None:
-        if (mode := self.padding_mode) != "zeros":
-            layer = type(self).__name__
-            raise ValueError(f"{layer}: only padding_mode='zeros' is supported, not {mode!r}.")
+    def _check_padding_mode(self) -> None:
+        modes = ("zeros",) if self.transposed else ("zeros", *EDGES)
+        if (mode := self.padding_mode) not in modes:
+            raise ValueError(
+                f"{type(self).__name__}: padding_mode is one of {modes}, not {mode!r}."
+            )
 
     def extra_repr(self) -> str:
-        usual = {"kernel_size": None, "stride": None, "padding": (0, 0), "dilation": (1, 1)}
+        zeros, ones = (0,) * self._count, (1,) * self._count
+        usual = {"kernel_size": None, "stride": None, "padding": zeros, "dilation": ones}
         shown = [
             f"{name}={getattr(self, name)}"
-            for name, value in (usual | {"output_padding": (0, 0), "groups": 1}).items()
+            for name, value in (usual | {"output_padding": zeros, "groups": 1}).items()
             if getattr(self, name) != value
         ]
         shown += ["bias=False"] * (self.bias is None)
+        shown += [f"padding_mode={self.padding_mode}"] * (self.padding_mode != "zeros")
         return ", ".join([str(self.in_channels), str(self.out_channels), *shown])
 
 
-class Conv2d(_ConvNd):
-    transposed, output_padding = False, (0, 0)
+class _Conv(_ConvNd):
+    transposed = False
 
     def __init__(
         self,
@@ -108,22 +117,50 @@ class Conv2d(_ConvNd):
         dtype: Any = None,
         algorithm: str = "auto",
     ) -> None:
-        sizes = {"kernel_size": kernel_size, "stride": stride, "dilation": dilation}
-        super().__init__(in_channels, out_channels, groups, padding_mode, algorithm, **sizes)
-        self.padding = padding if padding == "valid" else as_padding(padding)
+        given = {"kernel_size": kernel_size, "stride": stride, "dilation": dilation}
+        super().__init__(in_channels, out_channels, groups, padding_mode, algorithm, **given)
+        self.padding = padding if padding == "valid" else as_padding(padding, self._count)
         shape = (out_channels, in_channels // groups, *self.kernel_size)
         self._create_parameters(shape, out_channels, bias, device, dtype)
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        self._require_zero_padding()
-        geometry = self.stride, self.padding, self.dilation, self.groups
-        return F.conv2d(input, weight, bias, *geometry, self.algorithm)
+        padding = self.padding
+        if self.padding_mode != "zeros":
+            self._check_padding_mode()
+            input, padding = F.pad(input, self._ends(input, weight), self.padding_mode), 0
+        geometry = self.stride, padding, self.dilation, self.groups
+        return self._function(input, weight, bias, *geometry, self.algorithm)
+
+    def _ends(self, x: Tensor, weight: Tensor) -> list[int]:
+        """The padding, as `F.pad` takes it."""
+        ends = []
+        for at in range(-1, -self._count - 1, -1):
+            if self.padding == "same":
+                size, stride = x.shape[at], self.stride[at]
+                span = (weight.shape[at] - 1) * self.dilation[at] + 1
+                missing = max(0, (size - 1) // stride * stride + span - size)
+                ends += missing // 2, missing - missing // 2
+            else:
+                ends += [as_padding(self.padding, self._count)[at]] * 2
+        return ends
 
     def forward(self, input: Tensor) -> Tensor:
         return self._conv_forward(input, self.weight, self.bias)
 
 
-class ConvTranspose2d(_ConvNd):
+class Conv1d(_Conv):
+    _count, _function, output_padding = 1, staticmethod(F.conv1d), (0,)
+
+
+class Conv2d(_Conv):
+    _count, _function, output_padding = 2, staticmethod(F.conv2d), (0, 0)
+
+
+class Conv3d(_Conv):
+    _count, _function, output_padding = 3, staticmethod(F.conv3d), (0, 0, 0)
+
+
+class _ConvTranspose(_ConvNd):
     transposed = True
 
     def __init__(
@@ -142,115 +179,82 @@ class ConvTranspose2d(_ConvNd):
         dtype: Any = None,
         algorithm: str = "auto",
     ) -> None:
-        sizes = {"kernel_size": kernel_size, "stride": stride, "dilation": dilation}
-        sizes |= {"padding": padding, "output_padding": output_padding}
-        super().__init__(in_channels, out_channels, groups, padding_mode, algorithm, **sizes)
+        given = {"kernel_size": kernel_size, "stride": stride, "dilation": dilation}
+        given |= {"padding": padding, "output_padding": output_padding}
+        super().__init__(in_channels, out_channels, groups, padding_mode, algorithm, **given)
         shape = (in_channels, out_channels // groups, *self.kernel_size)
         self._create_parameters(shape, out_channels, bias, device, dtype)
 
     def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
-        self._require_zero_padding()
+        self._check_padding_mode()
         extra = self.output_padding
         if output_size is not None:
-            extra = [self._padding_to(output_size[at], input.shape[at], at) for at in (-2, -1)]
+            axes = range(-self._count, 0)
+            extra = [self._padding_to(output_size[at], input.shape[at], at) for at in axes]
         geometry = self.stride, self.padding, extra, self.groups, self.dilation
-        return F.conv_transpose2d(input, self.weight, self.bias, *geometry, self.algorithm)
+        return self._function(input, self.weight, self.bias, *geometry, self.algorithm)
 
     def _padding_to(self, wanted: int, size: int, axis: int) -> int:
         """The output padding that gives an axis the wanted size."""
         span = self.dilation[axis] * (self.kernel_size[axis] - 1) + 1
         least = (size - 1) * self.stride[axis] - 2 * self.padding[axis] + span
         if not least <= wanted < (limit := least + self.stride[axis]):
-            raise ValueError(f"ConvTranspose2d: {size} gives {least} to {limit - 1}, not {wanted}.")
+            layer = type(self).__name__
+            raise ValueError(f"{layer}: {size} gives {least} to {limit - 1}, not {wanted}.")
         return wanted - least
 
 
-class _BatchNorm(Module):
-    _version = 2
-    _ranks: tuple[int, ...]
-    weight, bias = (Shortcut("_parameters") for _ in range(2))
-    running_mean, running_var, num_batches_tracked = (Shortcut("_buffers") for _ in range(3))
+class ConvTranspose1d(_ConvTranspose):
+    _count, _function = 1, staticmethod(F.conv_transpose1d)
+
+
+class ConvTranspose2d(_ConvTranspose):
+    _count, _function = 2, staticmethod(F.conv_transpose2d)
+
+
+class ConvTranspose3d(_ConvTranspose):
+    _count, _function = 3, staticmethod(F.conv_transpose3d)
+
+
+class Embedding(Module):
+    weight: Any = Shortcut("_parameters")
 
     def __init__(
         self,
-        num_features: int,
-        eps: float = 1e-5,
-        momentum: float | None = 0.1,
-        affine: bool = True,
-        track_running_stats: bool = True,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        *,
+        _weight: Tensor | None = None,
         device: Where = None,
         dtype: Any = None,
-        *,
-        bias: bool = True,
     ) -> None:
         super().__init__()
-        self.num_features, self.eps, self.momentum = num_features, eps, momentum
-        self.affine, self.track_running_stats = affine, track_running_stats
-        one, zero = (make(num_features, dtype=dtype, device=device) for make in (ones, zeros))
-        self.register_parameter("weight", Parameter(one.clone()) if affine else None)
-        self.register_parameter("bias", Parameter(zero.clone()) if affine and bias else None)
-        count = zeros((), dtype=int64, device=device)
-        buffers = {"running_mean": zero, "running_var": one, "num_batches_tracked": count}
-        for name, buffer in buffers.items():
-            self.register_buffer(name, buffer if track_running_stats else None)
-        self.reset_parameters()
+        shape = self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
+        self.padding_idx = padding_idx and checked_padding(padding_idx, num_embeddings)
+        self.weight = Parameter(
+            empty(shape, dtype=dtype, device=device) if _weight is None else _weight
+        )
+        if _weight is None:
+            self.reset_parameters()
+        elif _weight.shape != shape:
+            raise ValueError(f"Embedding: the weight must be {shape}, not {_weight.shape}.")
 
-    def reset_running_stats(self) -> None:
-        if self.track_running_stats:
-            self.running_mean.zero_()
-            self.running_var.fill_(1)
-            self.num_batches_tracked.zero_()
+    @classmethod
+    def from_pretrained(
+        cls, embeddings: Tensor, freeze: bool = True, padding_idx: int | None = None
+    ) -> Self:
+        layer = cls(len(embeddings), embeddings.size(-1), padding_idx, _weight=embeddings)
+        return layer.requires_grad_(not freeze)
 
     def reset_parameters(self) -> None:
-        self.reset_running_stats()
-        if self.affine:
-            init.ones_(self.weight)
-            if self.bias is not None:
-                init.zeros_(self.bias)
-
-    def _check_input_dim(self, input: Tensor) -> None:
-        if input.ndim not in self._ranks:
-            ranks = " or ".join(map(str, self._ranks))
-            raise ValueError(f"{type(self).__name__}: {input.shape} must have {ranks} dimensions.")
+        init.normal_(self.weight)
+        if self.padding_idx is not None:
+            init.zeros_(self.weight.detach()[self.padding_idx])
 
     def forward(self, input: Tensor) -> Tensor:
-        self._check_input_dim(input)
-        mean, var = self.running_mean, self.running_var
-        if self.training and not self.track_running_stats:
-            mean = var = None
-        count = self.num_batches_tracked if self.training and self.track_running_stats else None
-        momentum = self.momentum or 0.0
-        if count is not None and self.momentum is None:  # the plain average of all batches so far
-            momentum = 1 / (int(count) + 1)
-        from_batch = self.training or (mean is None and var is None)
-        y = F.batch_norm(input, mean, var, self.weight, self.bias, from_batch, momentum, self.eps)
-        if count is not None:
-            count.add_(1)
-        return y
-
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        *args: Any,
-        **options: Any,
-    ) -> None:
-        # Published weights often leave out the count, which only `momentum=None` reads.
-        if local_metadata.get("version", 1) < 2 and self.track_running_stats:
-            state_dict.setdefault(prefix + "num_batches_tracked", self.num_batches_tracked)
-        super()._load_from_state_dict(state_dict, prefix, local_metadata, *args, **options)
+        return F.embedding(input, self.weight, self.padding_idx)
 
     def extra_repr(self) -> str:
-        return (
-            f"{self.num_features}, eps={self.eps}, momentum={self.momentum}, affine={self.affine}, "
-            f"bias={self.bias is not None}, track_running_stats={self.track_running_stats}"
-        )
-
-
-class BatchNorm1d(_BatchNorm):
-    _ranks = (2, 3)
-
-
-class BatchNorm2d(_BatchNorm):
-    _ranks = (4,)
+        padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
+        return f"{self.num_embeddings}, {self.embedding_dim}{padding}"

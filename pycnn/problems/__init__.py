@@ -11,6 +11,7 @@ from pycnn.problems.conv import (
     Epilogue,
 )
 from pycnn.problems.elementwise import Map, View
+from pycnn.problems.group_norm import GroupNorm, GroupNormGrad
 from pycnn.problems.indexing import Scatter, Take
 from pycnn.problems.normalisation import (
     BatchNorm,
@@ -29,6 +30,7 @@ from pycnn.problems.pooling import (
     PoolShape,
 )
 from pycnn.problems.random import Draw, Dropout, Random, RandomIntegers
+from pycnn.problems.resampling import Resample
 from pycnn.problems.rows import CrossEntropy, Reduce, Softmax, SoftmaxGrad, Sort
 from pycnn.problems.sampling import Augment, GatherBatch
 from pycnn.problems.window import Axis, Window
@@ -51,6 +53,8 @@ __all__ = [
     "Dropout",
     "Epilogue",
     "GatherBatch",
+    "GroupNorm",
+    "GroupNormGrad",
     "LocalResponse",
     "LocalResponseGrad",
     "Map",
@@ -65,6 +69,7 @@ __all__ = [
     "Random",
     "RandomIntegers",
     "Reduce",
+    "Resample",
     "Scatter",
     "Settings",
     "Shape",

@@ -3,11 +3,13 @@
 from pycnn.reference import (  # noqa: F401
     conv,
     elementwise,
+    group_norm,
     indexing,
     normalisation,
     optimiser,
     pooling,
     random,
+    resampling,
     rows,
     sampling,
 )

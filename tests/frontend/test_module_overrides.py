@@ -125,9 +125,11 @@ def test_convolution_goes_through_conv_forward(m):
     yield up(ramp(m, 1, 2, 2, 2), output_size=(1, 1, 5, 6))
 
 
-def test_a_padding_mode_is_refused_whenever_it_is_set():
+def test_a_padding_mode_is_read_whenever_it_is_set():
     layer = nn.Conv2d(1, 1, 3, padding=1)
     layer.padding_mode = "circular"
+    assert layer(pycnn.ones(1, 1, 3, 3)).std() < 1e-6
+    layer.padding_mode = "mirror"
     with pytest.raises(ValueError, match="padding_mode"):
         layer(pycnn.ones(1, 1, 3, 3))
 

@@ -32,7 +32,7 @@ MISTAKES = {
         ones(1, 1, 7, 7), ones(1, 1, 4, 4), None, 2, algorithm="winograd"
     ),
     "bias must have shape": lambda: F.linear(ones(1, 2), ones(3, 2), ones(2)),
-    "padding_mode": lambda: nn.Conv2d(1, 1, 3, padding_mode="reflect"),
+    "padding_mode": lambda: nn.Conv2d(1, 1, 3, padding_mode="mirror"),
     "'same', 'valid' or a size": lambda: nn.Conv2d(1, 1, 3, padding="full"),
     "integer or a pair": lambda: F.max_pool2d(ones(1, 1, 4, 4), 1.5),
     "are not 2 groups": lambda: nn.Conv2d(3, 4, 1, groups=2),

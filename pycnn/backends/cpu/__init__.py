@@ -13,11 +13,13 @@ from pycnn import _native
 from pycnn.backends.cpu import (  # noqa: F401
     conv,
     elementwise,
+    group_norm,
     indexing,
     normalisation,
     optimiser,
     pooling,
     random,
+    resampling,
     rows,
     sampling,
 )

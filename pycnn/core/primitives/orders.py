@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
 from pycnn import core
@@ -52,12 +52,16 @@ class Reinterpret(Primitive):
         self.before, self.taken, self.shape, self.filled = before, taken, shape, filled
         self.place = layout.stored_in(Strided.contiguous(shape), filled)
 
+    @cached_property
+    def inverse(self) -> Reinterpret:
+        return Reinterpret(self.shape, self.filled, self.before, self.taken)
+
     def forward(self, *inputs: Tensor) -> Outputs:
         (x,) = inputs
         return (core.Tensor(storage_in(x, self.taken), self.shape, x.dtype, self.place),)
 
     def backward(self, dy: Tensor, wanted: Wanted, *saved: Any) -> Gradients:
-        return [reinterpreting(self.shape, self.filled, self.before, self.taken)(dy)]
+        return [self.inverse(dy)]
 
     def onnx(self, graph: Graph, *inputs: Any) -> Any:
         reshaped = _dense(self.before, self.taken).reshaped(self.shape)

@@ -1,5 +1,6 @@
 """Activations and dropout."""
 
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -7,6 +8,7 @@ from pycnn.core import Tensor, in_place
 from pycnn.core.creation import ones
 from pycnn.core.elementwise import where, widened
 from pycnn.core.primitives import elementwise as ops
+from pycnn.core.primitives.orders import reinterpreting
 from pycnn.core.primitives.pooling import Dropout
 from pycnn.core.random import draw_key
 from pycnn.core.storage import CACHED
@@ -70,17 +72,32 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
     op = _dropping(input.numel(), input.dtype, p)
     if not training or p == 0:
         return input
-    result = op(input, draw_key(input.device))
+    if order := input.layout and input.layout.second_order:
+        line = reinterpreting(input.shape, order, (input.numel(),), (0,))
+        result = line.inverse(op(line(input), draw_key(input.device)))
+    else:
+        result = op(input, draw_key(input.device))
     return input.copy_(result) if inplace else result
 
 
-def dropout2d(
-    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
-) -> Tensor:
-    """Drops whole channels."""
-    if input.ndim != 4:
-        raise ValueError(f"dropout2d: the input must be (N, C, H, W), not {input.shape}.")
-    if p == 0 or (not training and 0 <= p <= 1):
-        return input
-    kept = dropout(ones(*input.shape[:2], 1, 1, dtype=input.dtype, device=input.device), p)
-    return input.mul_(kept) if inplace else input * kept
+def _of_channels(name: str, *axes: str) -> Callable[..., Tensor]:
+    """Dropout of whole channels."""
+
+    def drop(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+        # PyTorch takes three dimensions for a batch of signals in dropout2d.
+        if input.ndim - len(axes) not in ((2,) if len(axes) == 2 else (1, 2)):
+            raise ValueError(
+                f"{name}: the input must be (N, C, {', '.join(axes)}), not {input.shape}."
+            )
+        if p == 0 or (not training and 0 <= p <= 1):
+            return input
+        shape = (*input.shape[: -len(axes)], *[1] * len(axes))
+        kept = dropout(ones(shape, dtype=input.dtype, device=input.device), p)
+        return input.mul_(kept) if inplace else input * kept
+
+    drop.__name__ = drop.__qualname__ = name
+    return drop
+
+
+dropout1d, dropout2d = _of_channels("dropout1d", "L"), _of_channels("dropout2d", "H", "W")
+dropout3d = _of_channels("dropout3d", "D", "H", "W")

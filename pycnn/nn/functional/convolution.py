@@ -1,39 +1,37 @@
-"""Convolution, transposed convolution, the dense layer and padding."""
+"""Convolution of images, its transpose, and the dense layer."""
 
-from collections.abc import Callable, Sequence
 from functools import lru_cache
 from math import prod
-
-import numpy as np
+from typing import Any
 
 from pycnn.core import Tensor
-from pycnn.core.creation import computed
 from pycnn.core.elementwise import cast
-from pycnn.core.layout import as_shape
+from pycnn.core.primitives.orders import as_rows
 from pycnn.core.primitives.views import repacked
 from pycnn.core.products import convolve, convolve_transposed, dense_shape
-from pycnn.core.shaping import padded
 from pycnn.core.storage import CACHED
-from pycnn.dtypes import Array
-from pycnn.nn.functional.arguments import Size, over_images, pair, require_tensor
-from pycnn.problems import ConvShape, Shape, Window
-from pycnn.problems.window import Padding, Pair
+from pycnn.nn.functional.arguments import Size, over_images, pair, require_tensor, sizes
+from pycnn.problems import Axis, ConvShape, Shape, Window
+from pycnn.problems.window import Pair
 
 _conv_shape = lru_cache(CACHED)(ConvShape.checked)
-# For each mode of padding, the element that stands at a position, which may lie outside.
-_EDGES: dict[str, Callable[[Array, int], Array]] = {
-    "reflect": lambda at, size: size - 1 - abs(size - 1 - abs(at)),
-    "replicate": lambda at, size: at.clip(0, size - 1),
-    "circular": lambda at, size: at % size,
-}
 
 
-def as_padding(padding: Size | str) -> Padding:
+def as_padding(padding: Size | str, count: int = 2) -> Any:
+    """ "same", or a number for each of so many dimensions."""
     if not isinstance(padding, str):
-        return pair("padding", padding)
+        return pair("padding", padding) if count == 2 else sizes("padding", padding, count)
     if padding not in ("same", "valid"):
-        raise ValueError(f"conv2d: padding is 'same', 'valid' or a size, not {padding!r}.")
-    return "same" if padding == "same" else (0, 0)
+        raise ValueError(f"conv{count}d: padding is 'same', 'valid' or a size, not {padding!r}.")
+    return "same" if padding == "same" else (0,) * count
+
+
+def require_filters(op: str, x: Shape, w: Shape, groups: int, transposed: bool = False) -> None:
+    fits = len(w) == len(x) and min(groups, *w) > 0 and w[0] % groups == 0
+    if not fits or x[1] != (w[0] if transposed else w[1] * groups):
+        kernel = ", ".join("TRS"[5 - len(x) :])
+        channels = f"{x[1]}, K / {groups}" if transposed else f"K, {x[1]} / {groups}"
+        raise ValueError(f"{op}: for x {x}, w must be ({channels}, {kernel}), not {w}.")
 
 
 @over_images
@@ -69,32 +67,37 @@ def conv_transpose2d(
     """The input gradient of conv2d, as a layer. The weights are (C, K / groups, R, S)."""
     geometry = pair("stride", stride), pair("padding", padding), pair("dilation", dilation)
     extra = pair("output_padding", output_padding)
-    shape = _transposed_shape(input.shape, weight.shape, *geometry, extra, groups)
+    shape = _transposed_shape(input.shape, weight.shape, groups, *geometry, extra)
     out = (shape.n, shape.c, *shape.window.image)
     y = convolve_transposed("conv_transpose2d", shape, input, weight, out, algorithm)
+    return add_bias("conv_transpose2d", y, bias)
+
+
+def add_bias(op: str, y: Tensor, bias: Tensor | None) -> Tensor:
     if bias is None:
         return y
-    if bias.shape != (shape.c,):
-        raise ValueError(f"conv_transpose2d: the bias must be {(shape.c,)}, not {bias.shape}.")
-    return y + repacked(cast(bias, y.dtype), (shape.c, 1, 1))
+    if bias.shape != y.shape[1:2]:
+        raise ValueError(f"{op}: the bias must be {y.shape[1:2]}, not {bias.shape}.")
+    return y + repacked(cast(bias, y.dtype), (*bias.shape, *[1] * (y.ndim - 2)))
 
 
 @lru_cache(CACHED)
-def _transposed_shape(
-    x: Shape, w: Shape, stride: Pair, padding: Pair, dilation: Pair, extra: Pair, groups: int
-) -> ConvShape:
+def _transposed_shape(x: Shape, w: Shape, groups: int, *geometry: Pair) -> ConvShape:
     op = "conv_transpose2d"
-    if len(w) != 4 or w[0] != x[1] or groups < 1 or w[0] % groups or min(w) < 1:
-        raise ValueError(f"{op}: for x {x}, w must be ({x[1]}, K / {groups}, R, S), not {w}.")
-    if not all(0 <= extra[i] < max(stride[i], dilation[i]) for i in (0, 1)):
+    require_filters(op, x, w, groups, transposed=True)
+    axes = (transposed_axis(op, *each) for each in zip(x[2:], w[2:], *geometry, strict=True))
+    return ConvShape(x[0], w[1] * groups, w[0], Window(*axes), groups)
+
+
+def transposed_axis(
+    op: str, size: int, taps: int, stride: int, padding: int, dilation: int, extra: int
+) -> Axis:
+    """Of the convolution whose output has that size."""
+    if not 0 <= extra < max(stride, dilation):
         raise ValueError(f"{op}: output_padding {extra} must be below the stride or the dilation.")
-    height, width = (
-        (x[2 + i] - 1) * stride[i] - 2 * padding[i] + dilation[i] * (w[2 + i] - 1) + extra[i] + 1
-        for i in (0, 1)
-    )
-    rows, cols = Window.checked(op, (height, width), (w[2], w[3]), stride, padding, dilation)
-    window = Window(rows._replace(out=x[2]), cols._replace(out=x[3]))
-    return ConvShape(x[0], w[1] * groups, w[0], window, groups)
+    image = (size - 1) * stride - 2 * padding + dilation * (taps - 1) + extra + 1
+    window = Window.checked(op, (1, image), (1, taps), (1, stride), (0, padding), (1, dilation))
+    return window.cols._replace(out=size)
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -107,34 +110,6 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
             "Images need flattening first."
         )
     if len(x) != 2:
-        rows = linear(input.reshape(prod(x[:-1]), w[1]), weight, bias)
-        return repacked(rows, (*x[:-1], w[0]))
+        rows = linear(as_rows(input, (prod(x[:-1]), w[1])), weight, bias)
+        return as_rows(rows, (*x[:-1], w[0]))
     return convolve("linear", dense_shape(x[0], w[1], w[0]), input, weight, bias, (x[0], w[0]))
-
-
-def pad(
-    input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None
-) -> Tensor:
-    """Adds (before, after) elements to each dimension from the last on; a negative count crops."""
-    counts = as_shape((pad,))
-    if len(counts) % 2 or len(counts) > 2 * input.ndim:
-        raise ValueError(f"pad: {counts} is not a pair each for dimensions of {input.shape}.")
-    ends = [(0, 0)] * (input.ndim - len(counts) // 2)
-    ends += zip(counts[-2::-2], counts[::-2], strict=True)
-    if any(n + min(a, 0) + min(b, 0) < 0 for n, (a, b) in zip(input.shape, ends, strict=True)):
-        raise ValueError(f"pad: {counts} crops more than there is of {input.shape}.")
-    if mode == "constant":
-        return padded(input, ends, value or 0)
-    if mode not in _EDGES or value:
-        raise ValueError(f"pad: the mode is 'constant', or one of {tuple(_EDGES)} with no value.")
-    result = input
-    for dim, (before, after) in enumerate(ends):
-        if before or after:
-            size = input.shape[dim]
-            if mode != "replicate" and max(before, after) > size - (mode == "reflect"):
-                raise ValueError(f"pad: {counts} is too much {mode} padding for {input.shape}.")
-            if mode == "circular" and min(before, after) < 0:
-                raise ValueError(f"pad: circular padding cannot crop, as {counts} would.")
-            places = _EDGES[mode](np.arange(-before, size + after), size)
-            result = result.index_select(dim, computed(places, device=input.device))
-    return result.clone() if result is input else result

@@ -11,6 +11,7 @@ from pycnn.core.elementwise import cast, where
 from pycnn.core.mapping import result_type
 from pycnn.core.precision import narrowed
 from pycnn.core.primitives.elementwise import bce
+from pycnn.core.primitives.orders import as_maps
 from pycnn.core.primitives.reductions import CrossEntropy
 from pycnn.core.primitives.views import repacked
 from pycnn.core.storage import CACHED
@@ -84,7 +85,7 @@ def _of_labels(
     if x.ndim in (1, 2, 4):  # the classes are innermost in storage already
         classes = x.shape[x.ndim > 1]
     else:
-        x, classes = x.permute(0, *range(2, x.ndim), 1).flatten(0, -2), x.shape[1]
+        x, classes = as_maps(x, (prod(places), x.shape[1])), x.shape[1]
         labels = labels.flatten()
     if weight is not None:
         if weight.shape != (classes,) or weight.requires_grad:

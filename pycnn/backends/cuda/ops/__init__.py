@@ -2,11 +2,13 @@
 
 from pycnn.backends.cuda.ops import (  # noqa: F401
     elementwise,
+    group_norm,
     indexing,
     normalisation,
     optimiser,
     pooling,
     random,
+    resampling,
     rows,
     sampling,
     sort,

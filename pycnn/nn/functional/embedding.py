@@ -1,0 +1,27 @@
+"""Looking up rows of a table."""
+
+from pycnn.core import Tensor
+from pycnn.core.elementwise import where
+from pycnn.core.primitives.orders import as_rows
+from pycnn.core.tape import tracks
+from pycnn.nn.functional.arguments import require_tensor
+
+
+def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> Tensor:
+    """The rows of `weight` that the input's integers name. Row `padding_idx` gets no gradient."""
+    require_tensor("embedding", input)
+    if weight.ndim != 2:
+        raise ValueError(f"embedding: the weight must be a matrix, not {weight.shape}.")
+    numbers = input.flatten()
+    rows = weight.index_select(0, numbers)
+    if padding_idx is not None:
+        padding = checked_padding(padding_idx, len(weight))
+        if tracks(weight):
+            rows = where((numbers == padding).unsqueeze(1), rows.detach(), rows)
+    return as_rows(rows, (*input.shape, weight.shape[1]))
+
+
+def checked_padding(index: int, rows: int) -> int:
+    if not -rows <= index < rows:
+        raise IndexError(f"embedding: padding_idx {index} is not one of {rows} rows.")
+    return index % rows

@@ -1,0 +1,162 @@
+"""Changing the size of feature maps: interpolation and pixel shuffle."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from math import floor
+from typing import Any
+
+import numpy as np
+
+from pycnn.core import Tensor
+from pycnn.core.creation import computed
+from pycnn.core.primitives.orders import reinterpreting
+from pycnn.core.primitives.resampling import Blend, identity, resampling
+from pycnn.core.storage import CACHED
+from pycnn.dtypes import Array, DType, float32, float64
+from pycnn.nn.functional.arguments import require_tensor, sizes
+from pycnn.nn.functional.pooling import adaptive_avg_pool2d
+from pycnn.nn.functional.pooling_nd import adaptive_avg_pool1d, adaptive_avg_pool3d
+from pycnn.nn.functional.ranks import along_depth, over_planes
+from pycnn.problems.base import require_float
+
+# The modes that blend neighbours, and how many dimensions each resizes.
+_SMOOTH = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
+_MODES = ("nearest", "nearest-exact", "area", *_SMOOTH)
+
+
+def resampled(x: Tensor, blends: Sequence[Blend]) -> Tensor:
+    """Feature maps, with a blend for each dimension after the channels."""
+    if not x.is_floating_point():
+        for dim, blend in enumerate(blends, 2):
+            x = x.index_select(dim, computed(blend.sources, device=x.device))
+        return x
+
+    def by(rows: Blend, columns: Blend) -> Callable[[Tensor], Tensor]:
+        return lambda images: resampling(images.shape[:2], rows, columns, x.dtype)(images)
+
+    if len(blends) == 3 and not blends[0].is_identity:
+        x = along_depth(by(blends[0], identity(x.shape[3] * x.shape[4])), x)
+    return over_planes(by(*(identity(1), *blends)[-2:]), x)
+
+
+def interpolate(
+    input: Tensor,
+    size: int | Sequence[int] | None = None,
+    scale_factor: float | Sequence[float] | None = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Tensor:
+    """Resizes signals (N, C, L), images (N, C, H, W) or volumes (N, C, D, H, W)."""
+    require_tensor("interpolate", input)
+    before = input.shape[2:]
+    if mode not in _MODES or not 1 <= _SMOOTH.get(mode, len(before)) == len(before) <= 3:
+        raise ValueError(
+            f"interpolate: the mode {mode!r} does not suit an input of shape {input.shape}. The "
+            f"modes are {', '.join(_MODES)}; linear is for (N, C, L), and trilinear for volumes."
+        )
+    if align_corners is not None and mode not in _SMOOTH:
+        raise ValueError(f"interpolate: the mode {mode!r} takes no align_corners.")
+    if antialias and _SMOOTH.get(mode) != 2:
+        raise ValueError("interpolate: only the modes bilinear and bicubic take antialias.")
+    if (size is None) == (scale_factor is None) or (size is not None and recompute_scale_factor):
+        raise ValueError("interpolate: give either a size or a scale_factor.")
+    after, factors = _resized(before, size, scale_factor)
+    if mode == "area":
+        pools = adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d
+        return pools[len(before) - 1](input, after)
+    if mode in _SMOOTH:
+        require_float("interpolate", input.dtype)
+    factors = (None,) * len(before) if recompute_scale_factor else factors
+    options = mode, bool(align_corners), antialias, float64 if input.dtype == float64 else float32
+    return resampled(
+        input, [_blend(*axis, *options) for axis in zip(before, after, factors, strict=True)]
+    )
+
+
+def _resized(before: Sequence[int], size: Any, scale: Any) -> tuple[Sequence[int], Sequence[Any]]:
+    """The new sizes, and the factor that gave each, if one did."""
+    count, given = len(before), scale if size is None else size
+    if isinstance(given, Sequence) and len(given) != count:
+        raise ValueError(f"interpolate: {given} must have a number for each size in {before}.")
+    if size is None:
+        factors: Sequence[Any] = [
+            *map(float, scale if isinstance(scale, Sequence) else [scale] * count)
+        ]
+        size = [floor(own * factor) for own, factor in zip(before, factors, strict=True)]
+    else:
+        factors, size = [None] * count, sizes("size", size, count)
+    if min(*before, *size) < 1:
+        raise ValueError(f"interpolate: the sizes {before} and {tuple(size)} must be positive.")
+    return size, factors
+
+
+@lru_cache(CACHED)
+def _blend(
+    size: int, out: int, factor: float | None, mode: str, align: bool, antialias: bool, real: DType
+) -> Blend:
+    """Positions are worked out in the type in which PyTorch does it, so that they round alike."""
+    number, at = real.type, np.arange(out, dtype=real)
+    step = number(1 / factor) if factor else number(size) / number(out)
+    if align:
+        step = number(size - 1) / number(max(out - 1, 1)) * (out > 1)
+    if mode == "nearest":
+        if out in (size, 2 * size):
+            step = number(size / out)
+        return Blend.of(size, np.minimum((at * step).astype(int), size - 1))
+    centres = (at + 0.5) * step
+    if mode == "nearest-exact":
+        return Blend.of(size, np.minimum(centres.astype(int), size - 1))
+    cubic = mode == "bicubic"
+    reach = 2 if cubic else 1
+    if antialias:
+        width = max(step, 1)
+        first = np.maximum((centres - reach * width + 0.5).astype(int), 0)
+        sources = first[:, None] + np.arange(2 * int(np.ceil(reach * width)) + 1)
+        distances = abs(sources + 0.5 - centres[:, None]) / width
+        weights = (_cubic(distances, -0.5) if cubic else (1 - distances).clip(0)) * (sources < size)
+        return Blend.of(size, sources.clip(0, size - 1), weights / weights.sum(1, keepdims=True))
+    if out == size and not cubic:
+        return identity(size)
+    places = at * step if align else centres - 0.5
+    places = places if cubic else places.clip(0)
+    sources = np.floor(places).astype(int)[:, None] + np.arange(1 - reach, 1 + reach)
+    distances = abs(sources - places[:, None])
+    weights = _cubic(distances, -0.75) if cubic else 1 - distances
+    return Blend.of(size, sources.clip(0, size - 1), weights)
+
+
+def _cubic(d: Array, a: float) -> Array:
+    """Keys's kernel, whose slope at a distance of 1 is `a`."""
+    outer = np.where(d < 2, a * (d - 1) * (d - 2) ** 2, 0)
+    return np.where(d < 1, ((a + 2) * d - (a + 3)) * d * d + 1, outer)
+
+
+def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
+    """From (..., C * r * r, H, W) to (..., C, H * r, W * r)."""
+    r = upscale_factor
+    if input.ndim < 3 or r < 1 or input.shape[-3] % (r * r):
+        raise ValueError(f"pixel_shuffle: {input.shape} is not (..., C * {r} * {r}, H, W).")
+    *batch, channels, height, width = input.shape
+    parts = input.reshape(*batch, channels // (r * r), r, r, height, width)
+    return _joined(parts, (3, 1, 4, 2, 0), (*batch, channels // (r * r), height * r, width * r))
+
+
+def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
+    """From (..., C, H * r, W * r) to (..., C * r * r, H, W)."""
+    r = downscale_factor
+    if input.ndim < 3 or r < 1 or input.shape[-2] % r or input.shape[-1] % r:
+        raise ValueError(f"pixel_unshuffle: {input.shape} is not (..., C, H * {r}, W * {r}).")
+    *batch, channels, height, width = input.shape
+    parts = input.reshape(*batch, channels, height // r, r, width // r, r)
+    return _joined(parts, (1, 3, 0, 2, 4), (*batch, channels * r * r, height // r, width // r))
+
+
+def _joined(parts: Tensor, order: Sequence[int], shape: tuple[int, ...]) -> Tensor:
+    """The last five dimensions, taken in that order, as the (H, W, C) of images."""
+    batch = len(shape) - 3
+    taken = (*range(batch), *(batch + dim for dim in order))
+    filled = (*range(batch), batch + 1, batch + 2, batch)
+    y = reinterpreting(parts.shape, taken, shape, filled)(parts)
+    return y.clone() if y.root is parts.root else y
