@@ -13,6 +13,7 @@ import pytest
 torch = pytest.importorskip("torch")
 import torch.nn.functional as F  # noqa: E402
 from torch import nn  # noqa: E402
+from torch.autograd import forward_ad  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 from pycnn.interop.dynamo import backend, report  # noqa: E402
@@ -260,6 +261,24 @@ def test_inference_sees_every_change_to_the_weights():
     assert_same(Net(resnet).eval(), use)
 
 
+def test_weights_that_are_views_of_one_vector():
+    def flat(m, x):
+        y = F.conv2d(m.a(x), m.gain.view(1, 4, 1, 1))
+        return F.batch_norm(y, m.mean, m.var)
+
+    model = Net(flat).requires_grad_(False)
+    model.mean, model.var = torch.rand(2, 1, dtype=torch.float64)
+    assert_same(model, lambda run: [run(images()) + run.gain.data.add_(1).sum() for _ in range(2)])
+
+
+def test_frozen_statistics_are_those_of_the_forward_pass():
+    model, x = Net(resnet).eval(), images()
+    expected = train(deepcopy(model), x)[-1]
+    y = torch.compile(model, backend=backend)(x.requires_grad_())
+    model.train()(images())
+    torch.testing.assert_close(torch.autograd.grad(loss_of(y), x)[0], expected)
+
+
 def test_frozen_layers_and_unused_results_get_no_gradient():
     def use(run):
         run.norm.weight.requires_grad_(False)
@@ -326,6 +345,16 @@ def test_a_gradient_penalty():
         return [dx, x.grad]
 
     assert_same(Net(resnet), use)
+
+
+def test_other_kinds_of_derivative_are_left():
+    def tangent(run):
+        run.requires_grad_(False)
+        with forward_ad.dual_level():
+            return [forward_ad.unpack_dual(run(forward_ad.make_dual(images(), images()))).tangent]
+
+    assert_same(Net(unet), lambda run: [run(images()), *tangent(run)])
+    assert_same(Net(lambda m, x: torch.vmap(m.a)(x[:, None])), lambda run: train(run, images()))
 
 
 def test_spectral_norm_called_twice():

@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 from torch.fx import GraphModule, Node
 
 from pycnn.garbage import collector_paused
@@ -49,8 +50,9 @@ def backend(
             return Partition(module, facts, latest[key]).module.forward
 
     def run(*args: Any) -> Any:
-        if on_gpu and torch.cuda.is_current_stream_capturing():
-            return module(*args)  # the caller's CUDA graph would not keep our scratch alive
+        # A caller's CUDA graph would not keep our scratch alive, and regions have no forward mode.
+        if (on_gpu and torch.cuda.is_current_stream_capturing()) or forward_ad._current_level >= 0:
+            return module(*args)
         given = map(args.__getitem__, symbols)
         numbers = tuple(each.item() if isinstance(each, torch.Tensor) else each for each in given)
         return specialised(numbers, on_gpu and allowed_tf32())(*args)

@@ -99,7 +99,7 @@ class Op(NamedTuple):
     name: str
     function: Callable[..., Any]
     in_place: bool
-    moved: list[Node]  # the running statistics that it updates
+    statistics: list[Node]  # a norm's running ones
     result: Form
 
     def __call__(self, *args: Any, **options: Any) -> Any:
@@ -171,11 +171,13 @@ def is_in_place(node: Node) -> bool:
     return function is not None and in_place
 
 
-def _moved_statistics(node: Node) -> list[Node]:
+def _statistics(node: Node) -> list[Node]:
     given = _arguments(node)
-    if not given.get("training", given.get("use_input_stats")):
-        return []
-    return [each for name in ("running_mean", "running_var") if (each := given.get(name))]
+    found = [each for name in ("running_mean", "running_var") if (each := given.get(name))]
+    is_training = given.get("training", given.get("use_input_stats"))
+    if is_training and any(each.op != "placeholder" for each in found):
+        raise Unsupported("its running statistics are the results of other ops")
+    return found
 
 
 def lower(node: Node, facts: Facts) -> Op:
@@ -194,9 +196,7 @@ def lower(node: Node, facts: Facts) -> Op:
             raise Unsupported("it has tensors that are empty or not of floating-point numbers")
         if form.device != results[0].device or form.device.type not in ("cpu", "cuda"):
             raise Unsupported("its tensors are not all on the CPU or on one CUDA device")
-    op = Op(name, function, in_place, _moved_statistics(node), results[0])
-    if any(each.op != "placeholder" for each in op.moved):
-        raise Unsupported("its running statistics are the results of other ops")
+    op = Op(name, function, in_place, _statistics(node), results[0])
     _try(op, node, facts, [form.shape for form in results])
     return op
 

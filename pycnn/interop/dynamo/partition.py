@@ -113,8 +113,8 @@ class Partition:
     def _copy_inside(self, region: _OpenRegion, node: Node, op: Op) -> Node:
         copy = region.graph.node_copy(node, lambda each: self._inside(region, each))
         copy.meta = {"op": op}
-        for statistic in op.moved:
-            region.inputs[statistic].meta["moved"] = True
+        for each in region.inputs.keys() & op.statistics:
+            region.inputs[each].meta["statistic"] = True
         return copy
 
     def _inside(self, region: _OpenRegion, node: Node) -> Any:
@@ -128,7 +128,7 @@ class Partition:
         if node not in region.inputs:
             with region.graph.inserting_before(None):
                 given = region.inputs[node] = region.graph.placeholder(node.name)
-            given.meta = {"stays": _stays(node)}
+            given.meta = {"stays": _stays(node), "statistic": False}
         return region.inputs[node]
 
     def _close(self, after_this_node: bool = False) -> None:

@@ -93,9 +93,10 @@ class Recorded:
         function: Callable[[list[Tensor]], list[Tensor]],
         device: Device,
         inputs: Sequence[torch.Tensor],
-        staying: Sequence[int],
+        staying: dict[int, bool],
         results: Sequence[Form],
     ) -> None:
+        """For each input that stays, `staying` tells whether it holds running statistics."""
         self.forms, self.staying = list(map(_form, inputs)), staying
         with Recorder(device) as recorder, setting("grad_enabled", torch.is_grad_enabled()):
             given = [self._input(recorder, at, each) for at, each in enumerate(inputs)]
@@ -116,9 +117,9 @@ class Recorded:
 
     def _input(self, recorder: Recorder, at: int, tensor: torch.Tensor) -> Tensor:
         form, stays = self.forms[at], at in self.staying
-        if stays and tensor.ndim == 1:
-            # Fusion knows that these can change between the passes. Weights are not declared so,
-            # or it would fold batch norm into them, and could not see when to do that again.
+        if self.staying.get(at):
+            # Fusion knows that an outside storage can change between the passes. Weights are not
+            # declared so, or it would fold batch norm into them, and miss PyTorch's changes.
             nowhere: Any = None
             x = Tensor(Storage(recorder.trace.device, nowhere), form.shape, DTYPES[form.dtype])
         else:

@@ -35,7 +35,9 @@ class Region:
         self.run = region
 
     def _record(self, inputs: Sequence[torch.Tensor]) -> Passes:
-        staying = [at for at, node in enumerate(self._inputs) if node.meta["stays"]]
+        staying = {
+            at: node.meta["statistic"] for at, node in enumerate(self._inputs) if node.meta["stays"]
+        }
         device = torch_memory.device_of(inputs[0].device)
         with collector_paused(), torch_memory.on_current_stream(device):
             return Passes(Recorded(self._in_pycnn, device, inputs, staying, self._results))
@@ -56,7 +58,7 @@ class Region:
         """For create_graph=True, PyTorch runs the region again. It has no random numbers."""
         inputs = []
         for node, given, version in zip(self._inputs, ctx.inputs, ctx.versions, strict=True):
-            if node.meta.get("moved"):
+            if node.meta["statistic"]:
                 inputs.append(given.clone())
             elif given._version != version:
                 raise RuntimeError(
