@@ -5,6 +5,7 @@
 from pycnn.autograd import Function, gradcheck
 from pycnn.backends import get_device as device
 from pycnn.core import Tensor
+from pycnn.core.algorithms import use_exact_algorithms
 from pycnn.core.context import (
     enable_grad,
     inference_mode,

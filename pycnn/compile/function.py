@@ -46,7 +46,7 @@ class _Call:
         given = []
         for each in args:  # a comprehension would cost a call
             given.append(signature(each, tensors, others))
-        self.key = context.grad_enabled, context.precision, given, named
+        self.key = context.grad_enabled, context.precision, context.exact, given, named
         self.tensors, self.others = tensors, others
 
     def state(self) -> Any:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 class _Context(threading.local):
     grad_enabled = True
     precision = "float32"
+    exact = False  # set on the class, for all threads
     recorder: Recorder | None = None
     tracer: Tracer | None = None
     applied_function = False  # whether a user's Function has run since this was last reset

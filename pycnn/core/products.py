@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from pycnn import core
 from pycnn.core import layout
+from pycnn.core.algorithms import resolve_algorithm
 from pycnn.core.elementwise import cast
 from pycnn.core.precision import arithmetic
 from pycnn.core.primitives.convolution import Passes
@@ -32,7 +33,9 @@ def convolve(
     algorithm: str = "auto",
 ) -> Tensor:
     """The forward pass, as a tensor of shape `out`."""
-    passes = _passes(op, shape, (x.shape, w.shape, out), arithmetic(op, x, w), algorithm)
+    passes = _passes(
+        op, shape, (x.shape, w.shape, out), arithmetic(op, x, w), resolve_algorithm(algorithm)
+    )
     x = cast(x, passes.dtype)
     if bias is None:
         return passes.conv[False].apply(x, w, None)[0]
@@ -45,7 +48,9 @@ def convolve_transposed(
     op: str, shape: ConvShape, x: Tensor, w: Tensor, out: Shape, algorithm: str = "auto"
 ) -> Tensor:
     """The input gradient of `shape`, as a forward pass that takes x for dy."""
-    passes = _passes(op, shape, (out, w.shape, x.shape), arithmetic(op, x, w), algorithm)
+    passes = _passes(
+        op, shape, (out, w.shape, x.shape), arithmetic(op, x, w), resolve_algorithm(algorithm)
+    )
     return passes.dgrad(cast(x, passes.dtype), w)
 
 

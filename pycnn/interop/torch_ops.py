@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from pycnn.core import Tensor, layout
+from pycnn.core.algorithms import resolve_algorithm
 from pycnn.core.mapping import compute
 from pycnn.core.sharing import from_dlpack, locate
 from pycnn.core.storage import run
@@ -53,7 +54,9 @@ def convolve(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The result and, for a block (with ReLU and a 2x2 max pool), the pool's mask."""
     epilogue = Epilogue(bias is not None, block, "relu" if block else None)
-    problem = Conv(_shape(x, w, geometry), DTYPES[x.dtype], epilogue=epilogue)
+    problem = Conv(
+        _shape(x, w, geometry), DTYPES[x.dtype], resolve_algorithm("auto"), epilogue=epilogue
+    )
     if bias is not None and bias.shape != w.shape[:1]:
         raise ValueError(f"conv2d: bias must have shape ({len(w)},), not {tuple(bias.shape)}.")
     with on_current_stream(locate(x)):
@@ -81,7 +84,10 @@ def convolve_backward(
     of_weights: bool,
 ) -> list[torch.Tensor]:
     """dx if asked, then dw and db if asked. For a block, `block` is its result and its mask."""
-    common, pooled = (_shape(x, w, geometry), DTYPES[x.dtype]), bool(block)
+    common, pooled = (
+        (_shape(x, w, geometry), DTYPES[x.dtype], resolve_algorithm("auto")),
+        bool(block),
+    )
     found = []
     with on_current_stream(locate(x)):
         source = [_ours(dy)]

@@ -20,7 +20,7 @@ from pycnn.problems.pooling import PoolShape
 from pycnn.problems.random import Dropout
 from pycnn.problems.window import Axis, Padding, Pair, Window
 
-ALGORITHMS = ("auto", "direct", "im2col", "implicit", "winograd", "wgmma")
+ALGORITHMS = ("auto", "direct", "im2col", "implicit", "winograd", "wgmma", "exact")
 
 
 class ConvShape(NamedTuple):

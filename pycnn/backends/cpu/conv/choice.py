@@ -1,5 +1,6 @@
 """Picks an algorithm by rough costs, in vector multiply-adds for each output pixel."""
 
+from dataclasses import replace
 from math import prod
 
 from pycnn.backends.cpu.conv import sparse, winograd
@@ -31,6 +32,9 @@ def is_pooled(problem: Pass) -> bool:
 def choose(problem: Pass, target: Target) -> str:
     """One of "direct", "depthwise", "sparse", "im2col" and "winograd"."""
     shape, asked = problem.shape, problem.algorithm
+    if asked == "exact":
+        fastest = choose(replace(problem, algorithm="auto"), target)
+        return "direct" if fastest == "winograd" else fastest
     if asked == "winograd" and (reason := winograd.unsupported_reason(shape)):
         raise ValueError(f"conv2d: the algorithm 'winograd' does not apply: {reason}.")
     if asked in ("im2col", "winograd"):

@@ -50,6 +50,8 @@ def _candidates(geometry: ConvGeometry, trusts_wgmma: Callable[[], bool]) -> Ite
     match geometry.problem.algorithm:
         case "auto":
             return [*depthwise.candidates(geometry), *_best_products(geometry, trusts_wgmma)]
+        case "exact":
+            return [*depthwise.candidates(geometry), *_implicit(geometry)]
         case "direct":
             return [*depthwise.candidates(geometry), *direct.candidates(geometry)]
         case "im2col":
