@@ -256,6 +256,8 @@ def _skipping(geometry: ConvGeometry, tile: Tile) -> ConvGeometry | None:
         return None
     if wgrad and geometry.fused.bias:  # whose gradient needs every pixel
         return None
+    if geometry.problem.algorithm == "exact":  # splits would cut equal windows at different taps
+        return None
     boxed = geometry.boxed(Box(images))
     pays = boxed.pixels * geometry.share_inside < _MAX_SHARE_NOT_SKIPPED * geometry.pixels
     return boxed if pays else None
@@ -267,7 +269,8 @@ def arithmetics(geometry: ConvGeometry) -> tuple[int, ...]:
     if problem.precision in arch.tensor_core_types:
         return (1,)
     triple = problem.dtype == float32 and "tf32" in arch.tensor_core_types
-    return (0, 3) if triple and arch.rates.mma / 6 > arch.rates.float32 else (0,)
+    gains = arch.rates.mma / 6 > arch.rates.float32
+    return (0, 3) if triple and gains and problem.algorithm != "exact" else (0,)
 
 
 def adapted(tile: Tile, geometry: ConvGeometry, terms: int | None) -> Tile:
