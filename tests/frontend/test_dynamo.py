@@ -129,6 +129,10 @@ WHOLE = {
     "view_before_write": view_before_write,
     "write_to_copy": write_to_copy,
     "standardised": standardised,
+    "norms": lambda m, x: F.layer_norm(F.group_norm(F.instance_norm(m.a(x)), 2, m.gain), (6,)),
+    "resized": lambda m, x: F.pixel_shuffle(F.interpolate(m.a(x), (7, 9), mode="bilinear"), 2),
+    "signals": lambda m, x: F.conv1d(m.a(x).flatten(2), m.b.weight[..., 0], groups=2),
+    "volumes": lambda m, x: F.max_pool3d(F.conv3d(x[:, None], m.a.weight[:, None], padding=1), 2),
     "norm_used_twice": lambda m, x: m.norm(m.b(m.norm(m.a(x)))),
     "relu6": lambda m, x: F.hardtanh(m.a(x) * 9, 0.0, 6.0, True),
     "reflected": lambda m, x: m.b(F.pad(m.a(x), (1, 2, 0, 1), "reflect")),
@@ -186,6 +190,9 @@ PARTLY = {  # with the number of regions, and the ops that are left
     "write_to_input": (write_to_input, 2, None),
     "modes": (modes, 3, set()),
     "reshaped_in_place": (lambda m, x: m.b(m.a(x).transpose_(2, 3)), 0, {"conv2d", "transpose_"}),
+    "permuted_norm": (lambda m, x: m.norm(m.a(x).transpose(2, 3)), 1, {"batch_norm"}),
+    "grouped_pixels": (lambda m, x: F.group_norm(m.a(x).permute(0, 3, 1, 2), 2), 1, {"group_norm"}),
+    "shaped_like": (lambda m, x: x[:, :1].expand_as(m.a(x)).cumsum(1), 1, {"cumsum"}),
     "empty": (lambda m, x: m.a(x[:0]), 0, set()),
 }
 
@@ -194,7 +201,8 @@ PARTLY = {  # with the number of regions, and the ops that are left
 def test_the_rest_is_left(name):
     function, regions, names = PARTLY[name]
     x = images(4)
-    assert_same(Net(function), lambda run: train(run, x))
+    ours, theirs = assert_same(Net(function), lambda run: train(run, x))
+    assert [y.stride() for y in ours] == [y.stride() for y in theirs]
     assert report().regions == regions and names in (None, left())
 
 
@@ -335,6 +343,20 @@ def test_a_hook_inside_the_model():
         return z + y
 
     assert_same(Net(hooked), lambda run: train(run, images()))
+
+
+def test_a_function_of_the_users_own():
+    class Reversed(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.view_as(x)
+
+        @staticmethod
+        def backward(ctx, dy):
+            return -dy
+
+    assert_same(Net(lambda m, x: m.b(Reversed.apply(m.a(x)))), lambda run: train(run, images()))
+    assert report().lowered["conv2d"] == 2
 
 
 def test_a_gradient_penalty():

@@ -17,6 +17,8 @@ _HOOKS = {"register_hook", "retain_grad"}
 class Aliases:
     def __init__(self, nodes: Sequence[Node], facts: Facts) -> None:
         self._storages: dict[Node, set[int]] = {}
+        # A view may be taken only when it is used, and `view_as` then needs a second tensor.
+        self._needs: dict[Node, set[int]] = {}
         self._last_use: dict[int, int] = {}  # by place among the nodes
         self._last_write: dict[int, Node] = {}
         self._visible: set[int] = set()  # to code that may ask for their gradients
@@ -26,11 +28,15 @@ class Aliases:
             if fakes and is_idle_dropout(node):
                 real[fakes[0]] = min(self.of(node.all_input_nodes[0]))
             self._storages[node] = {real.get(each, each) for each in fakes}
+            used = self.used_by(node)
+            self._needs[node] = (
+                used if self.is_view(node) and not is_in_place(node) else self.of(node)
+            )
             if facts.is_constant(node) or name_of(node) in FACTORIES:
                 continue
-            self._last_use |= dict.fromkeys(used := self.used_by(node), at)
+            self._last_use |= dict.fromkeys(used, at)
             if node.op == "output" or name_of(node) in _HOOKS:
-                self._visible |= used
+                self._visible.update(*map(self.of, node.all_input_nodes))
             elif not self.is_view(node) or is_in_place(node):
                 self._last_write |= dict.fromkeys(self.of(node), node)
 
@@ -39,7 +45,7 @@ class Aliases:
         return self._storages[node]
 
     def used_by(self, node: Node) -> set[int]:
-        return set().union(*map(self.of, node.all_input_nodes))
+        return set().union(*(self._needs[each] for each in node.all_input_nodes))
 
     def is_view(self, node: Node) -> bool:
         return bool(made := self.of(node)) and made <= self.used_by(node)

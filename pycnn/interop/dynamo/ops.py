@@ -8,10 +8,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch._ops import HigherOrderOperator
 from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
-from pycnn.core import Tensor, shaping
+from pycnn.core import Tensor, layout, shaping
+from pycnn.core.layout import Strided
 from pycnn.core.precision import precision
 from pycnn.interop import torch_memory
 from pycnn.interop.dynamo.facts import Facts, Form, Unsupported, example, tensors_of
@@ -41,7 +43,7 @@ _METHODS = _names("""
     relu sigmoid tanh clamp clip clamp_min clamp_max maximum minimum
     matmul mm bmm softmax log_softmax sum mean var std amax amin norm
     reshape reshape_as flatten unflatten squeeze unsqueeze permute transpose t
-    expand expand_as repeat narrow select split chunk unbind detach
+    expand expand_as repeat narrow select split chunk unbind flip detach
 """)
 _OPERATORS = {"add", "sub", "mul", "truediv", "pow", "neg", "matmul", "getitem"}
 _DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d"}
@@ -180,6 +182,25 @@ def _statistics(node: Node) -> list[Node]:
     return found
 
 
+def _has_doubtful_strides(name: str, x: Form) -> bool:
+    """Whether Dynamo may predict other strides than the real op gives, for an input like x."""
+    rank, given = len(x.shape), Strided(x.shape, x.strides)
+    if name == "batch_norm" and rank > 3:
+        usual = layout.dense_strides(x.shape, layout.channels_last(rank))
+        return not (given.is_contiguous or given.steps_like(usual))
+    return name in ("batch_norm", "group_norm") and not given.is_contiguous
+
+
+def _shapes_a_result(node: Node) -> bool:
+    """Whether a result of the graph may inherit its strides. A product's are its own."""
+    seen, unseen = set(), list(node.users)
+    while unseen:
+        if (user := unseen.pop()) not in seen and name_of(user) not in _PRODUCTS:
+            seen.add(user)
+            unseen += user.users
+    return any(user.op == "output" for user in seen)
+
+
 def lower(node: Node, facts: Facts) -> Op:
     """Raises Unsupported unless a trial shows that pycnn takes the arguments as PyTorch does."""
     name, function, in_place = _look_up(node)
@@ -188,6 +209,8 @@ def lower(node: Node, facts: Facts) -> Op:
     if (_arguments(node) or node.kwargs).get("out") is not None:
         raise Unsupported("it writes to an `out` argument")
     inputs = [each for each in node.all_input_nodes if tensors_of(each)]
+    if name == "getitem" and isinstance(inputs and inputs[0].target, HigherOrderOperator):
+        raise Unsupported("it is not supported")  # Dynamo may take that op's tuple for a tensor
     results = list(facts.forms(node))
     if not inputs or not results:
         raise Unsupported("it does not make tensors of tensors")
@@ -196,6 +219,8 @@ def lower(node: Node, facts: Facts) -> Op:
             raise Unsupported("it has tensors that are empty or not of floating-point numbers")
         if form.device != results[0].device or form.device.type not in ("cpu", "cuda"):
             raise Unsupported("its tensors are not all on the CPU or on one CUDA device")
+    if _has_doubtful_strides(name, next(facts.forms(inputs[0]))) and _shapes_a_result(node):
+        raise Unsupported("the strides of its result cannot be foreseen")
     op = Op(name, function, in_place, _statistics(node), results[0])
     _try(op, node, facts, [form.shape for form in results])
     return op

@@ -84,11 +84,13 @@ class Partition:
         if self._doubt:
             raise Unsupported(self._doubt)
         op = lower(node, self._facts)
+        first = self._resolved(node.all_input_nodes[0])
+        is_ours = self._open is not None and first in self._open.made
         if op.in_place:
-            if not (node.args and self._open and self._resolved(node.args[0]) in self._open.made):
+            if not is_ours:
                 raise Unsupported("it changes a view, or a tensor that PyTorch made")
-        elif _gives_back(node) and op.name != "detach":
-            self._same[node] = self._resolved(node.args[0])
+        elif is_ours and example(first) is example(node):
+            self._same[node] = first
             return
         elif self._aliases.is_view(node):
             self._views[node] = op
@@ -102,7 +104,7 @@ class Partition:
         region = self._open = self._open or _OpenRegion(op.result.device)
         value = self._copy_inside(region, node, op)
         if op.in_place:
-            self._same[node] = self._resolved(node.args[0])
+            self._same[node] = first
         region.made[self._resolved(node)] = value
         region.storages |= self._aliases.of(node) | self._aliases.used_by(node)
         self.report.lowered[op.name] += 1
@@ -198,11 +200,6 @@ def _stays(node: Node) -> bool:
     value = example(node)
     is_vector = node.op == "placeholder" and isinstance(value, torch.Tensor) and value.ndim == 1
     return is_vector or isinstance(value, torch.nn.Parameter)
-
-
-def _gives_back(node: Node) -> bool:
-    first = node.args[0] if node.args else None
-    return isinstance(first, Node) and example(first) is example(node)
 
 
 def _doubt(node: Node) -> str | None:
