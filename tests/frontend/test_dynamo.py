@@ -393,7 +393,7 @@ def test_spectral_norm_called_twice():
 
 def test_checkpoints():
     def blocks(m, x):
-        return checkpoint(lambda y: F.dropout(m.b(y)).relu(), m.a(x), use_reentrant=False)
+        return checkpoint(lambda y: F.dropout(m.norm(m.b(y))).relu(), m.a(x), use_reentrant=False)
 
     assert_same(Net(blocks), lambda run: train(run, images()))
     assert report().lowered["conv2d"] == 2

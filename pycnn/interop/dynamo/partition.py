@@ -174,7 +174,9 @@ class Partition:
         inner = Partition(subgraphs(node)[0], self._facts, self.report).module
 
         def checkpointed(*args: Any) -> Any:
-            return checkpoint(inner, *args, use_reentrant=False)
+            # It refuses a change to its arguments, and a batch norm's count is among these.
+            tracked = [each for each in args if getattr(each, "requires_grad", False)]
+            return checkpoint(lambda *_: inner(*args), *tracked, use_reentrant=False)
 
         args = map_arg(node.args[1:], self._outside)
         self._placed[node] = self._outer.call_function(checkpointed, args)
