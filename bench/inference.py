@@ -30,10 +30,13 @@ THREADS = pycnn.get_num_threads()
 
 def with_pycnn(compiled: Any, images: np.ndarray) -> Runs:
     x = pycnn.tensor(images, device="cpu")
-    return {
-        f"pycnn {name}": pycnn.precision(name)(lambda: compiled(x).float().numpy())
-        for name in dict.fromkeys(["float32", fastest_precision(get_device("cpu"))])
-    }
+    names = "float32", fastest_precision(get_device("cpu"))
+    return {f"pycnn {name}": lambda: compiled(x).float().numpy() for name in names}
+
+
+def precision_of(key: str) -> Any:
+    """pycnn's is a mode, which holds for a whole loop of calls."""
+    return pycnn.precision(key.split()[1] if key.startswith("pycnn") else "float32")
 
 
 def with_openvino(path: Path, images: np.ndarray) -> Runs:
@@ -80,14 +83,15 @@ def with_torch(name: str, model: Any, images: np.ndarray) -> Runs:
 def timers(runs: Runs) -> dict[str, Timer]:
     latest = None
 
-    def seconds(run: Callable[[], Any], calls: int) -> float:
+    def seconds(key: str, calls: int) -> float:
         nonlocal latest
-        if latest is not run:
+        if latest != key:
             settle()  # the last implementation's threads may still be spinning
-            latest = run
-        return timeit.timeit(run, number=calls)
+            latest = key
+        with precision_of(key):
+            return timeit.timeit(runs[key], number=calls)
 
-    return {key: partial(seconds, run) for key, run in runs.items()}
+    return {key: partial(seconds, key) for key in runs}
 
 
 def compare(name: str, batch: int, show_plan: bool) -> float:
@@ -106,7 +110,7 @@ def compare(name: str, batch: int, show_plan: bool) -> float:
         expected = runs["torch"]()
         for key, run in runs.items():
             bound = (5e-2 if "16" in key else 1e-3) * np.abs(expected).max()
-            np.testing.assert_allclose(run(), expected, atol=bound, err_msg=key)
+            np.testing.assert_allclose(precision_of(key)(run)(), expected, atol=bound, err_msg=key)
         times = {key: timing.seconds for key, timing in race(timers(runs), rounds=3).items()}
     ratio = min(map(times.get, peers)) / min(map(times.get, ours))
     listed = "  ".join(f"{key} {seconds * 1e3:.3g}" for key, seconds in times.items())

@@ -33,6 +33,9 @@ class Gradients:
 
     def take_back(self, inputs: list[Tensor], arena: Arena) -> list[Tensor] | None:
         """Readies the arena for a run. Gives the last call's tensors if they can stay."""
+        if not self.leaves:
+            arena.reclaim()
+            return []
         if (left := arena.left_in_place) and left.owner is self and left.is_untouched():
             self._misses = 0
             return left.tensors
@@ -49,8 +52,6 @@ class Gradients:
     def hand_over(
         self, inputs: list[Tensor], arena: Arena, memory: Mapping[Buffer, Memory]
     ) -> list[Tensor]:
-        if not self.leaves:
-            return []
         homes = arena.lend_all(self.lent, memory)
         made = [
             Tensor(homes[at], shape, dtype, layout) for at, shape, dtype, layout in self.results

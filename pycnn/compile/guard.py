@@ -91,7 +91,9 @@ class Guard:
         self._snapshot = _native.Snapshot(self._places, self._values)
 
     def holds(self) -> bool:
-        return self._snapshot.holds(self.alike) and all(map(call, self.conditions))
+        return self._snapshot.holds(self.alike) and (
+            not self.conditions or all(map(call, self.conditions))
+        )
 
 
 def _dict_of(space: Any) -> dict[str, Any]:

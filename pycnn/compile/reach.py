@@ -36,6 +36,7 @@ _MAX_OBJECTS = 50_000
 _MAX_ARRAY_BYTES = 2**16
 # The optimisers' public methods that show nothing of their settings.
 _DISCREET = {"step", "zero_grad", "scale", "unscale_", "update", "is_enabled"}
+_HOOKS = "_forward_hooks", "_forward_pre_hooks"
 _CACHED_FUNCTION = type(lru_cache(len))
 
 
@@ -181,7 +182,9 @@ class Reach:
             self.guard.watch_contents(space)
             for name, value in space.items():
                 is_used = name in self._library_names or self._is_named(kind, name)
-                if is_used or name in TABLES or isinstance(value, Tensor):
+                if is_used and name in _HOOKS and not self._is_named(kind, name):
+                    self._dict(value)  # most are empty, and need no more watching than this
+                elif is_used or name in TABLES or isinstance(value, Tensor):
                     self._queue.append(value)
             return
         if kind is not types.FunctionType or space:

@@ -48,7 +48,7 @@ class _Lease:
 
     def __init__(self, storage: Storage, memory: Any) -> None:
         self.storage, self.memory = storage, memory
-        self.__array_interface__ = memory.__array_interface__
+        self.__array_struct__ = memory.__array_struct__
 
     def __del__(self) -> None:
         self.storage.release()
@@ -62,7 +62,11 @@ class _Reordered(np.ndarray[Any, Any]):
         owner: Any = self
         while isinstance(owner, np.ndarray):
             owner = owner.base
-        if isinstance(owner, _Lease) and not np.may_share_memory(self, result):
+        if (
+            isinstance(owner, tuple)
+            and isinstance(owner[0], _Lease)
+            and not np.may_share_memory(self, result)
+        ):
             result.flags.writeable = False
         return result
 

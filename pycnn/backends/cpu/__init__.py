@@ -4,6 +4,7 @@ import os
 import platform
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -70,10 +71,8 @@ class CpuDevice(Device):
             ],
             self.target.threads,
         )
-
-        def replay(_kept_alive: object = memory) -> None:
-            program.run()
-
+        replay: Any = partial(program.run)
+        replay.kept_alive = memory
         return replay
 
     def describe(self) -> dict[str, Any]:
