@@ -41,7 +41,7 @@ def allocate(device: Any, nbytes: int) -> torch.Tensor:
 def memory_at(device: Device, address: int, nbytes: int) -> Memory:
     """It does not keep the bytes alive."""
     if device.type == "cpu":
-        return np.frombuffer((ctypes.c_char * nbytes).from_address(address), np.uint8)
+        return np.ctypeslib.as_array((ctypes.c_uint8 * nbytes).from_address(address))
     from pycnn.backends.cuda.gpu import GpuMemory
 
     return GpuMemory(None, address, nbytes)

@@ -321,10 +321,11 @@ def test_backward_lets_go_of_the_input():
     assert held() is None
 
 
-def test_hooks_see_features_and_their_gradients():
+@pytest.mark.parametrize("layer", ["b", "dense"])  # the input of the second is a view
+def test_hooks_see_features_and_their_gradients(layer):
     def use(run):
         seen = []
-        run.b.register_forward_hook(lambda module, args, y: seen.append(args[0]))
+        getattr(run, layer).register_forward_hook(lambda module, args, y: seen.append(args[0]))
         run.a.weight.register_hook(lambda gradient: gradient * 2)
         y = run(images())
         seen[0].retain_grad()

@@ -6,12 +6,16 @@ from collections.abc import Sequence
 
 from torch.fx import Node
 
-from pycnn.interop.dynamo.facts import Facts, example, is_plain, tensors_of
+from pycnn.interop.dynamo.facts import Facts, is_plain, tensors_of
 from pycnn.interop.dynamo.ops import is_idle_dropout, is_in_place, name_of
 
 # These read only a tensor's type and device, so they need not wait for its values.
 FACTORIES = {"new_empty", "new_full", "new_ones", "new_zeros"}
 _HOOKS = {"register_hook", "retain_grad"}
+
+
+def _has_gradient(node: Node) -> bool:
+    return any(each.requires_grad for each in tensors_of(node))
 
 
 class Aliases:
@@ -21,7 +25,7 @@ class Aliases:
         self._needs: dict[Node, set[int]] = {}
         self._last_use: dict[int, int] = {}  # by place among the nodes
         self._last_write: dict[int, Node] = {}
-        self._visible: set[int] = set()  # to code that may ask for their gradients
+        self.shown: set[Node] = set()  # to code that may ask for their gradients
         real: dict[int, int] = {}  # Dynamo takes idle dropout for a copy, which it is not
         for at, node in enumerate(nodes):
             fakes = [each.untyped_storage()._cdata for each in tensors_of(node) if is_plain(each)]
@@ -36,7 +40,7 @@ class Aliases:
                 continue
             self._last_use |= dict.fromkeys(used, at)
             if node.op == "output" or name_of(node) in _HOOKS:
-                self._visible.update(*map(self.of, node.all_input_nodes))
+                self.shown.update(filter(_has_gradient, node.all_input_nodes))
             elif not self.is_view(node) or is_in_place(node):
                 self._last_write |= dict.fromkeys(self.of(node), node)
 
@@ -54,7 +58,7 @@ class Aliases:
         """Whether any node from that place on uses its storage."""
         return any(self._last_use.get(each, -1) >= start for each in self.of(node))
 
-    def shows_gradient(self, node: Node) -> bool:
-        """Whether it gives its last value to a tensor whose gradient the user may ask for."""
-        shown = self._visible & self.of(node)
-        return example(node).requires_grad and any(self._last_write[s] is node for s in shown)
+    def completes_shown(self, node: Node) -> bool:
+        """Whether it gives its last value to the storage of a shown tensor."""
+        shown = (storage for each in self.shown for storage in self.of(each))
+        return any(self._last_write.get(storage) is node for storage in shown)

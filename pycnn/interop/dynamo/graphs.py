@@ -10,6 +10,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.fx import GraphModule, Node
 
+from pycnn.core.context import context
 from pycnn.garbage import collector_paused
 from pycnn.interop.dynamo.facts import Facts, example, tensors_of
 from pycnn.interop.dynamo.ops import FUNCTIONAL, allowed_tf32, name_of
@@ -44,7 +45,7 @@ def backend(
     key = object()
 
     @lru_cache(_MAX_SIZES)
-    def specialised(numbers: tuple[Any, ...], settings: object) -> Callable[..., Any]:
+    def specialised(numbers: tuple[Any, ...], *settings: object) -> Callable[..., Any]:
         facts, latest[key] = Facts(list(symbols.values()), numbers), Report(graphs=1)
         with collector_paused():
             return Partition(module, facts, latest[key]).module.forward
@@ -55,7 +56,7 @@ def backend(
             return module(*args)
         given = map(args.__getitem__, symbols)
         numbers = tuple(each.item() if isinstance(each, torch.Tensor) else each for each in given)
-        return specialised(numbers, on_gpu and allowed_tf32())(*args)
+        return specialised(numbers, context.exact, on_gpu and allowed_tf32())(*args)
 
     return run
 

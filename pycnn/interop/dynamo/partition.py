@@ -19,15 +19,16 @@ from torch.utils.checkpoint import checkpoint
 
 from pycnn.interop.dynamo.aliases import FACTORIES, Aliases
 from pycnn.interop.dynamo.facts import Facts, Unsupported, example, subgraphs, tensors_of
-from pycnn.interop.dynamo.ops import HEAVY, Op, is_idle_dropout, lower, name_of
+from pycnn.interop.dynamo.ops import HEAVY, Op, is_idle_dropout, name_of, names
 from pycnn.interop.dynamo.region import Region
 from pycnn.interop.dynamo.reports import Report
+from pycnn.interop.dynamo.trial import lower
 
 # Dynamo's fake tensors show only the last shape that these gave them.
-_RESHAPING = {
-    *["as_strided_", "detach_", "resize_", "resize_as_", "set_", "squeeze_", "unsqueeze_"],
-    *["swapaxes_", "swapdims_", "t_", "transpose_"],
-}
+_RESHAPING = names("""
+    as_strided_ detach_ resize_ resize_as_ set_ squeeze_ unsqueeze_
+    swapaxes_ swapdims_ t_ transpose_
+""")
 _HARMLESS = {"_assert", "_check", "_log_api_usage_once"}
 _TRANSFORMS = "torch._C._functorch", "torch._functorch", "torch.autograd.forward_ad"
 
@@ -93,7 +94,10 @@ class Partition:
             self._same[node] = first
             return
         elif self._aliases.is_view(node):
-            self._views[node] = op
+            if node in self._aliases.shown:
+                self._leave(node)
+            else:
+                self._views[node] = op
             return
         if not isinstance(example(node), torch.Tensor):
             raise Unsupported("it has several results")
@@ -109,7 +113,7 @@ class Partition:
         region.storages |= self._aliases.of(node) | self._aliases.used_by(node)
         self.report.lowered[op.name] += 1
         # Its gradient is whole only if PyTorch sees each use of it.
-        if self._aliases.shows_gradient(node):
+        if self._aliases.completes_shown(node):
             self._close(after_this_node=True)
 
     def _copy_inside(self, region: _OpenRegion, node: Node, op: Op) -> Node:
