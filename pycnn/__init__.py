@@ -7,10 +7,11 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
+from pycnn.absent import absent
 from pycnn.compile import compile
 
 if TYPE_CHECKING:
-    from pycnn import cuda, data, models, nn, optim, sim, utils
+    from pycnn import accelerator, amp, cuda, data, models, nn, optim, sim, utils
     from pycnn.api import *
     from pycnn.interop.onnx_export import export_onnx
     from pycnn.train import evaluate, fit, predict
@@ -39,7 +40,7 @@ def __getattr__(name: str) -> Any:
         globals().update(_api())
         if name in globals():
             return globals()[name]
-    raise AttributeError(f"module 'pycnn' has no attribute {name!r}")
+    return absent(__name__)(name)
 
 
 def __dir__() -> list[str]:

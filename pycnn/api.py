@@ -2,6 +2,13 @@
 
 # ruff: noqa: F401  (every import is a public name)
 
+from functools import partial as _partial
+from math import inf, nan, pi
+
+from ml_dtypes import finfo, iinfo
+from numpy import dtype
+
+from pycnn.amp import GradScaler, autocast
 from pycnn.autograd import Function, gradcheck
 from pycnn.backends import get_device as device
 from pycnn.core import Tensor
@@ -30,6 +37,8 @@ from pycnn.core.creation import (
     zeros,
     zeros_like,
 )
+from pycnn.core.creation import legacy as _legacy
+from pycnn.core.einsum import einsum
 from pycnn.core.elementwise import where
 from pycnn.core.host import allclose, equal, get_num_threads, isclose, set_num_threads, synchronize
 from pycnn.core.precision import precision
@@ -49,7 +58,7 @@ from pycnn.core.random import (
     randperm,
     set_rng_state,
 )
-from pycnn.core.shaping import cat, stack
+from pycnn.core.shaping import cat, meshgrid, stack
 from pycnn.core.sharing import from_dlpack
 from pycnn.dtypes import bfloat16, float16, float32, float64, int8, int16, int32, int64, uint8
 from pycnn.dtypes import bool_ as bool
@@ -57,6 +66,9 @@ from pycnn.saving import load, load_metadata, save
 
 short, int, long, half, float, double = int16, int32, int64, float16, float32, float64
 contiguous_format, preserve_format = "contiguous_format", "preserve_format"
+channels_last, channels_last_3d = "channels_last", "channels_last_3d"
+Size, concat, concatenate = tuple, cat, cat
+FloatTensor, LongTensor = _partial(_legacy, float32), _partial(_legacy, int64)
 
 # As in PyTorch, x.f(...) is also pycnn.f(x, ...).
 add, sub, mul, div, pow = Tensor.add, Tensor.sub, Tensor.mul, Tensor.div, Tensor.pow
@@ -82,3 +94,5 @@ clone, t, narrow, select = Tensor.clone, Tensor.t, Tensor.narrow, Tensor.select
 unflatten, index_select, index_add = Tensor.unflatten, Tensor.index_select, Tensor.index_add
 scatter, scatter_add, masked_fill = Tensor.scatter, Tensor.scatter_add, Tensor.masked_fill
 is_floating_point = Tensor.is_floating_point
+movedim, moveaxis, swapaxes, diff = Tensor.movedim, Tensor.moveaxis, Tensor.swapaxes, Tensor.diff
+tile, roll, repeat_interleave = Tensor.tile, Tensor.roll, Tensor.repeat_interleave

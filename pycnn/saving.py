@@ -15,6 +15,7 @@ from pycnn.core import Parameter, Tensor
 from pycnn.core.creation import Where, tensor
 from pycnn.dtypes import Array
 from pycnn.files import replacing
+from pycnn.nn import Module
 
 # The metadata entry that holds, as JSON, all of a state but its tensors.
 _STRUCTURE = "pycnn.structure"
@@ -29,11 +30,16 @@ class NumberedByAssignment(list[int]):
 def save(
     state: Any, path: str | os.PathLike[str], metadata: Mapping[str, str] | None = None
 ) -> None:
-    """Writes a state_dict, or any nest of dicts, lists, tensors, numbers and text, atomically."""
+    """Writes a state_dict, or any nest of dicts, lists, tensors, numbers and text, atomically.
+
+    Of a whole module it writes the state_dict, which is then what `load` gives.
+    """
     from safetensors.numpy import save as serialise
 
     arrays: dict[str, Array] = {}
-    structure = {_FORMAT: _encode(state, "", arrays)}
+    structure = {
+        _FORMAT: _encode(state.state_dict() if isinstance(state, Module) else state, "", arrays)
+    }
     header = {**(metadata or {}), _STRUCTURE: json.dumps(structure)}
     target = Path(path).resolve()
     if not target.parent.is_dir():

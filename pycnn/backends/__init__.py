@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 
+from pycnn.backends import cudnn
 from pycnn.backends.device import Call, Device, Memory
 from pycnn.backends.plan import Plan
 
@@ -18,6 +19,7 @@ __all__ = [
     "DeviceUnavailable",
     "Memory",
     "Plan",
+    "cudnn",
     "default_choice",
     "default_device",
     "get_device",

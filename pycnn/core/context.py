@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Generator
 from functools import wraps
 from inspect import isgeneratorfunction
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 if TYPE_CHECKING:
     from pycnn.core.primitives.base import Tracer
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class _Context(threading.local):
-    grad_enabled = True
+    grad_enabled: bool | None = True  # None in inference mode, which enable_grad cannot undo
     precision = "float32"
     exact = False  # set on the class, for all threads
     recorder: Recorder | None = None
@@ -34,16 +34,24 @@ class setting:
 
     def __enter__(self) -> None:
         self._previous.append(getattr(context, self._name))
-        setattr(context, self._name, self._value)
+        setattr(context, self._name, self.entered())
+
+    def entered(self) -> Any:
+        """The mode's new value, which may depend on the present one."""
+        return self._value
+
+    def _afresh(self) -> Self:
+        """A twin for one call, as several threads may be in the same function."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _previous=[])
+        return twin
 
     def __exit__(self, *error: object) -> None:
         setattr(context, self._name, self._previous.pop())
 
     def __call__(self, function: Callable[..., Any]) -> Any:
-        name, value = self._name, self._value
-
         def called(*args: Any, **options: Any) -> Any:
-            with setting(name, value):
+            with self._afresh():
                 return function(*args, **options)
 
         def iterated(*args: Any, **options: Any) -> Generator[Any, Any, Any]:
@@ -52,7 +60,7 @@ class setting:
             resume, argument = generator.send, None
             while True:
                 try:
-                    with setting(name, value):
+                    with self._afresh():
                         item = resume(argument)
                 except StopIteration as end:
                     return end.value
@@ -64,19 +72,31 @@ class setting:
         return wraps(function)(iterated if isgeneratorfunction(function) else called)
 
 
+class _gradients(setting):
+    def __init__(self, enabled: bool) -> None:
+        super().__init__("grad_enabled", enabled)
+
+    def entered(self) -> Any:
+        return None if context.grad_enabled is None else self._value
+
+
 def no_grad(function: Callable[..., Any] | None = None) -> Any:
     """A context, or a decorator, within which no gradients are tracked."""
-    mode = setting("grad_enabled", False)
+    mode = _gradients(False)
     return mode if function is None else mode(function)
 
 
 def inference_mode(mode: bool | Callable[..., Any] = True) -> Any:
-    return no_grad(mode) if callable(mode) else setting("grad_enabled", not mode)
+    return (
+        inference_mode()(mode)
+        if callable(mode)
+        else setting("grad_enabled", None if mode else True)
+    )
 
 
 def enable_grad(function: Callable[..., Any] | None = None) -> Any:
     """A context, or a decorator, that undoes `no_grad`."""
-    mode = setting("grad_enabled", True)
+    mode = _gradients(True)
     return mode if function is None else mode(function)
 
 
@@ -84,19 +104,19 @@ class set_grad_enabled:
     """Takes effect at once. As a context or a decorator, it also puts the earlier mode back."""
 
     def __init__(self, mode: bool) -> None:
-        self._mode = bool(mode)
-        self._previous, context.grad_enabled = context.grad_enabled, self._mode
+        self._mode, self._previous = _gradients(bool(mode)), context.grad_enabled
+        self.__enter__()
 
     def __enter__(self) -> None:
-        context.grad_enabled = self._mode
+        context.grad_enabled = self._mode.entered()
 
     def __exit__(self, *error: object) -> None:
         context.grad_enabled = self._previous
 
     def __call__(self, function: Callable[..., Any]) -> Any:
         context.grad_enabled = self._previous
-        return setting("grad_enabled", self._mode)(function)
+        return self._mode(function)
 
 
 def is_grad_enabled() -> bool:
-    return context.grad_enabled
+    return bool(context.grad_enabled)

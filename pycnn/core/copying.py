@@ -26,11 +26,15 @@ def to(
     dtype: Any = None,
     non_blocking: bool = False,
     copy: bool = False,
+    memory_format: str = "preserve_format",
 ) -> Tensor:
     """On another device, of another dtype, or both; a tensor stands for its own two.
 
     `non_blocking` is a permission, as in PyTorch: a copy from pageable memory never uses it.
     """
+    if memory_format != "preserve_format":
+        moved = to(input, *targets, device=device, dtype=dtype, copy=copy)
+        return moved.contiguous(memory_format)
     for target in targets:
         if isinstance(target, core.Tensor):
             device, dtype = target.device, target.dtype
@@ -51,6 +55,11 @@ def to(
 
 def as_type(input: Tensor, dtype: Any, non_blocking: bool = False) -> Tensor:
     return to(input, dtype=dtype)
+
+
+def pin_memory(input: Tensor) -> Tensor:
+    """A copy, as in PyTorch, but in ordinary memory."""
+    return input.clone()
 
 
 def cpu(input: Tensor) -> Tensor:

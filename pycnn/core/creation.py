@@ -28,6 +28,7 @@ class Options(TypedDict, total=False):
     dtype: Any
     device: Where
     requires_grad: bool
+    pin_memory: bool  # a hint, which changes nothing
 
 
 @lru_cache(64)
@@ -40,7 +41,11 @@ def as_dtype(dtype: Any) -> DType:
 
 
 def tensor(
-    data: Any, dtype: Any = None, device: Where = None, requires_grad: bool = False
+    data: Any,
+    dtype: Any = None,
+    device: Where = None,
+    requires_grad: bool = False,
+    pin_memory: bool = False,
 ) -> Tensor:
     """A copy of the data. An array keeps its dtype, and Python's floats become float32."""
     if isinstance(data, core.Tensor):
@@ -78,6 +83,18 @@ def as_tensor(data: Any, dtype: Any = None, device: Where = None) -> Tensor:
     return tensor(data, dtype, device)
 
 
+def legacy(dtype: DType, *args: Any) -> Tensor:
+    """PyTorch's oldest constructors take either sizes or nested lists of values."""
+    if all(isinstance(each, int | np.integer) for each in args):
+        return empty(args or 0, dtype=dtype)
+    if len(args) > 1 or not isinstance(args[0], list | range):
+        raise TypeError(
+            "Make a tensor with pycnn.tensor(values) or pycnn.empty(*sizes). Here a tuple could "
+            "be either, and an array or tensor would be shared in PyTorch."
+        )
+    return tensor(args[0], dtype)
+
+
 def is_tensor(obj: object) -> bool:
     return isinstance(obj, core.Tensor)
 
@@ -104,9 +121,14 @@ def checked_shape(sizes: tuple[Any, ...]) -> Shape:
 
 
 def empty(
-    *size: Any, dtype: Any = None, device: Where = None, requires_grad: bool = False
+    *sizes: Any,
+    size: Sequence[int] = (),
+    dtype: Any = None,
+    device: Where = None,
+    requires_grad: bool = False,
+    pin_memory: bool = False,
 ) -> Tensor:
-    shape, dtype = checked_shape(size), as_dtype(float32 if dtype is None else dtype)
+    shape, dtype = checked_shape(sizes or (size,)), as_dtype(float32 if dtype is None else dtype)
     storage = allocate(get_device(device), prod(shape) * dtype.itemsize)
     return core.Tensor(storage, shape, dtype).requires_grad_(requires_grad)
 
@@ -118,6 +140,7 @@ def full(
     dtype: Any = None,
     device: Where = None,
     requires_grad: bool = False,
+    pin_memory: bool = False,
 ) -> Tensor:
     fill_value = fill_value.item() if isinstance(fill_value, core.Tensor) else number(fill_value)
     if dtype is None:
@@ -147,7 +170,10 @@ def _like(make: Any) -> Callable[..., Tensor]:
 
 
 def _ordered_like(input: Tensor, x: Tensor, memory_format: str) -> Tensor:
-    if input.layout is not None and layout.preserves_order(memory_format):
+    if dims := layout.format_order(memory_format, x.ndim):
+        own = layout.Strided(x.shape, layout.dense_strides(x.shape, dims))
+        x.layout = layout.simplest(own, own)
+    else:
         x.layout = layout.of_result(x.shape, [(x.shape, input.layout)])
     return x
 
@@ -178,7 +204,11 @@ def ones_like(input: Tensor, **options: Any) -> Tensor:
 
 
 def computed(
-    array: Array, dtype: Any = None, device: Where = None, requires_grad: bool = False
+    array: Array,
+    dtype: Any = None,
+    device: Where = None,
+    requires_grad: bool = False,
+    pin_memory: bool = False,
 ) -> Tensor:
     """An array that depends on nothing but a call's arguments; its floats default to float32."""
     if dtype is None:

@@ -11,6 +11,7 @@ from pycnn.core import creation, host, layout
 from pycnn.core.elementwise import cast, where
 from pycnn.core.primitives.indexing import Scatter, Sort, Take
 from pycnn.core.primitives.views import repacked
+from pycnn.core.spellings import takes_axis
 from pycnn.dtypes import FLOATS, int32, int64
 
 if TYPE_CHECKING:
@@ -144,6 +145,19 @@ def flip(input: Tensor, *order: Any, dims: Any = ()) -> Tensor:
     return x.clone() if x is input else x
 
 
+@takes_axis
+def repeat_interleave(input: Tensor, repeats: Any, dim: int | None = None) -> Tensor:
+    """If `repeats` is a tensor, the result's shape depends on it, so the host reads it."""
+    x, axis = (
+        (input.flatten(), 0)
+        if dim is None
+        else (input, layout.checked_dim("repeat_interleave", dim, input.ndim))
+    )
+    counts = host.read(repeats) if isinstance(repeats, core.Tensor) else repeats
+    places = creation.computed(np.arange(x.shape[axis]).repeat(counts), device=x.device)
+    return take(x, axis, places)
+
+
 def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
     """The result's shape depends on the values, so the host reads them."""
     values = host.read(input != 0)
@@ -152,6 +166,7 @@ def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
     return result.unbind(1) if as_tuple else result
 
 
+@takes_axis
 def sort(
     input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False
 ) -> Extremes:
@@ -164,12 +179,14 @@ def sort(
     )
 
 
+@takes_axis
 def argsort(
     input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False
 ) -> Tensor:
     return sort(input.detach(), dim, descending).indices
 
 
+@takes_axis
 def topk(
     input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> Extremes:

@@ -10,8 +10,8 @@ from pycnn.core.context import context
 from pycnn.core.mapping import Value
 from pycnn.core.primitives import elementwise as ops
 from pycnn.core.primitives.base import Applied
-from pycnn.core.primitives.views import WriteThrough
-from pycnn.core.tape import source_of, tracks
+from pycnn.core.primitives.views import Region, WriteThrough
+from pycnn.core.tape import Node, Source, source_of, tracks
 from pycnn.dtypes import FLOATS
 
 if TYPE_CHECKING:
@@ -39,6 +39,8 @@ def apply(op: ops.Op, x: Tensor, *others: Value) -> Tensor:
     sources = list(map(source_of, args))
     if base is not x and op is ops.overwrite:
         sources[0] = None  # the base's new node gives those zeros
+    elif base is not x and _is_hooked(sources[0], base):
+        sources[0] = Region.of(x).take(base)._node  # as in PyTorch, the view's own is bypassed
     wanted = [source is not None for source in sources]
     kept = list(args)
     for at in set(op.needs(wanted)) - {ops.Y}:
@@ -50,6 +52,15 @@ def apply(op: ops.Op, x: Tensor, *others: Value) -> Tensor:
         node = Applied(WriteThrough(x, base), [source_of(base), node], (base, x), (base,))
     base.set_history(node)
     return x
+
+
+def _is_hooked(source: Source, base: Tensor) -> bool:
+    """Whether a view's gradient is watched anywhere on its way to the base."""
+    while isinstance(source, Node) and source is not base._node:
+        if source._hooks:
+            return True
+        source = source.sources[0]
+    return False
 
 
 def _write(op: ops.Op, args: tuple[Value, ...], x: Tensor) -> Tensor:

@@ -300,10 +300,17 @@ def inherited(shape: Shape, places: Sequence[Layout | None]) -> Layout | None:
     return stored_in(Strided.contiguous(shape), dims) if dims else None
 
 
-def preserves_order(memory_format: str) -> bool:
-    if memory_format not in ("preserve_format", "contiguous_format"):
+def format_order(memory_format: str, rank: int) -> Shape | None:
+    """The order of dimensions that PyTorch's memory format asks for; None to preserve it."""
+    if memory_format == "preserve_format":
+        return None
+    if memory_format == "contiguous_format":
+        return row_major(rank)
+    if (needed := {"channels_last": 4, "channels_last_3d": 5}.get(memory_format)) is None:
         raise ValueError(f"There is no memory format {memory_format!r}.")
-    return memory_format == "preserve_format"
+    if rank != needed:
+        raise ValueError(f"The format {memory_format} needs {needed} dimensions, not {rank}.")
+    return channels_last(rank)
 
 
 def of_result(shape: Shape, args: Sequence[tuple[Shape, Layout | None]]) -> Layout | None:

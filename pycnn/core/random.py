@@ -7,7 +7,7 @@ Initial weights and the order of a data set come from a second stream, on the ho
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import lru_cache
@@ -135,6 +135,10 @@ def manual_seed(seed: int) -> None:
     _default_streams.get().restart(seed)
 
 
+def seed_device(seed: int, device: Device) -> None:
+    _default_streams.get().on(device).write(np.array([as_integer(seed) % 2**63, 0], int64))
+
+
 def initial_seed() -> int:
     interrupt_recording("reading the seed")
     return _default_streams.get().seed
@@ -200,13 +204,23 @@ def _require_held(op: str, low: int, high: int, dtype: DType) -> None:
         raise ValueError(f"{op}: {dtype} does not hold every number from {low} to {high - 1}.")
 
 
-def rand(*size: Any, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
-    shape = checked_shape(size)
+def rand(
+    *sizes: Any,
+    size: Sequence[int] = (),
+    generator: Generator | None = None,
+    **options: Unpack[Options],
+) -> Tensor:
+    shape = checked_shape(sizes or (size,))
     return _drawn(_uniform(prod(shape), _dtype(options, float32)), shape, generator, options)
 
 
-def randn(*size: Any, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
-    return normal(0.0, 1.0, checked_shape(size), generator=generator, **options)
+def randn(
+    *sizes: Any,
+    size: Sequence[int] = (),
+    generator: Generator | None = None,
+    **options: Unpack[Options],
+) -> Tensor:
+    return normal(0.0, 1.0, checked_shape(sizes or (size,)), generator=generator, **options)
 
 
 def normal(

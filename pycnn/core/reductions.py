@@ -16,6 +16,7 @@ from pycnn.core.gathering import Extremes, gather
 from pycnn.core.precision import narrowed
 from pycnn.core.primitives.reductions import Reduce, Softmax
 from pycnn.core.primitives.views import repacked
+from pycnn.core.spellings import takes_axis
 from pycnn.core.storage import CACHED
 from pycnn.dtypes import FLOATS, bool_, int64, uint8
 from pycnn.problems import Shape
@@ -69,10 +70,12 @@ def _total(op: ReduceOp, x: Tensor, dim: Dims, keepdim: bool, dtype: Any) -> Ten
     return reduce(op, x.to(dtype), dim, keepdim).to(dtype)
 
 
+@takes_axis
 def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     return _total("sum", input, dim, keepdim, dtype)
 
 
+@takes_axis
 def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     return _total("mean", input, dim, keepdim, dtype)
 
@@ -94,20 +97,24 @@ def _mirrored(x: Tensor) -> Tensor:
     return -x if x.dtype in FLOATS else -1 - cast(x, int64)
 
 
+@takes_axis
 def amax(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     return cast(reduce("max", input, dim, keepdim), input.dtype)
 
 
+@takes_axis
 def amin(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     return cast(_mirrored(amax(_mirrored(input), dim, keepdim)), input.dtype)
 
 
+@takes_axis
 def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     if dim is None:
         return repacked(reduce("argmax", input.flatten()), (1,) * input.ndim if keepdim else ())
     return reduce("argmax", input, as_integer(dim), keepdim)
 
 
+@takes_axis
 def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     return argmax(_mirrored(input.detach()), dim, keepdim)
 
@@ -118,6 +125,7 @@ def _found(x: Tensor, indices: Tensor, dim: int, keepdim: bool) -> Extremes:
     return Extremes(_finish(values, dim, keepdim), _finish(indices, dim, keepdim))
 
 
+@takes_axis
 def max(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
     """The largest element; along a dimension, (values, indices); with a tensor, `maximum`."""
     if isinstance(dim, core.Tensor):
@@ -125,6 +133,7 @@ def max(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -
     return amax(input) if dim is None else _found(input, argmax(input, dim, True), dim, keepdim)
 
 
+@takes_axis
 def min(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
     if isinstance(dim, core.Tensor):
         return input.minimum(dim)
@@ -135,10 +144,12 @@ def _truth(holds: Tensor, input: Tensor) -> Tensor:
     return cast(holds, uint8 if input.dtype == uint8 else bool_)
 
 
+@takes_axis
 def any(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     return _truth(sum(input != 0, dim, keepdim) != 0, input)
 
 
+@takes_axis
 def all(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     return _truth(sum(input == 0, dim, keepdim) == 0, input)
 
@@ -158,6 +169,7 @@ def _variance(
     return _finish(squares / builtins.max(count - correction, 0), dim, keepdim)
 
 
+@takes_axis
 def var(
     input: Tensor,
     dim: Dims = None,
@@ -169,6 +181,7 @@ def var(
     return narrowed(_variance(input, dim, unbiased, keepdim, correction), input.dtype)
 
 
+@takes_axis
 def std(
     input: Tensor,
     dim: Dims = None,
@@ -202,6 +215,7 @@ def norm(input: Tensor, p: Any = "fro", dim: Dims = None, keepdim: bool = False)
     return _finish(narrowed(total, input.dtype), dim, keepdim)
 
 
+@takes_axis
 def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
     x = widened(input) if input.dtype in FLOATS else input.float()
     peak = reduce("max", x.detach(), dim)
@@ -210,11 +224,23 @@ def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
     return _finish(narrowed(total, input.dtype), dim, keepdim)
 
 
+@takes_axis
 def softmax(input: Tensor, dim: int, dtype: Any = None) -> Tensor:
     x = input if dtype is None else input.to(dtype)
     return _softmax(x.shape, dim, x.dtype, False)(x)
 
 
+@takes_axis
 def log_softmax(input: Tensor, dim: int, dtype: Any = None) -> Tensor:
     x = input if dtype is None else input.to(dtype)
     return _softmax(x.shape, dim, x.dtype, True)(x)
+
+
+@takes_axis
+def diff(input: Tensor, n: int = 1, dim: int = -1) -> Tensor:
+    for _ in range(n):
+        size = input.size(dim)
+        length = builtins.max(size - 1, 0)
+        later, earlier = input.narrow(dim, size - length, length), input.narrow(dim, 0, length)
+        input = later != earlier if input.dtype == bool_ else later - earlier
+    return input if n else input.clone()

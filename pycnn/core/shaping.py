@@ -13,6 +13,7 @@ from pycnn.core import layout
 from pycnn.core.layout import Layout, as_shape, checked_dim
 from pycnn.core.mapping import promoted
 from pycnn.core.primitives import elementwise
+from pycnn.core.primitives.orders import as_rows, reinterpreting
 from pycnn.core.primitives.views import (
     Concatenate,
     Embed,
@@ -24,9 +25,11 @@ from pycnn.core.primitives.views import (
     repacked,
     strides_of,
 )
+from pycnn.core.primitives.windows import unfolding
+from pycnn.core.spellings import takes_axis
 from pycnn.core.storage import CACHED
 from pycnn.dtypes import DType
-from pycnn.problems import Shape
+from pycnn.problems import Axis, Shape
 
 if TYPE_CHECKING:
     from pycnn.core.tensor import Tensor
@@ -35,8 +38,13 @@ _ALL = slice(None)
 _NO_VIEW = "It is a copy, as no strides give its source that shape. Use reshape, not view."
 
 
-def is_contiguous(input: Tensor) -> bool:
-    return input.layout is None or input.layout.own.is_contiguous
+def is_contiguous(input: Tensor, memory_format: str = "contiguous_format") -> bool:
+    if memory_format in ("contiguous_format", "preserve_format"):
+        return input.layout is None or input.layout.own.is_contiguous
+    if input.ndim != (5 if memory_format == "channels_last_3d" else 4):
+        return False
+    dims = layout.format_order(memory_format, input.ndim) or ()
+    return strides_of(input).own.steps_like(layout.dense_strides(input.shape, dims))
 
 
 def stride(input: Tensor, dim: int | None = None) -> Any:
@@ -46,13 +54,22 @@ def stride(input: Tensor, dim: int | None = None) -> Any:
 
 
 def clone(input: Tensor, *, memory_format: str = "preserve_format") -> Tensor:
-    if layout.preserves_order(memory_format):
+    if memory_format == "contiguous_format":
+        return repack(input.shape, input.shape, True)(input)
+    if (dims := layout.format_order(memory_format, input.ndim)) is None:
         return elementwise.copy(input)
-    return repack(input.shape, input.shape, True)(input)
+    permuted = permute(input, dims)
+    rows = as_rows(permuted, permuted.shape)
+    return movedim(elementwise.copy(rows) if rows.root is input.root else rows, -1, 1)
 
 
-def contiguous(input: Tensor) -> Tensor:
-    return input if is_contiguous(input) else clone(input, memory_format="contiguous_format")
+def contiguous(input: Tensor, memory_format: str = "contiguous_format") -> Tensor:
+    if is_contiguous(input, memory_format):
+        return input
+    if input.layout and input.layout.second_order and memory_format == "contiguous_format":
+        dims = input.layout.second_order  # only the strides that are reported need to change
+        return elementwise.copy(reinterpreting(input.shape, dims, input.shape, dims)(input))
+    return clone(input, memory_format=memory_format)
 
 
 def reshape(input: Tensor, *sizes: Any, shape: Sequence[int] = ()) -> Tensor:
@@ -105,12 +122,14 @@ def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
     return reshape(input, *input.shape[:at], *parts, *input.shape[at + 1 :])
 
 
+@takes_axis
 def squeeze(input: Tensor, dim: int | Sequence[int] | None = None) -> Tensor:
     named = range(input.ndim) if dim is None else dim if isinstance(dim, Sequence) else [dim]
     dims = [checked_dim("squeeze", each, input.ndim) for each in named]
     return reshape(input, [n for at, n in enumerate(input.shape) if n != 1 or at not in dims])
 
 
+@takes_axis
 def unsqueeze(input: Tensor, dim: int) -> Tensor:
     at = checked_dim("unsqueeze", dim, input.ndim + 1)
     return reshape(input, (*input.shape[:at], 1, *input.shape[at:]))
@@ -131,6 +150,28 @@ def _permuting(rank: int, dims: Shape) -> Permute:
 def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
     a, b = (checked_dim("transpose", dim, input.ndim) for dim in (dim0, dim1))
     return permute(input, [{a: b, b: a}.get(dim, dim) for dim in range(input.ndim)])
+
+
+def movedim(input: Tensor, source: int | Sequence[int], destination: int | Sequence[int]) -> Tensor:
+    old, new = (
+        [checked_dim("movedim", dim, input.ndim) for dim in as_shape((dims,))]
+        for dims in (source, destination)
+    )
+    if not len(old) == len(set(old)) == len(new) == len(set(new)):
+        raise ValueError(f"movedim: {source} and {destination} must pair different dimensions.")
+    placed, rest = dict(zip(new, old, strict=True)), iter(sorted({*range(input.ndim)} - {*old}))
+    return permute(
+        input, [placed[dim] if dim in placed else next(rest) for dim in range(input.ndim)]
+    )
+
+
+def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
+    """Windows of that size along a dimension, with their elements as a new last one."""
+    length = input.size(dimension)
+    if not 0 <= size <= length or step < 1:
+        raise ValueError(f"unfold: {length} elements have no windows of {size} in steps of {step}.")
+    axis = Axis(length, (length - size) // step + 1, size, step)
+    return unfolding(input.shape, dimension % input.ndim, axis)(input)
 
 
 def t(input: Tensor) -> Tensor:
@@ -169,6 +210,36 @@ def repeat(input: Tensor, *repeats: Any) -> Tensor:
     return clone(x, memory_format="contiguous_format") if x.root is input.root else x
 
 
+def tile(input: Tensor, *counts: Any, dims: Sequence[int] = ()) -> Tensor:
+    given = as_shape(counts or (dims,))
+    return repeat(input, (1,) * (input.ndim - len(given)) + given)
+
+
+def roll(
+    input: Tensor, shifts: int | Sequence[int], dims: int | Sequence[int] | None = None
+) -> Tensor:
+    if dims is None:
+        return repacked(roll(flatten(input), shifts, 0), input.shape)
+    for shift, dim in zip(as_shape((shifts,)), as_shape((dims,)), strict=True):
+        size = input.size(dim)
+        input = cat(split(input, [size - (last := shift % max(size, 1)), last], dim)[::-1], dim)
+    return input
+
+
+def meshgrid(*tensors: Any, indexing: str = "ij") -> tuple[Tensor, ...]:
+    lines = tensors[0] if isinstance(tensors[0], list | tuple) else tensors
+    if indexing not in ("ij", "xy") or any(line.ndim > 1 for line in lines):
+        raise ValueError("meshgrid: needs tensors of one dimension, and indexing 'ij' or 'xy'.")
+    if indexing == "xy" and len(lines) > 1:
+        y, x, *rest = meshgrid(lines[1], lines[0], *lines[2:])
+        return x, y, *rest
+    shape = [line.numel() for line in lines]
+    return tuple(
+        expand(reshape(line, line.numel(), *[1] * (len(lines) - at)), shape)
+        for at, line in enumerate(lines, 1)
+    )
+
+
 @lru_cache(CACHED)
 def _narrowing(shape: Shape, dim: int, start: int, end: int) -> Slice:
     return Slice(shape, [slice(start, end) if at == dim else _ALL for at in range(len(shape))])
@@ -186,7 +257,10 @@ def select(input: Tensor, dim: int, index: int) -> Tensor:
     return input[(*[_ALL] * checked_dim("select", dim, input.ndim), as_integer(index))]
 
 
-def split(input: Tensor, split_size: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
+def split(
+    input: Tensor, split_size: Any = None, dim: int = 0, *, split_size_or_sections: Any = None
+) -> tuple[Tensor, ...]:
+    split_size = split_size_or_sections if split_size is None else split_size
     length = input.size(dim)
     if isinstance(split_size, Sequence):
         sizes = list(map(as_integer, split_size))
@@ -199,12 +273,14 @@ def split(input: Tensor, split_size: int | Sequence[int], dim: int = 0) -> tuple
     return tuple(narrow(input, dim, start, end - start) for start, end in spans)
 
 
+@takes_axis
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     if chunks < 1:
         raise ValueError(f"chunk: the number of chunks must be positive, not {chunks}.")
     return split(input, -(-input.size(dim) // chunks) or [0] * chunks, dim)
 
 
+@takes_axis
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     return tuple(select(input, dim, at) for at in range(input.size(dim)))
 
@@ -223,6 +299,7 @@ def _padding(spans: tuple[tuple[int, int, int], ...], value: float) -> Embed:
     return Embed(Slice(shape, [slice(a, a + size) for a, size, _ in spans]), shape, value)
 
 
+@takes_axis
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return _joining(tuple([(x.shape, x.dtype) for x in tensors]), dim)(*tensors)
 
@@ -246,6 +323,7 @@ def _joining(forms: tuple[tuple[Shape, DType], ...], dim: int) -> Any:
     return Concatenate(shape, promoted(forms), axis, parts)
 
 
+@takes_axis
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     if len(shapes := {tensor.shape for tensor in tensors}) > 1:
         raise ValueError(f"stack: the tensors must have one shape, not {sorted(shapes)}.")

@@ -179,19 +179,30 @@ def seed_for(root: Tensor, gradient: Tensor | None) -> Tensor:
     return gradient.to(root.dtype)
 
 
-def _leading_to(wanted: Collection[Any], starts: Iterable[Source]) -> set[Any]:
-    """The wanted sources, and the nodes from which one of them can be reached."""
+def _reached(starts: Iterable[Source]) -> list[Node]:
+    """The nodes that gradients from there can reach, oldest first."""
     nodes: set[Node] = set()
     unseen = list(starts)
     while unseen:
         if isinstance(node := unseen.pop(), Node) and node not in nodes:
             nodes.add(node)
             unseen += node.sources
+    return sorted(nodes, key=lambda node: -node.rank)
+
+
+def _leading_to(wanted: Collection[Any], starts: Iterable[Source]) -> set[Any]:
+    """The wanted sources, and the nodes from which one of them can be reached."""
     useful = set(wanted)
-    for node in sorted(nodes, key=lambda node: -node.rank):
+    for node in _reached(starts):
         if not useful.isdisjoint(node.sources):
             useful.add(node)
     return useful
+
+
+def _oldest_users(starts: Iterable[Source]) -> dict[Any, int]:
+    """For each leaf, the rank of the last node that adds to its gradient."""
+    pairs = ((source, node.rank) for node in reversed(_reached(starts)) for source in node.sources)
+    return {source: rank for source, rank in pairs if not isinstance(source, Node)}
 
 
 def _hooked(source: Node | Tensor, gradient: Tensor) -> Tensor:
@@ -219,20 +230,34 @@ def propagate(
     retain: bool,
     wanted: Collection[Any] = (),
     create_graph: bool = False,
+    deliver: Callable[[Tensor, Tensor, bool], None] | None = None,
 ) -> dict[Any, Tensor]:
-    """The gradients of the `wanted` sources; by default, of the leaves."""
+    """The gradients of the `wanted` sources; by default, of the leaves.
+
+    If there is a `deliver`, it takes each leaf's, before any hook that comes later in the walk.
+    It is told whether other gradients may still be worked out from the same storage.
+    """
     found: dict[Any, Any] = {}
     queue: list[tuple[int, Node]] = []
     arrivals: Iterable[tuple[Source, Any]]
     arrivals = seeds = list(seeds)
     useful = _leading_to(wanted, (source for source, _ in seeds)) if wanted else None
+    oldest: dict[Any, int] | None = None
+
+    def settle(leaves: Iterable[Any], shared: bool) -> None:
+        for leaf in leaves:
+            if leaf._hooks:
+                found[leaf] = _hooked(leaf, found[leaf].clone())
+            if deliver:
+                deliver(leaf, found.pop(leaf), shared)
+
     with setting("grad_enabled", create_graph):
         while True:
             for source, gradient in arrivals:
                 if source is None or gradient is None or (useful and source not in useful):
                     continue
                 if source in found:
-                    gradient = found[source] + gradient
+                    gradient = found.pop(source) + gradient  # so leaves end in order of completion
                 elif isinstance(source, Node):
                     heappush(queue, (source.rank, source))
                 found[source] = gradient
@@ -242,6 +267,9 @@ def propagate(
             gradient, sources = found.pop(node), node.sources
             arrived = gradient
             if node._hooks:
+                if deliver:
+                    oldest = oldest or _oldest_users(source for source, _ in seeds)
+                    settle([x for x in found if oldest.get(x, node.rank) < node.rank], True)
                 gradient = _hooked(node, arrived := gradient.clone())
             if node.retained:
                 _retain(node, gradient)
@@ -253,9 +281,8 @@ def propagate(
                     arrivals = ()
                     continue
             arrivals = zip(sources, node.pull(gradient, needs, retain), strict=True)
-        for leaf in found:
-            if leaf._hooks and not isinstance(leaf, Node):
-                found[leaf] = _hooked(leaf, found[leaf].clone())
+        leaves = [leaf for leaf in found if not isinstance(leaf, Node)]
+        settle(leaves, any(leaf._hooks for leaf in leaves))
     return found
 
 
@@ -274,21 +301,22 @@ def backward(
         raise RuntimeError("backward: inputs must be tensors that require a gradient.")
     for each in inputs or ():
         each.retain_grad()
-    results = propagate(seeds, retain, wanted, create_graph)
     # A gradient can reach several leaves as it is, and a retained graph may still hold it.
     owned = {seed.root for _, seed in seeds}
-    with setting("grad_enabled", create_graph):
-        for leaf, found in results.items():
-            if isinstance(leaf, Node) or not leaf._requires_grad:
-                continue
-            if (earlier := leaf.grad) is None:
-                adoptable = not (retain or found.layout or found.root in owned)
-                owned.add(found.root)
-                leaf.grad = found if adoptable and not found.root.read_only else own_copy(found)
-            elif create_graph:
-                leaf.grad = earlier + found
-            else:
-                earlier.add_(found)
+
+    def accumulate(leaf: Tensor, found: Tensor, shared: bool) -> None:
+        if not leaf._requires_grad:
+            return
+        if (earlier := leaf.grad) is None:
+            adoptable = not (shared or retain or found.layout or found.root in owned)
+            owned.add(found.root)
+            leaf.grad = found if adoptable and not found.root.read_only else own_copy(found)
+        elif create_graph:
+            leaf.grad = earlier + found
+        else:
+            earlier.add_(found)
+
+    propagate(seeds, retain, wanted, create_graph, accumulate)
 
 
 class HookHandle:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 from collections.abc import Callable, Iterator, Sequence
 from math import prod
+from numbers import Integral
 from typing import Any, Self
 from weakref import ref
 
@@ -63,7 +64,7 @@ class Tensor:
         "root",
         "shape",
     )
-    is_sparse = False
+    is_sparse = is_xpu = is_mps = False
     __array_ufunc__ = None  # so that NumPy leaves `scalar * tensor` to us
 
     def __init__(
@@ -73,8 +74,10 @@ class Tensor:
         dtype: DType = dtypes.float32,
         layout: Layout | None = None,
     ) -> None:
-        if not isinstance(root, Storage):
-            raise TypeError("Make a tensor with pycnn.tensor(values) or pycnn.empty(*sizes).")
+        if not isinstance(root, Storage):  # PyTorch's Tensor(2, 3) or Tensor([1, 2])
+            sizes = [each for each in (shape, dtype, layout) if isinstance(each, Integral)]
+            made = creation.legacy(dtypes.float32, root, *sizes)
+            root, shape, dtype, layout = made.root, made.shape, made.dtype, None
         self.root = root  # holds the elements, for this tensor and all its aliases
         self.layout = layout  # where they lie in it; None for a plain tensor
         self.device = root.device
@@ -289,6 +292,7 @@ class Tensor:
     # Devices and types
 
     to, cpu, cuda = copying.to, copying.cpu, copying.cuda
+    pin_memory = copying.pin_memory
     type, type_as = copying.as_type, copying.to
     bool, byte, char, short, int, long = map(_conversion, dtypes.INTEGERS)
     half, bfloat16, float, double = map(_conversion, dtypes.FLOATS)
@@ -367,6 +371,8 @@ class Tensor:
     squeeze, unsqueeze = shaping.squeeze, shaping.unsqueeze
     permute, transpose, t, T = shaping.permute, shaping.transpose, shaping.t, property(shaping.t)
     expand, expand_as, repeat = shaping.expand, shaping.expand_as, shaping.repeat
+    movedim = moveaxis = shaping.movedim
+    swapaxes, unfold, tile, roll = transpose, shaping.unfold, shaping.tile, shaping.roll
     narrow, select = shaping.narrow, shaping.select
     split, chunk, unbind = shaping.split, shaping.chunk, shaping.unbind
 
@@ -376,12 +382,12 @@ class Tensor:
     gather, index_select, flip = gathering.gather, gathering.index_select, gathering.flip
     scatter, scatter_add, index_add = gathering.scatter, gathering.scatter_add, gathering.index_add
     sort, argsort, topk = gathering.sort, gathering.argsort, gathering.topk
-    nonzero = gathering.nonzero
+    nonzero, repeat_interleave = gathering.nonzero, gathering.repeat_interleave
 
     # Reductions
 
     sum, mean, sum_to_size = reductions.sum, reductions.mean, reductions.sum_to_size
-    var, std, norm = reductions.var, reductions.std, reductions.norm
+    var, std, norm, diff = reductions.var, reductions.std, reductions.norm, reductions.diff
     max, amax, argmax = reductions.max, reductions.amax, reductions.argmax
     min, amin, argmin = reductions.min, reductions.amin, reductions.argmin
     any, all, logsumexp = reductions.any, reductions.all, reductions.logsumexp

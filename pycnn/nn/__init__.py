@@ -2,8 +2,11 @@
 
 # ruff: noqa: F401  (every import is a public name)
 
+from typing import TYPE_CHECKING
+
+from pycnn.absent import absent
 from pycnn.core import Parameter
-from pycnn.nn import functional, init, utils
+from pycnn.nn import functional, init, parallel, utils
 from pycnn.nn.containers import ModuleDict, ModuleList, Sequential
 from pycnn.nn.losses import BCEWithLogitsLoss, CrossEntropyLoss, L1Loss, MSELoss, NLLLoss
 from pycnn.nn.module import Module
@@ -87,3 +90,6 @@ from pycnn.nn.weighted import (
     Embedding,
     Linear,
 )
+
+if not TYPE_CHECKING:
+    __getattr__ = absent(__name__)

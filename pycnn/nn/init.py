@@ -56,11 +56,11 @@ def eye_(tensor: Tensor) -> Tensor:
 
 def dirac_(tensor: Tensor, groups: int = 1) -> Tensor:
     """Filters that pass as many channels as they can through unchanged."""
-    if tensor.ndim != 4 or tensor.shape[0] % groups:
-        raise ValueError(f"dirac_: {tensor.shape} is not (K, C, R, S) in {groups} groups.")
-    k, c, r, s = tensor.shape
+    if tensor.ndim not in (3, 4, 5) or tensor.shape[0] % groups:
+        raise ValueError(f"dirac_: {tensor.shape} is not (K, C, ...) in {groups} groups.")
+    k, c, *kernel = tensor.shape
     values = np.zeros(tensor.shape, np.float32)
-    values[:, :, r // 2, s // 2] = np.tile(np.eye(k // groups, c), (groups, 1))
+    values[(..., *(size // 2 for size in kernel))] = np.tile(np.eye(k // groups, c), (groups, 1))
     return _assign(tensor, values)
 
 

@@ -12,6 +12,7 @@ from pycnn.core.context import no_grad
 from pycnn.core.creation import Where, empty
 from pycnn.core.recorder import interrupt_recording
 from pycnn.dtypes import bfloat16, float16, float32, float64
+from pycnn.nn.backward_hooks import BackwardHooks
 from pycnn.nn.hooks import RemovableHandle
 from pycnn.nn.state import Hook, Stateful
 
@@ -30,9 +31,16 @@ class Module(Stateful):
         self.training = True
         self._forward_pre_hooks: OrderedDict[Any, Hook] = OrderedDict()
         self._forward_hooks: OrderedDict[Any, Hook] = OrderedDict()
+        self._backward_pre_hooks: OrderedDict[Any, Hook] = OrderedDict()
+        self._backward_hooks: OrderedDict[Any, Hook] = OrderedDict()
 
     def __call__(self, /, *args: Any, **options: Any) -> Any:
-        if self._forward_pre_hooks or self._forward_hooks:
+        if (
+            self._forward_pre_hooks
+            or self._forward_hooks
+            or self._backward_pre_hooks
+            or self._backward_hooks
+        ):
             return _call_with_hooks(self, args, options)
         return self.forward(*args, **options)
 
@@ -49,6 +57,14 @@ class Module(Stateful):
         """Calls `hook(module, args, result)` after each forward; it may return another result."""
         entry = _WithKwargs(hook) if with_kwargs else hook
         return RemovableHandle(self._forward_hooks, entry, prepend)
+
+    def register_full_backward_pre_hook(self, hook: Hook, prepend: bool = False) -> RemovableHandle:
+        """Calls `hook(module, grad_output)`; it may return other gradients of the results."""
+        return RemovableHandle(self._backward_pre_hooks, hook, prepend)
+
+    def register_full_backward_hook(self, hook: Hook, prepend: bool = False) -> RemovableHandle:
+        """Calls `hook(module, grad_input, grad_output)`; it may return another `grad_input`."""
+        return RemovableHandle(self._backward_hooks, hook, prepend)
 
     def train(self, mode: bool = True) -> Self:
         if not isinstance(mode, bool):
@@ -104,8 +120,11 @@ class Module(Stateful):
                 self._buffers[name] = fn(buffer)
         return self
 
-    def to(self, *targets: Any, **options: Any) -> Self:
-        """Moves the module, or converts its floating-point tensors, in place."""
+    def to(self, *targets: Any, memory_format: str | None = None, **options: Any) -> Self:
+        """Moves the module, or converts its floating-point tensors, in place.
+
+        `memory_format` is a hint, which changes nothing: filters are stored as kernels want them.
+        """
 
         def moved(own: Tensor) -> Tensor:
             if not own.is_floating_point():
@@ -151,6 +170,10 @@ def _call_with_hooks(module: Module, args: tuple[Any, ...], options: dict[str, A
             args, options = hook.hook(module, args, options) or (args, options)
         elif (changed := hook(module, args)) is not None:
             args = changed if isinstance(changed, tuple) else (changed,)
+    backward = None
+    if module._backward_pre_hooks or module._backward_hooks:
+        backward = BackwardHooks(module)
+        args = backward.arguments(args)
     result = module.forward(*args, **options)
     for hook in list(module._forward_hooks.values()):
         if isinstance(hook, _WithKwargs):
@@ -158,7 +181,7 @@ def _call_with_hooks(module: Module, args: tuple[Any, ...], options: dict[str, A
         else:
             changed = hook(module, args, result)
         result = result if changed is None else changed
-    return result
+    return result if backward is None else backward.result(result)
 
 
 def clear_gradients(parameters: Iterable[Tensor], set_to_none: bool) -> None:

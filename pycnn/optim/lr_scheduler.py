@@ -1,5 +1,6 @@
 """Learning-rate schedules. Most change the current rate by a factor, so they can be combined."""
 
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
@@ -8,7 +9,7 @@ from types import FunctionType
 from typing import Any
 
 from pycnn.core.recorder import interrupt_recording
-from pycnn.optim.optimizer import Optimizer
+from pycnn.optim.optimizer import Optimizer, rates_of
 from pycnn.optim.scheduler import LRScheduler, current_rates, require_optimizer, set_rate
 
 _LRScheduler = LRScheduler  # its former name in PyTorch, which most subclasses use
@@ -134,6 +135,85 @@ class LinearLR(LRScheduler):
 
     def _get_closed_form_lr(self) -> list[float]:
         return [base * self._factor_at(self.last_epoch) for base in self.base_lrs]
+
+
+class ConstantLR(LRScheduler):
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        factor: float = 1 / 3,
+        total_iters: int = 5,
+        last_epoch: int = -1,
+    ) -> None:
+        self.factor, self.total_iters = _positive("factor", factor), total_iters
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[float]:
+        ends = self.last_epoch == self.total_iters
+        return _scaled(
+            self, self.factor if self.last_epoch == 0 else 1 / self.factor if ends else 1
+        )
+
+    def _get_closed_form_lr(self) -> list[float]:
+        factor = self.factor if self.last_epoch < self.total_iters else 1
+        return [base * factor for base in self.base_lrs]
+
+
+class SequentialLR(LRScheduler):
+    """Each scheduler in turn. At a milestone the next one starts, from the initial rates."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        schedulers: Sequence[LRScheduler],
+        milestones: Sequence[int],
+        last_epoch: int = -1,
+    ) -> None:
+        if len(milestones) != len(schedulers) - 1:
+            raise ValueError("SequentialLR: there is one milestone between each two schedulers.")
+        for each in schedulers:
+            if each.optimizer is not optimizer or isinstance(each, ReduceLROnPlateau):
+                raise ValueError(
+                    "SequentialLR: each scheduler must be of this optimiser, and step by itself."
+                )
+        self.optimizer, self.last_epoch = optimizer, last_epoch + 1
+        self._schedulers, self._milestones = list(schedulers), list(milestones)
+        # Each scheduler took a step as it was made. Only the first should have.
+        found = rates_of(optimizer)
+        for group in optimizer.param_groups:
+            set_rate(group, group["initial_lr"])
+        for each in self._schedulers:
+            _undo_step(each)
+        self._initial_step()
+        self._note_overwritten(found)
+
+    def _initial_step(self) -> None:
+        self._schedulers[0]._initial_step()
+        self._step_count, self._last_lr = 1, self._schedulers[0].get_last_lr()
+
+    def _update_lr(self, epoch: int | None = None) -> None:
+        self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
+        at = bisect_right(self._milestones, self.last_epoch)
+        scheduler, starts = self._schedulers[at], self.last_epoch in self._milestones
+        scheduler._step_count += not starts
+        scheduler._update_lr(0 if starts else None)
+        self._last_lr = scheduler.get_last_lr()
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"_schedulers": [s.state_dict() for s in self._schedulers]}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict({**state_dict, "_schedulers": self._schedulers})
+        for each, state in zip(self._schedulers, state_dict["_schedulers"], strict=True):
+            each.load_state_dict(state)
+
+
+def _undo_step(scheduler: LRScheduler) -> None:
+    if isinstance(scheduler, SequentialLR):
+        for each in scheduler._schedulers:
+            _undo_step(each)
+    else:
+        scheduler.last_epoch -= 1
 
 
 def _cosine(progress: float) -> float:

@@ -25,6 +25,11 @@ class LRScheduler:
         self.base_lrs = [_copied(group["initial_lr"]) for group in optimizer.param_groups]
         found = rates_of(optimizer)
         self._initial_step()
+        self._note_overwritten(found)
+
+    def _note_overwritten(self, found: list[Group]) -> None:
+        """Keeps the rates that a loaded optimiser came with, for `load_state_dict` to put back."""
+        optimizer = self.optimizer
         if optimizer._resumed_rates is not None:
             loaded, left = optimizer._resumed_rates
             optimizer._resumed_rates = loaded if left == found else found, rates_of(optimizer)

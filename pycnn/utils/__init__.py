@@ -1,5 +1,5 @@
 """Helpers under PyTorch's names."""
 
-from pycnn.utils import data
+from pycnn.utils import checkpoint, data
 
-__all__ = ["data"]
+__all__ = ["checkpoint", "data"]

@@ -1,5 +1,7 @@
 """Layers beside PyTorch's, with the same state: eager, compiled, on each device and exported."""
 
+from operator import attrgetter
+
 import numpy as np
 import pytest
 from frontend_helpers import assert_close, assert_same_state
@@ -33,6 +35,10 @@ def function(f):
         return Layer()
 
     return make
+
+
+def wrapped(name, layer, **options):
+    return lambda nn: attrgetter(name)(nn.utils)(layer(nn), **options)
 
 
 def resized(**options):
@@ -93,6 +99,17 @@ LAYERS = {
     "constant_pad": (chain(L("Conv1d", 6, 3, 1), L("ConstantPad1d", (2, 1), 3.0)), SIGNALS),
     "unfold": (L("Unfold", (3, 2), (2, 1), 1, (1, 2)), IMAGES),
     "fold": (L("Fold", (4, 5), (3, 2), (1, 2), (1, 0), (2, 1)), (2, 12, 6)),
+    "weight_norm": (wrapped("weight_norm", L("Conv1d", 6, 4, 3)), SIGNALS),
+    "weight_norm_whole": (
+        wrapped("parametrizations.weight_norm", L("Linear", 6, 4), dim=None),
+        ROWS,
+    ),
+    "spectral_norm": (wrapped("spectral_norm", L("ConvTranspose2d", 6, 4, 2)), IMAGES),
+    "spectral_norm_parametrized": (
+        wrapped("parametrizations.spectral_norm", L("Conv2d", 6, 4, 2), n_power_iterations=2),
+        IMAGES,
+    ),
+    "windows": (function(lambda F, x: x.unfold(2, 3, 2).unfold(1, 2, 3).square()), IMAGES),
     "embedding": (chain(function(lambda F, x: (x > 0).sum(1)), L("Embedding", 7, 3, 3)), IMAGES),
 }
 # Compiling is what takes the simulator's time, so these stand for the kernels of the others.
@@ -120,10 +137,10 @@ def passes(library, layer, values, **device):
 
 def compare(case, rng, device="cpu", wrap=lambda layer: layer, calls=1):
     ours, theirs = pair(case, device)
-    wrapped = wrap(ours)
+    called = wrap(ours)
     for _ in range(calls):
         values = rng.standard_normal(LAYERS[case][1], np.float32)
-        found = passes(pycnn, wrapped, values, device=device), passes(torch, theirs, values)
+        found = passes(pycnn, called, values, device=device), passes(torch, theirs, values)
         for got, expected in zip(*found, strict=True):
             assert_close(got, expected, 1e-4)
     assert_same_state(ours, theirs)

@@ -121,6 +121,30 @@ CASES = {  # a function of (the library, its functional module, *inputs), then t
         lambda m, F, x: (F.silu(x * 2, True), F.elu(x * 50, 2, True), x.exp().rsqrt()),
         ROWS,
     ),
+    "spellings": (
+        lambda m, F, x: (x.sum(axis=1, keepdims=True), m.concat([x, x], axis=-1), x.argmax(axis=0)),
+        CUBE,
+    ),
+    "rearranged": (
+        lambda m, F, x: (
+            *(x.movedim((0, 1), (2, 0)), x.roll((1, -7), (0, 2)), x.roll(2), x.tile(2, 1)),
+            *(x.repeat_interleave(2, 1), x.repeat_interleave(m.tensor([2, 0, 1]), 0), x.diff(2, 1)),
+            *m.meshgrid(x[0, 0], x[1, :, 0], x[:, 0, 0], indexing="xy"),
+        ),
+        CUBE,
+    ),
+    "einsum": (
+        lambda m, F, a, b: (
+            m.einsum("bij,bkj->bik", a, a),
+            m.einsum("b...j,ic->c...", a, b),
+            m.einsum("...ij,ik", a, b),
+            m.einsum("bii->i", a[:, :, :4]),
+            m.einsum("bij,ik,ik,i->jb", a, b, b[:1], b[:, 0]),
+            m.einsum("ik,jk", (b * 9).long(), (b * 5).long()),
+        ),
+        CUBE,
+        ROWS,
+    ),
     "expand": (lambda m, F, x: x.expand(2, -1, 3, 4), (5, 1, 4)),
     "cat": (lambda m, F, a, b: m.cat([a, b, a], 1), IMAGES, (2, 3, 7, 5)),
     "stack": (lambda m, F, a, b: (m.stack([a, b]), m.stack([a, b], -1)), CUBE, CUBE),

@@ -339,8 +339,8 @@ def test_an_array_taken_after_the_forward_pass_does_not_change_the_gradient():
     assert x.grad.tolist() == [[3, 4]]
 
 
-def test_the_tensor_class_is_not_a_factory():
-    for arguments in ([[1.0]], (2, 3)):
+def test_the_tensor_class_refuses_what_it_could_mistake():
+    for arguments in ([(2, 3)], [np.ones(2, np.float32)]):
         with pytest.raises(TypeError, match=r"pycnn\.tensor"):
             pycnn.Tensor(*arguments)
 

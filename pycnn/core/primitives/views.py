@@ -12,7 +12,7 @@ import numpy as np
 from pycnn import core
 from pycnn.backends import Device
 from pycnn.core import layout, views
-from pycnn.core.context import context, enable_grad
+from pycnn.core.context import context, setting
 from pycnn.core.layout import Layout, Strided
 from pycnn.core.mapping import compute
 from pycnn.core.primitives.base import Gradients, Graph, Outputs, Primitive, Wanted, unexportable
@@ -30,7 +30,7 @@ class ViewOf(NamedTuple):
 
     base: Tensor
     node: Node | None
-    tracked: bool  # not if it was made under no_grad, or by a Function
+    tracked: bool | None  # not if it was made under no_grad, or by a Function
 
     def refresh(self, view: Tensor) -> None:
         """After a tracked write to the base, derives the view's history from the base's anew."""
@@ -38,7 +38,7 @@ class ViewOf(NamedTuple):
         if base._node is self.node or base.root is not view.root:
             return
         if self.tracked:
-            with enable_grad():
+            with setting("grad_enabled", True):
                 view.set_history(Region.of(view).take(base)._node)
             view._view = ViewOf(base, base._node, True)
         elif context.grad_enabled:

@@ -2,6 +2,9 @@
 
 # ruff: noqa: F401  (every import is a public name)
 
+from typing import TYPE_CHECKING
+
+from pycnn.absent import absent
 from pycnn.nn.functional.activations import (
     dropout,
     dropout1d,
@@ -58,3 +61,6 @@ from pycnn.nn.functional.pooling_nd import (
     max_pool3d,
 )
 from pycnn.nn.functional.resampling import interpolate, pixel_shuffle, pixel_unshuffle
+
+if not TYPE_CHECKING:
+    __getattr__ = absent(__name__)
