@@ -51,6 +51,8 @@ Context::Context(const std::string& library, int ordinal) {
   driver.find(get_function_, "cuModuleGetFunction");
   driver.find(set_attribute_, "cuFuncSetAttribute");
   driver.find(launch_, "cuLaunchKernelEx");
+  driver.find(capture_info_, "cuStreamGetCaptureInfo");
+  driver.find(set_kernel_, "cuGraphExecKernelNodeSetParams");
   driver.find(encode_, "cuTensorMapEncodeTiled");
 
   CUdevice device;
@@ -93,6 +95,20 @@ void Context::allow_shared(Function& function, int bytes) const {
 void Context::launch(const CUlaunchConfig& config, const Function& function,
                      void** parameters) const {
   check(launch_(&config, function.handle, parameters, nullptr), "launching a kernel");
+}
+
+CUgraphNode Context::last_node(CUstream stream) const {
+  CUstreamCaptureStatus status;
+  const CUgraphNode* nodes = nullptr;
+  std::size_t count = 0;
+  check(capture_info_(stream, &status, nullptr, nullptr, &nodes, &count), "reading a capture");
+  if (count != 1) throw std::runtime_error("The stream has not just captured a kernel.");
+  return nodes[0];
+}
+
+void Context::replace(CUgraphExec graph, CUgraphNode node,
+                      const CUDA_KERNEL_NODE_PARAMS& kernel) const {
+  check(set_kernel_(graph, node, &kernel), "changing a kernel of a graph");
 }
 
 void Context::encode(const TensorLayout& layout, CUdeviceptr address, void* destination) const {

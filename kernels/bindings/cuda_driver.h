@@ -49,8 +49,12 @@ class Context {
   // Older drivers cannot capture such launches in a graph.
   bool overlaps_kernels() const { return driver_version_ >= 12030; }
 
-  // These two need the context to be current.
+  // These need the context to be current.
   void launch(const CUlaunchConfig& config, const Function& function, void** parameters) const;
+  // The node that a capturing stream has just gained.
+  CUgraphNode last_node(CUstream stream) const;
+  // For the graph's later launches; those that are queued stay as they are.
+  void replace(CUgraphExec graph, CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS& kernel) const;
   void encode(const TensorLayout& layout, CUdeviceptr address, void* destination) const;
 
  private:
@@ -63,6 +67,8 @@ class Context {
   PFN_cuModuleGetFunction_v2000 get_function_;
   PFN_cuFuncSetAttribute_v9000 set_attribute_;
   PFN_cuLaunchKernelEx_v11060 launch_;
+  PFN_cuStreamGetCaptureInfo_v11030 capture_info_;
+  PFN_cuGraphExecKernelNodeSetParams_v12000 set_kernel_;
   PFN_cuTensorMapEncodeTiled_v12000 encode_;
   int driver_version_ = 0;
   CUcontext handle_ = nullptr;

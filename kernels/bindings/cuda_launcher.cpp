@@ -16,6 +16,7 @@ namespace {
 
 constexpr std::size_t kMaxParameterBytes = 4096;
 
+using Addresses = std::vector<CUdeviceptr>;
 using Extent = std::array<unsigned, 3>;
 // The parameter bytes from the first number on stand for an address in the buffer of the second,
 // at the offset of the third.
@@ -32,6 +33,27 @@ struct Launch {
   std::vector<std::pair<Patch, TensorLayout>> tensor_maps;
 };
 
+// A launch's parameters, with the addresses of its buffers filled in.
+struct Parameters {
+  alignas(128) char packed[kMaxParameterBytes];
+  // The driver places each parameter itself, as their offsets depend on the architecture.
+  std::vector<void*> each;
+
+  Parameters(const Context& context, const Launch& launch, const Addresses& addresses) {
+    std::memcpy(packed, launch.packed.data(), launch.packed.size());
+    for (const auto& [at, buffer, offset] : launch.pointers) {
+      const CUdeviceptr address = addresses.at(buffer) + offset;
+      std::memcpy(packed + at, &address, sizeof address);
+    }
+    for (const auto& [patch, layout] : launch.tensor_maps) {
+      const auto& [at, buffer, offset] = patch;
+      context.encode(layout, addresses.at(buffer) + offset, packed + at);
+    }
+    each.reserve(launch.offsets.size());
+    for (const std::size_t offset : launch.offsets) each.push_back(packed + offset);
+  }
+};
+
 class LaunchList {
  public:
   explicit LaunchList(std::shared_ptr<Context> context) : context_(std::move(context)) {}
@@ -46,36 +68,47 @@ class LaunchList {
                          std::move(offsets), std::move(pointers), std::move(tensor_maps)});
   }
 
-  void run(const std::vector<CUdeviceptr>& addresses, std::uintptr_t stream) const {
+  void run(const Addresses& addresses, std::uintptr_t stream) const {
     const Context::Current current(*context_);
     for (const Launch& launch : launches_) start(launch, addresses, CUstream(stream));
   }
 
- private:
-  void start(const Launch& launch, const std::vector<CUdeviceptr>& addresses,
-             CUstream stream) const {
-    alignas(128) char packed[kMaxParameterBytes];
-    std::memcpy(packed, launch.packed.data(), launch.packed.size());
-    for (const auto& [at, buffer, offset] : launch.pointers) {
-      const CUdeviceptr address = addresses.at(buffer) + offset;
-      std::memcpy(packed + at, &address, sizeof address);
+  // As `run`, on a stream that is capturing a graph. Gives the node of each launch.
+  std::vector<std::uintptr_t> capture(const Addresses& addresses, std::uintptr_t stream) const {
+    const Context::Current current(*context_);
+    std::vector<std::uintptr_t> nodes;
+    for (const Launch& launch : launches_) {
+      start(launch, addresses, CUstream(stream));
+      nodes.push_back(std::uintptr_t(context_->last_node(CUstream(stream))));
     }
-    for (const auto& [patch, layout] : launch.tensor_maps) {
-      const auto& [at, buffer, offset] = patch;
-      context_->encode(layout, addresses.at(buffer) + offset, packed + at);
-    }
-    // The driver places each parameter itself, as their offsets depend on the architecture.
-    std::vector<void*> parameters;
-    parameters.reserve(launch.offsets.size());
-    for (const std::size_t offset : launch.offsets) parameters.push_back(packed + offset);
+    return nodes;
+  }
 
+  // Points those nodes to other buffers.
+  void readdress(const Addresses& addresses, std::uintptr_t graph,
+                 const std::vector<std::uintptr_t>& nodes) const {
+    const Context::Current current(*context_);
+    for (std::size_t i = 0; i < launches_.size(); ++i) {
+      const Launch& launch = launches_[i];
+      Parameters parameters(*context_, launch, addresses);
+      const auto &grid = launch.grid, &block = launch.block;
+      context_->replace(
+          CUgraphExec(graph), CUgraphNode(nodes.at(i)),
+          {launch.function->handle, grid[0], grid[1], grid[2], block[0], block[1], block[2],
+           launch.shared, parameters.each.data(), nullptr, nullptr, nullptr});
+    }
+  }
+
+ private:
+  void start(const Launch& launch, const Addresses& addresses, CUstream stream) const {
+    Parameters parameters(*context_, launch, addresses);
     CUlaunchAttribute early{};
     early.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     early.value.programmaticStreamSerializationAllowed = 1;
     const auto &grid = launch.grid, &block = launch.block;
     const CUlaunchConfig config{grid[0],  grid[1],       grid[2], block[0], block[1],
                                 block[2], launch.shared, stream,  &early,   launch.overlap};
-    context_->launch(config, *launch.function, parameters.data());
+    context_->launch(config, *launch.function, parameters.each.data());
   }
 
   std::shared_ptr<Context> context_;
@@ -108,5 +141,7 @@ void bind_cuda(py::module_& parent) {
       .def(py::init<std::shared_ptr<Context>>())
       .def("add", &LaunchList::add, "function"_a, "grid"_a, "block"_a, "shared"_a, "overlap"_a,
            "packed"_a, "offsets"_a, "pointers"_a, "tensor_maps"_a)
-      .def("run", &LaunchList::run, py::call_guard<py::gil_scoped_release>());
+      .def("__call__", &LaunchList::run, py::call_guard<py::gil_scoped_release>())
+      .def("capture", &LaunchList::capture)
+      .def("readdress", &LaunchList::readdress);
 }

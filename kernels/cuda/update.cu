@@ -7,6 +7,8 @@
 
 #include "../common/optimiser.h"
 
+constexpr int kThreads = kBlock + kWarp;
+
 template <class T, class Copy>
 struct Tensor {
   const T* grad;
@@ -33,7 +35,7 @@ struct Tensors {
 };
 
 template <Rule kRule, class T, class Copy, int kTensors>
-__global__ __launch_bounds__(kBlock + kWarp) void update(
+__global__ __launch_bounds__(kThreads) void update(
     const __grid_constant__ Tensors<T, Copy, kTensors> tensors, const Settings* settings,
     const float* guard, const long long* fault, int* tickets) {
   wait_for_earlier_kernels();

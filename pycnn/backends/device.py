@@ -31,6 +31,10 @@ class Call(NamedTuple):
     buffers: tuple[Memory, ...]  # one for each of the problem's operands
 
 
+# Where a buffer is used in a sequence: the numbers of calls, each with that of its operand.
+Slots = Sequence[tuple[int, int]]
+
+
 class _PerThread(threading.local):
     fault: Memory | None = None
 
@@ -81,8 +85,16 @@ class Device(ABC):
     def describe(self) -> dict[str, Any]:
         """Facts about the hardware and its software, for reports."""
 
-    def branched_sequence(self, calls: Sequence[Call]) -> Callable[[], None]:
-        """As `sequence`, but calls may run side by side unless one changes what the other uses."""
+    def branched_sequence(
+        self, calls: Sequence[Call], movable: Sequence[Slots] = ()
+    ) -> Callable[..., None]:
+        """As `sequence`, but calls may run side by side unless one changes what the other uses.
+
+        On a GPU, each replay is given a Memory to stand in for each `movable` buffer. It needs only
+        16-byte alignment, and must overlap no other buffer unless both are only read.
+        """
+        if movable:
+            raise ValueError(f"A sequence on {self} has no movable buffers.")
         return self.sequence(calls)
 
     def plan(self, problem: Problem) -> Plan[Any]:

@@ -12,6 +12,7 @@ from pycnn.backends.cuda.branches import Place, predecessors
 from pycnn.backends.cuda.gpu import GpuMemory
 from pycnn.backends.cuda.launch import Launch, Plan
 from pycnn.backends.cuda.simulated import SimulatedGpu
+from pycnn.backends.device import Slots
 from pycnn.backends.plan import Pointer
 from pycnn.bench import workloads
 from pycnn.bench.implementations.with_pycnn import Library
@@ -57,15 +58,19 @@ class DryRun(SimulatedGpu):
         pass
 
     def planned_sequence(
-        self, calls: Sequence[Call], plans: dict[Problem, Plan], places: Sequence[Place] = ()
-    ) -> Callable[[], None]:
+        self,
+        calls: Sequence[Call],
+        plans: dict[Problem, Plan],
+        places: Sequence[Place] = (),
+        movable: Sequence[Slots] = (),
+    ) -> Callable[..., None]:
         planned: list[Planned] = []
         chains: list[int] = []  # the longest that ends in each call
         order = predecessors(places or [Place()] * len(calls))
         for (problem, _), before in zip(calls, order, strict=True):
             planned += (own := list(_launches(problem, plans[problem])))
             chains.append(len(own) + max((chains[at] for at in before), default=0))
-        return lambda: self._count(planned, max(chains, default=0))
+        return lambda *moved: self._count(planned, max(chains, default=0))
 
     def _position(self, memory: Any) -> int:
         return memory.address

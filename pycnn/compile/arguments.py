@@ -56,6 +56,9 @@ def signature(tree: Any, tensors: list[Tensor], others: list[Any]) -> Any:
     return value or Same(tree)
 
 
+_GPU_ALIGNMENT = 16
+
+
 class Span(NamedTuple):
     """The elements of a storage within which all the arguments on it lie."""
 
@@ -63,6 +66,17 @@ class Span(NamedTuple):
     dtype: DType
     start: int = 0
     size: int | None = None  # None for all of them
+
+    def in_place(self, spare: Memory) -> Memory:
+        """For a GPU to read: the span where it lies if it can, or else a copy in `spare`."""
+        root, dtype, start, size = self
+        first = start * dtype.itemsize
+        if (
+            root.sharers or first % _GPU_ALIGNMENT
+        ):  # the call may write shared bytes by another name
+            self.copy_to(spare)
+            return spare
+        return root.memory if size is None else root.memory[first : first + spare.nbytes]
 
     def copy_to(self, target: Memory) -> None:
         root, dtype, start, size = self

@@ -12,6 +12,7 @@ from weakref import WeakSet, ref
 
 from pycnn.backends import Call, Device, Memory
 from pycnn.backends.cpu import CpuDevice
+from pycnn.backends.device import Slots
 from pycnn.compile import faults
 from pycnn.compile.absorbing import absorb_copies
 from pycnn.compile.arena import Arena, place
@@ -90,6 +91,14 @@ class Program:
     def inner_layout(self) -> tuple[dict[Buffer, int], int]:
         return place(self.graph, self.graph.inputs | self.graph.results)
 
+    def is_movable(self, buffer: Buffer) -> bool:
+        """Whether a replay can use an input or a result where it lies, at any address."""
+        if self.device.type == "cpu" or buffer in self.saved:
+            return False  # the CPU's copies cost no launch, and a backward pass reads the arena
+        return bool(
+            buffer.readers and not buffer.writers if buffer in self.graph.inputs else buffer.writers
+        )
+
     def in_arena(self, layout: tuple[dict[Buffer, int], int]) -> dict[Buffer, Memory]:
         offsets, nbytes = layout
         memory = self.arena.reserve(nbytes)
@@ -131,10 +140,12 @@ class Program:
 
 
 class Binding:
-    """A program with its addresses built in, which replays as one unit."""
+    """A program that replays as one unit, with all addresses built in but the `movable` ones."""
 
-    def __init__(self, program: Program, outside: dict[int, Storage]) -> None:
-        self.program, self.outside = program, outside
+    def __init__(
+        self, program: Program, outside: dict[int, Storage], movable: list[Buffer]
+    ) -> None:
+        self.program, self.outside, self.movable = program, outside, movable
         self.storages, self.derived = program.resolve(outside)
         self.unbind()
         program.arena.bindings.add(self)
@@ -150,7 +161,9 @@ class Binding:
             self.memory = self.program.in_arena(self.program.whole_layout) | pinned
         return self.memory
 
-    def run(self, constants: Sequence[float], part: int = FORWARD) -> None:
+    def run(
+        self, constants: Sequence[float], part: int = FORWARD, moved: Sequence[Memory] = ()
+    ) -> None:
         program = self.program
         known: Any = self._sequences.__dict__
         if (sequences := known.get(part)) is None:
@@ -159,15 +172,25 @@ class Binding:
         if program.varying:
             program.scalars.send(constants)
         for sequence in sequences:
-            sequence()
+            sequence(*moved)
 
-    def _sequence(self, part: int) -> list[Callable[[], None]]:
+    def _sequence(self, part: int) -> list[Callable[..., None]]:
         program, device, actions = self.program, self.program.device, []
         for stage in filter(None, program.passes[part]):
-            actions.append(device.branched_sequence(program.calls(stage, self.memory)))
+            movable = [_slots(stage, buffer) for buffer in self.movable if part == FORWARD]
+            actions.append(device.branched_sequence(program.calls(stage, self.memory), movable))
             if device.type == "cpu" and any(faults.can_fault(step.problem) for step in stage):
                 actions.append(device.raise_faults)
         return actions
+
+
+def _slots(steps: Sequence[Step], buffer: Buffer) -> Slots:
+    return [
+        (call, operand)
+        for call, step in enumerate(steps)
+        for operand, each in enumerate(step.buffers.values())
+        if each is buffer
+    ]
 
 
 class Programs:

@@ -11,9 +11,8 @@ from pycnn.compile.arena import copy
 from pycnn.compile.arguments import Span, containers_in, spans_of, tensors_in
 from pycnn.compile.backward import Backward, Rerun, is_spent, spent
 from pycnn.compile.gradients import Gradients
-from pycnn.compile.graph import Buffer
 from pycnn.compile.guard import Doubt
-from pycnn.compile.program import Binding
+from pycnn.compile.program import FORWARD, Binding
 from pycnn.compile.reach import Reach
 from pycnn.compile.recording import Recording
 from pycnn.compile.results import Result, Templates
@@ -81,13 +80,20 @@ class Replay:
         numbers = recording.input_numbers(spans)
         program, self._constants = programs.find(trace, ends)
         outside = {at: each for each, at in trace.outside.items() if at not in numbers}
-        same = (each for each in earlier if (each.program, each.outside) == (program, outside))
-        self.binding = next(same, None) or Binding(program, outside)
         self._changed = [each for at, each in outside.items() if at in trace.written]
         self._forms, buffers = trace.forms, program.buffers
         in_arena = [result.number for result in self._gradients.results]
         self._gradients.lent = {at: (buffers[at], self._forms[at][1]) for at in in_arena}
         self._buffers: list[Any] = [None if at is None else buffers[at] for at in numbers]
+        own = dict.fromkeys(each.number for each in self._results if each.number not in in_arena)
+        self._moved_results = {
+            at: buffers[at].nbytes for at in own if program.is_movable(buffers[at])
+        }
+        self._moved_inputs = {each for each in self._buffers if each and program.is_movable(each)}
+        movable = [each for each in self._buffers if each in self._moved_inputs]
+        key = program, outside, [*movable, *(buffers[at] for at in self._moved_results)]
+        same = (each for each in earlier if (each.program, each.outside, each.movable) == key)
+        self.binding = next(same, None) or Binding(*key)
         self._changed_inputs = [at for at, number in enumerate(numbers) if number in trace.written]
 
     def finish(self, recording: Recording, returned: Any, rerun: Rerun) -> Any:
@@ -98,20 +104,20 @@ class Replay:
         recording.settle(fakes)
         self.binding.program.arena.reclaim()
         try:
-            memory = self._run(spans)
+            written = self._run(spans)
         except BaseException:
             recording.discard(fakes)
             raise
         if self.backward:  # the tape of fake tensors gives way to one node
-            return self._publish(inputs, None, memory, rerun)
+            return self._publish(inputs, None, written, rerun)
         for fake in fakes:
             if fake.number is None:
                 fake.memory = fake.device.allocate(fake.nbytes)
             elif fake.number in self._gradients.lent:
                 buffer, dtype = self._gradients.lent[fake.number]
-                self.binding.program.arena.lend(fake, memory[buffer], dtype)
+                self.binding.program.arena.lend(fake, self.binding.memory[buffer], dtype)
             else:
-                fake.memory = self._copy_out(fake.number, memory)
+                fake.memory = self._own_memory(fake.number, written)
         return returned
 
     def accept(self, arguments: list[Tensor]) -> Inputs | None:
@@ -150,7 +156,7 @@ class Replay:
         for weight_copy, master in self._weight_copies:
             weight_copy.refresh(master)
         try:
-            memory = self._run(spans)
+            written = self._run(spans)
         except BaseException:
             self._gradients.clear(inputs)
             raise
@@ -161,45 +167,52 @@ class Replay:
             spans[at].root.version += 1
         for weight_copy, master in self._kept_copies:
             weight_copy.version = master.version
-        returned = self._publish(inputs, grads, memory, rerun)
+        returned = self._publish(inputs, grads, written, rerun)
         for hook in self._after:
             hook()
         return returned
 
-    def _run(self, spans: list[Span]) -> dict[Buffer, Memory]:
-        binding = self.binding
+    def _run(self, spans: list[Span]) -> dict[int, Memory]:
+        """Gives the memory of the results that were written straight to their own."""
+        binding, moved, written = self.binding, [], {}
         memory = binding.bind()
         for span, buffer in zip(spans, self._buffers, strict=True):
-            if buffer in memory:
+            if buffer in self._moved_inputs:
+                moved.append(span.in_place(memory[buffer]))
+            elif buffer in memory:
                 span.copy_to(memory[buffer])
-        binding.run(self._constants)
+        for number, nbytes in self._moved_results.items():
+            written[number] = binding.program.device.allocate(nbytes)
+        binding.run(self._constants, FORWARD, [*moved, *written.values()])
         for at in self._changed_inputs:
             root, dtype, *_ = spans[at]
             copy(root.device, memory[self._buffers[at]], root.memory, dtype)
-        return memory
+        return written
 
-    def _copy_out(self, number: int, memory: dict[Buffer, Memory]) -> Memory:
+    def _own_memory(self, number: int, written: dict[int, Memory]) -> Memory:
+        if number in written:
+            return written[number]
         program, (nbytes, dtype) = self.binding.program, self._forms[number]
         own = program.device.allocate(nbytes)
-        copy(program.device, memory[program.buffers[number]], own, dtype)
+        copy(program.device, self.binding.memory[program.buffers[number]], own, dtype)
         return own
 
     def _publish(
         self,
         inputs: list[Tensor],
         grads: list[Tensor] | None,
-        memory: dict[Buffer, Memory],
+        written: dict[int, Memory],
         rerun: Rerun,
     ) -> Any:
         program, homes = self.binding.program, {}
         if grads is None:
-            grads = self._gradients.hand_over(inputs, program.arena, memory)
+            grads = self._gradients.hand_over(inputs, program.arena, self.binding.memory)
         made = grads.copy()
         for number, shape, dtype, layout in self._results[len(grads) :]:
             if number in self._gradients.lent:  # a view of a gradient
                 home = made[[each.number for each in self._results].index(number)].root
             elif (home := homes.get(number)) is None:
-                home = homes[number] = Storage(program.device, self._copy_out(number, memory))
+                home = homes[number] = Storage(program.device, self._own_memory(number, written))
             made.append(Tensor(home, shape, dtype, layout))
         for at in self._spent:
             made[at]._node, made[at]._requires_grad = spent(), True

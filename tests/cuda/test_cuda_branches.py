@@ -44,7 +44,7 @@ def test_calls_that_clash_keep_their_order(seed):
 
 
 def test_calls_side_by_side_have_their_own_scratch_and_tickets(gpu, monkeypatch):
-    monkeypatch.setattr(gpu, "_record", lambda bound: bound)
+    monkeypatch.setattr(gpu, "_record", lambda bound, _: bound)
     x = gpu.allocate(SPLIT.operand("x").nbytes)
     calls = [Call(SPLIT, (x, gpu.allocate(32), gpu.allocate(32))) for _ in range(branches.BRANCHES)]
     bound = gpu.branched_sequence(calls)
@@ -56,7 +56,7 @@ def test_calls_side_by_side_have_their_own_scratch_and_tickets(gpu, monkeypatch)
 
 def test_slices_of_one_block_are_ordered_only_where_they_overlap(monkeypatch):
     device = get_device("sim")
-    monkeypatch.setattr(device, "_record", lambda bound: [call.place for call in bound])
+    monkeypatch.setattr(device, "_record", lambda bound, _: [call.place for call in bound])
     block, wide = device.allocate(1024), Map.dense("add", 128, float32)
     first, second = (Call(ADD, (block[at : at + 256],) * 3) for at in (0, 256))
     places = device.branched_sequence([first, second, Call(wide, (block[:512],) * 3)])
@@ -116,7 +116,7 @@ def trained(device, steps=4):
 def test_any_legal_order_gives_the_bits_of_one_line(monkeypatch):
     device = get_device("sim:sm_90a")
     with monkeypatch.context() as patch:
-        patch.setattr(device, "branched_sequence", device.sequence)
+        patch.setattr("pycnn.backends.cuda.device.spread", lambda uses, launches: ())
         expected, _ = trained(device)
     monkeypatch.setattr(branching, "_MIN_EARLY_BYTES", 0)
     with device.counting(traffic=False) as counts:

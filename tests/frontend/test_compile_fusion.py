@@ -249,7 +249,7 @@ def test_memory_is_flat_over_many_steps():
 def test_deep_mnist_is_at_most_twenty_launches(monkeypatch):
     """Counted from the plans; the next test shows that a replay launches just those."""
     device = pycnn.device("sim")
-    monkeypatch.setattr(device, "sequence", lambda calls: lambda: None)
+    monkeypatch.setattr(device, "branched_sequence", lambda *calls: lambda *moved: None)
     monkeypatch.setattr(device, "run", lambda problem, *buffers: None)
     step, _ = stepped(models.create("deep-mnist"), (50, 1, 28, 28), device, "bfloat16")
     assert "Update adam+copied" in titles(step)
@@ -265,6 +265,5 @@ def test_a_replay_only_launches_its_plan(name):
     step, batch = stepped(model, (6, 3, 8, 8) if small else (50, 1, 28, 28), device, "bfloat16")
     with device.counting() as counts:
         step(*batch)
-    copies = 3  # the images and the labels in, and the loss out to its own memory
-    assert counts.launches == step.plan().launches + copies
+    assert counts.launches == step.plan().launches
     assert (counts.allocations, counts.host_copies, counts.synchronisations) == (1, 0, 0)

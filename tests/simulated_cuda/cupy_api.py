@@ -30,6 +30,10 @@ def _handle(value):
     return handle
 
 
+def graph_of(handle):
+    return _objects[handle][1]
+
+
 def release(handle, objects=_objects):  # bound now, as destructors outlast the module's globals
     objects.pop(handle, None)
 

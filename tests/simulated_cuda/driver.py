@@ -32,6 +32,13 @@ class Config(ctypes.Structure):
     )
 
 
+class KernelNode(ctypes.Structure):
+    _fields_ = (
+        *(("function", c_void_p), ("grid", c_uint * 3), ("block", c_uint * 3), ("shared", c_uint)),
+        *(("pointers", POINTER(c_void_p)), ("unused", c_uint64 * 3)),
+    )
+
+
 def exported(*types):
     def mark(method):
         method.types = types
@@ -46,7 +53,7 @@ class Driver:
         self.machine, self.initialised = machine, False
         source = Path(__file__).with_suffix(".cpp").read_text()
         self.path = shared_library.build("simulated_driver.so", source)
-        self.modules, self.functions, self.callbacks = [], [], []
+        self.modules, self.functions, self.callbacks, self.nodes = [], [], [], []
         self.find = CFUNCTYPE(c_void_p, c_char_p, c_int)(self._find)
         slot = c_void_p.in_dll(ctypes.CDLL(self.path), "find_callback")
         slot.value = ctypes.cast(self.find, c_void_p).value
@@ -128,6 +135,27 @@ class Driver:
         self.machine.launch(
             "native", function, *shape, pointers, config.shared, config.stream or 0, overlap
         )
+
+    @exported(c_void_p, POINTER(c_int), c_void_p, c_void_p, POINTER(c_void_p), POINTER(c_uint64))
+    def cuStreamGetCaptureInfo(self, stream, status, number, graph, nodes, count):
+        assert number is graph is None
+        graph = self.machine.captures[stream]
+        first = len(self.nodes) + 1
+        self.nodes += [(graph, at) for at in graph.ends[stream]]
+        self.listed = (c_void_p * len(graph.ends[stream]))(*range(first, len(self.nodes) + 1))
+        status[0], nodes[0], count[0] = 1, ctypes.addressof(self.listed), len(self.listed)
+
+    @exported(c_void_p, c_void_p, POINTER(KernelNode))
+    def cuGraphExecKernelNodeSetParams(self, executable, node, given):
+        from simulated_cuda.cupy_api import graph_of
+
+        (graph, at), new = self.nodes[node - 1], given[0]
+        assert self.machine.context is not None and graph_of(executable) is graph
+        function, shape = self.functions[new.function - 1], (tuple(new.grid), tuple(new.block))
+        assert function.compiled is graph.work[at].launch.compiled and not any(new.unused)
+        launch = graph.work[at].launch
+        graph.work[at] = self.machine.kernel(launch, function, *shape, new.pointers, new.shared)
+        self.machine.nodes_changed += 1
 
     @exported(
         *(c_void_p, c_int, c_uint, c_void_p, POINTER(c_uint64), POINTER(c_uint64)),

@@ -77,7 +77,7 @@ class Machine:
         self.cubins = {}
         self.launches = []
         self.replays = []  # the Graph of each
-        self.nanoseconds = 0
+        self.nanoseconds = self.nodes_changed = 0
         self.captures = {}  # for each capturing stream, its Graph; None once it is spoilt
         self.streams = []  # the stream of each launch, copy and replay
         self.issued = Counter()  # for each GPU, how many of those it has had
@@ -141,22 +141,27 @@ class Machine:
         function.shared_limit = nbytes
 
     def launch(self, route, function, grid, block, pointers, shared, stream, overlap=False):
-        """The parameters are copied as bytes: a graph freezes them, and keeps no memory alive."""
-        if shared > function.shared_limit or function.ordinal != self.gpu:
-            raise CUDARuntimeError(INVALID_VALUE)
-        ptx, entry = function.compiled.ptx, function.compiled.entry
-        sizes = read_signature(ptx).sizes
-        arguments = [np.void(ctypes.string_at(pointers[i], size)) for i, size in enumerate(sizes)]
         self.launches.append(launch := Launch(function.compiled, route, overlap))
-
-        def work():
-            launch.counts = sim.launch(ptx, entry, grid, block, arguments, shared)
-            launch.runs += 1
-            self.nanoseconds += launch.counts.instructions
-
+        work = self.kernel(launch, function, grid, block, pointers, shared)
         if stream in self.captures:
             self.captures[stream].add(stream, work)
         else:
             self.outside_capture("a launch on another stream")
             self.issue(stream)
             work()
+
+    def kernel(self, launch, function, grid, block, pointers, shared):
+        """The parameters are copied as bytes: a graph freezes them, and keeps no memory alive."""
+        if shared > function.shared_limit or function.ordinal != self.gpu:
+            raise CUDARuntimeError(INVALID_VALUE)
+        ptx, entry = function.compiled.ptx, function.compiled.entry
+        sizes = read_signature(ptx).sizes
+        arguments = [np.void(ctypes.string_at(pointers[i], size)) for i, size in enumerate(sizes)]
+
+        def work():
+            launch.counts = sim.launch(ptx, entry, grid, block, arguments, shared)
+            launch.runs += 1
+            self.nanoseconds += launch.counts.instructions
+
+        work.launch = launch
+        return work

@@ -16,7 +16,9 @@ from pycnn.backends.cuda.branches import BRANCHES, Place, Use, spread
 from pycnn.backends.cuda.launch import TICKET_COUNTERS, Plan
 from pycnn.backends.cuda.settings import whole_number
 from pycnn.backends.cuda.tuner import Tuner
-from pycnn.problems import ConvPass, Problem
+from pycnn.backends.device import Slots
+from pycnn.dtypes import uint8
+from pycnn.problems import ConvPass, Map, Problem
 
 # Starts a plan's launches, given the addresses of its buffers and a stream.
 LoadedPlan = Callable[[Sequence[int], int], None]
@@ -26,6 +28,7 @@ Scratch = Callable[[], Sequence[Sequence[Memory]]]
 
 class Launcher(Protocol):
     name: str
+    readdresses: bool  # whether it can point a recorded plan to other buffers
 
     def load(self, bindings: Sequence[Binding]) -> LoadedPlan: ...
 
@@ -72,7 +75,7 @@ class CudaDevice(Device):
     def _scratch(self, plans: Sequence[Plan]) -> Scratch: ...
 
     @abstractmethod
-    def _record(self, bound: Sequence[BoundCall]) -> Callable[[], None]:
+    def _record(self, bound: Sequence[BoundCall], movable: Sequence[Slots]) -> Callable[..., None]:
         """A function that replays the calls, and holds on to them."""
 
     def _position(self, memory: Any) -> int:
@@ -133,14 +136,23 @@ class CudaDevice(Device):
     def sequence(self, calls: Sequence[Call]) -> Callable[[], None]:
         return self.planned_sequence(calls, self._plans_for(calls))
 
-    def branched_sequence(self, calls: Sequence[Call]) -> Callable[[], None]:
+    def branched_sequence(
+        self, calls: Sequence[Call], movable: Sequence[Slots] = ()
+    ) -> Callable[..., None]:
         plans = self._plans_for(calls)
         launches = [len(plans[call.problem].launches) for call in calls]
-        return self.planned_sequence(calls, plans, spread(list(map(self._uses, calls)), launches))
+        places = spread(list(map(self._uses, calls)), launches)
+        if self.launcher.readdresses or not movable:
+            return self.planned_sequence(calls, plans, places, movable)
+        return self._with_copies(self.planned_sequence(calls, plans, places), calls, movable)
 
     def planned_sequence(
-        self, calls: Sequence[Call], plans: dict[Problem, Plan], places: Sequence[Place] = ()
-    ) -> Callable[[], None]:
+        self,
+        calls: Sequence[Call],
+        plans: dict[Problem, Plan],
+        places: Sequence[Place] = (),
+        movable: Sequence[Slots] = (),
+    ) -> Callable[..., None]:
         """As `sequence`, but with the given plan for each problem, and place for each call."""
         placed = list(zip(calls, places or [Place()] * len(calls), strict=True))
         loaded = {problem: self._load(problem, plan) for problem, plan in plans.items()}
@@ -154,7 +166,7 @@ class CudaDevice(Device):
             sizes, rest = [each.nbytes for each in problem.operands], private[place.branch, problem]
             addresses = self._addresses(problem, sizes, buffers, rest)
             bound.append(BoundCall(loaded[problem], addresses, (*buffers, *rest), place))
-        return self._record(bound)
+        return self._record(bound, movable)
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -165,6 +177,27 @@ class CudaDevice(Device):
             "nvrtc": "{}.{}".format(*compiler.version()),
             "cache": str(cache.folder()),
         }
+
+    def _with_copies(
+        self, replay: Callable[[], None], calls: Sequence[Call], movable: Sequence[Slots]
+    ) -> Callable[..., None]:
+        """Copies in the movable buffers that the calls only read, and copies out the others."""
+        copies = []
+        for slots in movable:
+            call, at = min(slots)
+            operand, own = calls[call].problem.operands[at], calls[call].buffers[at]
+            copies.append((Map.dense("copy", operand.nbytes, uint8), own, operand.access == "read"))
+
+        def run(*moved: Memory) -> None:
+            for (copy, own, inward), given in zip(copies, moved, strict=True):
+                if inward and given is not own:
+                    self.run(copy, given, own)
+            replay()
+            for (copy, own, inward), given in zip(copies, moved, strict=True):
+                if not inward:
+                    self.run(copy, own, given)
+
+        return run
 
     def _plans_for(self, calls: Sequence[Call]) -> dict[Problem, Plan]:
         problems = list(dict.fromkeys(call.problem for call in calls))

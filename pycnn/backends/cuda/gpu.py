@@ -12,12 +12,13 @@ from pycnn.backends.cuda import compiler
 from pycnn.backends.cuda.arch import MIB, Arch, Rates
 from pycnn.backends.cuda.branches import Place
 from pycnn.backends.cuda.device import BoundCall, CudaDevice, LoadedPlan, MemoryUse, Scratch
-from pycnn.backends.cuda.graphs import Race, capture
+from pycnn.backends.cuda.graphs import Graph, Race
 from pycnn.backends.cuda.launch import Plan
 from pycnn.backends.cuda.launchers import LAUNCHERS
 from pycnn.backends.cuda.pool import Pool
 from pycnn.backends.cuda.settings import choice, whole_number
 from pycnn.backends.cuda.streams import ForeignStream, StreamOrder, using
+from pycnn.backends.device import Slots
 from pycnn.dtypes import Array
 
 _OLDEST_CAPABILITY = 75
@@ -199,17 +200,17 @@ class Gpu(CudaDevice):
 
         return allocate
 
-    def _record(self, bound: Sequence[BoundCall]) -> Callable[[], None]:
+    def _record(self, bound: Sequence[BoundCall], movable: Sequence[Slots]) -> Callable[..., None]:
         """Branches cost the driver more, and kernels side by side can slow each other."""
         forms = [bound]
         if any(call.place.branch for call in bound):
             forms.append([call._replace(place=Place()) for call in bound])
         with self._current:
-            race = Race(self._cuda, [capture(self._cuda, form) for form in forms])
+            race = Race(self._cuda, [Graph(self._cuda, form, movable) for form in forms])
 
-        def replay(held: Sequence[BoundCall] = bound) -> None:
+        def replay(*moved: GpuMemory) -> None:
             with self._order.lock, self._current:
-                race.launch(self._order.follow())
+                race.launch(self._order.follow(), moved)
 
         return replay
 

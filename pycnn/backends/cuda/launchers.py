@@ -49,6 +49,7 @@ class CupyLauncher:
     """One Python call for each kernel. CuPy has no launch attributes, so kernels never overlap."""
 
     name = "cupy"
+    readdresses = False
     _loading = threading.Lock()  # or one thread could load a cubin that another is still writing
 
     def __init__(self, ordinal: int) -> None:
@@ -89,6 +90,7 @@ class NativeLauncher:
     """One call into C++ for a whole plan, with launch attributes."""
 
     name = "native"
+    readdresses = True
 
     def __init__(self, ordinal: int) -> None:
         self._context = primary_context(ordinal)
@@ -108,7 +110,7 @@ class NativeLauncher:
                 pointers=each.pointers,
                 tensor_maps=[(patch, _layout(layout)) for patch, layout in each.tensor_maps],
             )
-        return launches.run
+        return launches
 
 
 # The default comes first. A build that found no CUDA headers has no launcher of its own.

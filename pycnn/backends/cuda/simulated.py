@@ -17,6 +17,7 @@ from pycnn.backends.cuda.branches import predecessors
 from pycnn.backends.cuda.device import BoundCall, CudaDevice, LoadedPlan, MemoryUse, Scratch
 from pycnn.backends.cuda.launch import Launch, Plan
 from pycnn.backends.cuda.tensor_map import TensorMap
+from pycnn.backends.device import Slots
 from pycnn.dtypes import Array
 
 
@@ -41,6 +42,7 @@ def _encode(tensor_map: TensorMap, address: int) -> bytes:
 
 class SimulatedLauncher:
     name = "simulator"
+    readdresses = True
 
     def __init__(self) -> None:
         self.observers: list[Activity] = []
@@ -146,11 +148,14 @@ class SimulatedGpu(CudaDevice):
     def _position(self, memory: Any) -> int:
         return (id(memory.storage) << 64) + memory.start  # as each slice has an address of its own
 
-    def _record(self, bound: Sequence[BoundCall]) -> Callable[[], None]:
+    def _record(self, bound: Sequence[BoundCall], movable: Sequence[Slots]) -> Callable[..., None]:
         """Each replay takes another of the orders that its branches allow."""
         before, rng = predecessors([call.place for call in bound]), Random(0)
 
-        def replay() -> None:
+        def replay(*moved: Any) -> None:
+            for slots, memory in zip(movable, moved, strict=True):
+                for call, operand in slots:
+                    bound[call].addresses[operand] = memory.address
             for at in random_order(before, rng):
                 self._start(bound[at].loaded, bound[at].addresses)
 
