@@ -23,8 +23,7 @@ PYCNN_FLATTEN void Images::copy_row(Index image, Index row, Index begin, Index e
       std::copy_n(from, (end - begin) * c, to);
       return;
     }
-    for (Index w = begin; w < end; ++w, from += c, to += pixel_stride)
-      for_lanes(c, [&](Lanes lanes, Index j) { lanes.store(to + j, lanes.load(from + j)); });
+    for (Index w = begin; w < end; ++w, from += c, to += pixel_stride) copy_factors(from, c, to);
     return;
   }
   const Index pooled_end = row / 2 < height / 2 ? std::clamp(width / 2 * 2, begin, end) : begin;
@@ -46,22 +45,48 @@ PYCNN_FLATTEN void Images::copy_row(Index image, Index row, Index begin, Index e
 }
 
 Bands::Bands(Scratch& scratch, const Images& source, const Window& window, const Division& division,
-             Access access, Index run)
+             Access access, Index run, Index depth)
     : source_(source),
       window_(window),
       division_(division),
+      depth_(depth),
       bands_per_image_(ceil_div(window.rows.out, division.rows)) {
-  const bool overread = access != Access::elements && run % kLanes;
-  const bool copied =
-      overread || source.mask || needs_padding(window.rows) || needs_padding(window.cols);
-  pixel_stride_ =
-      round_up(source.channels, copied && access == Access::channel_vectors ? kLanes : 1);
+  const Index multiple = access == Access::channel_vectors          ? kLanes
+                         : access == Access::elements && depth == 1 ? kDepth
+                                                                    : 1;
+  const bool overread = access == Access::elements ? source.channels % multiple : run % kLanes;
+  const bool copied = overread || depth > 1 || source.mask || needs_padding(window.rows) ||
+                      needs_padding(window.cols);
+  pixel_stride_ = depth * round_up(source.channels, copied ? multiple : 1);
+  // A sum steps from pixel to pixel, which must not all fall into a few sets of the cache.
+  if (depth > 1 && pixel_stride_ % (8 * kLineElements) == 0) pixel_stride_ += kLineElements;
   row_stride_ = (copied ? extent(window.cols, window.cols.out) : source.width) * pixel_stride_;
   image_stride_ = (copied ? extent(window.rows, division.rows) : source.height) * row_stride_;
   if (!copied) return;
-  const Index size = division.images * image_stride_ + kLanes;
+  const Index size = division.images * image_stride_ + kDepth * kLanes;
   data_ = copy_ = scratch.take<Stored>(size);
   std::fill_n(copy_, size, Stored{});  // loading never overwrites the padding at the sides
+  if (depth > 1 && source.mask)
+    unpooled_ = scratch.take<Stored>(depth * source.width * source.channels);
+}
+
+PYCNN_FLATTEN void Bands::interleave_row(Index first_image, Index row, Index begin, Index end,
+                                         Stored* to) const {
+  const Index c = source_.channels;
+  const Stored* from[2] = {};
+  for (Index n = 0; n < depth_ && first_image + n < source_.count; ++n) {
+    Stored* const unpooled = unpooled_ ? unpooled_ + n * source_.width * c : nullptr;
+    if (unpooled) source_.copy_row(first_image + n, row, begin, end, unpooled, c);
+    from[n] = unpooled
+                  ? unpooled
+                  : source_.data +
+                        (((first_image + n) * source_.height + row) * source_.width + begin) * c;
+  }
+  // What the last vector writes past the end is zeros, on padding or on pixels that are yet to
+  // come.
+  const Index length = pixel_stride_ == depth_ * c ? (end - begin) * c : c;
+  for (Index at = 0; at < (end - begin) * c; at += length, to += pixel_stride_)
+    interleave(from[0] + at, from[1] ? from[1] + at : nullptr, length, to);
 }
 
 void Bands::load(const Band& band) {
@@ -77,7 +102,10 @@ void Bands::load(const Band& band) {
   for (Index image = 0; image < band.images && begin < end; ++image) {
     for (Index row = 0; row < extent(rows, band.rows); ++row) {
       Stored* const to = copy_ + image * image_stride_ + row * row_stride_;
-      if (rows.inside(top + row)) {
+      if (kNarrow && depth_ > 1 && rows.inside(top + row)) {
+        interleave_row((band.first_image + image) * depth_, top + row, begin, end,
+                       to + (begin - left) * pixel_stride_);
+      } else if (rows.inside(top + row)) {
         source_.copy_row(band.first_image + image, top + row, begin, end,
                          to + (begin - left) * pixel_stride_, pixel_stride_);
       } else if (bands_per_image_ > 1) {
@@ -93,8 +121,8 @@ void Bands::request(Lookahead& ahead, Lookahead::Kind kind, const Band& band) co
               start = window_.rows.start(band.first_row);
   const Index top = std::max<Index>(start, 0) / shrink;
   const Index bottom = std::min(height, ceil_div(start + extent(window_.rows, band.rows), shrink));
-  ahead.request(kind, source_.data + (band.first_image * height + top) * line,
-                (bottom - top) * line, band.images, height * line);
+  ahead.request(kind, source_.data + (band.first_image * depth_ * height + top) * line,
+                (bottom - top) * line, band.images * depth_, height * line);
 }
 
 const Index* Bands::corners(Scratch& scratch) const {
@@ -110,13 +138,13 @@ const Index* Bands::corners(Scratch& scratch) const {
 }
 
 const Index* Bands::window_elements(Scratch& scratch, const Taps& rows, const Taps& cols,
-                                    Index channels) const {
-  Index* const table = scratch.take<Index>(rows.count * cols.count * channels);
+                                    Index lanes) const {
+  Index* const table = scratch.take<Index>(rows.count * cols.count * lanes);
   Index* next = table;
   for (Index r = 0; r < rows.count; ++r) {
     for (Index s = 0; s < cols.count; ++s) {
       const Index first = tap(rows[r], cols[s]);
-      for (Index c = 0; c < channels; ++c) *next++ = first + c;
+      for (Index c = 0; c < lanes; ++c) *next++ = first + c * kDepth;
     }
   }
   return table;

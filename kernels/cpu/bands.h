@@ -2,6 +2,7 @@
 // or a few whole images. A band holds its padding as real zeros, so inner loops have no edge cases.
 #pragma once
 
+#include "factors.h"
 #include "lookahead.h"
 
 #include "../common/window.h"
@@ -40,21 +41,23 @@ struct Taps {
 
 // A convolution with some of the window's taps, whose height x width outputs start at element
 // `origin` of y. The forward pass is one phase; a strided input gradient interleaves several.
+template <class Weight>
 struct PackedPhase {
-  const Real* weights;
+  const Weight* weights;
   Taps rows, cols;
   Index height, width, origin;
 };
 
-// How a kernel reads a band: by single elements; in vectors that may run past the end of a row; or
-// in vectors of channels, so that pixels are best padded to whole vectors.
+// How a kernel reads a band: a lane's factors at a time; in vectors that may run past the end of a
+// row; or in vectors of channels, so that pixels are best padded to whole vectors.
 enum class Access { elements, row_vectors, channel_vectors };
 
 class Bands {
  public:
-  // A kernel's vectors start at multiples of `run`, within a pixel or a window.
+  // A kernel's vectors start at multiples of `run`, within a pixel or a window. A sum over
+  // pixels takes a `depth` of kDepth: that many images share each lane, and count as one.
   Bands(Scratch& scratch, const Images& source, const Window& window, const Division& division,
-        Access access = Access::elements, Index run = 0);
+        Access access = Access::elements, Index run = 0, Index depth = 1);
 
   // Makes data() hold that band.
   void load(const Band& band);
@@ -67,7 +70,7 @@ class Bands {
   // followed by one of no images.
   template <class Visit>
   void for_each(Share share, Visit visit) {
-    const Index units = source_.count * bands_per_image_, end = share.end(units);
+    const Index units = ceil_div(source_.count, depth_) * bands_per_image_, end = share.end(units);
     const auto band_at = [&](Index unit) {
       const Index first_row = unit % bands_per_image_ * division_.rows;
       return Band{unit / bands_per_image_, std::clamp<Index>(end - unit, 0, division_.images),
@@ -93,18 +96,24 @@ class Bands {
   // The corner of every output of a full band, row by row. A shorter band uses the first few.
   const Index* corners(Scratch& scratch) const;
 
-  // Where the first `channels` of each of those taps lie from their window's corner.
+  // Where the first `lanes` of each of those taps lie from their window's corner.
   const Index* window_elements(Scratch& scratch, const Taps& rows, const Taps& cols,
-                               Index channels) const;
+                               Index lanes) const;
 
   Index outputs(const Band& band) const { return band.images * band.rows * window_.cols.out; }
 
+  // The most that a band spans.
+  Index pixels() const { return division_.images * image_stride_ / pixel_stride_; }
+
  private:
+  void interleave_row(Index first_image, Index row, Index begin, Index end, Stored* to) const;
+
   Images source_;
   Window window_;
   Division division_;
-  Index bands_per_image_, pixel_stride_, row_stride_, image_stride_;
-  Stored* copy_ = nullptr;  // null if the source can be read where it lies
+  Index depth_, bands_per_image_, pixel_stride_, row_stride_, image_stride_;
+  Stored* copy_ = nullptr;      // null if the source can be read where it lies
+  Stored* unpooled_ = nullptr;  // a row of each image that is to be interleaved
   const Stored* data_ = nullptr;
 };
 

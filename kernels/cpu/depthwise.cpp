@@ -20,7 +20,7 @@ struct Run {
 
 // Some taps of a window, placed for the first output of a run.
 struct Patch {
-  const Real* row;      // of x, under the first tap
+  const Stored* row;    // of x, under the first tap
   Index column;         // under the first tap, perhaps in the padding
   Index down, gap;      // between taps: in elements from row to row, and in columns
   Index stride, count;  // of the outputs
@@ -49,7 +49,7 @@ struct Form {
     constexpr int kFirstNewRow = std::min(kKept, kRows - 1);  // as strides are mostly square
     Vectors inputs;
     const auto fetch = [&](int s, Index column) PYCNN_ALWAYS_INLINE {
-      const Real* const top = p.row + column * p.channels + channel;
+      const Stored* const top = p.row + column * p.channels + channel;
       if (size_t(column) < size_t(p.width)) [[likely]] {
         UNROLLED for (int r = 0; r < kRows; ++r) inputs[r][s] = lanes.load(top + r * p.down).lanes;
       } else {
@@ -110,7 +110,7 @@ PYCNN_INLINE void for_each_patch(const Images& x, const Window& window, const Ta
 struct Sums {
   Real* tile;
   Index channel, columns;
-  const Real* next_row;  // of y, to be fetched meanwhile
+  const Stored* next_row;  // of y, to be fetched meanwhile
   Index pixel_stride;
   bool begun = false;
 };
@@ -135,14 +135,14 @@ PYCNN_FLATTEN PYCNN_NOINLINE void convolve(const Patch patch, const Real* weight
 
 // y = epilogue(x convolved with each phase's weights), which are [tap][channel] in whole vectors.
 // The epilogue may not pool.
-void depthwise(Share share, Images x, Window window, std::span<const PackedPhase> phases,
+void depthwise(Share share, Images x, Window window, std::span<const PackedPhase<Real>> phases,
                Epilogue epilogue, Layout layout) {
   Scratch scratch;
   Real* const tile = scratch.take<Real>(kRunPixels * kTileWidth);
   const Index* places = multiples(scratch, kRunPixels, layout.column);
   epilogue.begin(share);
 
-  const auto convolve_run = [&](const PackedPhase& phase, const Run& run) {
+  const auto convolve_run = [&](const PackedPhase<Real>& phase, const Run& run) {
     const Index origin = phase.origin + layout.place(run.image, run.row, run.first);
     for (Index c = 0; c < x.channels; c += kTileWidth) {
       Sums sums{tile, c, std::min(kTileWidth, x.channels - c), epilogue.y + origin + layout.row,
@@ -159,7 +159,7 @@ void depthwise(Share share, Images x, Window window, std::span<const PackedPhase
 
   for (const Index line : share.of(x.count * window.rows.out)) {
     const Index image = line / window.rows.out, row = line % window.rows.out;
-    for (const PackedPhase& phase : phases) {
+    for (const PackedPhase<Real>& phase : phases) {
       for (Index first = 0; row < phase.height && first < phase.width; first += kRunPixels)
         convolve_run(phase, {image, row, first, std::min(kRunPixels, phase.width - first)});
     }
@@ -168,12 +168,12 @@ void depthwise(Share share, Images x, Window window, std::span<const PackedPhase
 
 // Adds a patch's part to the gradient of the weights.
 template <class Form>
-PYCNN_FLATTEN PYCNN_NOINLINE void correlate(const Patch patch, const Real* dy, Index dy_line,
+PYCNN_FLATTEN PYCNN_NOINLINE void correlate(const Patch patch, const Stored* dy, Index dy_line,
                                             Real* dw) {
   for_lanes(patch.channels, [&](Lanes lanes, Index channel) {
     typename Form::Vectors sums = {};
     Form::slide(patch, lanes, channel, [&](Index i, const auto& inputs) {
-      const Real* const at = dy + i * patch.channels + channel;
+      const Stored* const at = dy + i * patch.channels + channel;
       if (patch.ahead) prefetch(at + dy_line);
       const Vec gradient = lanes.load(at);
       Form::for_each_tap([&](int r, int s) { sums[r][s] += gradient.lanes * inputs[r][s]; });
@@ -186,7 +186,7 @@ PYCNN_FLATTEN PYCNN_NOINLINE void correlate(const Patch patch, const Real* dy, I
 }
 
 // Each thread leaves its own [tap][channel], in whole vectors, in `partials`.
-void depthwise_wgrad(Share share, Images x, Window window, const Real* dy, Real* partials) {
+void depthwise_wgrad(Share share, Images x, Window window, const Stored* dy, Real* partials) {
   constexpr Index kLinesTogether = 32;  // summing in two levels keeps the rounding error small
   const Index size = window.taps() * round_up(x.channels, kLanes);
   const Index height = window.rows.out, width = window.cols.out, lines = x.count * height;
@@ -198,7 +198,7 @@ void depthwise_wgrad(Share share, Images x, Window window, const Real* dy, Real*
   for (const Index line : share.of(lines)) {
     for (Index first = 0; first < width; first += kRunPixels) {
       const Run run{line / height, line % height, first, std::min(kRunPixels, width - first)};
-      const Real* const gradient = dy + (line * width + first) * x.channels;
+      const Stored* const gradient = dy + (line * width + first) * x.channels;
       for_each_patch(x, window, {window.rows.taps}, {window.cols.taps}, run,
                      [&]<class Form>(Form, const Patch& patch) {
                        correlate<Form>(patch, gradient, width * x.channels, recent);

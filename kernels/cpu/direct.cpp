@@ -15,9 +15,9 @@ struct Pixels {
   const Index* steps;
   Index *corners, *places;
 
-  Pixels(Scratch& scratch, const Bands& bands, const PackedPhase& phase, const Division& division,
-         Index channels, const Layout& layout, Index side)
-      : steps(bands.window_elements(scratch, phase.rows, phase.cols, channels)),
+  Pixels(Scratch& scratch, const Bands& bands, const PackedPhase<Stored>& phase,
+         const Division& division, Index lanes, const Layout& layout, Index side)
+      : steps(bands.window_elements(scratch, phase.rows, phase.cols, lanes)),
         corners(scratch.take<Index>(division.images * division.rows * phase.width)),
         places(scratch.take<Index>(division.images * division.rows * phase.width)) {
     Index *corner = corners, *place = places;
@@ -36,37 +36,38 @@ struct Pixels {
 // y = epilogue(x convolved with each phase's packed weights).
 //   Requires  under a pool, an even number of output columns, and of rows in every band.
 void direct(Share share, Images x, Window window, Division division,
-            std::span<const PackedPhase> phases, Panels panels, Epilogue epilogue, Layout layout) {
+            std::span<const PackedPhase<Stored>> phases, Panels panels, Epilogue epilogue,
+            Layout layout) {
   const Index per_pixel = epilogue.rows_per_pixel(), side = epilogue.mask ? 2 : 1;
   Scratch scratch;
   Bands bands(scratch, x, window, division);
   Real* tile = scratch.take<Real>(kTileRows * panels.width);
   Pixels* pixels = scratch.take<Pixels>(phases.size());
   for (size_t i = 0; i < phases.size(); ++i)
-    pixels[i] = {scratch, bands, phases[i], division, panels.channels, layout, side};
+    pixels[i] = {scratch, bands, phases[i], division, panels.steps(), layout, side};
   epilogue.begin(share);
   Lookahead ahead;
 
-  const auto convolve = [&](const Band& band, const PackedPhase& phase, const Pixels& pixel,
+  const auto convolve = [&](const Band& band, const PackedPhase<Stored>& phase, const Pixels& pixel,
                             Index number) {
     const Panel panel = panels[number];
-    const Index gemm_k = phase.rows.count * phase.cols.count * panels.channels;
+    const Index taps = phase.rows.count * phase.cols.count;
     const Index count =
         band.images * std::min(band.rows, phase.height - band.first_row) * phase.width;
     const Index origin = layout.place(band.first_image, band.first_row / side, 0);
     for (Index first = 0; first < count; first += kTileRows) {
       const Index rows = std::min(kTileRows, count - first);
-      multiply({.a = bands.data() + panels.first_input(panel),
-                .rows = pixel.corners + first,
-                .steps = pixel.steps,
-                .b = phase.weights + number * gemm_k * panels.width,
-                .b_stride = panels.width,
-                .c = tile,
-                .c_stride = panels.width,
-                .row_count = rows,
-                .gemm_k = gemm_k,
-                .columns = round_up(panel.columns, kLanes)},
-               ahead);
+      multiply<Stored>({.a = bands.data() + panels.first_input(panel),
+                        .rows = pixel.corners + first,
+                        .steps = pixel.steps,
+                        .b = phase.weights + number * taps * panels.packed_size(),
+                        .b_stride = kDepth * panels.width,
+                        .c = tile,
+                        .c_stride = panels.width,
+                        .row_count = rows,
+                        .step_count = taps * panels.steps(),
+                        .columns = round_up(panel.columns, kLanes)},
+                       ahead);
       epilogue.finish({tile, panels.width, pixel.places + first / per_pixel, rows / per_pixel,
                        origin, panel.channel, panel.columns});
     }
@@ -88,9 +89,9 @@ void direct(Share share, Images x, Window window, Division division,
 void direct_wgrad(Share share, Images x, Window window, Division division, Images dy, Panels panels,
                   Real* partials) {
   Scratch scratch;
-  Bands bands(scratch, x, window, division);
+  Bands bands(scratch, x, window, division, Access::elements, 0, kDepth);
   Bands gradients(scratch, dy, tiling(dy, window.rows.out, window.cols.out, 1), division,
-                  Access::channel_vectors, panels.filters);
+                  Access::channel_vectors, panels.filters, kDepth);
   const Index* elements =
       bands.window_elements(scratch, {window.rows.taps}, {window.cols.taps}, panels.channels);
   const Index* corners = bands.corners(scratch);
@@ -105,18 +106,19 @@ void direct_wgrad(Share share, Images x, Window window, Division division, Image
     gradients.request(ahead, Lookahead::kGradient, next);
     for (const Index number : share.column(division.filter_splits).of(panels.count())) {
       const Panel panel = panels[number];
-      multiply({.a = bands.data() + panels.first_input(panel),
-                .rows = elements,
-                .steps = corners,
-                .b = gradients.data() + panel.channel,
-                .b_stride = gradients.corner(0, 0, 1),
-                .c = partials + (split.thread * panels.count() + number) * rows * panels.width,
-                .c_stride = panels.width,
-                .row_count = rows,
-                .gemm_k = bands.outputs(band),
-                .columns = round_up(panel.columns, kLanes),
-                .accumulate = begun},
-               ahead);
+      multiply<Stored>(
+          {.a = bands.data() + panels.first_input(panel) * kDepth,
+           .rows = elements,
+           .steps = corners,
+           .b = gradients.data() + panel.channel * kDepth,
+           .b_stride = gradients.corner(0, 0, 1),
+           .c = partials + (split.thread * panels.count() + number) * rows * panels.width,
+           .c_stride = panels.width,
+           .row_count = rows,
+           .step_count = bands.outputs(band),
+           .columns = round_up(panel.columns, kLanes),
+           .accumulate = begun},
+          ahead);
     }
     begun = true;
   });

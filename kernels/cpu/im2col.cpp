@@ -9,15 +9,15 @@ namespace VARIANT {
 namespace {
 
 struct Matrices {
-  const Real* data;
+  const Stored* data;
   Index group_stride;
   Strides strides;
 
-  const Real* at(Index group, Index row, Index column) const {
+  const Stored* at(Index group, Index row, Index column) const {
     return data + group * group_stride + row * strides.row + column * strides.column;
   }
 
-  void request(Lookahead& ahead, Lookahead::Kind kind, const Real* first, Index rows,
+  void request(Lookahead& ahead, Lookahead::Kind kind, const Stored* first, Index rows,
                Index columns) const {
     if (strides.column == 1)
       ahead.request(kind, first, columns, rows, strides.row);
@@ -28,20 +28,23 @@ struct Matrices {
 
 // y[:, group] = epilogue(a[group] b[group]), with `panels.channels` as its K. b is packed a
 // slice at a time as it is needed, so a dense layer's weights, which dwarf its batch, are read only
-// once. With `accumulate`, the product is added to y. The epilogue may not pool.
+// once. The epilogue may not pool. Given `sums`, the product is stored there instead, or added with
+// `accumulate`.
 void gemm(Share share, Matrices a, Matrices b, Index rows, Panels panels, Index filter_splits,
-          Epilogue epilogue, Layout layout, bool accumulate) {
-  constexpr Index kRows = 480, kSliceK = 128;
+          Epilogue epilogue, Real* sums, Layout layout, bool accumulate) {
+  constexpr Index kRows = 480, kSliceK = 128 * kDepth;
   const Index slices = std::max<Index>(1, ceil_div(panels.channels, kSliceK));
-  const Index slice_k = round_up(ceil_div(panels.channels, slices), kLanes);
+  const Index slice_k = round_up(ceil_div(panels.channels, slices), kDepth * kLanes);
+  // a is read where it lies, unless the factors of a lane are apart or the last lane is short.
+  const bool packs_a = kNarrow && (a.strides.column != 1 || panels.channels % kDepth);
+  const Index a_width = round_up(std::min(rows, kRows), kLanes) | kLanes;
+  const Strides a_strides = packs_a ? Strides{kDepth, a_width} : a.strides;
   Scratch scratch;
-  const Index* a_rows = multiples(scratch, kRows, a.strides.row);
-  const Index* a_steps = multiples(scratch, kSliceK, a.strides.column);
+  Stored* packed_a = scratch.take<Stored>(packs_a * panels.steps() * kDepth * a_width);
+  const Index* a_rows = multiples(scratch, kRows, a_strides.row);
+  const Index* a_steps = multiples(scratch, kSliceK / kDepth, kDepth * a_strides.column);
   const Index* places = multiples(scratch, kRows, layout.row);
-  Real* slice = scratch.take<Real>(kSliceK * panels.width);
-  std::fill_n(slice, kSliceK * panels.width, Real(0));
-  const bool plain = !epilogue.bias && epilogue.activation == Activation::none && !epilogue.key &&
-                     !epilogue.moments;
+  Stored* slice = scratch.take<Stored>(kSliceK * panels.width);
   Real* tile = scratch.take<Real>(kRows * panels.width);
   epilogue.begin(share);
 
@@ -55,34 +58,43 @@ void gemm(Share share, Matrices a, Matrices b, Index rows, Panels panels, Index 
     if (streams_a)
       a.request(ahead, Lookahead::kInput, a.at(0, first + count, 0),
                 std::min(kRows, end - first - count), panels.channels);
+    Index group = -1;
     for (const Index number : share.column(filter_splits).of(panels.count())) {
       const Panel panel = panels[number];
+      if (packs_a && std::exchange(group, panel.group) != panel.group) {
+        pack_matrix(a.at(group, first, 0), {a.strides.column, a.strides.row}, panels.channels,
+                    count, packed_a, a_width);
+      }
+      const Stored* const left = packs_a ? packed_a : a.at(panel.group, first, 0);
       const Index origin = layout.place(panel.group, first, 0);
       const Panel next = panels[(number + 1) % panels.count()];
-      epilogue.request(ahead, layout.place(next.group, first, 0) + next.first, next.columns, count,
-                       layout.row);
+      const Index next_origin = layout.place(next.group, first, 0) + next.first;
+      if (sums)
+        ahead.request(Lookahead::kOutput, sums + next_origin, next.columns, count, layout.row);
+      else
+        epilogue.request(ahead, next_origin, next.columns, count, layout.row);
       for (Index done = 0; done < panels.channels; done += slice_k) {
         const Index gemm_k = std::min(slice_k, panels.channels - done);
-        copy_matrix(b.at(panel.group, done, panel.first), b.strides, slice, {panels.width, 1},
-                    gemm_k, panel.columns);
+        pack_matrix(b.at(panel.group, done, panel.first), b.strides, gemm_k, panel.columns, slice,
+                    panels.width);
         const Index after = done + gemm_k < panels.channels ? done + gemm_k : 0;
         const Panel& upcoming = after ? panel : next;
         b.request(ahead, Lookahead::kWeights, b.at(upcoming.group, after, upcoming.first),
                   std::min(slice_k, panels.channels - after), upcoming.columns);
-        multiply({.a = a.at(panel.group, first, done),
-                  .rows = a_rows,
-                  .steps = a_steps,
-                  .b = slice,
-                  .b_stride = panels.width,
-                  .c = plain ? epilogue.y + origin + panel.first : tile,
-                  .c_stride = plain ? layout.row : panels.width,
-                  .row_count = count,
-                  .gemm_k = gemm_k,
-                  .columns = panel.columns,
-                  .accumulate = accumulate || done > 0},
-                 ahead);
+        multiply<Stored>({.a = left + done * a_strides.column,
+                          .rows = a_rows,
+                          .steps = a_steps,
+                          .b = slice,
+                          .b_stride = kDepth * panels.width,
+                          .c = sums ? sums + origin + panel.first : tile,
+                          .c_stride = sums ? layout.row : panels.width,
+                          .row_count = count,
+                          .step_count = ceil_div(gemm_k, kDepth),
+                          .columns = panel.columns,
+                          .accumulate = accumulate || done > 0},
+                         ahead);
       }
-      if (!plain)
+      if (!sums)
         epilogue.finish({tile, panels.width, places, count, origin + panel.first - panel.channel,
                          panel.channel, panel.columns});
     }
@@ -101,16 +113,18 @@ PYCNN_FLATTEN void dots(Share share, Matrices a, Matrices b, Index rows, Panels 
   for (const Index number : share.of(panels.count())) {
     const Panel panel = panels[number];
     for (Index j = 0; j < panel.columns; j += kTogether) {
-      const Real* columns[kTogether];
+      const Stored* columns[kTogether];
       unroll<kTogether>([&](auto n) {
         columns[n] = b.at(panel.group, 0, panel.first + std::min(j + n, panel.columns - 1));
       });
       for (Index i = 0; i < rows; ++i) {
-        const Real* row = a.at(panel.group, i, 0);
-        Vec sums[kTogether] = {};
-        for_lanes(panels.channels, [&](Lanes lanes, Index k) {
-          unroll<kTogether>(
-              [&](auto n) { sums[n] += lanes.load(row + k) * lanes.load(columns[n] + k); });
+        const Stored* row = a.at(panel.group, i, 0);
+        Native sums[kTogether] = {};
+        for_factors(panels.channels, [&](Index k, Index count) {
+          unroll<kTogether>([&](auto n) {
+            multiply_add<Stored>(sums[n], load_factors(row + k, count),
+                                 load_factors(columns[n] + k, count));
+          });
         });
         for (Index n = 0; n < kTogether && j + n < panel.columns; ++n)
           tile[i * panels.width + j + n] = across_lanes(sums[n], op::add<Vec>).lanes[0];
@@ -153,18 +167,16 @@ struct Unfolding {
 };
 
 // Writes the windows of `count` rows of outputs, from row `first` on, counted across images.
-PYCNN_FLATTEN void im2col(Share share, const Real* x, Real* matrix, Unfolding u, Index first,
+PYCNN_FLATTEN void im2col(Share share, const Stored* x, Stored* matrix, Unfolding u, Index first,
                           Index count) {
   const Axis &rows = u.window.rows, &cols = u.window.cols;
   for (const Index i : share.of(count)) {
-    const Real* image = x + (first + i) / rows.out * u.image_size();
-    Real* row = matrix + i * cols.out * u.row_length();
-    std::fill_n(row, cols.out * u.row_length(), Real(0));
+    const Stored* image = x + (first + i) / rows.out * u.image_size();
+    Stored* row = matrix + i * cols.out * u.row_length();
+    std::fill_n(row, cols.out * u.row_length(), Stored{});
     for (int p = (first + i) % rows.out, q = 0; q < cols.out; ++q, row += u.row_length()) {
       u.for_each_run(p, q, [&](Index column, Index element, Index length) {
-        for_lanes(length, [&](Lanes lanes, Index j) {
-          lanes.store(row + column + j, lanes.load(image + element + j));
-        });
+        copy_factors(image + element, length, row + column);
       });
     }
   }

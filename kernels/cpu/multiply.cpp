@@ -18,20 +18,28 @@ constexpr Index kProductsPerLine = 24, kMaxLinesAtOnce = 64;
 
 // The whole product for kRows rows from `first` on. The loops unroll, so the sums stay in
 // registers.
-template <int kVectors, int kRows>
-PYCNN_INLINE void multiply_tile(const Product& p, Index first) {
-  const Real* a[kRows];
+template <class Factor, int kVectors, int kRows>
+PYCNN_INLINE void multiply_tile(const Product<Factor>& p, Index first) {
+  const Factor* a[kRows];
   UNROLLED for (int i = 0; i < kRows; ++i) a[i] = p.a + p.rows[first + i];
-  Vec sums[kRows * kVectors];
-  UNROLLED for (Vec& sum : sums) sum = Vec(0);
+  Native products[kRows * kVectors];
+  UNROLLED for (Native& sum : products) sum = Native{};
 
-  const Real* b = p.b;
+  const Factor* b = p.b;
   const Index b_stride = p.b_stride;
-  for (const Index step : std::span(p.steps, p.gemm_k)) {
-    UNROLLED for (int n = 0; n < kRows * kVectors; ++n) sums[n] +=
-        Vec(a[n / kVectors][step]) * load(b + n % kVectors * kLanes);
+  for (const Index step : std::span(p.steps, p.step_count)) {
+    Native right[kVectors];
+    UNROLLED for (int j = 0; j < kVectors; ++j) right[j] =
+        load_factors(b + j * kDepth * kLanes).lanes;
+    UNROLLED for (int i = 0; i < kRows; ++i) {
+      const Vec left = broadcast_factors(a[i] + step);
+      UNROLLED for (int j = 0; j < kVectors; ++j)
+          multiply_add<Factor>(products[i * kVectors + j], left, right[j]);
+    }
     b += b_stride;
   }
+  Vec sums[kRows * kVectors];
+  UNROLLED for (int n = 0; n < kRows * kVectors; ++n) sums[n] = as_reals<Factor>(products[n]);
 
   Real* const c = p.c + first * p.c_stride;
   const Index c_stride = p.c_stride;
@@ -44,22 +52,29 @@ PYCNN_INLINE void multiply_tile(const Product& p, Index first) {
   UNROLLED for (int n = 0; n < kRows * kVectors; ++n) lanes(n).store(place(n), sums[n]);
 }
 
-template <int kVectors, int kRows>
-void multiply_tiles(const Product& p, Index first, Index count, Lookahead& ahead) {
-  const Index lines = std::min(kMaxLinesAtOnce, kRows * kVectors * p.gemm_k / kProductsPerLine);
+template <class Factor, int kVectors, int kRows>
+void multiply_tiles(const Product<Factor>& p, Index first, Index count, Lookahead& ahead) {
+  const Index lines = std::min(kMaxLinesAtOnce, kRows * kVectors * p.step_count / kProductsPerLine);
   for (; count > 0; --count, first += kRows) {
     if (ahead.pending()) ahead.fetch(lines);
-    multiply_tile<kVectors, kRows>(p, first);
+    multiply_tile<Factor, kVectors, kRows>(p, first);
   }
 }
 
-using Tiles = void (*)(const Product&, Index, Index, Lookahead&);
+template <class Factor>
+using Tiles = void (*)(const Product<Factor>&, Index, Index, Lookahead&);
 
 // By vectors - 1, then rows - 1.
-constexpr auto kTiles = []<int... n>(std::integer_sequence<int, n...>) {
-  return std::array<Tiles, sizeof...(n)>{
-      multiply_tiles<n / kMaxRows + 1, std::min(n % kMaxRows + 1, most_rows(n / kMaxRows + 1))>...};
-}(std::make_integer_sequence<int, kPanelVectors * kMaxRows>{});
+template <class Factor, int... n>
+constexpr auto tiles_of(std::integer_sequence<int, n...>) {
+  return std::array<Tiles<Factor>, sizeof...(n)>{
+      multiply_tiles<Factor, n / kMaxRows + 1,
+                     std::min(n % kMaxRows + 1, most_rows(n / kMaxRows + 1))>...};
+}
+
+template <class Factor>
+constexpr auto kTiles =
+    tiles_of<Factor>(std::make_integer_sequence<int, kPanelVectors * kMaxRows>{});
 
 }  // namespace
 
@@ -74,24 +89,30 @@ void Lookahead::fetch(Index lines) {
   }
 }
 
-void multiply(const Product& product, Lookahead& ahead) {
+template <class Factor>
+void multiply(const Product<Factor>& product, Lookahead& ahead) {
   const unsigned vectors = ceil_div(product.columns, kLanes), rows = product.row_count;
-  const Tiles* tiles = &kTiles[(vectors - 1) * kMaxRows];
+  const Tiles<Factor>* tiles = &kTiles<Factor>[(vectors - 1) * kMaxRows];
   // Tiles of nearly equal height, as one of a row or two would wait on its own sums.
   const unsigned count = (rows - 1) / most_rows(vectors) + 1, height = rows / count,
                  taller = rows % count;
 
-  Product slice = product;
+  Product<Factor> slice = product;
   Index done = 0;
   do {
-    slice.gemm_k = std::min(kDepthSlice, product.gemm_k - done);
+    slice.step_count = std::min(kDepthSlice, product.step_count - done);
     if (taller) tiles[height](slice, 0, taller, ahead);
     tiles[height - 1](slice, taller * (height + 1), count - taller, ahead);
-    slice.steps += slice.gemm_k;
-    slice.b += slice.gemm_k * slice.b_stride;
+    slice.steps += slice.step_count;
+    slice.b += slice.step_count * slice.b_stride;
     slice.accumulate = true;
-    done += slice.gemm_k;
-  } while (done < product.gemm_k);
+    done += slice.step_count;
+  } while (done < product.step_count);
 }
+
+template void multiply(const Product<Stored>&, Lookahead&);
+#ifdef STORED
+template void multiply(const Product<Quantised>&, Lookahead&);
+#endif
 
 }  // namespace VARIANT

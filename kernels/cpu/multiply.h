@@ -1,6 +1,7 @@
 // The register-tiled matrix product under every convolution and dense layer.
 #pragma once
 
+#include "factors.h"
 #include "lookahead.h"
 
 namespace VARIANT {
@@ -8,21 +9,23 @@ namespace VARIANT {
 // A panel of b is at most this many vectors wide, which leaves registers for several rows of sums.
 constexpr int kPanelVectors = kVectorBytes == 64 ? 4 : 3;
 
-// c[i, j] = sum over k of a[rows[i] + steps[k]] * b[k, j].
+// c[i, j] = sum over k of a[rows[i] + steps[k]] * b[k, j], where each of these is a lane's factors.
 // Tables address a, so it can be a matrix, its transpose, or the windows of an image in place.
 // b is read in whole vectors, past `columns` if need be; c is written only up to `columns`.
+template <class Factor>
 struct Product {
-  const Real* a;
+  const Factor* a;
   const Index *rows, *steps;
-  const Real* b;
+  const Factor* b;
   Index b_stride;
   Real* c;
   Index c_stride;
-  Index row_count, gemm_k, columns;
+  Index row_count, step_count, columns;
   bool accumulate = false;
 };
 
-void multiply(const Product& product, Lookahead& ahead);
+template <class Factor>
+void multiply(const Product<Factor>& product, Lookahead& ahead);
 
 // The table 0, stride, 2 * stride, ...
 inline const Index* multiples(Scratch& scratch, Index count, Index stride) {

@@ -21,27 +21,25 @@ PYCNN_INLINE void transpose_square(Vec (&rows)[kLanes]) {
   });
 }
 
-// to[j, i] = from[i, j], both with contiguous rows.
-PYCNN_FLATTEN void transpose_matrix(const Real* from, Index from_stride, Real* to, Index to_stride,
-                                    Index rows, Index columns) {
+// Calls put(lanes, j, i, part of row j of the transpose), for get(lanes, i, j) of a matrix.
+template <class Get, class Put>
+PYCNN_FLATTEN PYCNN_NOINLINE void transpose_matrix(Index rows, Index columns, Get get, Put put) {
   const auto move_square = [&](Lanes down, Index i, Lanes along, Index j) {
     Vec square[kLanes];
-    unroll<kLanes>([&](auto n) {
-      square[n] = n < down.count ? along.load(from + (i + n) * from_stride + j) : Vec(0);
-    });
+    unroll<kLanes>([&](auto n) { square[n] = n < down.count ? get(along, i + n, j) : Vec(0); });
     transpose_square(square);
     unroll<kLanes>([&](auto n) {
-      if (n < along.count) down.store(to + (j + n) * to_stride + i, square[n]);
+      if (n < along.count) put(down, j + n, i, square[n]);
     });
   };
-  for_lanes(rows, [&](Lanes down, Index i) {
-    for_lanes(columns, [&](Lanes along, Index j) {
-      if (down.count == kLanes && along.count == kLanes)
+  for (Index i = 0; i < rows; i += kLanes) {
+    for (Index j = 0; j < columns; j += kLanes) {
+      if (i + kLanes <= rows && j + kLanes <= columns)
         move_square(Lanes(kLanes), i, Lanes(kLanes), j);
       else
-        move_square(down, i, along, j);
-    });
-  });
+        move_square(Lanes(rows - i), i, Lanes(columns - j), j);
+    }
+  }
 }
 
 // Where the weights of a set of panels lie. Packed, they are [panel][r][s][channel][width].
@@ -53,14 +51,15 @@ struct Packing {
   Index size() const { return panels.count() * rows * columns * panels.channels * panels.width; }
 
   // Calls visit(packed offset, weight offset, channels, filters) for this thread's blocks.
+  // Packed, the channels are a multiple of `depth`.
   template <class Visit>
-  void for_each_block(Share share, Visit visit) const {
+  void for_each_block(Share share, Index depth, Visit visit) const {
     constexpr Index kSliceK = 64;
     const Index taps = rows * columns, slices = ceil_div(panels.channels, kSliceK);
     for (const Index block : share.of(panels.count() * taps * slices)) {
       const Index matrix = block / slices, tap = matrix % taps, channel = block % slices * kSliceK;
       const Panel panel = panels[matrix / taps];
-      visit((matrix * panels.channels + channel) * panels.width,
+      visit((matrix * round_up(panels.channels, depth) + channel) * panels.width,
             panel.group * group_stride + panel.first * filter_stride + tap / columns * row_stride +
                 tap % columns * column_stride + channel * channel_stride,
             std::min(kSliceK, panels.channels - channel), panel.columns);
@@ -68,9 +67,18 @@ struct Packing {
   }
 };
 
-void pack(Share share, const Real* weights, Real* packed, Packing p) {
+// As the factors of products.
+void pack(Share share, const Stored* weights, Stored* packed, Packing p) {
+  p.for_each_block(share, kDepth, [&](Index to, Index from, Index channels, Index filters) {
+    pack_matrix(weights + from, {p.channel_stride, p.filter_stride}, channels, filters, packed + to,
+                p.panels.width);
+  });
+}
+
+// For the kernels that multiply Reals.
+void pack_reals(Share share, const Stored* weights, Real* packed, Packing p) {
   const Index width = p.panels.width;
-  p.for_each_block(share, [&](Index to, Index from, Index channels, Index filters) {
+  p.for_each_block(share, 1, [&](Index to, Index from, Index channels, Index filters) {
     // Unused lanes are multiplied too, and stale denormals there would be slow.
     if (filters % kLanes) std::fill_n(packed + to, channels * width, Real(0));
     copy_matrix(weights + from, {p.channel_stride, p.filter_stride}, packed + to, {width, 1},
@@ -81,7 +89,7 @@ void pack(Share share, const Real* weights, Real* packed, Packing p) {
 // The inverse, of the sum of several packed gradients. The sum is left in the first.
 void unpack(Share share, Real* packed, Index partials, Real* weights, Packing p) {
   const Index width = p.panels.width, size = p.size();
-  p.for_each_block(share, [&](Index from, Index to, Index channels, Index filters) {
+  p.for_each_block(share, 1, [&](Index from, Index to, Index channels, Index filters) {
     for (Index partial = 1; partial < partials; ++partial) {
       for (Index i = from; i < from + channels * width; i += kLanes)
         store(packed + i, load(packed + i) + load(packed + partial * size + i));
@@ -92,7 +100,7 @@ void unpack(Share share, Real* packed, Index partials, Real* weights, Packing p)
 }
 
 // Copies a batch of matrices; this is how images change between channels-first and channels-last.
-void transpose(Share share, const Real* from, Index from_step, Strides from_strides, Real* to,
+void transpose(Share share, const Stored* from, Index from_step, Strides from_strides, Stored* to,
                Index to_step, Strides to_strides, Index batch, Index rows, Index columns) {
   constexpr Index kSide = 64;
   const Index down = ceil_div(rows, kSide), across = ceil_div(columns, kSide);
@@ -105,11 +113,12 @@ void transpose(Share share, const Real* from, Index from_step, Strides from_stri
   }
 }
 
-EXPORT_KERNELS(KERNEL(pack), KERNEL(unpack), KERNEL(transpose));
+EXPORT_KERNELS(KERNEL(pack), KERNEL(pack_reals), KERNEL(unpack), KERNEL(transpose));
 
 }  // namespace
 
-void copy_matrix(const Real* from, Strides from_strides, Real* to, Strides to_strides, Index rows,
+template <class From, class To>
+void copy_matrix(const From* from, Strides from_strides, To* to, Strides to_strides, Index rows,
                  Index columns) {
   if (from_strides.column == 1 && to_strides.column == 1) {
     for (Index i = 0; i < rows; ++i) {
@@ -117,11 +126,39 @@ void copy_matrix(const Real* from, Strides from_strides, Real* to, Strides to_st
         lanes.store(to + i * to_strides.row + j, lanes.load(from + i * from_strides.row + j));
       });
     }
-  } else if (from_strides.column == 1) {
-    transpose_matrix(from, from_strides.row, to, to_strides.column, rows, columns);
-  } else {
-    transpose_matrix(from, from_strides.column, to, to_strides.row, columns, rows);
+    return;
   }
+  const bool by_rows = from_strides.column == 1;
+  const Index from_stride = by_rows ? from_strides.row : from_strides.column,
+              to_stride = by_rows ? to_strides.column : to_strides.row;
+  transpose_matrix(
+      by_rows ? rows : columns, by_rows ? columns : rows,
+      [=](Lanes lanes, Index i, Index j) { return lanes.load(from + i * from_stride + j); },
+      [=](Lanes lanes, Index j, Index i, Vec value) {
+        lanes.store(to + j * to_stride + i, value);
+      });
+}
+
+template void copy_matrix(const Real*, Strides, Real*, Strides, Index, Index);
+
+void pack_matrix(const Stored* from, Strides strides, Index rows, Index columns, Stored* to,
+                 Index width) {
+  if (strides.column == 1) {
+    for (Index i = 0; i < rows; i += kDepth) {
+      const Stored* const row = from + i * strides.row;
+      interleave(row, i + 1 < rows ? row + strides.row : nullptr, columns, to + i * width);
+    }
+    return;
+  }
+  transpose_matrix(
+      columns, ceil_div(rows, kDepth),
+      [=](Lanes lanes, Index j, Index step) {
+        return load_factors(from + j * strides.column + step * kDepth,
+                            kNarrow ? rows - step * kDepth : lanes.count);
+      },
+      [=](Lanes, Index step, Index j, Vec value) {
+        store_factors(to + (step * width + j) * kDepth, value);
+      });
 }
 
 }  // namespace VARIANT

@@ -1,7 +1,7 @@
 // Filters are multiplied a panel at a time: a few vectors' worth of them, side by side.
 #pragma once
 
-#include "simd.h"
+#include "factors.h"
 
 namespace VARIANT {
 
@@ -24,6 +24,10 @@ struct Panels {
     return {group, first, group * filters + first, std::min(width, filters - first)};
   }
 
+  // The steps that a product takes through the channels, and a panel's packed weights for one tap.
+  Index steps() const { return ceil_div(channels, kDepth); }
+  Index packed_size() const { return steps() * kDepth * width; }
+
   Index first_input(const Panel& panel) const { return panel.group * channels; }
 };
 
@@ -33,7 +37,13 @@ struct Strides {
 };
 
 // Copies a matrix, transposing in registers if the two sides are contiguous in different ways.
-void copy_matrix(const Real* from, Strides from_strides, Real* to, Strides to_strides, Index rows,
+template <class From, class To>
+void copy_matrix(const From* from, Strides from_strides, To* to, Strides to_strides, Index rows,
                  Index columns);
+
+// Copies a matrix as the right side of a product, with each kDepth rows in one of `width` lanes.
+// It writes whole vectors, filled out with zeros.
+void pack_matrix(const Stored* from, Strides strides, Index rows, Index columns, Stored* to,
+                 Index width);
 
 }  // namespace VARIANT

@@ -27,10 +27,9 @@ struct Slot {
 };
 
 // sums[slot.to] += term.value * dense[term.offset + slot.from], over all terms and kSlots slots.
-template <int kSlots>
-PYCNN_FLATTEN void add_terms(std::span<const SparseRow> rows, const Real* dense,
-                             const Slot* slots) {
-  const Real* from[kSlots];
+template <int kSlots, class T>
+PYCNN_FLATTEN void add_terms(std::span<const SparseRow> rows, const T* dense, const Slot* slots) {
+  const T* from[kSlots];
   Index to[kSlots];
   Bits used[kSlots];
   unroll<kSlots>([&](auto j) {
@@ -42,7 +41,8 @@ PYCNN_FLATTEN void add_terms(std::span<const SparseRow> rows, const Real* dense,
     Vec sums[kSlots];
     unroll<kSlots>([&](auto j) { sums[j] = Vec(0); });
     for (const Term term : std::span(row.begin, row.end)) {
-      unroll<kSlots>([&](auto j) { sums[j] += Vec(term.value) * load(from[j] + term.offset); });
+      unroll<kSlots>(
+          [&](auto j) { sums[j] += Vec(term.value) * Lanes(kLanes).load(from[j] + term.offset); });
     }
     unroll<kSlots>([&](auto j) {
       // Whole vectors, because the next row's loads would have to wait for a masked store.
@@ -51,8 +51,8 @@ PYCNN_FLATTEN void add_terms(std::span<const SparseRow> rows, const Real* dense,
   }
 }
 
-void sparse_multiply(std::span<const SparseRow> rows, const Real* dense,
-                     std::span<const Slot> slots) {
+template <class T>
+void sparse_multiply(std::span<const SparseRow> rows, const T* dense, std::span<const Slot> slots) {
   constexpr int kMaxSlots = 10;  // each takes a general register
   const Index passes = ceil_div(slots.size(), kMaxSlots);
   for (Share pass{0, passes}; pass.thread < passes; ++pass.thread) {

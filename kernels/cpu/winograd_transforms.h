@@ -1,7 +1,7 @@
 // Winograd's minimal filtering at six points: 0, +a, -a, +b, -b and infinity. Six inputs give
 // 7 - R outputs of an R-tap filter, so one set of transforms serves F(4, 3) and F(2, 5):
-//   y  = sum_powers(scale * evaluate(w)  * transform_input(x))
-//   dw = sum_powers(scale * evaluate(dy) * transform_input(x))
+//   y  = sum_powers(evaluate(w)  * transform_input(x), kScales)
+//   dw = sum_powers(evaluate(dy) * transform_input(x), kScales)
 #pragma once
 
 #include <array>
@@ -14,13 +14,14 @@ constexpr int kPoints = 6;
 
 template <size_t n>
 using Vecs = std::array<Vec, n>;
+using PerPoint = std::array<double, kPoints>;
 
 // Closer to 1 than the customary 1 and 2, these points round several times less.
 constexpr double kA = 0.625, kB = 1.5, kAA = kA * kA, kBB = kB * kB;
 
 // The reciprocal of each point's Lagrange denominator.
 constexpr double kScaleA = 1 / (2 * kAA * (kAA - kBB)), kScaleB = 1 / (2 * kBB * (kBB - kAA));
-constexpr double kScales[kPoints] = {1 / (kAA * kBB), kScaleA, kScaleA, kScaleB, kScaleB, 1};
+constexpr PerPoint kScales = {1 / (kAA * kBB), kScaleA, kScaleA, kScaleB, kScaleB, 1};
 
 constexpr double power(double base, int exponent) {
   return exponent ? base * power(base, exponent - 1) : 1;
@@ -61,19 +62,58 @@ PYCNN_INLINE Vecs<kPoints> evaluate(const Vecs<n>& coefficients) {
           coefficients[n - 1]};
 }
 
-// The transpose of `evaluate`: result i is the sum of each value times its point to the power i.
+// The transpose of `evaluate`: result i is the sum of each value times its scale and its point
+// to the power i. Opposite points have the same scale.
 template <size_t n>
-PYCNN_INLINE Vecs<n> sum_powers(const Vecs<kPoints>& values) {
+PYCNN_INLINE Vecs<n> sum_powers(const Vecs<kPoints>& values, const PerPoint& scales) {
   const Vec at_a[] = {values[1] + values[2], values[1] - values[2]};
   const Vec at_b[] = {values[3] + values[4], values[3] - values[4]};
   Vecs<n> sums;
   unroll<n>([&](auto i) {
     constexpr double a = power(kA, i), b = power(kB, i);
-    sums[i] = Vec(a) * at_a[i % 2] + Vec(b) * at_b[i % 2];
+    sums[i] = Vec(a * scales[1]) * at_a[i % 2] + Vec(b * scales[3]) * at_b[i % 2];
   });
-  sums[0] += values[0];
-  sums[n - 1] += values[5];
+  sums[0] += Vec(scales[0]) * values[0];
+  sums[n - 1] += Vec(scales[5]) * values[5];
   return sums;
+}
+
+constexpr auto kInput = [](const auto& x) PYCNN_ALWAYS_INLINE { return transform_input(x); };
+constexpr auto kEvaluate = [](const auto& coefficients)
+                               PYCNN_ALWAYS_INLINE { return evaluate(coefficients); };
+
+// The most by which a filter with coefficients of these sizes, applied at that stride, can multiply
+// a signal's norm. Quantising divides it out, so that no point's values can overflow.
+constexpr double gain(const PerPoint& sizes, int stride) {
+  PerPoint phases{};
+  for (int i = 0; i < kPoints; ++i) phases[i % stride] += sizes[i];
+  double squares = 0, root = 1;
+  for (const double phase : phases) squares += phase * phase;
+  for (int i = 0; i < 32; ++i) root = (root + squares / root) / 2;  // std::sqrt is not constexpr
+  return kNarrow ? root : 1;
+}
+
+constexpr PerPoint input_gains(int stride) {
+  const double end = gain({kAA * kBB, 0, kAA + kBB, 0, 1}, stride),
+               a = gain({kA * kBB, kBB, kA, 1}, stride), b = gain({kB * kAA, kAA, kB, 1}, stride);
+  return {end, a, a, b, b, end};
+}
+
+constexpr PerPoint evaluation_gains(int n) {
+  PerPoint a{}, b{};
+  for (int i = 0; i < n; ++i) a[i] = power(kA, i), b[i] = power(kB, i);
+  return {1, gain(a, n), gain(a, n), gain(b, n), gain(b, n), 1};
+}
+
+PYCNN_INLINE Vec inverse_gain(const PerPoint& gains, int i, int j) {
+  return Vec(1 / (gains[i] * gains[j]));
+}
+
+// The scales for the products of two factors that were divided by these gains.
+constexpr PerPoint scales_undoing(const PerPoint& first, const PerPoint& second) {
+  PerPoint scales = kScales;
+  for (int i = 0; i < kPoints; ++i) scales[i] *= first[i] * second[i];
+  return scales;
 }
 
 // Applies a transform of n values down the columns of get(i, j), then along the rows, and calls

@@ -6,8 +6,8 @@ import numpy as np
 
 from pycnn.backends import Device, Plan
 from pycnn.check.samples import sample
-from pycnn.dtypes import Array
-from pycnn.problems import BatchNorm, Conv, Problem
+from pycnn.dtypes import Array, bfloat16
+from pycnn.problems import BatchNorm, Conv, ConvWgrad, Problem
 from pycnn.reference import Values, relative_error, solve, tolerance
 
 # As a float of any width these bytes are a NaN, so an element that is never written fails.
@@ -57,19 +57,27 @@ def verify(
     if values is None:
         values = sample(problem, np.random.default_rng(0))
     expected = solve(problem, values)
+    coarse = _rounds_transforms(device, problem, plan)
     for overwrite in (None, *problem.overwritable()):
         for name, got in execute(device, problem, values, plan, overwrite).items():
             if name == "mask" and isinstance(problem, Conv | BatchNorm):
                 error = _mask_error(got, expected["unpooled"], expected["mask"])
                 allowed = tolerance(problem, problem.dtype)
             else:
-                error, allowed = _error(got, expected[name]), tolerance(problem, got.dtype)
+                error = _error(got, expected[name])
+                allowed = tolerance(problem, bfloat16 if coarse else got.dtype)
             if not error <= allowed:
                 place = f" (written over {overwrite})" if overwrite else ""
                 raise Mismatch(
                     f"{name}{place} is off by {error:.2e} (at most {allowed:.0e} is allowed) on "
                     f"{device}, with the plan {plan or device.plan(problem)} for {problem}"
                 )
+
+
+def _rounds_transforms(device: Device, problem: Problem, plan: Plan[Any] | None) -> bool:
+    """Winograd rounds its factors to 16 bits again, which shows even in a float32 gradient."""
+    narrow = isinstance(problem, ConvWgrad) and problem.dtype == bfloat16 and device.type == "cpu"
+    return narrow and "winograd" in (plan or device.plan(problem)).name
 
 
 def _error(got: Array, expected: Array) -> float:

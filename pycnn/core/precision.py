@@ -12,6 +12,7 @@ from pycnn.core.storage import Storage, allocate, copying, run
 from pycnn.dtypes import HALVES, DType, bfloat16, float16, float32
 
 if TYPE_CHECKING:
+    from pycnn.backends.cpu import CpuDevice
     from pycnn.backends.cuda.device import CudaDevice
     from pycnn.core.tensor import Tensor
 
@@ -21,7 +22,8 @@ PRECISIONS = {"float32": float32, "tf32": float32, "bfloat16": bfloat16, "float1
 def precision(name: str) -> Any:
     """A context, or a decorator, that sets the arithmetic of convolutions and matrix products.
 
-    Sums stay in float32, as do parameters and their gradients. The CPU computes in float32.
+    Sums stay in float32, as do parameters and their gradients. A CPU with no instructions for
+    that precision computes in float32.
     """
     if name not in PRECISIONS:
         raise ValueError(f"The precision is one of {tuple(PRECISIONS)}, not {name!r}.")
@@ -40,13 +42,16 @@ def resolve_precision(name: str, device: Device) -> str:
         return fastest_precision(device)
     if name not in PRECISIONS:
         raise ValueError(f"The precision is one of {('auto', *PRECISIONS)}, not {name!r}.")
-    if device.type == "cpu" or (name == "tf32" and name not in tensor_core_types(device)):
+    if (device.type == "cpu" or name == "tf32") and name not in tensor_core_types(device):
         return "float32"
     return name
 
 
 def tensor_core_types(device: Device) -> tuple[str, ...]:
-    return () if device.type == "cpu" else cast("CudaDevice", device).arch.tensor_core_types
+    """The narrow types that the device has instructions to multiply."""
+    if device.type == "cpu":
+        return ("bfloat16",) if cast("CpuDevice", device).target.has_bfloat16 else ()
+    return cast("CudaDevice", device).arch.tensor_core_types
 
 
 def is_mixed() -> bool:
@@ -61,7 +66,7 @@ def narrowed(total: Tensor, dtype: DType) -> Tensor:
 def arithmetic(op: str, x: Tensor, w: Tensor) -> tuple[DType, bool]:
     """The type in which to multiply x by w, and whether TF32 may stand in for it."""
     name = context.precision
-    if name != "float32" and x.device.type != "cpu":
+    if name != "float32" and (x.device.type != "cpu" or name in tensor_core_types(x.device)):
         if is_mixed() and {x.dtype, w.dtype} <= {float32, *HALVES}:
             return PRECISIONS[name], False
         if x.dtype == w.dtype == float32:

@@ -5,6 +5,7 @@ from peers import optional
 
 import pycnn
 from pycnn import nn, optim
+from pycnn.core.precision import resolve_precision
 
 torch = optional("torch")
 
@@ -216,7 +217,7 @@ def test_six_training_steps_match_torch(device, precision, tolerance):
     ours.load_state_dict({name: value.numpy() for name, value in theirs.state_dict().items()})
     losses, dtype = six_steps(pycnn, ours, device, precision)
     expected, _ = six_steps(torch, theirs)
-    exact = precision == "float32" or device.type == "cpu"
+    exact = resolve_precision(precision, device) == "float32"
     assert str(dtype) == ("float32" if exact or precision == "tf32" else precision)
     assert {p.dtype for p in ours.parameters()} == {p.grad.dtype for p in ours.parameters()}
     assert_close(losses, expected, 1e-4 if exact else tolerance)

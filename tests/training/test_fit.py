@@ -49,7 +49,7 @@ def test_training_follows_pytorch_step_by_step():
     recipe = {"optimiser": "sgd", "lr": 0.05, "batch_size": 16, "steps": 6, "label_smoothing": 0.1}
     model, twin = (ARCHITECTURES["lenet5"].build(each, 1, 3, 12) for each in (nn, torch.nn))
     model.load_state_dict({key: value.numpy() for key, value in twin.state_dict().items()})
-    run = fit(model, DATA, **recipe)
+    run = fit(model, DATA, **recipe, precision="float32")
 
     recipe, (x, y) = run.settings.recipe, map(torch.tensor, DATA[:2])
     optimiser = recipe.create_optimiser(torch.optim, twin.parameters())
@@ -307,11 +307,15 @@ def test_the_cuda_kernels_train_as_the_cpu_does(precision, tolerance):
         assert ours["loss"] == pytest.approx(theirs["loss"], rel=tolerance)
 
 
+CPU_BFLOAT16 = "bfloat16" if "avx512_bf16" in pycnn._native.instruction_sets() else "float32"
+
+
 @pytest.mark.parametrize(
     ("device", "asked", "used"),
     [
-        ("cpu", None, "float32"),
-        ("cpu", "bfloat16", "float32"),
+        ("cpu", None, CPU_BFLOAT16),
+        ("cpu", "bfloat16", CPU_BFLOAT16),
+        ("cpu", "float16", "float32"),
         ("sim:sm_75", None, "float16"),
         ("sim:sm_75", "tf32", "float32"),
         ("sim:sm_80", "auto", "bfloat16"),

@@ -53,6 +53,11 @@ class Target(NamedTuple):
         return _VECTOR_BYTES.get(self.variant, 16) // self.real.itemsize
 
     @property
+    def depth(self) -> int:
+        """How many factors of a product a lane holds: kDepth of kernels/cpu/factors.h."""
+        return self.real.itemsize // self.stored.itemsize
+
+    @property
     def panel_vectors(self) -> int:
         """kPanelVectors of kernels/cpu/multiply.h."""
         return 4 if _VECTOR_BYTES.get(self.variant) == 64 else 3

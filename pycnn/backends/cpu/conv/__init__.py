@@ -6,15 +6,17 @@ from math import prod
 from pycnn.backends.cpu.conv import depthwise, direct, im2col, sparse, winograd
 from pycnn.backends.cpu.conv.choice import Pass, choose, is_pooled
 from pycnn.backends.cpu.epilogue import merging_moments
-from pycnn.backends.cpu.planner import in_parts, planner
+from pycnn.backends.cpu.planner import in_parts, planner, widened
 from pycnn.backends.cpu.target import Plan, Target
 from pycnn.problems import Conv, ConvDgrad, ConvWgrad, Map, Part, Reduce, View
 
 _FAMILIES = {"depthwise": depthwise, "direct": direct, "sparse": sparse, "winograd": winograd}
 
 
-@planner(Conv, ConvDgrad, ConvWgrad)
+@planner(Conv, ConvDgrad, ConvWgrad, narrow=True)
 def plan_conv(problem: Pass, target: Target) -> Plan:
+    if _splits_a_lane(problem, target):
+        return widened(problem, target)
     algorithm = choose(problem, target)
     if isinstance(problem, ConvWgrad) and (problem.bias or problem.shape.n == 0):
         return in_parts(problem, target, _wgrad_parts(problem))
@@ -25,6 +27,14 @@ def plan_conv(problem: Pass, target: Target) -> Plan:
         merge, partials = merging_moments(target, plan.launches[-1].threads, problem.shape.k)
         return Plan(plan.name, (*plan.launches, merge), (*plan.scratch, partials))
     return plan
+
+
+def _splits_a_lane(problem: Pass, target: Target) -> bool:
+    """Whether a lane would hold channels of two groups, so that a NaN could pass between them."""
+    shape = problem.shape
+    if isinstance(problem, ConvWgrad) or shape.groups == 1 or shape.group_c == shape.group_k == 1:
+        return False
+    return (shape.group_c if isinstance(problem, Conv) else shape.group_k) % target.depth > 0
 
 
 def _fuses(algorithm: str, problem: Pass) -> bool:

@@ -23,6 +23,8 @@ _MAX_GEMM_K = 512
 _FEW_PIXELS, _MANY_WEIGHTS = 128, 1 << 20
 # The direct kernels write padding out, even what a vast stride or dilation steps over.
 _MAX_UNREAD_PIXELS = 1 << 24
+# The longer a filter, the fewer digits its quantised weights keep, until most cells are redone.
+_MAX_QUANTISED_SUM = 8192
 
 
 def is_pooled(problem: Pass) -> bool:
@@ -64,14 +66,24 @@ def choose(problem: Pass, target: Target) -> str:
     costs = {"direct": _direct(problem, target)}
     if pooled and not isinstance(problem, Conv) and sparse.applies(shape):
         costs["sparse"] = _sparse(problem, target)
-    # float64 is for checking gradients, where the plainest rounding is worth more than speed.
-    if asked == "auto" and problem.dtype == float32 and not winograd.unsupported_reason(shape):
+    if asked == "auto" and _suits_winograd(problem, target):
         costs["winograd"] = _winograd(problem, target)
     if asked == "auto" and isinstance(problem, ConvDgrad):
         vectors = shape.groups * ceil_div(shape.window.taps * shape.group_c, target.lanes)
         runs = shape.groups * shape.window.rows.taps
-        costs["im2col"] = vectors * shape.group_k + (vectors + 2 * runs) * _COL2IM
+        costs["im2col"] = vectors * shape.group_k / target.depth + (vectors + 2 * runs) * _COL2IM
     return min(costs, key=costs.__getitem__)
+
+
+def _suits_winograd(problem: Pass, target: Target) -> bool:
+    shape = problem.shape
+    # float64 is for checking gradients, where the plainest rounding is worth more than speed.
+    if target.real != float32 or winograd.unsupported_reason(shape):
+        return False
+    if target.depth == 1 or isinstance(problem, ConvWgrad):
+        return True
+    summed = shape.group_c if isinstance(problem, Conv) else shape.group_k
+    return summed * shape.window.taps <= _MAX_QUANTISED_SUM
 
 
 def _unread_padding(window: Window) -> int:
@@ -85,7 +97,7 @@ def _one_tap(problem: Pass, target: Target) -> int:
     along, summed = shape.group_k, shape.group_c
     if isinstance(problem, ConvDgrad):
         along, summed = summed, along
-    return shape.groups * ceil_div(along, target.lanes) * summed
+    return shape.groups * ceil_div(along, target.lanes) * ceil_div(summed, target.depth)
 
 
 def _sliding_window(problem: Pass) -> Window:

@@ -12,6 +12,7 @@ from pycnn.backends.cpu.conv.phases import (
     phased_conv,
 )
 from pycnn.backends.cpu.target import Plan, Target
+from pycnn.backends.plan import ceil_div
 from pycnn.problems import Conv, ConvDgrad, ConvWgrad, Operand, Window
 
 # A band's input stays in the second-level cache, beside a panel of weights.
@@ -23,11 +24,17 @@ _GRADIENT_BYTES = 32 << 10
 
 def vector_work(target: Target, pixels: int, taps: int, panels: Panels) -> float:
     """Vector multiply-adds, and a few more for each result."""
-    return pixels * (taps * panels.channels + 8) * panels.number * panels.width / target.lanes
+    return (
+        pixels
+        * (taps * panels.channels / target.depth + 8)
+        * panels.number
+        * panels.width
+        / target.lanes
+    )
 
 
 def _band_pixels(target: Target, window: Window, channels: int) -> int:
-    pixel_bytes = channels * target.real.itemsize * window.rows.stride * window.cols.stride
+    pixel_bytes = channels * target.stored.itemsize * window.rows.stride * window.cols.stride
     return max(_MIN_PIXELS, min(_MAX_PIXELS, _BAND_BYTES // pixel_bytes))
 
 
@@ -54,11 +61,12 @@ def plan_wgrad(problem: ConvWgrad, target: Target) -> Plan:
     shape, filters = problem.shape, Filters.stored("dw", problem.shape)
     panels = filters.panels(target)
     pixels = min(
-        _band_pixels(target, shape.window, shape.c),
+        _band_pixels(target, shape.window, shape.c * target.depth),
         _GRADIENT_BYTES // (panels.width * target.real.itemsize),
     )
     threads = target.threads_for(vector_work(target, prod(shape.y[:3]), shape.window.taps, panels))
-    division, grid = divide(threads, shape.n, shape.window, panels.number, pixels, panel_pixels=24)
+    images = ceil_div(shape.n, target.depth)  # those that share lanes count as one
+    division, grid = divide(threads, images, shape.window, panels.number, pixels, panel_pixels=24)
     args = (input_images(shape), shape.window, division, gradient_images(problem), panels, PACKED)
     return Plan(
         "direct",

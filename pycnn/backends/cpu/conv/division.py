@@ -24,10 +24,9 @@ class Panels(NamedTuple):
     def number(self) -> int:
         return self.groups * ceil_div(self.filters, self.width)
 
-    @property
-    def tap_size(self) -> int:
-        """The packed weights of one tap."""
-        return self.number * self.channels * self.width
+    def tap_size(self, depth: int = 1) -> int:
+        """The packed weights of one tap, with that many channels in a lane."""
+        return self.number * round_up(self.channels, depth) * self.width
 
 
 class Division(NamedTuple):

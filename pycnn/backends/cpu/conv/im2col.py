@@ -6,6 +6,7 @@ from typing import NamedTuple
 from pycnn.backends.cpu.conv.division import Panels, best_grid
 from pycnn.backends.cpu.conv.phases import epilogue_of
 from pycnn.backends.cpu.epilogue import EpilogueArgs
+from pycnn.backends.cpu.planner import conversion, plan_for
 from pycnn.backends.cpu.structs import Layout, Strides
 from pycnn.backends.cpu.target import Launch, Plan, Target
 from pycnn.backends.plan import Pointer, ceil_div
@@ -70,12 +71,13 @@ def plan(problem: Conv | ConvDgrad | ConvWgrad, target: Target) -> Plan:
         b: Matrices,
         c: Matrices,
         size: tuple[int, int, int],
-        epilogue: EpilogueArgs,
+        epilogue: EpilogueArgs | None = None,
         add: bool = False,
     ) -> None:
+        """Without an epilogue, c takes the sums as they are."""
         rows, columns, length = size
         panels = Panels.of(target, shape.groups, columns, length)
-        threads = target.threads_for((rows + _PACKING_ROWS) * panels.tap_size / target.lanes)
+        threads = target.threads_for((rows + _PACKING_ROWS) * panels.tap_size() / target.lanes)
         layout = Layout(c.group_stride, c.strides.row, 0)
         if isinstance(problem, Conv) and rows <= _PACKING_ROWS:
             launches.append(
@@ -83,7 +85,12 @@ def plan(problem: Conv | ConvDgrad | ConvWgrad, target: Target) -> Plan:
             )
             return
         grid = best_grid(threads, rows, panels.number, _PACKING_ROWS, _SHARED_ROW)
-        args = (a, b, rows, panels, grid.filter_splits, epilogue, layout, add)
+        nothing = EpilogueArgs(c.start, columns * shape.groups)
+        if epilogue is None or (epilogue == nothing and target.stored == target.real):
+            outputs = nothing._replace(y=None), c.start
+        else:
+            outputs = epilogue, None
+        args = (a, b, rows, panels, grid.filter_splits, *outputs, layout, add)
         launches.append(target.launch("gemm", *args, threads=grid.threads))
 
     def rearrange(kernel: str, source: Pointer, result: Pointer, chunk: _Chunk) -> None:
@@ -97,25 +104,33 @@ def plan(problem: Conv | ConvDgrad | ConvWgrad, target: Target) -> Plan:
             threads = target.threads_for(chunk.pixels * chunk.windows.strides.row)
             launches.append(target.launch(kernel, *args, threads=threads))
 
+    # Overlapping windows are added up before dx is rounded to 16 bits.
+    sums, narrow = Operand("sums", shape.x, target.real), target.stored != target.real
     for chunk in chunks:
         first, _, pixels, windows, outputs = chunk
         if isinstance(problem, ConvDgrad):
-            epilogue = epilogue_of(problem) if shape.pointwise else EpilogueArgs(_WINDOWS, 0)
+            epilogue = epilogue_of(problem) if shape.pointwise else None
             gemm(outputs, w, windows, (pixels, gemm_k, shape.group_k), epilogue)
-            rearrange("col2im", _WINDOWS, Pointer("dx"), chunk)
+            rearrange("col2im", _WINDOWS, Pointer(sums.name if narrow else "dx"), chunk)
             continue
         rearrange("im2col", Pointer("x"), _WINDOWS, chunk)
         if isinstance(problem, Conv):
             epilogue = epilogue_of(problem)._replace(y=outputs.start)
             gemm(windows, w.transposed, outputs, (pixels, shape.group_k, gemm_k), epilogue)
         else:
-            epilogue = EpilogueArgs(Pointer("dw"), 0)
-            gemm(
-                outputs.transposed, windows, w, (shape.group_k, gemm_k, pixels), epilogue, first > 0
-            )
+            dw = w._replace(start=Pointer("dw"))
+            gemm(outputs.transposed, windows, dw, (shape.group_k, gemm_k, pixels), add=first > 0)
 
-    workspace = Operand(_WINDOWS.name, (chunks[0].pixels, shape.groups, gemm_k), target.real)
-    return Plan("im2col", tuple(launches), () if shape.pointwise else (workspace,))
+    if shape.pointwise:
+        return Plan("im2col", tuple(launches))
+    dtype = target.real if isinstance(problem, ConvDgrad) else target.stored
+    scratch = [Operand(_WINDOWS.name, (chunks[0].pixels, shape.groups, gemm_k), dtype)]
+    if isinstance(problem, ConvDgrad) and narrow:
+        rounding = conversion(sums, problem.operand("dx"))
+        plan = plan_for(rounding.problem, target)
+        launches += [launch.renamed(rounding.aliases) for launch in plan.launches]
+        scratch.append(sums)
+    return Plan("im2col", tuple(launches), tuple(scratch))
 
 
 def _chunks(shape: ConvShape, target: Target, outputs: str) -> Iterator[_Chunk]:

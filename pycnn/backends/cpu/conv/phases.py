@@ -50,22 +50,25 @@ class Filters(NamedTuple):
             return Panels(1, self.groups, 1, round_up(self.groups, target.lanes))
         return Panels.of(target, self.groups, self.filters, self.channels)
 
-    def packing(self, target: Target) -> Packing:
+    def packing(self, target: Target, depth: int = 1) -> Packing:
         panels, (r, s) = self.panels(target), self.taps
         group, filter_, row, column, channel = self.strides
         if self.depthwise:
             filter_, channel = group, 1
-        if (row, column) == (s * panels.channels, panels.channels) and channel == 1:
+        contiguous = (row, column, channel) == (s * panels.channels, panels.channels, 1)
+        if contiguous and panels.channels % depth == 0:
             # A filter is contiguous, so it transposes in whole vectors however few its channels.
             panels, r, s = panels._replace(channels=r * s * panels.channels), 1, 1
         return Packing(panels, r, s, group, filter_, row, column, channel)
 
-    def packed_size(self, target: Target) -> int:
-        return self.taps[0] * self.taps[1] * self.panels(target).tap_size
+    def packed_size(self, target: Target, depth: int = 1) -> int:
+        return self.taps[0] * self.taps[1] * self.panels(target).tap_size(depth)
 
     def pack(self, target: Target, packed: Pointer = PACKED) -> Launch:
+        kernel, depth = ("pack_reals", 1) if self.depthwise else ("pack", target.depth)
         threads = target.threads_for(self.packed_size(target))
-        return target.launch("pack", self.start, packed, self.packing(target), threads=threads)
+        packing = self.packing(target, depth)
+        return target.launch(kernel, self.start, packed, packing, threads=threads)
 
     def unpack(self, target: Target, partials: int) -> Launch:
         threads = target.threads_for(partials * self.packed_size(target))
@@ -114,12 +117,16 @@ def packed_phases(
     phases: list[Phase], target: Target
 ) -> tuple[list[Launch], tuple[PackedPhase, ...], Operand]:
     """The launches that pack their weights, the phases as a kernel takes them, and the scratch."""
-    *starts, size = accumulate((phase.filters.packed_size(target) for phase in phases), initial=0)
+    dtype, depth = (
+        (target.real, 1) if phases[0].filters.depthwise else (target.stored, target.depth)
+    )
+    sizes = (phase.filters.packed_size(target, depth) for phase in phases)
+    *starts, size = accumulate(sizes, initial=0)
     placed = [(PACKED._replace(offset=at), phase) for at, phase in zip(starts, phases, strict=True)]
     return (
         [phase.filters.pack(target, at) for at, phase in placed if min(phase.filters.taps)],
         tuple(PackedPhase(at, *phase[1:]) for at, phase in placed),
-        Operand(PACKED.name, (size,), target.real),
+        Operand(PACKED.name, (size,), dtype),
     )
 
 

@@ -34,7 +34,7 @@ def _padded_rows(shape: ConvShape, target: Target) -> tuple[Packing, int]:
     r, s = shape.window.kernel
     run = s * shape.c
     panels = Panels(1, run, shape.k * r, round_up(run, target.lanes))
-    return Packing(panels, 1, 1, 0, 1, 0, 0, run), panels.tap_size
+    return Packing(panels, 1, 1, 0, 1, 0, 0, run), panels.tap_size()
 
 
 def _threads(shape: ConvShape, target: Target) -> int:
@@ -54,7 +54,9 @@ def plan(problem: ConvDgrad, target: Target) -> Plan:
     return Plan(
         "direct, sparse",
         (
-            target.launch("pack", Pointer("w"), PACKED, packing, threads=target.threads_for(size)),
+            target.launch(
+                "pack_reals", Pointer("w"), PACKED, packing, threads=target.threads_for(size)
+            ),
             target.launch("sparse_dgrad", *args, threads=min(shape.n, _threads(shape, target))),
         ),
         (Operand(PACKED.name, (size,), target.real),),
@@ -64,7 +66,7 @@ def plan(problem: ConvDgrad, target: Target) -> Plan:
 def plan_wgrad(problem: ConvWgrad, target: Target) -> Plan:
     shape, window = problem.shape, pooled_part(problem.shape.window)
     packing, size = _padded_rows(shape, target)
-    pixels = max(128, min(1024, _BAND_BYTES // (shape.c * target.real.itemsize)))
+    pixels = max(128, min(1024, _BAND_BYTES // (shape.c * target.stored.itemsize)))
     division, grid = divide(
         _threads(shape, target), shape.n, window, shape.k, pixels, multiple=2, staging=2
     )

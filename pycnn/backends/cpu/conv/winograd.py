@@ -1,6 +1,7 @@
 """Plans for Winograd convolution."""
 
 from math import prod
+from typing import NamedTuple
 
 from pycnn.backends.cpu.conv.direct import vector_work
 from pycnn.backends.cpu.conv.division import Division, Grid, Panels, divide
@@ -9,18 +10,27 @@ from pycnn.backends.cpu.conv.phases import (
     Filters,
     gradient_images,
     input_images,
+    packed_phases,
     phased_conv,
 )
 from pycnn.backends.cpu.target import Plan, Target
 from pycnn.backends.plan import Pointer, ceil_div
+from pycnn.dtypes import int16
 from pycnn.problems import Conv, ConvDgrad, ConvShape, ConvWgrad, Operand, Window
 
 POINTS = 6
 _PRODUCTS = POINTS * POINTS
-_TRANSFORMED = Pointer("transformed")
+_TRANSFORMED, _QUANTA = Pointer("transformed"), Pointer("quanta")
 # Each run of cells streams all the transformed weights, which takes as long as _WEIGHT_CELLS more
 # cells would; a longer run's own transforms would leave the second-level cache.
 _RUN_CELLS, _WEIGHT_CELLS = 64, 10
+_SUMMED_CELLS = 64
+
+
+class Weights(NamedTuple):
+    packed: Pointer
+    transformed: Pointer
+    quanta: Pointer | None
 
 
 def unsupported_reason(shape: ConvShape) -> str | None:
@@ -41,70 +51,56 @@ def patches_of(window: Window) -> Window:
     )
 
 
-def _divide(target: Target, images: int, patches: Window, panels: Panels) -> tuple[Division, Grid]:
+def _divide(
+    target: Target, images: int, patches: Window, panels: Panels, cells: int
+) -> tuple[Division, Grid]:
     threads = target.threads_for(vector_work(target, images * prod(patches.out), _PRODUCTS, panels))
     return divide(
-        threads, images, patches, panels.number, _RUN_CELLS, panel_pixels=_WEIGHT_CELLS, staging=0.3
+        threads, images, patches, panels.number, cells, panel_pixels=_WEIGHT_CELLS, staging=0.3
     )
+
+
+def _run_cells(division: Division, patches: Window, most: int) -> int:
+    return min(most, division.images * division.rows * patches.cols.out)
 
 
 def plan(problem: Conv | ConvDgrad, target: Target) -> Plan:
-    source, window, ((filters, *_),), epilogue, layout = phased_conv(problem)
-    panels, patches, taps = filters.panels(target), patches_of(window), window.rows.taps
-    division, grid = _divide(target, source.number, patches, panels)
-    out = [size // 2 if epilogue.mask else size for size in window.out]
-    args = (source, patches, division, _RUN_CELLS, _TRANSFORMED, panels, epilogue, layout, *out)
-    size = _PRODUCTS * panels.tap_size
-    return Plan(
-        "winograd",
-        (
-            filters.pack(target),
-            target.launch(
-                f"winograd_weights_{taps}",
-                PACKED,
-                _TRANSFORMED,
-                panels,
-                threads=target.threads_for(size),
-            ),
-            target.launch(f"winograd_{taps}", *args, threads=grid.threads),
-        ),
-        (
-            Operand(PACKED.name, (filters.packed_size(target),), target.real),
-            Operand(_TRANSFORMED.name, (size,), target.real),
-        ),
+    source, window, phases, epilogue, layout = phased_conv(problem)
+    panels, patches, taps = phases[0].filters.panels(target), patches_of(window), window.rows.taps
+    launches, _, packed = packed_phases(phases, target)
+    size, quantised = _PRODUCTS * panels.tap_size(target.depth), target.depth > 1
+    scratch = [packed, Operand(_TRANSFORMED.name, (size,), int16 if quantised else target.real)]
+    weights = Weights(PACKED, _TRANSFORMED, _QUANTA if quantised else None)
+    if quantised:
+        scratch.append(Operand(_QUANTA.name, (panels.number, panels.width), target.real))
+        threads = target.threads_for(packed.size)
+        launches.append(
+            target.launch("filter_quanta", PACKED, taps * taps, _QUANTA, panels, threads=threads)
+        )
+    transform = PACKED, weights.quanta, _TRANSFORMED, panels
+    launches.append(
+        target.launch(f"winograd_weights_{taps}", *transform, threads=target.threads_for(size))
     )
+
+    division, grid = _divide(target, source.number, patches, panels, _RUN_CELLS)
+    cells = _run_cells(division, patches, _RUN_CELLS)
+    out = [size // 2 if epilogue.mask else size for size in window.out]
+    args = (source, patches, division, cells, weights, panels, epilogue, layout, *out)
+    launches.append(target.launch(f"winograd_{taps}", *args, threads=grid.threads))
+    return Plan("winograd", tuple(launches), tuple(scratch))
 
 
 def plan_wgrad(problem: ConvWgrad, target: Target) -> Plan:
     shape, filters = problem.shape, Filters.stored("dw", problem.shape)
     panels, patches, taps = filters.panels(target), patches_of(shape.window), filters.taps[0]
-    division, grid = _divide(target, shape.n, patches, panels)
-    args = (
-        input_images(shape),
-        patches,
-        division,
-        _RUN_CELLS,
-        gradient_images(problem),
-        panels,
-        _TRANSFORMED,
-    )
-    size = grid.pixel_splits * _PRODUCTS * panels.tap_size
+    division, grid = _divide(target, shape.n, patches, panels, _SUMMED_CELLS)
+    cells = _run_cells(division, patches, _SUMMED_CELLS)
+    args = (input_images(shape), patches, division, cells, gradient_images(problem), panels, PACKED)
     return Plan(
         "winograd",
         (
             target.launch(f"winograd_wgrad_{taps}", *args, threads=grid.threads),
-            target.launch(
-                f"winograd_taps_{taps}",
-                _TRANSFORMED,
-                grid.pixel_splits,
-                PACKED,
-                panels,
-                threads=target.threads_for(size),
-            ),
-            filters.unpack(target, 1),
+            filters.unpack(target, grid.pixel_splits),
         ),
-        (
-            Operand(PACKED.name, (filters.packed_size(target),), target.real),
-            Operand(_TRANSFORMED.name, (size,), target.real),
-        ),
+        (Operand(PACKED.name, (grid.pixel_splits, filters.packed_size(target)), target.real),),
     )

@@ -1,0 +1,118 @@
+#include "magnitudes.h"
+
+namespace VARIANT {
+namespace {
+
+// A pixel dwarfs a window if it has this many times the energy of each pixel there. A window of
+// zeros counts as one of ones, as sparse images and gradients have many.
+constexpr Real kOutlierRatio = 0x1p16;
+
+// Calls visit(first, count) for runs of a band's pixels that cover the patches.
+template <class Visit>
+PYCNN_INLINE void for_each_span(const Patches& p, Visit visit) {
+  const Index across = p.bands.tap(0, 1), down = p.bands.tap(1, 0) / across;
+  const Index first = p.corners.front() / across;
+  const Index length = p.corners.back() / across + p.side - first;
+  if (length >= down) return visit(first, length + (p.side - 1) * down);
+  for (Index row = 0; row < p.side; ++row) visit(first + row * down, length);
+}
+
+// Lane i gets the sum of all lanes of vector(i).
+template <int kCount = kLanes, class Vector>
+PYCNN_INLINE Vec sum_each(Vector vector, int first = 0) {
+  if constexpr (kCount == 1) {
+    return vector(first);
+  } else {
+    const Vec a = sum_each<kCount / 2>(vector, first),
+              b = sum_each<kCount / 2>(vector, first + kCount / 2);
+    return shuffle<[](int i) { return 2 * i; }>(a, b) +
+           shuffle<[](int i) { return 2 * i + 1; }>(a, b);
+  }
+}
+
+PYCNN_FLATTEN void pixel_energies(const Stored* pixels, Index stride, Index count, Index channels,
+                                  Real* energies) {
+  for_lanes(count, [&](Lanes some, Index first) {
+    Native sums[kLanes] = {};
+    for_factors(channels, [&](Index c, Index left) {
+      const Stored* pixel = pixels + first * stride + c;
+      UNROLLED for (int i = 0; i < kLanes; ++i) {
+        const Vec values = load_factors(pixel, left);
+        unroll<kDepth>([&](auto n) { sums[i] += energy(factor<n>(values)).lanes; });
+        if (i + 1 < some.count) pixel += stride;
+      }
+    });
+    // A NaN becomes an infinity, which no maximum loses.
+    some.store(energies + first,
+               fast_min(sum_each([&](int i) { return Vec(sums[i]); }), Vec(kInfinity)));
+  });
+}
+
+// The least of the energies of a patch's windows, each taken at its largest pixel.
+Real faintest_window(const Real* patch, Index down, Index side, Index taps) {
+  Real faintest = kInfinity;
+  for (Index top = 0; top + taps <= side; ++top) {
+    for (Index left = 0; left + taps <= side; ++left) {
+      Real peak = 0;
+      for (Index r = top; r < top + taps; ++r)
+        for (Index s = left; s < left + taps; ++s) peak = std::max(peak, patch[r * down + s]);
+      faintest = std::min(faintest, peak ? peak : kUnitEnergy);
+    }
+  }
+  return faintest;
+}
+
+}  // namespace
+
+PYCNN_FLATTEN void channel_quanta(const Patches& patches, Real* quanta) {
+  constexpr int kChains = 4;
+  const Index stride = patches.bands.tap(0, 1);
+  for_lanes(patches.channels, [&](Lanes lanes, Index c) {
+    Native sums[kChains] = {};
+    for_each_span(patches, [&](Index first, Index count) {
+      const Stored* pixel = patches.data() + first * stride + c;
+      for (; count >= kChains; count -= kChains, pixel += kChains * stride)
+        unroll<kChains>([&](auto n) { sums[n] += energy(lanes.load(pixel + n * stride)).lanes; });
+      for (; count > 0; --count, pixel += stride) sums[0] += energy(lanes.load(pixel)).lanes;
+    });
+    store(quanta + c, quantum(sums[0] + sums[1] + sums[2] + sums[3]));
+  });
+}
+
+Survey::Survey(Scratch& scratch, const Bands& bands, Index max_patches, Index taps)
+    : taps_(taps),
+      energies_(scratch.take<Real>(bands.pixels())),
+      quanta_(scratch.take<Real>(max_patches)),
+      outliers_(scratch.take<bool>(max_patches)) {}
+
+PYCNN_FLATTEN void Survey::take(const Patches& patches) {
+  const Index across = patches.bands.tap(0, 1), down = patches.bands.tap(1, 0) / across;
+  for_each_span(patches, [&](Index first, Index count) {
+    pixel_energies(patches.data() + first * across, across, count, patches.channels,
+                   energies_ + first);
+  });
+
+  found_any_ = false;
+  for (size_t i = 0; i < patches.corners.size(); ++i) {
+    const Real* const patch = energies_ + patches.corners[i] / across;
+    Vec peaks(0), faintest(kUnitEnergy);
+    for_lanes(patches.side, [&](Lanes lanes, Index column) {
+      for (Index row = 0; row < patches.side; ++row) {
+        const Vec pixels = lanes.load(patch + row * down + column);
+        peaks = fast_max(peaks, pixels);
+        faintest = select(pixels > Vec(0), fast_min(faintest, pixels), faintest);
+      }
+    });
+    const Real peak = quanta_[i] = across_lanes(peaks, fast_max).lanes[0];
+    const auto dwarfs = [&](Real energy) { return !(peak / kOutlierRatio < energy); };
+    // No window is fainter than the faintest pixel, which is quicker to find.
+    outliers_[i] = dwarfs(across_lanes(faintest, fast_min).lanes[0]) &&
+                   dwarfs(faintest_window(patch, down, patches.side, taps_));
+    found_any_ |= outliers_[i];
+  }
+  for_lanes(patches.corners.size(), [&](Lanes lanes, Index i) {
+    lanes.store(quanta_ + i, quantum(lanes.load(quanta_ + i)));
+  });
+}
+
+}  // namespace VARIANT

@@ -1,0 +1,53 @@
+// How large the values in Winograd's patches are. Its transforms mix a whole patch, so one value
+// that dwarfs the others would drown outputs that never read it. Quantising needs the sizes too.
+#pragma once
+
+#include "bands.h"
+#include "maths.h"
+
+namespace VARIANT {
+
+// Square patches of `side` pixels at these corners of a band, in order, and some of their channels.
+struct Patches {
+  const Bands& bands;
+  std::span<const Index> corners;
+  Index side, channel, channels;
+
+  const Stored* data() const { return bands.data() + channel; }
+};
+
+// A square times 2^80, as gradients can be far too small to square. From about 2^24 it is infinite.
+constexpr Real kUnitEnergy = 0x1p80;
+PYCNN_INLINE Vec energy(Vec value) { return value * (value * Vec(kUnitEnergy)); }
+
+// The step at which a vector of that energy has a norm of at most 2^15 - 1 in integers. Each of its
+// elements then fits in 16 bits and, by Cauchy-Schwarz, the product of two such vectors in 32.
+PYCNN_INLINE Vec quantum(Vec energy) { return sqrt(energy) * Vec(0x1p-40 / 32700); }
+
+// The inverse, made finite.
+PYCNN_INLINE Vec quantising_scale(Vec quantum) { return Vec(1) / fast_max(quantum, Vec(0x1p-118)); }
+
+// The quantum of each channel, over all pixels of the patches. It writes whole vectors.
+void channel_quanta(const Patches& patches, Real* quanta);
+
+// Finds the patches that have an outlier.
+class Survey {
+ public:
+  Survey(Scratch& scratch, const Bands& bands, Index max_patches, Index taps);
+
+  void take(const Patches& patches);
+
+  // Whether a patch has a pixel that is not finite, or dwarfs one of its windows.
+  bool has_outlier(Index patch) const { return outliers_[patch]; }
+  bool found_any() const { return found_any_; }
+
+  // Of each patch's largest pixel, as a vector of channels.
+  const Real* quanta() const { return quanta_; }
+
+ private:
+  Index taps_;
+  Real *energies_, *quanta_;  // of each pixel of the band; of each patch
+  bool *outliers_, found_any_ = false;
+};
+
+}  // namespace VARIANT

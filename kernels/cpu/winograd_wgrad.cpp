@@ -1,0 +1,241 @@
+// Winograd's weight gradient; see winograd.h. Its products sum over a run of cells. They are turned
+// back into taps a block of channels at a time, while they are still in cache.
+#include "winograd.h"
+
+namespace VARIANT {
+namespace {
+
+constexpr Index kBlock = 32;
+
+// Each channel of x and of dy is quantised by its norm over the run's pixels.
+template <int kTaps>
+constexpr PerPoint kInputGains = input_gains(side_of(kTaps));
+template <int kTaps>
+constexpr PerPoint kGradientGains = evaluation_gains(side_of(kTaps));
+template <int kTaps>
+constexpr PerPoint kTapScales = scales_undoing(kInputGains<kTaps>, kGradientGains<kTaps>);
+
+// The root mean square of the error that quantising leaves in a tap, in quanta.
+template <int kTaps>
+constexpr Real kNoise = kTaps == 3 ? 6.6e4 : 1.1e5;
+
+// A row of each plane for each kDepth patches, which share its lanes.
+template <int kSide, const PerPoint& kGains, class Transform>
+PYCNN_FLATTEN PYCNN_NOINLINE void transform_patches(Transform transform, const Patches patches,
+                                                    const Real* quanta, Planes<Quantised> planes) {
+  const Index down = patches.bands.tap(1, 0), across = patches.bands.tap(0, 1);
+  const Stored* const data = patches.data();
+  for (size_t first = 0; first < patches.corners.size(); first += kDepth) {
+    for (Index c = 0; c < patches.channels; c += kLanes) {
+      const Vec scale = kNarrow ? quantising_scale(load(quanta + c)) : Vec(1);
+      unroll<kDepth>([&](auto n) {
+        if (first + n == patches.corners.size()) return;
+        const Stored* from = data + patches.corners[first + n] + c;
+        transform_square<kSide>(
+            transform,
+            [&](int i, int j) { return Lanes(kLanes).load(from + i * down + j * across); },
+            [&](int i, int j, Vec value) {
+              store_quantised_as<n>(planes.plane(i, j) + c * kDepth, value,
+                                    scale * inverse_gain(kGains, i, j));
+            });
+      });
+    }
+    planes.data += planes.row_stride;
+  }
+}
+
+// The same layout, of the pixels as they are.
+void gather_patches(const Patches& patches, Planes<Stored> planes) {
+  for (size_t first = 0; first < patches.corners.size(); first += kDepth) {
+    for (int n = 0; n < patches.side * patches.side; ++n) {
+      const int i = n / patches.side, j = n % patches.side;
+      const auto pixel = [&](size_t patch) {
+        return patch < patches.corners.size()
+                   ? patches.data() + patches.corners[patch] + patches.bands.tap(i, j)
+                   : nullptr;
+      };
+      interleave(pixel(first), pixel(first + 1), patches.channels, planes.plane(i, j));
+    }
+    planes.data += planes.row_stride;
+  }
+}
+
+// What a run of cells adds to the gradient of one panel's weights for one block of channels.
+template <int kTaps>
+class BlockGradient {
+ public:
+  BlockGradient(Scratch& scratch, Index cells, Index width)
+      : products_(scratch, kBlock, width),
+        rows_(multiples(scratch, kBlock, kDepth)),
+        steps_(multiples(scratch, ceil_div(cells, kDepth), kBlock * kDepth)),
+        taps_(scratch.take<Real>(kTaps * kTaps * kBlock * width)) {}
+
+  // Returns whether the result is exact enough.
+  bool by_transforms(const Planes<Quantised>& x, const Planes<Quantised>& dy, Index cells,
+                     Index channels, Index columns, Lookahead& ahead) {
+    for (Index n = 0; n < kProducts; ++n) {
+      multiply(product(x.plane(n), dy, dy.plane(n), products_.plane(n), cells, channels, columns),
+               ahead);
+    }
+    return transform(products_, channels, columns, taps_);
+  }
+
+  void directly(const Patches& x, const Patches& dy, Lookahead& ahead) {
+    const Index cells = x.corners.size(), rows = ceil_div(cells, kDepth),
+                width = products_.row_stride;
+    Scratch scratch;
+    const Planes<Stored> inputs(scratch, rows, kBlock * kDepth),
+        gradients(scratch, rows, width * kDepth);
+    gather_patches(x, inputs), gather_patches(dy, gradients);
+    for (int tap = 0; tap < kTaps * kTaps; ++tap) {
+      for (int pixel = 0; pixel < dy.side * dy.side; ++pixel) {
+        const int i = pixel / dy.side, j = pixel % dy.side;
+        auto terms = product(inputs.plane(i + tap / kTaps, j + tap % kTaps), gradients,
+                             gradients.plane(i, j), taps_ + tap * kBlock * width, cells, x.channels,
+                             dy.channels);
+        terms.accumulate = pixel > 0;
+        multiply(terms, ahead);
+      }
+    }
+  }
+
+  // The quanta are null if the result is in no need of them.
+  PYCNN_NOINLINE void add_to(Real* dw, Index tap_stride, Index channels, Index columns, bool begun,
+                             const Real* x_quanta, const Real* dy_quanta) const {
+    const Index width = products_.row_stride;
+    for (Index tap = 0; tap < kTaps * kTaps; ++tap) {
+      const Real* from = taps_ + tap * kBlock * width;
+      Real* to = dw + tap * tap_stride;
+      for (Index c = 0; c < channels; ++c, from += width, to += width) {
+        for (Index j = 0; j < columns; j += kLanes) {
+          Vec value = load(from + j);
+          if (kNarrow && x_quanta) value = value * Vec(x_quanta[c]) * load(dy_quanta + j);
+          store(to + j, begun ? load(to + j) + value : value);
+        }
+      }
+    }
+  }
+
+ private:
+  template <class Factor>
+  Product<Factor> product(const Factor* x, const Planes<Factor>& planes, const Factor* dy,
+                          Real* sums, Index cells, Index channels, Index columns) const {
+    return {.a = x,
+            .rows = rows_,
+            .steps = steps_,
+            .b = dy,
+            .b_stride = planes.row_stride,
+            .c = sums,
+            .c_stride = products_.row_stride,
+            .row_count = channels,
+            .step_count = ceil_div(cells, kDepth),
+            .columns = round_up(columns, kLanes)};
+  }
+
+  PYCNN_FLATTEN PYCNN_NOINLINE static bool transform(const Planes<Real> products, Index channels,
+                                                     Index columns, Real* taps) {
+    const Index width = products.row_stride;
+    Clarity clarity;
+    for (Index c = 0; c < channels; ++c) {
+      for (Index at = c * width; at < c * width + columns; at += kLanes) {
+        transform_square<kPoints>(
+            [](const auto& values)
+                PYCNN_ALWAYS_INLINE { return sum_powers<kTaps>(values, kTapScales<kTaps>); },
+            [&](int i, int j) { return load(products.plane(i, j) + at); },
+            [&](int r, int s, Vec value) {
+              clarity.consider(value);
+              store(taps + (r * kTaps + s) * kBlock * width + at, value);
+            });
+      }
+    }
+    return clarity.is_clear_of(kNoise<kTaps>);
+  }
+
+  Planes<Real> products_;
+  const Index *rows_, *steps_;
+  Real* taps_;  // [tap][channel of the block][width]
+};
+
+bool all_zero(const Real* values, Index count) {
+  return std::all_of(values, values + count, [](Real value) { return value == 0; });
+}
+
+// Each row of the thread grid leaves its own [panel][tap][channel][width] in `partials`.
+template <int kTaps>
+void winograd_wgrad(Share share, Images x, Window window, Division division, Index cells, Images dy,
+                    Panels panels, Real* partials) {
+  constexpr int kSide = side_of(kTaps);
+  Scratch scratch;
+  Bands bands(scratch, x, window, division, Access::channel_vectors, panels.channels);
+  Bands gradients(scratch, dy, tiling(dy, window.rows.out, window.cols.out, kSide), division,
+                  Access::channel_vectors, panels.filters);
+  Survey survey(scratch, bands, cells, kTaps);
+  const Index *corners = bands.corners(scratch), *dy_corners = gradients.corners(scratch);
+  const Index rows = ceil_div(cells, kDepth), matrix = panels.channels * panels.width;
+  const Planes<Quantised> inputs(scratch, rows, kBlock * kDepth, ceil_div(panels.channels, kBlock)),
+      dy_planes(scratch, rows, panels.width * kDepth);
+  const Index block_size = kProducts * inputs.plane_stride;
+  Real *const x_quanta = scratch.take<Real>(round_up(panels.channels, kLanes)),
+              *const dy_quanta = scratch.take<Real>(panels.width);
+  BlockGradient<kTaps> gradient(scratch, cells, panels.width);
+  const Share split = share.row(division.filter_splits);
+  bool begun = false;
+  Lookahead ahead;
+
+  const auto patches_of = [&](Run run, const Panel& panel, Index first, Index count) {
+    return Patches{bands,
+                   {corners + run.first, size_t(run.count)},
+                   kPoints,
+                   panels.first_input(panel) + first,
+                   std::min(count, panels.channels - first)};
+  };
+  const auto transform = [&](Run run, const Panel& panel) {
+    survey.take(patches_of(run, panel, 0, panels.channels));
+    for (Index c = 0; c < panels.channels; c += kBlock) {
+      const Patches block = patches_of(run, panel, c, kBlock);
+      if (kNarrow) channel_quanta(block, x_quanta + c);
+      transform_patches<kPoints, kInputGains<kTaps>>(kInput, block, x_quanta + c,
+                                                     inputs.moved(c / kBlock * block_size));
+    }
+  };
+  const auto correlate = [&](Run run, Index number) {
+    const Panel panel = panels[number];
+    const Patches cells{gradients,
+                        {dy_corners + run.first, size_t(run.count)},
+                        kSide,
+                        panel.channel,
+                        panel.columns};
+    if (kNarrow) channel_quanta(cells, dy_quanta);
+    transform_patches<kSide, kGradientGains<kTaps>>(kEvaluate, cells, dy_quanta, dy_planes);
+    const bool tame = !survey.found_any() && (!kNarrow || all_finite(dy_quanta, panel.columns));
+    Real* const dw = partials + (split.thread * panels.count() + number) * kTaps * kTaps * matrix;
+    for (Index c = 0; c < panels.channels; c += kBlock) {
+      const Patches block = patches_of(run, panel, c, kBlock);
+      const auto planes = inputs.moved(c / kBlock * block_size);
+      ahead.request(Lookahead::kWeights, dw + c * panels.width, block.channels * panels.width,
+                    kTaps * kTaps, matrix);
+      const bool exact =
+          tame && (!kNarrow || all_finite(x_quanta + c, block.channels)) &&
+          (gradient.by_transforms(planes, dy_planes, run.count, block.channels, panel.columns,
+                                  ahead) ||
+           all_zero(dy_quanta, panel.columns) || all_zero(x_quanta + c, block.channels));
+      if (!exact) gradient.directly(block, cells, ahead);
+      gradient.add_to(dw + c * panels.width, matrix, block.channels, panel.columns,
+                      begun || run.first > 0, exact ? x_quanta + c : nullptr, dy_quanta);
+    }
+  };
+
+  bands.for_each(split, [&](const Band& band, const Band& next) {
+    gradients.load(band);
+    bands.request(ahead, Lookahead::kInput, next);
+    gradients.request(ahead, Lookahead::kGradient, next);
+    for_each_run(share.column(division.filter_splits), bands.outputs(band), cells, panels,
+                 transform, correlate);
+    begun = true;
+  });
+}
+
+EXPORT_KERNELS(FOR_BOTH_SIZES(winograd_wgrad));
+
+}  // namespace
+}  // namespace VARIANT
