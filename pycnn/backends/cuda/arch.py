@@ -14,7 +14,7 @@ MAX_THREADS = 1024
 MAX_BLOCK = (1024, 1024, 64)
 MAX_GRID = (2**31 - 1, 65535, 65535)
 MAX_PARAMETER_BYTES = 4096
-REGISTERS_PER_SM = 65536
+REGISTERS_PER_SM, MAX_REGISTERS = 65536, 255
 SHARED_WITHOUT_OPT_IN = 48 * KIB
 
 
@@ -67,6 +67,11 @@ class Arch(NamedTuple):
     def index_type(self, *sizes: int) -> str:
         """The C++ type in which to index tensors of these numbers of elements."""
         return "int" if max(sizes) <= self.max_int_index else "long long"
+
+    def admits(self, threads: int, registers: int, shared: int) -> bool:
+        """Whether such a block can run at all."""
+        most = min(MAX_REGISTERS, REGISTERS_PER_SM // threads)
+        return registers <= most and shared <= self.shared_per_block
 
     def resident_blocks(self, threads: int, registers: int = 32, shared: int = 0) -> int:
         """How many such blocks one SM holds at a time."""

@@ -8,7 +8,7 @@ from pycnn.backends.cuda.arch import ARCHS, Rates
 from pycnn.backends.cuda.conv.geometry import ConvGeometry
 from pycnn.bench.suites import SUITES, layer
 from pycnn.dtypes import bfloat16, float16, float32
-from pycnn.problems import Conv, Epilogue
+from pycnn.problems import Conv, ConvShape, ConvWgrad, Epilogue
 
 HOPPER = ARCHS["sm_90a"]
 # Bytes a second, from the cards' data sheets, and their highest clocks.
@@ -39,7 +39,7 @@ def test_statistics_cost_something():
             Conv(shape, bfloat16, epilogue=Epilogue(statistics=s)) for s in (False, True)
         )
     )
-    assert all(tallied[name] > plain[name] for name in plain.keys() & tallied.keys())
+    assert all(tallied[name] > 1.001 * plain[name] for name in plain.keys() & tallied.keys())
 
 
 @pytest.mark.parametrize(
@@ -69,11 +69,26 @@ def test_a_card_multiplies_on_tensor_cores_only_if_it_has_them(capability, card,
 @pytest.mark.parametrize(
     ("shape", "dtype", "kinds"),
     [
-        (layer(128, 64, 56, 64, 3), bfloat16, {"wgmma", "halo mma", "implicit mma"}),
+        (layer(128, 64, 56, 256, 1), bfloat16, {"wgmma", "implicit mma"}),
         (layer(64, 6, 14, 16, 5, pad=0), bfloat16, {"halo mma", "implicit mma"}),
         (layer(64, 32, 14, 64, 3), float32, {"implicit fma", "implicit 3xtf32"}),
     ],
 )
 def test_the_shortlist_holds_several_kinds_of_kernel(shape, dtype, kinds):
     for problem in passes(shape, dtype).values():
-        assert {candidate.kind for candidate in candidates(problem, HOPPER)[:8]} >= kinds
+        names = [candidate.plan.name for candidate in candidates(problem, HOPPER)[:8]]
+        assert all(any(name.startswith(kind) for name in names) for kind in kinds)
+
+
+def test_the_shortlist_holds_several_ways_to_split():
+    def kinds(problem):
+        return {candidate.kind for candidate in candidates(problem, HOPPER)[:8]}
+
+    assert kinds(Conv(ConvShape.dense(50, 3136, 1024), bfloat16)) >= {
+        "implicit mma",
+        "implicit mma split",
+    }
+    assert kinds(ConvWgrad(layer(128, 3, 224, 64, 7, 2), bfloat16)) >= {
+        "halo mma split",
+        "halo mma split apart",
+    }

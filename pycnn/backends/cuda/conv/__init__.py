@@ -7,6 +7,7 @@ from pycnn.backends.cuda import ops
 from pycnn.backends.cuda.arch import Arch
 from pycnn.backends.cuda.conv import depthwise, direct, gemm, halo, thin, wgmma
 from pycnn.backends.cuda.conv.candidate import Candidate
+from pycnn.backends.cuda.conv.cost import DOUBT
 from pycnn.backends.cuda.conv.geometry import ConvGeometry
 from pycnn.backends.cuda.launch import Plan
 from pycnn.backends.plan import composed
@@ -14,8 +15,6 @@ from pycnn.problems import ConvPass, Problem
 
 # Below this, latency is all that counts.
 _MIN_WGMMA_FLOPS = 2**29
-# By how much the cost model may be wrong between two kinds of kernel.
-_DOUBT = 1.25
 # A plan counts as this much slower for each one of its kind that comes before it.
 _REPETITION = 1.1
 
@@ -90,6 +89,6 @@ def _best_products(geometry: ConvGeometry, trusts_wgmma: Callable[[], bool]) -> 
     if geometry.problem.flops < _MIN_WGMMA_FLOPS or wgmma.unsupported_reason(geometry):
         return implicit
     hopper = _ranked(wgmma.candidates(geometry))
-    if hopper[0].cycles > _DOUBT * implicit[0].cycles or not trusts_wgmma():
+    if hopper[0].cycles > DOUBT * implicit[0].cycles or not trusts_wgmma():
         return implicit
     return _ranked(hopper + implicit)

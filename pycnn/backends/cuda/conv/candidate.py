@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from itertools import takewhile
 from typing import NamedTuple
 
 from pycnn.backends.cuda import ops
@@ -14,8 +13,6 @@ from pycnn.backends.cuda.launch import TICKET_COUNTERS, Launch, Plan
 from pycnn.backends.plan import composed
 from pycnn.problems import Operand, Part, Problem, Reduce
 
-_SIZES = re.compile(r"[\dx]+$")
-
 
 class Candidate(NamedTuple):
     plan: Plan
@@ -24,8 +21,8 @@ class Candidate(NamedTuple):
 
     @property
     def kind(self) -> str:
-        """The kernel and its arithmetic: the words that the plan's name starts with."""
-        return " ".join(takewhile(lambda word: not _SIZES.match(word), self.plan.name.split()))
+        """The plan's name without its sizes: the kernel, its arithmetic, and how it splits."""
+        return re.sub(r" [\dx]+\b( warps( of)?)?", "", self.plan.name)
 
     def fits(self, arch: Arch) -> bool:
         return self.tickets <= TICKET_COUNTERS.size and self.plan.workspace <= arch.max_workspace

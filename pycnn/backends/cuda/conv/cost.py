@@ -6,9 +6,10 @@ has the last word.
 
 from collections.abc import Iterator
 from math import prod
+from operator import itemgetter
 from typing import NamedTuple
 
-from pycnn.backends.cuda.arch import MAX_GRID, Arch
+from pycnn.backends.cuda.arch import MAX_GRID, WARP, Arch
 from pycnn.backends.cuda.conv.geometry import ConvGeometry
 from pycnn.backends.cuda.conv.reduction_tree import MAX_FAN_IN, TWO_PASS, ReductionTrees
 from pycnn.backends.cuda.launch import TICKET_COUNTERS
@@ -23,8 +24,12 @@ _BLOCK_LATENCY = 3 * LOAD_LATENCY
 # A level of a reduction tree is a store, a fence, a ticket and a load, one after the other.
 _LEVEL_LATENCY = 4 * LOAD_LATENCY
 _LAUNCH_LATENCY = 10 * LOAD_LATENCY
+# To round a sum, and add its gap from a pivot and the gap's square.
+_TALLY_INSTRUCTIONS = 5
 # Waiting and working never overlap perfectly.
 _EXPOSED = 0.2
+# By how much the model may be wrong between two kinds of kernel, or two ways to add splits.
+DOUBT = 1.25
 # Tensor cores shrink a sum by up to 1.4e-8 a term. Splits this short keep that in float16's bound.
 MAX_MMA_TERMS = 2**18
 
@@ -66,13 +71,15 @@ class Work(NamedTuple):
         arch, steps = geometry.arch, ceil_div(self.steps, splits.leaves)
         blocks = ceil_div(self.tiles * splits.leaves, arch.sms)
         moving = self.tile_bytes / L2_BYTES_PER_CYCLE
-        busy = blocks * (steps * self.step_busy + moving)
+        tallying, merging, last_merges = self._statistics(geometry)
+        busy = blocks * (steps * self.step_busy + moving + tallying)
         if self.persistent:
             total = 2 * _BLOCK_LATENCY + busy  # it also sets up barriers and fetches tensor maps
         else:
-            latency = _BLOCK_LATENCY + steps * self.step_latency + moving
+            latency = _BLOCK_LATENCY + steps * self.step_latency + moving + tallying + merging
             waiting = ceil_div(blocks, self.resident) * latency
             total = max(busy, waiting) + _EXPOSED * min(busy, waiting)
+        total += last_merges
         if splits.fan_in == TWO_PASS:
             return total + streaming(splits.nbytes, arch) + geometry.fused.bias * _LAUNCH_LATENCY
         level = _LEVEL_LATENCY + (min(splits.fan_in, splits.leaves) + 1) * moving
@@ -81,24 +88,39 @@ class Work(NamedTuple):
     def best_splits(
         self, geometry: ConvGeometry, tree: bool = True, two_pass: bool = True
     ) -> ReductionTrees:
-        """The fastest of those that keep sums accurate, or else the most accurate.
+        return self.likely_splits(geometry, tree, two_pass)[0]
 
+    def likely_splits(
+        self, geometry: ConvGeometry, tree: bool = True, two_pass: bool = True
+    ) -> list[ReductionTrees]:
+        """The fastest of those that keep sums accurate, or else of the most accurate.
+
+        After it come the best of the other ways, if they are close: unsplit, a tree, or two passes.
         Splits leave half of the workspace and of the tickets to other uses.
         """
         fan_ins = (4, 8, MAX_FAN_IN) * tree + (TWO_PASS,) * (two_pass and geometry.kind == "wgrad")
-        affordable = (
-            splits
+        rated = [
+            (max(self.mma_terms(splits), MAX_MMA_TERMS), self.cycles(splits, geometry), splits)
             for splits in self._splits(geometry.arch, fan_ins)
             if 2 * splits.nbytes <= geometry.arch.max_workspace
             and 2 * splits.tickets <= TICKET_COUNTERS.size
-        )
-        return min(
-            affordable,
-            key=lambda each: (
-                max(self.mma_terms(each), MAX_MMA_TERMS),
-                self.cycles(each, geometry),
-            ),
-        )
+        ]
+        rated.sort(key=itemgetter(0, 1))
+        ways: dict[int, ReductionTrees] = {}
+        for terms, cycles, splits in rated:
+            if terms == rated[0][0] and cycles <= DOUBT * rated[0][1]:
+                ways.setdefault(min(splits.fan_in, 2), splits)
+        return list(ways.values())
+
+    def _statistics(self, geometry: ConvGeometry) -> tuple[float, float, float]:
+        """Cycles to tally a tile, to hand a block's tally on, and for the tree's upper levels."""
+        if not geometry.fused.statistics:
+            return 0, 0, 0
+        sums = self.tile_bytes / geometry.sum_bytes
+        leaves = min(self.tiles, geometry.arch.sms) if self.persistent else self.tiles
+        levels = len(ReductionTrees.shallow(1, leaves, 0).levels)
+        tallying = _TALLY_INSTRUCTIONS * sums / (WARP * WARPS_ISSUED_PER_CYCLE)
+        return tallying, _LEVEL_LATENCY, max(levels - 1, 0) * _LEVEL_LATENCY
 
     def _splits(self, arch: Arch, fan_ins: tuple[int, ...]) -> Iterator[ReductionTrees]:
         """Those that fill the SMs evenly or a tree's levels, and the fewest that are accurate."""

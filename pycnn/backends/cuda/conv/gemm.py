@@ -24,10 +24,11 @@ def implicit(geometry: ConvGeometry) -> Iterator[Candidate]:
     for tiling in tilings(geometry, unrolled=False):
         boxed = tiling.geometry
         work = tiling.work(boxed.pixels)
-        splits, statistics = work.best_splits(boxed), _statistics(tiling)
-        launch = _multiply(tiling, splits, range(boxed.pixels), None)
         name = f"implicit {tiling.tile}{' skipping' * (boxed.box.images > 1)}"
-        yield make_candidate(boxed, name, [launch], splits, statistics, work.cycles(splits, boxed))
+        for splits in work.likely_splits(boxed):
+            launch = _multiply(tiling, splits, range(boxed.pixels), None)
+            cycles = work.cycles(splits, boxed)
+            yield make_candidate(boxed, name, [launch], splits, _statistics(tiling), cycles)
 
 
 def im2col(geometry: ConvGeometry) -> Iterator[Candidate]:

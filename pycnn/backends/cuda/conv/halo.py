@@ -9,21 +9,26 @@ from math import gcd, prod
 from operator import itemgetter
 from typing import NamedTuple
 
-from pycnn.backends.cuda.arch import REGISTERS_PER_SM, WARP
+from pycnn.backends.cuda.arch import WARP
 from pycnn.backends.cuda.conv import cost
 from pycnn.backends.cuda.conv.candidate import Candidate, make_candidate
 from pycnn.backends.cuda.conv.geometry import Box, ConvGeometry, power_of_two
 from pycnn.backends.cuda.conv.reduction_tree import ReductionTrees
-from pycnn.backends.cuda.conv.tiles import Tile
+from pycnn.backends.cuda.conv.tiles import EPILOGUE_REGISTERS, Tile
 from pycnn.backends.plan import ceil_div, round_up
 from pycnn.dtypes import HALVES
 
+# Beyond this, a block has room for the weights of too few filters.
 _MAX_CHANNELS = 64
+_MAX_FILTERS = 64  # of a tile
+_BOX_PIXELS, _WARPS = (64, 128, 256), (4, 8)
+# Of the many tiles, only the likeliest are written out.
 _PLANS = 8
-_CHUNK = 8  # elements
-_BOX_COLS = 8
-_HALO_BUDGET, _OTHER_BUDGET = 72, 32
 _MAX_SUMS = 96  # of a thread
+_SPARE_REGISTERS = 48
+# As in the kernels: the elements of a chunk, and a thread's registers for chunks on their way.
+_CHUNK, _BOX_COLS = 8, 8
+_HALO_BUDGET, _OTHER_BUDGET = 72, 32
 
 
 class View(NamedTuple):
@@ -34,7 +39,7 @@ class View(NamedTuple):
     chunks: int
     channels: int  # of a pixel in global memory
     pooled: bool
-    budget: int
+    budget: int  # of registers
 
     @property
     def cells(self) -> int:
@@ -61,6 +66,8 @@ class Copy(NamedTuple):
 
 @dataclass(frozen=True)
 class HaloTiling:
+    """A pass cut into boxes. In forward and dgrad, the tile's K is the whole padded window."""
+
     geometry: ConvGeometry  # with its box
     tile: Tile
     strips: bool
@@ -109,23 +116,20 @@ class HaloTiling:
 
     @cached_property
     def registers(self) -> int:
-        """An estimate."""
+        """An estimate. The next box's chunks are held while wgrad multiplies, or others store."""
         rows, cols, _ = self.tile.warp_shape
         multiplying = rows * cols // WARP + (rows + cols) // 2
         halo, other = (self.copy(view).registers for view in self.views)
         if self.geometry.kind == "wgrad":
-            return multiplying + halo + other + 48
-        storing = 40 * (1 + self.geometry.fused.statistics)
-        return max(multiplying + 24, halo + max(storing, other)) + 48
+            return multiplying + halo + other + _SPARE_REGISTERS
+        storing = EPILOGUE_REGISTERS * (1 + self.geometry.fused.statistics)
+        return max(multiplying + 24, halo + max(storing, other)) + _SPARE_REGISTERS
 
     @property
     def fits(self) -> bool:
         threads = self.tile.threads
-        return (
-            all(view.row_cells * view.chunks <= threads for view in self.views)
-            and self.shared <= self.geometry.arch.shared_per_block
-            and self.registers <= min(255, REGISTERS_PER_SM // threads)
-        )
+        copiable = all(view.row_cells * view.chunks <= threads for view in self.views)
+        return copiable and self.geometry.arch.admits(threads, self.registers, self.shared)
 
     @property
     def resident(self) -> int:
@@ -157,7 +161,8 @@ class HaloTiling:
         rows, cols, k = tile.warp_shape
         copies = [self.copy(view) for view in self.views[: 1 + wgrad]]
         staged = 0 if wgrad else tile.rows * tile.cols * tile.slices
-        reads = (rows + cols) * k / 256
+        reads = (rows + cols) * k / 256  # by ldmatrix, in four wavefronts each
+        # Of one warp: its arithmetic, those reads, its share of the epilogue, indices and copies.
         instructions = rows * cols * k / 2048 + 2 * reads + staged / tile.threads * 6 + 80
         instructions += sum(copy.instructions for copy in copies)
         busy = max(
@@ -192,8 +197,8 @@ def candidates(geometry: ConvGeometry) -> Iterator[Candidate]:
     for tiling in _tilings(geometry):
         if tiling.fits:
             work = tiling.work()
-            splits = work.best_splits(geometry) if geometry.kind == "wgrad" else ReductionTrees()
-            rated.append((work.cycles(splits, geometry), tiling, splits))
+            ways = work.likely_splits(geometry) if geometry.kind == "wgrad" else [ReductionTrees()]
+            rated += [(work.cycles(splits, geometry), tiling, splits) for splits in ways]
     for cycles, tiling, splits in nsmallest(_PLANS, rated, key=itemgetter(0)):
         yield _candidate(tiling, splits, cycles)
 
@@ -254,10 +259,10 @@ def _tilings(geometry: ConvGeometry) -> Iterator[HaloTiling]:
     if cols.stride > 1 and not strips:
         return
     depth = _depth(geometry, strips)
-    widest = min(max(power_of_two(geometry.result_channels), 16), 64)
-    for pixels in (64, 128, 256):
+    widest = min(max(power_of_two(geometry.result_channels), 16), _MAX_FILTERS)
+    for pixels in _BOX_PIXELS:
         boxed = geometry.boxed(_box(geometry, pixels))
-        for channels, warps in product({widest, max(widest // 2, 16)}, (4, 8)):
+        for channels, warps in product(sorted({widest, max(widest // 2, 16)}), _WARPS):
             if geometry.kind == "wgrad":
                 tiles = _wgrad_tiles(channels, depth + geometry.fused.bias, pixels, warps)
             else:
@@ -277,19 +282,21 @@ def _image_tiles(pixels: int, channels: int, depth: int, warps: int) -> Iterator
 
 
 def _wgrad_tiles(filters: int, columns: int, pixels: int, warps: int) -> Iterator[Tile]:
-    """For the fewest tiles whose sums fit in registers and twice as many, the least wasteful."""
-    fewest = ceil_div(filters * round_up(columns, 16), _MAX_SUMS * WARP * warps)
-    found = set()
-    for count in (fewest, 2 * fewest):
-        options = []
+    """For the fewest tiles whose sums fit in registers, and twice as many, the best arrangement."""
+
+    def arrangements(count: int) -> Iterator[Tile]:
         for down, across in product((1, 2), (1, 2, 4, 8)):
-            slices = warps // (down * across)
             cols = round_up(ceil_div(columns, count), 16 * across)
-            tile = Tile(filters, cols, pixels, down, across, slices, 2)
-            if 0 < slices <= pixels // 16 and filters >= 16 * down:
-                high, wide, deep = tile.warp_shape
-                if high * wide <= _MAX_SUMS * WARP:
-                    staging = 2 * high * wide
-                    options.append(((high * wide / 5 + 4 * (high + wide)) * deep + staging, tile))
-        found |= {min(options)[1]} if options else set()
-    yield from sorted(found)
+            tile = Tile(filters, cols, pixels, down, across, warps // (down * across), 2)
+            fills_fragments = 0 < tile.slices <= pixels // 16 and filters >= 16 * down
+            if fills_fragments and prod(tile.warp_shape[:2]) <= _MAX_SUMS * WARP:
+                yield tile
+
+    def effort(tile: Tile) -> float:
+        """Of a warp: to multiply, to read its fragments, and to stage its sums."""
+        rows, cols, k = tile.warp_shape
+        return rows * cols * k / 5 + 4 * (rows + cols) * k + 2 * rows * cols
+
+    fewest = ceil_div(filters * round_up(columns, 16), _MAX_SUMS * WARP * warps)
+    best = (min(arrangements(count), key=effort, default=None) for count in (fewest, 2 * fewest))
+    yield from dict.fromkeys(filter(None, best))

@@ -7,7 +7,7 @@ from itertools import product
 from math import ceil, prod
 from typing import NamedTuple
 
-from pycnn.backends.cuda.arch import REGISTERS_PER_SM, WARP
+from pycnn.backends.cuda.arch import WARP
 from pycnn.backends.cuda.conv import cost
 from pycnn.backends.cuda.conv.geometry import Box, ConvGeometry, power_of_two
 from pycnn.backends.plan import ceil_div
@@ -68,7 +68,7 @@ TILES = (
 )
 
 _MIN_EXTENT = 32
-_MAX_REGISTERS, _EPILOGUE_REGISTERS, _SPARE_REGISTERS = 255, 40, 24
+EPILOGUE_REGISTERS, _SPARE_REGISTERS = 40, 24
 # Longer unrolled steps take long to compile and gain nothing.
 _MAX_FMAS_PER_STEP = 1024
 # A step that skips padding costs a little more, and its pixels lie far apart.
@@ -165,7 +165,7 @@ class Tiling:
             busiest = max(words, held)  # a single step loads, and only then multiplies
         else:
             busiest = words + held + sum(loader.places for loader in self.loaders)
-        epilogue = _EPILOGUE_REGISTERS * (1 + self.geometry.fused.statistics)
+        epilogue = EPILOGUE_REGISTERS * (1 + self.geometry.fused.statistics)
         ending = epilogue * self.geometry.sum_bytes // 4
         return max(int(busiest), ending) + _SPARE_REGISTERS
 
@@ -175,8 +175,7 @@ class Tiling:
 
     @property
     def fits(self) -> bool:
-        registers = min(_MAX_REGISTERS, REGISTERS_PER_SM // self.tile.threads)
-        return self.registers <= registers and self.shared <= self.geometry.arch.shared_per_block
+        return self.geometry.arch.admits(self.tile.threads, self.registers, self.shared)
 
     def work(self, pixels: int) -> cost.Work:
         geometry, tile, loaders = self.geometry, self.tile, self.loaders
@@ -207,7 +206,7 @@ class Tiling:
         if all(loader.asynchronous for loader in loaders):
             latency = max(busy + instructions, cost.LOAD_LATENCY / (tile.stages - 1))
         else:
-            latency = busy + cost.LOAD_LATENCY
+            latency = busy + instructions + cost.LOAD_LATENCY
         tile_bytes = tile.rows * tile.cols * geometry.sum_bytes
         tiles, steps = self.counts(pixels)
         steps = geometry.mean_steps(steps)
