@@ -90,7 +90,7 @@ class Device(ABC):
     ) -> Callable[..., None]:
         """As `sequence`, but calls may run side by side unless one changes what the other uses.
 
-        On a GPU, each replay is given a Memory to stand in for each `movable` buffer. It needs only
+        Each replay is given a Memory to stand in for each `movable` buffer. It needs only
         16-byte alignment, and must overlap no other buffer unless both are only read.
         """
         if movable:

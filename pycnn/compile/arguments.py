@@ -68,7 +68,7 @@ class Span(NamedTuple):
     size: int | None = None  # None for all of them
 
     def in_place(self, spare: Memory) -> Memory:
-        """For a GPU to read: the span where it lies if it can, or else a copy in `spare`."""
+        """For a replay to read: the span where it lies if it can, or else a copy in `spare`."""
         root, dtype, start, size = self
         first = start * dtype.itemsize
         if (

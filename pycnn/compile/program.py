@@ -93,8 +93,8 @@ class Program:
 
     def is_movable(self, buffer: Buffer) -> bool:
         """Whether a replay can use an input or a result where it lies, at any address."""
-        if self.device.type == "cpu" or buffer in self.saved:
-            return False  # the CPU's copies cost no launch, and a backward pass reads the arena
+        if (self.device.type == "cpu" and self.can_fault) or buffer in self.saved:
+            return False  # the CPU runs the first in stages, and a backward pass reads the arena
         return bool(
             buffer.readers and not buffer.writers if buffer in self.graph.inputs else buffer.writers
         )

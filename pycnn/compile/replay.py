@@ -204,7 +204,8 @@ class Replay:
         written: dict[int, Memory],
         rerun: Rerun,
     ) -> Any:
-        program, homes = self.binding.program, {}
+        program = self.binding.program
+        homes: dict[int, Any] = {}
         if grads is None:
             grads = self._gradients.hand_over(inputs, program.arena, self.binding.memory)
         made = grads.copy()

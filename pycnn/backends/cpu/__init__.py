@@ -28,7 +28,7 @@ from pycnn.backends.cpu.cores import default_threads
 from pycnn.backends.cpu.planner import plan_for
 from pycnn.backends.cpu.program import bound_program, reusable_program
 from pycnn.backends.cpu.target import Plan, Target
-from pycnn.backends.device import Call, Device
+from pycnn.backends.device import Call, Device, Slots
 from pycnn.dtypes import Array
 from pycnn.problems import Problem
 
@@ -62,17 +62,15 @@ class CpuDevice(Device):
         return reusable_program(problem, plan, self.target.threads).run
 
     def sequence(self, calls: Sequence[Call]) -> Callable[[], None]:
+        return self.branched_sequence(calls)
+
+    def branched_sequence(
+        self, calls: Sequence[Call], movable: Sequence[Slots] = ()
+    ) -> Callable[..., None]:
+        """The calls run one by one, as each is shared among all threads."""
         plans = {problem: self.plan(problem) for problem in {call.problem for call in calls}}
-        memory: Any = [call.buffers for call in calls]
-        program = bound_program(
-            [
-                (call.problem, plans[call.problem], [buffer.ctypes.data for buffer in buffers])
-                for call, buffers in zip(calls, memory, strict=True)
-            ],
-            self.target.threads,
-        )
-        replay: Any = partial(program.run)
-        replay.kept_alive = memory
+        replay: Any = partial(bound_program(calls, plans, movable, self.target.threads).run)
+        replay.kept_alive = list(calls)
         return replay
 
     def describe(self) -> dict[str, Any]:

@@ -1,13 +1,14 @@
 """Turns plans into programs that the extension runs without returning to Python."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
 from pycnn import _native
 from pycnn.backends.arguments import LaunchError, Packer
 from pycnn.backends.cpu.target import Launch, Plan
+from pycnn.backends.device import Call, Slots
 from pycnn.backends.plan import round_up
 from pycnn.backends.signature import Address, CType, Span, Struct, parse
 from pycnn.problems import Operand, Problem
@@ -27,14 +28,19 @@ def reusable_program(problem: Problem, plan: Plan, threads: int) -> _native.CpuP
 
 
 def bound_program(
-    calls: Sequence[tuple[Problem, Plan, Sequence[int]]], threads: int
+    calls: Sequence[Call], plans: Mapping[Problem, Plan], movable: Sequence[Slots], threads: int
 ) -> _native.CpuProgram:
-    """A program of several plans in one workspace, each with its operands' addresses built in."""
-    program = _native.CpuProgram(
-        [], max((plan.workspace for _, plan, _ in calls), default=0), threads
-    )
-    for problem, plan, addresses in calls:
-        _add_plan(program, problem, plan, [(None, address) for address in addresses], workspace=0)
+    """Several plans in one workspace. It takes the movable buffers, and has the rest built in."""
+    memory: Any = [call.buffers for call in calls]
+    places: list[list[Place]] = [[(None, each.ctypes.data) for each in row] for row in memory]
+    sizes = [0] * len(movable)
+    for number, slots in enumerate(movable):
+        for call, operand in slots:
+            places[call][operand], sizes[number] = (number, 0), memory[call][operand].nbytes
+    workspace = max((plan.workspace for plan in plans.values()), default=0)
+    program = _native.CpuProgram(sizes, workspace, threads)
+    for (problem, _), own in zip(calls, places, strict=True):
+        _add_plan(program, problem, plans[problem], own, workspace=len(movable))
     return program
 
 
