@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from pycnn.backends import get_device
 from pycnn.core.context import context, setting
 from pycnn.core.creation import as_dtype
 from pycnn.dtypes import HALVES, bfloat16, float16
@@ -30,4 +29,5 @@ class autocast(setting):
         super().__init__("precision", dtype.name if enabled and dtype in HALVES else "float32")
 
     def entered(self) -> Any:
-        return self._value if self._on_cpu == (get_device().type == "cpu") else context.precision
+        cpu, gpus = context.precision
+        return (self._value, gpus) if self._on_cpu else (cpu, self._value)

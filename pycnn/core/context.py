@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 class _Context(threading.local):
     grad_enabled: bool | None = True  # None in inference mode, which enable_grad cannot undo
-    precision = "float32"
+    precision = "float32", "float32"  # on the CPU, and on GPUs
     exact = False  # set on the class, for all threads
     recorder: Recorder | None = None
     tracer: Tracer | None = None

@@ -27,7 +27,7 @@ def precision(name: str) -> Any:
     """
     if name not in PRECISIONS:
         raise ValueError(f"The precision is one of {tuple(PRECISIONS)}, not {name!r}.")
-    return setting("precision", name)
+    return setting("precision", (name, name))
 
 
 def fastest_precision(device: Device) -> str:
@@ -54,20 +54,24 @@ def tensor_core_types(device: Device) -> tuple[str, ...]:
     return cast("CudaDevice", device).arch.tensor_core_types
 
 
-def is_mixed() -> bool:
-    return PRECISIONS[context.precision] in HALVES
+def _asked(device: Device) -> str:
+    return context.precision[device.type != "cpu"]
+
+
+def is_mixed(device: Device) -> bool:
+    return PRECISIONS[_asked(device)] in HALVES
 
 
 def narrowed(total: Tensor, dtype: DType) -> Tensor:
     """A float32 sum or loss of 16-bit values, in their type. Mixed precision leaves it as it is."""
-    return total.to(dtype) if dtype in HALVES and not is_mixed() else total
+    return total.to(dtype) if dtype in HALVES and not is_mixed(total.device) else total
 
 
 def arithmetic(op: str, x: Tensor, w: Tensor) -> tuple[DType, bool]:
     """The type in which to multiply x by w, and whether TF32 may stand in for it."""
-    name = context.precision
+    name = _asked(x.device)
     if name != "float32" and (x.device.type != "cpu" or name in tensor_core_types(x.device)):
-        if is_mixed() and {x.dtype, w.dtype} <= {float32, *HALVES}:
+        if is_mixed(x.device) and {x.dtype, w.dtype} <= {float32, *HALVES}:
             return PRECISIONS[name], False
         if x.dtype == w.dtype == float32:
             return float32, True

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from pycnn.core import Tensor, host
 from pycnn.core.context import no_grad, setting
+from pycnn.core.precision import precision
 from pycnn.core.primitives.base import Primitive, unexportable
 from pycnn.core.primitives.views import Detach, View
 from pycnn.core.random import get_rng_state, set_rng_state
@@ -113,7 +114,7 @@ def trace(model: Module, example: Tensor, batch: int) -> tuple[Trace, Value]:
     """Runs the model on that many copies of the example's first input."""
     x = example.detach()[:1].repeat(batch, *[1] * (example.ndim - 1))
     tracer, generators = Trace(model, x), get_rng_state(x.device)
-    with no_grad(), setting("tracer", tracer), setting("precision", "float32"):
+    with no_grad(), setting("tracer", tracer), precision("float32"):
         y = model(x)
     if not get_rng_state(x.device).equal(generators):
         set_rng_state(generators, x.device)

@@ -133,6 +133,21 @@ def test_a_normed_weight_is_copied_and_removed(name, parametrised, copier):
     assert_close(twin(x), layer(x))
 
 
+def test_autocast_is_for_one_type_of_device():
+    pytest.importorskip("cuda.bindings", reason="the simulator needs NVRTC")
+    layers = {device: nn.Linear(8, 8, device=device) for device in ("cpu", "sim")}
+
+    def types():
+        return [layer(pycnn.ones(2, 8, device=name)).dtype for name, layer in layers.items()]
+
+    with pycnn.autocast("cuda", pycnn.bfloat16):
+        assert types() == [pycnn.float32, pycnn.bfloat16]
+        with pycnn.autocast("cuda", enabled=False):
+            assert types() == [pycnn.float32] * 2
+    assert pycnn.autocast("cpu")(types)()[1] == pycnn.float32
+    assert pycnn.cuda.amp.autocast()(types)() == [pycnn.float32, pycnn.float16]
+
+
 @pytest.mark.parametrize(
     "name", ["jit.script", "fx.symbolic_trace", "onnx", "nn.LSTM", "nn.parallel.data_parallel"]
 )
