@@ -54,7 +54,7 @@ def draw_together(graph: Graph) -> None:
         merged = [*draws, cast] if cast else draws
         if len(merged) < 2:
             continue
-        problem = Draw(len(draws), cast and _as_cast(cast.problem))
+        problem = Draw(len(draws), _as_cast(cast.problem) if cast else None)
         keys = {name: draw["key"] for name, draw in zip(problem.keys, draws, strict=True)}
         for step in merged:
             graph.remove(step)

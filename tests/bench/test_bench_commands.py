@@ -32,6 +32,20 @@ def bench(*args):
     return json.loads(invoke("bench", *args, "--rounds", 1, "--json"))
 
 
+def test_a_step_is_counted_from_its_plans():
+    pytest.importorskip("cuda.bindings")
+    options = "--model", "lenet5", "--batch-size", 64, "--plan-only"
+    (row,) = bench("step", *options, "--device", "sim:sm_90a", "--precision", "bfloat16")["results"]
+    assert list(row) == ["name", "launches", "longest_chain", "bytes"] and all(row.values())
+    for wrong, reason in (
+        (("step", *options, "--device", "cpu"), "simulated GPU"),
+        (("step", *options, "--device", "sim", "--memory"), "only one of"),
+        (("conv", "--plan-only", "--device", "sim"), "is for `pycnn bench step`"),
+    ):
+        with pytest.raises(ValueError, match=reason):
+            bench(*wrong)
+
+
 def test_conv_beside_its_peers(tmp_path, monkeypatch):
     pytest.importorskip("torch")
     monkeypatch.setattr(roofline, "_CPU_PRODUCT", (64, 64))

@@ -34,13 +34,25 @@ def test_calls_that_clash_keep_their_order(seed):
     rng = Random(seed)
     starts = [[rng.randrange(200) for _ in range(3)] for _ in range(40)]
     uses = [[Use(at, at + rng.randrange(12), rng.random() < 0.4) for at in row] for row in starts]
-    before = predecessors(spread(uses, [rng.randrange(3) for _ in uses]))
+    placed = spread(uses, [rng.randrange(3) for _ in uses])
+    before, numbers = predecessors(list(placed.values())), list(placed)
     clashes = [(a, b) for a, b in combinations(range(40), 2) if clash(uses[a], uses[b])]
-    orders = {tuple(random_order(before, rng)) for _ in range(20)}
+    orders = {tuple(numbers[at] for at in random_order(before, rng)) for _ in range(20)}
     assert len(orders) > 10
     for order in orders:
         assert sorted(order) == list(range(40))
         assert all(order.index(a) < order.index(b) for a, b in clashes)
+
+
+def test_work_that_is_ready_early_does_not_queue_behind_long_work():
+    def call(reads, writes):
+        return [Use(reads, reads + 1, False), Use(writes, writes + 1, True)]
+
+    chain = [call(at, at + 1) for at in range(6)]
+    long = [call(at, 10 + at) for at in range(2, 2 + branches.BRANCHES - 1)]
+    placed = spread([*chain, *long, call(1, 20)], [2] * 6 + [3] * len(long) + [1])
+    last = list(placed).index(len(placed) - 1)
+    assert predecessors(list(placed.values()))[last] == {0}
 
 
 def test_calls_side_by_side_have_their_own_scratch_and_tickets(gpu, monkeypatch):
@@ -113,10 +125,14 @@ def trained(device, steps=4):
     return b"".join(each.detach().numpy().tobytes() for each in model.parameters()), step
 
 
+def in_one_line(uses, launches):
+    return dict.fromkeys(range(len(uses)), branches.Place())
+
+
 def test_any_legal_order_gives_the_bits_of_one_line(monkeypatch):
     device = get_device("sim:sm_90a")
     with monkeypatch.context() as patch:
-        patch.setattr("pycnn.backends.cuda.device.spread", lambda uses, launches: ())
+        patch.setattr("pycnn.backends.cuda.device.spread", in_one_line)
         expected, _ = trained(device)
     monkeypatch.setattr(branching, "_MIN_EARLY_BYTES", 0)
     with device.counting(traffic=False) as counts:

@@ -141,7 +141,10 @@ class CudaDevice(Device):
     ) -> Callable[..., None]:
         plans = self._plans_for(calls)
         launches = [len(plans[call.problem].launches) for call in calls]
-        places = spread(list(map(self._uses, calls)), launches)
+        placed = spread(list(map(self._uses, calls)), launches)
+        turns = {call: at for at, call in enumerate(placed)}
+        calls, places = [calls[call] for call in placed], list(placed.values())
+        movable = [[(turns[call], operand) for call, operand in slots] for slots in movable]
         if self.launcher.readdresses or not movable:
             return self.planned_sequence(calls, plans, places, movable)
         return self._with_copies(self.planned_sequence(calls, plans, places), calls, movable)
