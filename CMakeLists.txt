@@ -38,8 +38,8 @@ function(add_variant name real)
 endfunction()
 
 # The plainest come first: the linker keeps the first copy of any inline function that they share.
-add_variant(integer Index SOURCES kernels/cpu/indexing.cpp kernels/cpu/map.cpp
-            kernels/cpu/reduce.cpp kernels/cpu/sort.cpp)
+add_variant(integer Index SOURCES kernels/cpu/expression.cpp kernels/cpu/indexing.cpp
+            kernels/cpu/map.cpp kernels/cpu/reduce.cpp kernels/cpu/sort.cpp)
 add_variant(float64 double SOURCES ${cpu_kernels})
 add_variant(baseline float SOURCES ${cpu_kernels})
 # These are for checking and bookkeeping, so they trade some speed for a shorter build.
@@ -50,8 +50,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx512_flags -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mprefer-vector-width=512)
   add_variant(avx512 float SOURCES ${cpu_kernels} FLAGS ${avx512_flags})
   # The kernels that pass over whole images, which they hold in 16 bits.
-  set(image_kernels bands batch_norm depthwise direct epilogue im2col magnitudes multiply panels
-      pooling sparse winograd winograd_wgrad)
+  set(image_kernels activation bands batch_norm depthwise direct epilogue expression im2col
+      magnitudes multiply panels pooling sparse winograd winograd_wgrad)
   list(TRANSFORM image_kernels REPLACE ".+" "kernels/cpu/\\0.cpp")
   add_variant(bfloat16 float SOURCES ${image_kernels}
               FLAGS -DSTORED=BFloat16 ${avx512_flags} -mavx512bf16 -mavx512vnni)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from pycnn import problems as p
 from pycnn.check import verify
 from pycnn.dtypes import bfloat16, float32, float64, int64
-from pycnn.problems.elementwise import ARITY
+from pycnn.problems.expression import ARITY
 
 dtypes = st.sampled_from([float32, float32, float64, bfloat16])
 flags = st.booleans()

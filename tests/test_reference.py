@@ -8,7 +8,7 @@ import pytest
 from pycnn import problems as p
 from pycnn.check import cases, sample
 from pycnn.dtypes import float32, float64
-from pycnn.problems.elementwise import ARITY, MONOTONE_ACTIVATIONS
+from pycnn.problems.expression import ARITY
 from pycnn.reference import relative_error, solve, tolerance
 from pycnn.reference.elementwise import OPS
 from pycnn.reference.registry import _FUNCTIONS
@@ -53,6 +53,7 @@ def test_convolution_gradients(wgrad, rng):
         pytest.param(case, CASES[name.replace("-", "Grad-")], id=name)
         for name, case in CASES.items()
         if isinstance(case, p.MaxPool | p.AvgPool | p.Softmax | p.LocalResponse)
+        and "keyed" not in name
     ],
 )
 def test_input_gradient(forward, backward, rng):
@@ -88,7 +89,7 @@ def test_cross_entropy_gradient(loss, rng):
 @pytest.mark.parametrize("op", [op for op in ARITY if f"{op}_grad" in ARITY])
 def test_activation_gradient(op, rng):
     x, *rest = 4 * rng.standard_normal((ARITY[op], 100))
-    saved = OPS[op](x) if op in MONOTONE_ACTIVATIONS else x
+    saved = OPS[op](x) if op in ("relu", "relu6", "tanh", "sigmoid") else x
     assert_is_gradient(
         lambda at: OPS[op](at, *rest), x, lambda dy: OPS[f"{op}_grad"](dy, saved, *rest), rng
     )
@@ -117,8 +118,9 @@ def test_one_activation_grad_serves_relu_and_dropout(rng):
     def activated(z):
         return values | {"x": solve(drop, values | {"x": np.maximum(z, 0)})["y"]}
 
-    dgrad = p.ConvDgrad(shape, float64, activation_grad=p.ActivationGrad("relu", drop.scale))
-    gradient = varying(dgrad, activated(values["x"]), "dy", "dx")
+    fused = p.ActivationGrad(f"relu_grad(x0, x1) * {drop.scale}")
+    dgrad = p.ConvDgrad(shape, float64, activation_grad=fused)
+    gradient = varying(dgrad, values | {"x1": activated(values["x"])["x"]}, "dy", "dx")
     assert_is_gradient(lambda z: solve(layer, activated(z))["y"], values["x"], gradient, rng)
 
 

@@ -1,4 +1,4 @@
-// The elementwise ops of the Map problem. Gradients take the incoming gradient first.
+// The ops of an elementwise expression. Gradients take the incoming gradient first.
 #pragma once
 
 namespace op {
@@ -154,41 +154,6 @@ PYCNN_INLINE V bce_grad(V dy, V x, V target) {
 
 }  // namespace op
 
-// The remaining ops are the back end's own exp, log, sqrt, tanh and pow. With this directive, an
-// op's bare name finds either kind.
+// The remaining ops, such as exp and floor, are the back end's own. With this directive, an op's
+// bare name finds either kind.
 using namespace op;
-
-// The activations that can be fused, in the order of MONOTONE_ACTIVATIONS.
-enum class Activation { none, relu, relu6, tanh, sigmoid };
-
-template <class V>
-PYCNN_INLINE V activate(Activation activation, V x) {
-  switch (activation) {
-    case Activation::relu:
-      return relu(x);
-    case Activation::relu6:
-      return relu6(x);
-    case Activation::tanh:
-      return tanh(x);
-    case Activation::sigmoid:
-      return sigmoid(x);
-    default:
-      return x;
-  }
-}
-
-template <class V>
-PYCNN_INLINE V activate_grad(Activation activation, V dy, V y) {
-  switch (activation) {
-    case Activation::relu:
-      return relu_grad(dy, y);
-    case Activation::relu6:
-      return relu6_grad(dy, y);
-    case Activation::tanh:
-      return tanh_grad(dy, y);
-    case Activation::sigmoid:
-      return sigmoid_grad(dy, y);
-    default:
-      return dy;
-  }
-}

@@ -42,6 +42,16 @@ PYCNN_INLINE void track_statistics(V& running_mean, V& running_var, V mean, V va
   running_var = (V(1) - momentum) * running_var + momentum * var * count / (count - V(1));
 }
 
+// What batch norm's gradient sums over a channel: dbeta, and dgamma times the deviation.
+template <class V>
+struct GradientSums {
+  V dy, dy_centred;
+
+  PYCNN_INLINE GradientSums operator+(const GradientSums& other) const {
+    return {dy + other.dy, dy_centred + other.dy_centred};
+  }
+};
+
 // The gradient of x, from a channel's dbeta = sum of dy and dgamma = sum of dy * normalised x.
 template <class V>
 struct BatchNormBackward {

@@ -9,11 +9,31 @@ template <class V>
 struct Argmax {
   V value, tap;
 
-  PYCNN_INLINE void consider(V candidate, int candidate_tap) {
+  // Tells which lanes it wins.
+  template <class Tap>
+  PYCNN_INLINE auto consider(V candidate, Tap candidate_tap) {
     const auto wins = (candidate > value) | (candidate != candidate);
     value = select(wins, candidate, value);
     tap = select(wins, V(candidate_tap), tap);
+    return wins;
   }
+};
+
+// The same by a key, which each candidate has beside its value. Without kKeyed, the two are one.
+template <class V, bool kKeyed>
+struct KeyedArgmax {
+  Argmax<V> keys;
+  V value;
+
+  template <class Tap>
+  PYCNN_INLINE KeyedArgmax(V first, V key, Tap tap) : keys{key, V(tap)}, value(first) {}
+
+  template <class Tap>
+  PYCNN_INLINE void consider(V candidate, V key, Tap tap) {
+    value = select(keys.consider(key, tap), candidate, value);
+  }
+
+  PYCNN_INLINE Argmax<V> result() const { return {kKeyed ? value : keys.value, keys.tap}; }
 };
 
 // The part of a pooled gradient that belongs to one tap.

@@ -1,8 +1,8 @@
 // Batch norm: its statistics, its forward pass and its gradient.
 #include <numeric>
 
+#include "activation.h"
 #include "bands.h"
-#include "epilogue.h"
 #include "statistics.h"
 
 namespace VARIANT {
@@ -81,72 +81,41 @@ void merge_moments(Share, Real* partials, Index threads, Index channels, Real* m
 }
 
 void track_moments(Share, const Real* mean, const Real* var, Real* running_mean, Real* running_var,
-                   Index pixels, Index channels, double momentum) {
+                   Index* batches, Index pixels, Index channels, double momentum) {
+  if (batches) ++*batches;
+  if (!running_mean) return;
   for (Index c = 0; c < channels; ++c)
     track_statistics<Real>(running_mean[c], running_var[c], mean[c], var[c], pixels, momentum);
 }
 
-struct Statistics {
-  const Real *mean, *var, *gamma;
-  double eps;
-
-  Vec inverse(Lanes lanes, Index c) const {
-    return inverse_deviation(lanes.load(var + c), Vec(eps));
-  }
-};
-
+// Tables of a Cycle.
 struct Normaliser {
-  const Stored *x, *residual;
-  const Real *mean, *scale, *beta;  // tables of a Cycle
+  const Real *mean, *scale, *beta;
 
-  PYCNN_INLINE Vec operator()(Lanes lanes, Index at, Index k) const {
-    const Vec normal = batch_norm(lanes.load(x + at), lanes.load(mean + k), lanes.load(scale + k),
-                                  lanes.load(beta + k));
-    return residual ? normal + lanes.load(residual + at) : normal;
+  Normaliser(Scratch& scratch, const Cycle& cycle, const Statistics& statistics)
+      : mean(cycle.repeated(scratch, statistics.mean)), scale(mean), beta(mean) {
+    if (!statistics.beta) return;  // then only the mean is of use
+    scale =
+        cycle.repeated(scratch, [&](Lanes lanes, Index c) { return statistics.scale(lanes, c); });
+    beta = cycle.repeated(scratch, statistics.beta);
+  }
+
+  PYCNN_INLINE Vec operator()(Lanes lanes, Vec x, Index k) const {
+    return batch_norm(x, lanes.load(mean + k), lanes.load(scale + k), lanes.load(beta + k));
   }
 };
 
-template <Activation activation>
-PYCNN_FLATTEN void normalise_pixels(Share share, const Images x, const Cycle cycle,
-                                    const Normaliser normal, Stored* y) {
-  const Index pixels = x.count * x.height * x.width, first = share.begin(pixels);
-  cycle.for_each(first, share.end(pixels) - first, [&](Lanes lanes, Index at, Index k) {
-    lanes.store(y + at, activate(activation, normal(lanes, at, k)));
-  });
-}
-
-template <Activation activation>
-PYCNN_FLATTEN void normalise_and_pool(Share share, const Images x, const Normaliser normal,
-                                      const Epilogue out) {
-  const Index height = x.height / 2, width = x.width / 2, line_size = x.width * x.channels;
-  for (const Index line : share.of(x.count * height)) {
-    const Index top = (line / height * x.height + line % height * 2) * line_size;
-    for (Index column = 0; column < width; ++column) {
-      const Index corner = top + 2 * column * x.channels;
-      for_lanes(x.channels, [&](Lanes lanes, Index c) {
-        out.store_pooled<activation>(lanes, (line * width + column) * x.channels + c, [&](int tap) {
-          return normal(lanes, corner + tap / 2 * line_size + tap % 2 * x.channels + c, c);
-        });
-      });
-    }
-  }
-}
-
-// Of the epilogue, it takes the pool and the activation.
-void normalise(Share share, const Images x, const Statistics statistics, const Real* beta,
-               const Stored* residual, Epilogue out) {
+// With a pool, this is the work of max_pool in pooling.cpp.
+PYCNN_FLATTEN void normalise(Share share, const Stored* x, Index pixels, Index channels,
+                             const Statistics statistics, const Activation activation, Stored* y) {
   Scratch scratch;
-  const Cycle cycle(x.channels);
-  const Real* scale = cycle.repeated(scratch, [&](Lanes lanes, Index c) {
-    return lanes.load(statistics.gamma + c) * statistics.inverse(lanes, c);
-  });
-  const Normaliser normal{x.data, residual, cycle.repeated(scratch, statistics.mean), scale,
-                          cycle.repeated(scratch, beta)};
-  out.with_activation([&](auto activation) {
-    if (out.mask)
-      normalise_and_pool<activation()>(share, x, normal, out);
-    else
-      normalise_pixels<activation()>(share, x, cycle, normal, out.y);
+  const Cycle cycle(channels);
+  const Normaliser normal(scratch, cycle, statistics);
+  const Index first = share.begin(pixels);
+  activation.store<false>(y, [&](auto put) {
+    cycle.for_each(first, share.end(pixels) - first, [=](Lanes lanes, Index at, Index k) {
+      put(lanes, at, normal(lanes, lanes.load(x + at), k), Vec(0));
+    });
   });
 }
 
@@ -167,13 +136,15 @@ PYCNN_INLINE void for_each_gradient_run(Share share, const Images& dy, const Cyc
   });
 }
 
-// Leaves [thread][dgamma, dbeta][channel] in `partials`.
+// Leaves each thread's RunningSums in `partials`. With dx, it first stores the activation's
+// gradient there, and sums that.
 PYCNN_FLATTEN void batch_norm_sums(Share share, const Images dy, const Stored* x,
-                                   const Statistics statistics, Real* partials) {
+                                   const Statistics statistics, const Activation activation,
+                                   Stored* dx, Real* partials) {
   const Index channels = dy.channels;
   Scratch scratch;
   const Cycle cycle(channels);
-  const Real* const mean = cycle.repeated(scratch, statistics.mean);
+  const Normaliser normal(scratch, cycle, statistics);
   Real *const products = scratch.take<Real>(2 * cycle.length), *const sums =
                                                                    products + cycle.length;
   double* const totals = scratch.take<double>(2 * cycle.length);  // many runs would swamp a float
@@ -187,9 +158,17 @@ PYCNN_FLATTEN void batch_norm_sums(Share share, const Images dy, const Stored* x
   };
   for_each_gradient_run(share, dy, cycle, [&](Index first, Index count, const Stored* gradient) {
     const Stored* const values = x + first * channels;
+    if (dx) {
+      activation.store<true>(dx, [&](auto put) {
+        cycle.for_each(first, count, [=](Lanes lanes, Index at, Index k) {
+          put(lanes, at, lanes.load(dy.data + at), normal(lanes, lanes.load(x + at), k));
+        });
+      });
+      gradient = dx + first * channels;
+    }
     const auto add = [&](auto cycles, Lanes lanes, Index at, Index k) {
       Vec product = lanes.load(products + k), sum = lanes.load(sums + k);
-      const Vec centre = lanes.load(mean + k);
+      const Vec centre = lanes.load(normal.mean + k);
       unroll<cycles()>([&](auto n) {
         const Vec value = lanes.load(gradient + at + n * cycle.length);
         product += value * (load_ahead(lanes, values + at + n * cycle.length) - centre);
@@ -214,31 +193,31 @@ PYCNN_FLATTEN void batch_norm_sums(Share share, const Images dy, const Stored* x
     totals[k - channels] += totals[k];
     totals[cycle.length + k - channels] += totals[cycle.length + k];
   }
-  Real* mine = partials + share.thread * 2 * channels;
+  const auto mine = RunningSums::of_thread(partials, channels, share.thread);
+  mine.clear();
   for_lanes(channels, [&](Lanes lanes, Index c) {
-    lanes.store(mine + c, lanes.load(totals + c) * statistics.inverse(lanes, c));
-    lanes.store(mine + channels + c, lanes.load(totals + cycle.length + c));
+    mine.add(lanes, c, {lanes.load(totals + cycle.length + c), lanes.load(totals + c)});
+  });
+}
+
+void merge_sums(Share, Real* partials, Index threads, Index channels, const Statistics statistics,
+                Real* dgamma, Real* dbeta) {
+  for_lanes(channels, [&](Lanes lanes, Index c) {
+    GradientSums<Vec> all{Vec(0), Vec(0)};
+    for (Index t = 0; t < threads; ++t)
+      all = all + RunningSums::of_thread(partials, channels, t).get(lanes, c);
+    lanes.store(dgamma + c, all.dy_centred * statistics.inverse(lanes, c));
+    lanes.store(dbeta + c, all.dy);
   });
 }
 
 PYCNN_FLATTEN void batch_norm_backward(Share share, const Images dy, const Stored* x,
-                                       const Statistics statistics, const Real* partials,
-                                       bool frozen, Stored* dx, Real* dgamma, Real* dbeta) {
+                                       const Statistics statistics, const Real* dgamma,
+                                       const Real* dbeta, bool frozen, Stored* dx) {
   const Index channels = dy.channels;
   Scratch scratch;
   const Cycle cycle(channels);
-  const auto total_of = [&](Index which) {
-    return cycle.repeated(scratch, [&](Lanes lanes, Index c) {
-      Vec total(0);
-      for (Index t = 0; t < share.threads; ++t)
-        total += lanes.load(partials + (2 * t + which) * channels + c);
-      return total;
-    });
-  };
-  const Real *products = total_of(0), *sums = total_of(1);
-  if (share.thread == 0)
-    std::copy_n(products, channels, dgamma), std::copy_n(sums, channels, dbeta);
-
+  const Real *products = cycle.repeated(scratch, dgamma), *sums = cycle.repeated(scratch, dbeta);
   const Real *mean = cycle.repeated(scratch, statistics.mean),
              *gamma = cycle.repeated(scratch, statistics.gamma);
   const Real* inverse =
@@ -263,7 +242,8 @@ PYCNN_FLATTEN void batch_norm_backward(Share share, const Images dy, const Store
 }
 
 EXPORT_KERNELS(KERNEL(partial_moments), KERNEL(merge_moments), KERNEL(track_moments),
-               KERNEL(normalise), KERNEL(batch_norm_sums), KERNEL(batch_norm_backward));
+               KERNEL(normalise), KERNEL(batch_norm_sums), KERNEL(merge_sums),
+               KERNEL(batch_norm_backward));
 
 }  // namespace
 }  // namespace VARIANT

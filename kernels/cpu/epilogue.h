@@ -1,10 +1,10 @@
 // What happens to a tile of results on its way to memory, while it is still in cache.
 #pragma once
 
+#include "activation.h"
 #include "lookahead.h"
-#include "maths.h"
+#include "statistics.h"
 
-#include "../common/elementwise.h"
 #include "../common/pooling.h"
 #include "../common/random.h"
 
@@ -26,13 +26,16 @@ struct Epilogue {
   Stored* y;
   Index channels;
   const Real* bias;
-  uint8_t* mask;            // pool, and store the argmax here
-  const Stored* activated;  // laid out as y: apply the activation's gradient there, and `scale`
+  uint8_t* mask;                // pool, and store the argmax here
+  const Instruction* pool_key;  // what the pool compares, if not the values themselves
   Activation activation;
   const Key* key;  // dropout, with `threshold` and `scale`
   Index threshold;
   double scale;
-  Real* moments;  // running statistics for each thread; see statistics.h
+  Real* moments;  // RunningMoments for each thread
+  Real* sums;     // RunningSums for each thread, for the gradient of the batch norm of x
+  const Stored* x;
+  Statistics statistics;
 
   // Each thread calls this once, on its own copy.
   void begin(Share share);
@@ -41,24 +44,10 @@ struct Epilogue {
   // Asks for the memory of the results that come next; the arguments are those of a request.
   void request(Lookahead& ahead, Index origin, Index length, Index runs, Index stride) const {
     ahead.request(Lookahead::kOutput, y + origin, length, runs, stride);
-    if (activated) ahead.request(Lookahead::kActivated, activated + origin, length, runs, stride);
-  }
-
-  // Calls visit with the activation as a compile-time constant.
-  template <class Visit>
-  void with_activation(Visit visit) const {
-    dispatch<int(Activation::sigmoid) + 1>(int(activation), [&](auto code) {
-      visit(std::integral_constant<Activation, Activation(code())>{});
-    });
-  }
-
-  // Stores the largest of value(0) to value(3), activated, and its tap.
-  template <Activation kActivation, class Value>
-  PYCNN_INLINE void store_pooled(Lanes lanes, Index at, Value value) const {
-    Argmax<Vec> best{rounded(value(0)), Vec(0)};
-    unroll<3>([&](auto tap) { best.consider(rounded(value(tap + 1)), tap + 1); });
-    lanes.store(y + at, activate(kActivation, best.value));
-    lanes.store(mask + at, best.tap);
+    int kind = Lookahead::kSaved;
+    for (const Stored* saved : {x, activation.x[0], activation.x[1], activation.x[2]}) {
+      if (saved) ahead.request(Lookahead::Kind(kind++), saved + origin, length, runs, stride);
+    }
   }
 
   int rows_per_pixel() const { return mask ? 4 : 1; }

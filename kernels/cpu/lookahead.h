@@ -9,7 +9,7 @@ namespace VARIANT {
 class Lookahead {
  public:
   // Most urgent first. A new request replaces what is left of the last one of its kind.
-  enum Kind { kWeights, kPlane, kInput, kGradient, kOutput, kActivated, kKinds };
+  enum Kind { kWeights, kPlane, kInput, kGradient, kOutput, kSaved, kKinds = kSaved + 4 };
 
   // Asks for `runs` runs of `length` elements that start `stride` apart.
   template <class T>

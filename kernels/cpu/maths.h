@@ -37,6 +37,33 @@ PYCNN_INLINE Vec pow(Vec base, Vec exponent) {
   return lanewise([](Real a, Real b) { return std::pow(a, b); }, base, exponent);
 }
 
+PYCNN_INLINE Vec fmod(Vec a, Vec b) {
+  return lanewise(
+      []<class Number>(Number x, Number y) {
+        if constexpr (std::is_integral_v<Number>)
+          return y == 0 || y == -1 ? 0 : x % y;  // either could trap
+        else
+          return std::fmod(x, y);
+      },
+      a, b);
+}
+
+// To the nearest whole number, and ties to even.
+PYCNN_INLINE Vec rint(Vec x) {
+#if defined(__AVX512F__)
+  return Native(_mm512_roundscale_ps(x.lanes, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__AVX2__)
+  return Native(_mm256_round_ps(x.lanes, _MM_FROUND_TO_NEAREST_INT));
+#else
+  return lanewise([](Real lane) { return std::rint(lane); }, x);
+#endif
+}
+
+PYCNN_INLINE Vec floor(Vec x) {
+  const Vec nearest = rint(x);
+  return select(nearest > x, nearest - Vec(1), nearest);
+}
+
 // ln 2, split so that a small whole number times the first part is exact.
 constexpr double kLn2High = 0.693359375, kLn2Low = 0.6931471805599453 - kLn2High;
 constexpr int kMantissaBits = 23, kExponentBias = 127;
@@ -77,11 +104,37 @@ PYCNN_INLINE Vec log(Vec x) {
   return select(x > Vec(0), select(x == Vec(kInfinity), x, finite), undefined);
 }
 
+PYCNN_INLINE Vec expm1(Vec x) {
+  if constexpr (!kSingle) return lanewise([](Real lane) { return std::expm1(lane); }, x);
+  const Vec near_zero =
+      x * polynomial(x, 1, 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040, 1. / 40320);
+  return select(x * x < Vec(0.25), near_zero, exp(x) - Vec(1));
+}
+
 // The quotient makes up for the rounding of 1 + x.
 PYCNN_INLINE Vec log1p(Vec x) {
   const Vec sum = Vec(1) + x;
-  return select(sum == Vec(1), x, log(sum) * (x / (sum - Vec(1))));
+  return select((sum == Vec(1)) | (x == Vec(kInfinity)), x, log(sum) * (x / (sum - Vec(1))));
 }
+
+// The sine of x plus so many quarter turns, from what is left of x after its own quarter turns.
+// Pi / 2 is split so that the products are exact; that holds only for a few thousand turns.
+template <int kQuarters>
+PYCNN_INLINE Vec sine(Vec x) {
+  if (!kSingle || across_lanes(select(x * x < Vec(4e7), Vec(0), Vec(1)), fast_max).lanes[0])
+    return lanewise([](Real lane) { return kQuarters ? std::cos(lane) : std::sin(lane); }, x);
+  const Vec n = rint(x * Vec(0.6366197723675814));
+  const Vec r =
+      x - n * Vec(1.5703125) - n * Vec(4.837512969970703e-4) - n * Vec(7.549789954891882e-8);
+  const Vec odd = r * polynomial(r * r, 1, -1. / 6, 1. / 120, -1. / 5040, 1. / 362880);
+  const Vec even = polynomial(r * r, 1, -1. / 2, 1. / 24, -1. / 720, 1. / 40320, -1. / 3628800);
+  const Bits quarter = __builtin_convertvector(n.lanes, Bits) + kQuarters;
+  const Vec value = select((quarter & 1) != 0, even, odd);
+  return select((quarter & 2) != 0, -value, value);
+}
+
+PYCNN_INLINE Vec sin(Vec x) { return sine<0>(x); }
+PYCNN_INLINE Vec cos(Vec x) { return sine<1>(x); }
 
 PYCNN_INLINE Vec tanh(Vec x) {
   if constexpr (!kSingle) return lanewise([](Real lane) { return std::tanh(lane); }, x);

@@ -1,5 +1,7 @@
 // Pooling and its gradients.
+#include "activation.h"
 #include "bands.h"
+#include "statistics.h"
 
 #include "../common/pooling.h"
 
@@ -64,38 +66,88 @@ PYCNN_INLINE void for_each_pixel(Share share, const PoolShape& shape, Visit visi
   }
 }
 
+// One row of outputs, whose values are value_of(lanes, channel)(x). `keys` is laid out as `image`.
 // A window's real pixels are listed once, so that the loop over channels tests no edges.
-template <class Mask>
-PYCNN_FLATTEN void max_pool(Share share, const Stored* x, Stored* y, Mask* mask,
-                            const PoolShape shape) {
+template <bool kKeyed, class Mask, class Value>
+PYCNN_FLATTEN PYCNN_NOINLINE void max_pool_row(const PoolShape& shape, int p, const Stored* image,
+                                               const Real* keys, Stored* y, Mask* mask,
+                                               const Value value_of) {
   struct Tap {
-    const Stored* pixel;
-    int number;
+    Index offset;
+    Real number;
   };
   Scratch scratch;
   Tap* const taps = scratch.take<Tap>(shape.window.taps());
   const Index channels = shape.channels;
   const Index next_row = shape.window.rows.stride * shape.window.cols.size * channels;
   specialised(shape.window, [&](const Window window) {
-    for (const Index line : share.of(shape.images * window.rows.out)) {
-      const Stored* const image = x + line / window.rows.out * shape.x_size();
-      for (int p = line % window.rows.out, q = 0; q < window.cols.out; ++q) {
-        Tap* end = taps;
-        for_each_tap(window, p, q,
-                     [&](int tap, Index pixel) { *end++ = {image + pixel * channels, tap}; });
-        const Index at = (line * window.cols.out + q) * channels;
-        for_lanes(channels, [&](Lanes lanes, Index c) {
-          const auto value = [&](const Tap* tap) {
-            prefetch(tap->pixel + c + next_row);
-            return lanes.load(tap->pixel + c);
-          };
-          Argmax<Vec> best{value(taps), Vec(taps->number)};
-          for (const Tap* tap = taps + 1; tap < end; ++tap) best.consider(value(tap), tap->number);
-          lanes.store(y + at + c, best.value);
-          lanes.store(mask + at + c, best.tap);
-        });
-      }
+    for (int q = 0; q < window.cols.out; ++q, y += channels, mask += channels) {
+      Tap* end = taps;
+      for_each_tap(window, p, q,
+                   [&](int tap, Index pixel) { *end++ = {pixel * channels, Real(tap)}; });
+      std::fill(end, taps + window.taps(), end[-1]);  // a repeat changes nothing
+      for_lanes(channels, [&](Lanes lanes, Index c) {
+        const auto transform = value_of(lanes, c);
+        const auto value = [&](int tap) {
+          prefetch(image + taps[tap].offset + c + next_row);
+          return transform(lanes.load(image + taps[tap].offset + c));
+        };
+        const auto key = [&](int tap, Vec own) {
+          return kKeyed ? lanes.load(keys + taps[tap].offset + c) : own;
+        };
+        const Vec first = value(0);
+        KeyedArgmax<Vec, kKeyed> best(first, key(0, first), taps[0].number);
+        for (int tap = 1; tap < window.taps(); ++tap) {
+          const Vec next = value(tap);
+          best.consider(next, key(tap, next), taps[tap].number);
+        }
+        lanes.store(y + c, best.result().value);
+        lanes.store(mask + c, best.result().tap);
+      });
     }
+  });
+}
+
+// y = activation(pool(x)), or of the batch norm of x if there are statistics.
+template <class Mask>
+void max_pool(Share share, const Stored* x, Stored* y, Mask* mask, const PoolShape shape,
+              const Statistics statistics, const Instruction* key, const Activation activation) {
+  const Axis& rows = shape.window.rows;
+  const Index channels = shape.channels, x_row = shape.window.cols.size * channels,
+              y_row = shape.window.cols.out * channels;
+  Scratch scratch;
+  Real* const keys = scratch.take<Real>(key ? std::min(rows.span(), rows.size) * x_row : 0);
+  const auto pool = [&](auto value_of) {
+    for (const Index line : share.of(shape.images * rows.out)) {
+      const Stored* const image = x + line / rows.out * shape.x_size();
+      const int p = line % rows.out;
+      if (key) {
+        const Index begin = std::max(rows.start(p), 0) * x_row;
+        const Index end = std::min(rows.start(p) + rows.span(), rows.size) * x_row;
+        for (Index at = begin; at < end; at += channels) {
+          for_lanes(channels, [&](Lanes lanes, Index c) {
+            lanes.store(keys + (at - begin) + c, value_of(lanes, c)(lanes.load(image + at + c)));
+          });
+        }
+        evaluate_in_place(key, keys, end - begin);
+        max_pool_row<true>(shape, p, image, keys - begin, y + line * y_row, mask + line * y_row,
+                           value_of);
+      } else {
+        max_pool_row<false>(shape, p, image, nullptr, y + line * y_row, mask + line * y_row,
+                            value_of);
+      }
+      if (!activation.is_plain()) activation.apply_in_place(y, line * y_row, y_row);
+    }
+  };
+  if (!statistics.mean) return pool([](Lanes, Index) { return [](Vec value) { return value; }; });
+  Real* const scales = scratch.take<Real>(channels);
+  for_lanes(channels,
+            [&](Lanes lanes, Index c) { lanes.store(scales + c, statistics.scale(lanes, c)); });
+  pool([=](Lanes lanes, Index c) {
+    return [mean = lanes.load(statistics.mean + c), scale = lanes.load(scales + c),
+            beta = lanes.load(statistics.beta + c)](Vec value) {
+      return rounded(batch_norm(value, mean, scale, beta));
+    };
   });
 }
 

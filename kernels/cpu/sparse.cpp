@@ -121,6 +121,7 @@ void sparse_wgrad(Share share, Images x, Window window, Division division, Image
 // added into a padded image, which then goes through the epilogue.
 void sparse_dgrad(Share share, Images dy, Window window, Index channels, const Real* weights,
                   Epilogue epilogue) {
+  epilogue.begin(share);
   constexpr Index kRunWindows = 64;
   const Axis &down = window.rows, &across = window.cols;
   const auto padded = [](const Axis& axis) {

@@ -1,4 +1,4 @@
-// Per-channel moments that each thread gathers in (count, mean, m2) rows of its own.
+// Batch norm's statistics, and the per-channel sums that each thread gathers in rows of its own.
 #pragma once
 
 #include "maths.h"
@@ -7,6 +7,49 @@
 
 namespace VARIANT {
 
+// Those that a kernel does not need are null.
+struct Statistics {
+  const Real *mean, *var, *gamma, *beta;
+  double eps;
+
+  Vec inverse(Lanes lanes, Index c) const {
+    return inverse_deviation(lanes.load(var + c), Vec(eps));
+  }
+  Vec scale(Lanes lanes, Index c) const { return lanes.load(gamma + c) * inverse(lanes, c); }
+};
+
+// The GradientSums so far, then what rounding has lost of them, then each channel's scale.
+struct RunningSums {
+  static constexpr int kRows = 5;
+  Real* rows;
+  Index channels;
+
+  static RunningSums of_thread(Real* all, Index channels, Index thread) {
+    return {all + thread * kRows * round_up(channels, kLanes), round_up(channels, kLanes)};
+  }
+
+  Real* scales() const { return rows + 4 * channels; }
+  void clear() const { std::fill_n(rows, 4 * channels, Real(0)); }
+
+  GradientSums<Vec> get(Lanes lanes, Index c) const {
+    const auto total = [&](const Real* sum) {
+      const Vec lost = lanes.load(sum + 2 * channels);
+      return lanes.load(sum) + select(lost == lost, lost, Vec(0));
+    };
+    return {total(rows + c), total(rows + channels + c)};
+  }
+
+  PYCNN_INLINE void add(Lanes lanes, Index c, const GradientSums<Vec>& more) const {
+    const auto add_to = [&](Real* sum, Vec term) {
+      const Vec before = lanes.load(sum), after = before + term;
+      lanes.store(sum, after);
+      lanes.store(sum + 2 * channels, lanes.load(sum + 2 * channels) + ((before - after) + term));
+    };
+    add_to(rows + c, more.dy), add_to(rows + channels + c, more.dy_centred);
+  }
+};
+
+// Rows of count, mean and m2.
 struct RunningMoments {
   Real* rows;
   Index channels;

@@ -1,12 +1,11 @@
 // Batch norm over the channels of an NHWC array, which is (rows, channels) to these kernels.
 // Threads   Each keeps one pack of channels for several rows, so it works out their factors once.
 //           Sums over the rows are laid out as in lines.cuh.
-// Pooling   2x2 windows side by side; an odd last row or column of the image belongs to none.
+// Pooling   With kPool, a row is a window of a max pool going forward, and a cell going back; see
+//           small_window.cuh. Without it, kWindow makes each pixel an image of its own.
 #include "lines.cuh"
-
-#include "../common/elementwise.h"
-#include "../common/normalisation.h"
-#include "../common/pooling.h"
+#include "normaliser.cuh"
+#include "small_window.cuh"
 
 // Moments whose lanes share their count.
 template <class Real, int kWidth>
@@ -54,7 +53,7 @@ __global__ __launch_bounds__(kBlock) void moments(Lines<Index> lines, const T* x
 template <class Index>
 struct RowPartition {
   Index rows, threads;
-  int channels, height, width;
+  int channels;
 };
 
 template <int kWidth, class Index>
@@ -68,187 +67,171 @@ struct Share {
     channel = thread % packs * kWidth;
   }
 
-  // Calls use(load(row, at), at) for each of this thread's rows; `at` is its element in that row.
-  template <int kAtOnce, class Load, class Use>
+  // Calls use(load(pixel), pixel) for each of this thread's rows, in images of these extents.
+  template <int kAtOnce, int kHeight, int kAcross, class Load, class Use>
   PYCNN_INLINE void for_each(const RowPartition<Index>& partition, Load load, Use use) const {
     if (first_row >= partition.threads) return;
-    const auto at = [&](Index row) { return row * partition.channels + channel; };
+    const auto pixel = [&](Index row) {
+      return pixel_of<kHeight, kAcross>(row, channel, partition.channels);
+    };
     in_batches<kAtOnce>(
         first_row, partition.threads, partition.rows,
-        [&](Index row, int) { return load(row, at(row)); },
-        [&](const auto& loaded, Index row, int) { use(loaded, at(row)); });
+        [&](Index row, int) { return load(pixel(row)); },
+        [&](const auto& loaded, Index row, int) { use(loaded, pixel(row)); });
   }
 };
 
-template <class Real>
-struct Statistics {
-  const Real *mean, *var, *gamma;
-  Real eps;
-};
-
+// Null where they are not tracked.
 template <class Real>
 struct Running {
-  Real *mean, *var;  // null if they are not tracked
+  Real *mean, *var;
+  long long* batches;
   Real momentum, count;
 };
 
-// With kPool, the partition's rows are the pooled pixels.
-template <class T, int kWidth, bool kResidual, bool kPool, Activation kActivation, class Index,
-          class Real = Accumulator<T>>
+template <class T, int kWidth, class Index, bool kPool, Window kWindow, bool kKeyed,
+          Activation kActivation, class Real = Accumulator<T>>
 __global__ __launch_bounds__(kBlock) void normalise(RowPartition<Index> partition, const T* x,
-                                                    Statistics<Real> statistics, const Real* beta,
-                                                    const T* residual, Running<Real> running, T* y,
+                                                    Statistics<Real> statistics,
+                                                    Running<Real> running,
+                                                    ActivationData<T> activation, T* y,
                                                     unsigned char* mask) {
   wait_for_earlier_kernels();
   using L = Lanes<Real, kWidth>;
   using V = typename L::Vector;
-  constexpr int kTaps = kPool ? 4 : 1;
-  struct Taps {
-    Pack<T, kWidth> x[kTaps], residual[kTaps];
+  struct Loaded {
+    Taps<T, kWidth, kWindow> x;
+    ActivationInputs<T, kWidth, kActivation> inputs;
   };
   const Share<kWidth, Index> share(partition);
   const int c = share.channel;
+  const Normaliser<Real, kWidth> normalised(statistics, c);
 
-  const V mean = L::load(statistics.mean + c), var = L::load(statistics.var + c);
-  const V scale = L::load(statistics.gamma + c) * inverse_deviation(var, V(statistics.eps));
-  const V shift = L::load(beta + c);
-
-  const auto load = [&](Index row, Index at) {
-    if constexpr (kPool) {
-      const Index across = partition.width / 2, down = partition.height / 2, line = row / across;
-      const Index top = line / down * partition.height + line % down * 2;
-      at = (top * partition.width + row % across * 2) * partition.channels + c;
-    }
-    Taps taps;
-#pragma unroll
-    for (int tap = 0; tap < kTaps; ++tap) {
-      const Index from = at + Index(tap / 2 * partition.width + tap % 2) * partition.channels;
-      taps.x[tap] = Pack<T, kWidth>::load(x + from);
-      if constexpr (kResidual) taps.residual[tap] = Pack<T, kWidth>::load(residual + from);
-    }
-    return taps;
-  };
-  share.template for_each<kBatch / kTaps>(partition, load, [&](const Taps& taps, Index at) {
-    const auto normalised = [&](int tap) {
-      V value = batch_norm(taps.x[tap].values(), mean, scale, shift);
-      if constexpr (kResidual) value = value + taps.residual[tap].values();
-      return kPool ? rounded<T>(value) : value;
-    };
-    Argmax<V> best{normalised(0), V(0)};
-#pragma unroll
-    for (int tap = 1; tap < kTaps; ++tap) best.consider(normalised(tap), tap);
-    L::store(y + at, activate(kActivation, best.value));
-    if constexpr (kPool) L::store(mask + at, best.tap);
-  });
+  share.template for_each<ceil_div(kBatch, kWindow.taps()), kWindow.rows.out, kWindow.cols.out>(
+      partition,
+      [&](const Pixel<Index>& own) {
+        Loaded loaded;
+        loaded.x.load(x, own, partition.channels);
+        loaded.inputs.load(activation, own.at);
+        return loaded;
+      },
+      [&](const Loaded& loaded, const Pixel<Index>& own) {
+        V value = normalised(loaded.x.packs[0].values());
+        if constexpr (kPool) {
+          const auto best = loaded.x.template max<kKeyed>(
+              own, [&](const V& tap) { return rounded<T>(normalised(tap)); });
+          L::store(mask + own.at, best.tap);
+          value = best.value;
+        }
+        const auto activated = loaded.inputs.activate(value);
+        L::store(y + own.at, activated.value);
+        activated.store_second(activation, own.at);
+      });
 
   if (running.mean && share.first_row == 0) {
     V kept_mean = L::load(running.mean + c), kept_var = L::load(running.var + c);
-    track_statistics(kept_mean, kept_var, mean, L::load(statistics.var + c), V(running.count),
-                     V(running.momentum));
+    track_statistics(kept_mean, kept_var, normalised.mean, L::load(statistics.var + c),
+                     V(running.count), V(running.momentum));
     L::store(running.mean + c, kept_mean);
     L::store(running.var + c, kept_var);
   }
+  if (running.batches && thread_in_grid<Index>() == 0) ++*running.batches;
 }
-
-// A pack of x with its gradient, which behind a pool is routed from the pooled one.
-template <class T, int kWidth, bool kPooled>
-struct Gradient {
-  using V = Vec<Accumulator<T>, kWidth>;
-  Pack<T, kWidth> x, source;
-  Pack<unsigned char, kWidth> mask;
-  int tap;  // -1 outside every window
-
-  PYCNN_INLINE V dy() const {
-    if constexpr (kPooled)
-      return routed(source.values(), mask.template values<Accumulator<T>>(), tap);
-    else
-      return source.values();
-  }
-};
 
 template <class T>
 struct Backward {
   const T* dy;
   const unsigned char* mask;
   const T* x;
+};
 
-  template <int kWidth, bool kPooled, class Index>
-  PYCNN_INLINE auto load(const RowPartition<Index>& partition, Index row, Index at) const {
-    Gradient<T, kWidth, kPooled> loaded;
-    loaded.x = Pack<T, kWidth>::load(x + at);
-    if constexpr (kPooled) {
-      const int across = partition.width / 2, down = partition.height / 2;
-      const Index line = row / partition.width, image = line / partition.height;
-      const int w = row - line * partition.width, h = line - image * partition.height;
-      const bool inside = h / 2 < down && w / 2 < across;
-      const Index window = inside ? (image * down + h / 2) * across + w / 2 : 0;
-      at += (window - row) * partition.channels;
-      loaded.tap = inside ? h % 2 * 2 + w % 2 : -1;
-      loaded.mask = Pack<unsigned char, kWidth>::load(mask + at);
-    }
-    loaded.source = Pack<T, kWidth>::load(dy + at);
-    return loaded;
+// A cell of x with its gradient.
+template <class T, int kWidth, bool kPool, Window kWindow>
+struct Gradients : Cell<T, kWidth, kWindow, kPool> {
+  using Base = Cell<T, kWidth, kWindow, kPool>;
+  static constexpr int kAtOnce = ceil_div(kBatch, Base::kPixels);
+  Pack<T, kWidth> x[Base::kPixels];
+
+  template <class Index>
+  PYCNN_INLINE void load(const Backward<T>& inputs, const Pixel<Index>& own, int channels) {
+    Base::for_each_pixel(own, channels, [&](int pixel, Index at) {
+      x[pixel] = Pack<T, kWidth>::load(inputs.x + at);
+    });
+    Base::load(inputs.dy, inputs.mask, own, channels, 1);
   }
 };
 
-template <class T, int kWidth, bool kPooled, class Index, class Real = Accumulator<T>>
+// With an activation's gradient, which a pool never has, it stores that as dx and sums it.
+template <class T, int kWidth, class Index, bool kPool, Window kWindow, Activation kActivation,
+          class Real = Accumulator<T>>
 __global__ __launch_bounds__(kBlock) void normalise_backward_sums(
-    Lines<Index> lines, RowPartition<Index> partition, Backward<T> inputs,
-    Statistics<Real> statistics, Real* dgamma, Real* dbeta, void* partials, int* tickets) {
+    Lines<Index> lines, Backward<T> inputs, Statistics<Real> statistics, Real* dgamma, Real* dbeta,
+    T* dx, ActivationData<T> activation, void* partials, int* tickets) {
   wait_for_earlier_kernels();
   using L = Lanes<Real, kWidth>;
   using V = typename L::Vector;
-  struct Sums {
-    V dy, dy_centred;
-
-    PYCNN_INLINE Sums operator+(const Sums& other) const {
-      return {dy + other.dy, dy_centred + other.dy_centred};
-    }
+  using G = Gradients<T, kWidth, kPool, kWindow>;
+  struct Loaded {
+    G cell;
+    ActivationInputs<T, kWidth, kActivation> inputs;
   };
   const LineGroup<Index> group(lines, false);
-  const Index c = group.real ? group.line * kWidth : 0;
-  const V mean = L::load(statistics.mean + c);
+  const int c = group.real ? group.line * kWidth : 0, channels = lines.inner * kWidth;
+  const Normaliser<Real, kWidth, kActivation.reads_z> normalised(statistics, c);
+  const auto cell_at = [&](const auto& place) {
+    return pixel_of<G::kDown, G::kAcross>(place.position, c, channels);
+  };
 
-  const Sums none{V(0), V(0)};
-  Sums sums = none;
-  group.for_each(
+  const GradientSums<V> none{V(0), V(0)};
+  GradientSums<V> sums = none;
+  group.template for_each<G::kAtOnce>(
       [&](const auto& place) {
-        return inputs.template load<kWidth, kPooled>(partition, place.position, place.at * kWidth);
+        Loaded loaded;
+        loaded.cell.load(inputs, cell_at(place), channels);
+        loaded.inputs.load(activation, cell_at(place).at);
+        return loaded;
       },
-      [&](const auto& loaded, const auto&) {
-        const V dy = loaded.dy();
-        sums = sums + Sums{dy, dy * (loaded.x.values() - mean)};
+      [&](const Loaded& loaded, const auto& place) {
+        G::for_each_pixel(cell_at(place), channels, [&](int pixel, Index at) {
+          const V x = loaded.cell.x[pixel].values();
+          V dy = loaded.cell.gradient(pixel);
+          if constexpr (kActivation.results) {
+            dy = rounded<T>(loaded.inputs.activate(dy, normalised(x)).value);
+            L::store(dx + at, dy);
+          }
+          sums = sums + GradientSums<V>{dy, dy * (x - normalised.mean)};
+        });
       });
 
-  if (!group.gather(sums, none, partials, tickets)) return;
-  L::store(dgamma + c,
-           sums.dy_centred * inverse_deviation(L::load(statistics.var + c), V(statistics.eps)));
-  L::store(dbeta + c, sums.dy);
+  if (group.gather(sums, none, partials, tickets)) statistics.store(sums, c, dgamma, dbeta);
 }
 
-template <class T, int kWidth, bool kPooled, class Index, class Real = Accumulator<T>>
+template <class T, int kWidth, class Index, bool kPool, Window kWindow, class Real = Accumulator<T>>
 __global__ __launch_bounds__(kBlock) void normalise_backward(RowPartition<Index> partition,
                                                              Backward<T> inputs,
                                                              Statistics<Real> statistics,
                                                              const Real* dgamma, const Real* dbeta,
-                                                             bool frozen, T* dx) {
+                                                             T* dx, Real count, bool frozen) {
   wait_for_earlier_kernels();
   using L = Lanes<Real, kWidth>;
   using V = typename L::Vector;
+  using G = Gradients<T, kWidth, kPool, kWindow>;
   const Share<kWidth, Index> share(partition);
   const int c = share.channel;
   const BatchNormBackward<V> backward(
-      L::load(statistics.mean + c),
-      inverse_deviation(L::load(statistics.var + c), V(statistics.eps)),
-      L::load(statistics.gamma + c), L::load(dgamma + c), L::load(dbeta + c), V(partition.rows),
-      frozen);
+      L::load(statistics.mean + c), statistics.template inverse<kWidth>(c),
+      L::load(statistics.gamma + c), L::load(dgamma + c), L::load(dbeta + c), V(count), frozen);
 
-  share.template for_each<kBatch>(
+  share.template for_each<G::kAtOnce, G::kDown, G::kAcross>(
       partition,
-      [&](Index row, Index at) {
-        return inputs.template load<kWidth, kPooled>(partition, row, at);
+      [&](const Pixel<Index>& own) {
+        G cell;
+        cell.load(inputs, own, partition.channels);
+        return cell;
       },
-      [&](const auto& loaded, Index at) {
-        L::store(dx + at, backward.dx(loaded.dy(), loaded.x.values()));
+      [&](const G& cell, const Pixel<Index>& own) {
+        G::for_each_pixel(own, partition.channels, [&](int pixel, Index at) {
+          L::store(dx + at, backward.dx(cell.gradient(pixel), cell.x[pixel].values()));
+        });
       });
 }

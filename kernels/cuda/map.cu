@@ -1,32 +1,12 @@
-// The Map problem: y = op(arguments) over strided views.
-// Layouts   With kWidth > 1, the last dimension has stride 1 in y and 1 or 0 in each argument, and
-//           every pack is aligned. Only a map of one dimension may end in part of a pack.
-// Aliasing  y may be an argument that has the same view: a thread reads before it writes.
+// The Map problem: an expression over strided views.
+// Layouts   With kWidth > 1, the last dimension has stride 1 in each result and 1 or 0 in each
+//           argument, and every pack is aligned. Only one dimension may end in part of a pack.
+// Aliasing  A result may be an argument that has the same view: a thread reads before it writes.
+#include "expression.cuh"
 #include "flat.cuh"
-
-#include "../common/elementwise.h"
-
-#define PYCNN_OP(name)                       \
-  struct name##_op {                         \
-    template <class... Real>                 \
-    PYCNN_INLINE static auto of(Real... x) { \
-      return name(x...);                     \
-    }                                        \
-  };
-// clang-format off
-PYCNN_OP(copy) PYCNN_OP(neg) PYCNN_OP(abs) PYCNN_OP(sign) PYCNN_OP(exp) PYCNN_OP(log) PYCNN_OP(sqrt)
-PYCNN_OP(add) PYCNN_OP(sub) PYCNN_OP(mul) PYCNN_OP(div) PYCNN_OP(pow) PYCNN_OP(muladd)
-PYCNN_OP(maximum) PYCNN_OP(minimum) PYCNN_OP(where)
-PYCNN_OP(eq) PYCNN_OP(ne) PYCNN_OP(lt) PYCNN_OP(le)
-PYCNN_OP(relu) PYCNN_OP(relu_grad) PYCNN_OP(relu6) PYCNN_OP(relu6_grad)
-PYCNN_OP(leaky_relu) PYCNN_OP(leaky_relu_grad) PYCNN_OP(bce) PYCNN_OP(bce_grad)
-PYCNN_OP(tanh) PYCNN_OP(tanh_grad) PYCNN_OP(sigmoid) PYCNN_OP(sigmoid_grad)
-PYCNN_OP(gelu) PYCNN_OP(gelu_grad) PYCNN_OP(gelu_tanh) PYCNN_OP(gelu_tanh_grad)
-#undef PYCNN_OP
 
 template <class Index, int kRank>
 struct Coordinates {
-  // clang-format on
   Index along[kRank];
 };
 
@@ -43,7 +23,8 @@ struct View {
   }
 };
 
-// An argument is a view or a constant. Converting it is left until all have been asked for.
+// An operand is a view, a constant or a result, which reads as 0.
+// Converting it is left until all have been asked for.
 template <int kWidth, class T, class Index, int kRank>
 PYCNN_INLINE Pack<T, kWidth> fetch(const View<const T, Index, kRank>& view,
                                    const Coordinates<Index, kRank>& place, Index left) {
@@ -58,21 +39,22 @@ PYCNN_INLINE Pack<Real, kWidth> fetch(Real constant, const Unused&...) {
   return Pack<Real, kWidth>::of(Vec<Real, kWidth>(constant));
 }
 
-template <class Op, class Real, int kWidth, class... Arguments>
-PYCNN_INLINE Vec<Real, kWidth> lane_by_lane(const Arguments&... x) {
-  return [](const auto&... values) {
-    Vec<Real, kWidth> y;
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i) y[i] = Op::of(values[i]...);
-    return y;
-  }(x.template values<Real>()...);
+template <int kWidth, class T, class Index, int kRank>
+PYCNN_INLINE Pack<T, kWidth> fetch(const View<T, Index, kRank>&, const Coordinates<Index, kRank>&,
+                                   Index) {
+  return {};
 }
 
-template <class Op, class Real, int kWidth, bool kChecked, class Y, class Index, int kRank,
-          class... Arguments>
+template <class Operand>
+constexpr bool kIsResult = false;
+template <class T, class Index, int kRank>
+constexpr bool kIsResult<View<T, Index, kRank>> = !kSame<T, const T>;
+
+// The last kResults operands are the results.
+template <class Real, int kWidth, bool kChecked, int kResults, class Index, int kRank,
+          class... Operands>
 __global__ __launch_bounds__(kBlock) void map(Index size, Coordinates<Index, kRank> shape,
-                                              const long long* fault, View<Y, Index, kRank> y,
-                                              Arguments... x) {
+                                              const long long* fault, Operands... operands) {
   wait_for_earlier_kernels();
   Index rest = thread_in_grid<Index>() * kWidth;
   if (rest >= size || (kChecked && *fault)) return;
@@ -84,8 +66,17 @@ __global__ __launch_bounds__(kBlock) void map(Index size, Coordinates<Index, kRa
     rest /= shape.along[dim];
   }
   place.along[0] = rest;
-  const auto result = lane_by_lane<Op, Real, kWidth>(fetch<kWidth>(x, place, left)...);
-  Lanes<Real, kWidth>::store(y.at(place), result, left);
+  Vec<Real, kWidth> y[kResults];
+  [&](const auto&... packs) {
+    evaluate({packs.template values<Real>()...}, Vec<Real, kWidth>(0), y);
+  }(fetch<kWidth>(operands, place, left)...);
+  int result = kResults - int(sizeof...(Operands));
+  const auto store = [&]<class Operand>(const Operand& operand) {
+    if constexpr (kIsResult<Operand>)
+      Lanes<Real, kWidth>::store(operand.at(place), y[result], left);
+    ++result;
+  };
+  (store(operands), ...);
 }
 
 // A copy whose last two dimensions are (rows, columns), with y dense along the columns and x along

@@ -1,6 +1,7 @@
 // Pooling of NHWC images with any window, its gradients, and a max pool's indices.
 // Threads   One for each pack of channels that is written. Gradients gather, so nothing is atomic.
 // Requires  channels % kWidth == 0.
+#include "expression.cuh"
 #include "pixels.cuh"
 
 #include "../common/pooling.h"
@@ -19,20 +20,20 @@ PYCNN_INLINE void for_each_reader(const Window& window, int h, int w, Visit visi
   }
 }
 
-template <class Lanes, class T, class V = typename Lanes::Vector>
+template <bool kKeyed, class Lanes, class T, class V = typename Lanes::Vector>
 PYCNN_INLINE Argmax<V> max_pool_at(Lanes lanes, const Window& window, int channels, const T* x,
                                    int p, int q) {
-  Argmax<V> best{V(0), V(0)};
+  KeyedArgmax<V, kKeyed> best(V(0), V(0), 0);
   bool first = true;  // the first real pixel always enters, so a window of -inf has a real tap
   for_each_tap(window, p, q, [&](int tap, long long pixel) {
     const V value = lanes.load(x + pixel * channels);
     if (first)
-      best = {value, V(tap)};
+      best = {value, key_of<kKeyed>(value), tap};
     else
-      best.consider(value, tap);
+      best.consider(value, key_of<kKeyed>(value), tap);
     first = false;
   });
-  return best;
+  return best.result();
 }
 
 template <class Lanes, class T, class Mask, class V = typename Lanes::Vector>
@@ -71,13 +72,13 @@ PYCNN_INLINE void on_side(Index size, int channels, Visit visit) {
       });
 }
 
-template <class T, int kWidth, Window kWindow, class Index, class Mask>
+template <class T, int kWidth, Window kWindow, class Index, class Mask, bool kKeyed>
 __global__ __launch_bounds__(kBlock) void max_pool(Index size, int channels, const T* x, T* y,
                                                    Mask* mask) {
   wait_for_earlier_kernels();
   on_side<kWindow, true, kWidth>(size, channels, [&](auto& window, auto own, Index image) {
     const Lanes<Accumulator<T>, kWidth> lanes;
-    const auto best = max_pool_at(lanes, window, channels, x + image, own.row, own.column);
+    const auto best = max_pool_at<kKeyed>(lanes, window, channels, x + image, own.row, own.column);
     lanes.store(y + own.at, best.value);
     lanes.store(mask + own.at, best.tap);
   });

@@ -12,6 +12,7 @@ from pycnn.problems import (
     AvgPoolGrad,
     BatchNorm,
     BatchNormGrad,
+    BatchNormSums,
     Conv,
     ConvDgrad,
     ConvShape,
@@ -45,7 +46,7 @@ from pycnn.problems import (
     View,
     Window,
 )
-from pycnn.problems.elementwise import ARITY
+from pycnn.problems.expression import ARITY
 from pycnn.problems.optimiser import MOMENTS
 from pycnn.problems.random import Cast
 
@@ -67,6 +68,7 @@ _WINDOWS = {
     "overlap_ceil": Window.checked("pool", (8, 9), (3, 3), (2, 2), (1, 1), ceil_mode=True),
     "adaptive": Window.adaptive("pool", (5, 7), (3, 4)),
 }
+_SILU = "x0 * sigmoid(x0)"
 
 
 def cases(dtype: DType, wide: bool = False) -> dict[str, Problem]:
@@ -97,6 +99,8 @@ def _wide(dtype: DType) -> Named:
     yield "wide", Conv(shape, dtype)
     yield "wide_statistics", Conv(shape, dtype, epilogue=Epilogue(statistics=True))
     yield "wide", ConvDgrad(shape, dtype)
+    summed = ActivationGrad("relu_grad(x0 + x1, z)", 1e-5)
+    yield "wide_sums", ConvDgrad(shape, dtype, activation_grad=summed)
     yield "wide", ConvWgrad(shape, dtype)
 
 
@@ -106,8 +110,23 @@ def _fused(dtype: DType) -> Named:
     yield "block", Conv(odd, dtype, epilogue=Epilogue(True, pool=True, activation="relu"))
     yield "statistics", Conv(odd, dtype, epilogue=Epilogue(statistics=True))
     yield "dropout", Conv(dense, dtype, epilogue=Epilogue(True, activation="tanh", dropout=0.3))
-    yield "pooled", ConvDgrad(odd, dtype, pooled=True, activation_grad=ActivationGrad("relu"))
-    yield "activation_grad", ConvDgrad(dense, dtype, activation_grad=ActivationGrad("relu", 2.0))
+    yield "pooled", ConvDgrad(odd, dtype, pooled=True, activation_grad=ActivationGrad("relu_grad"))
+    yield (
+        "activation_grad",
+        ConvDgrad(dense, dtype, activation_grad=ActivationGrad("relu_grad(x0, x1) * 2")),
+    )
+    summed = ActivationGrad("tanh_grad(x0, tanh(z))", 1e-5)
+    yield "pooled_sums", ConvDgrad(odd, dtype, pooled=True, activation_grad=summed)
+    keyed = Epilogue(True, True, f"{_SILU}, x0", pool_key=_SILU)
+    yield "keyed_pool", Conv(odd, dtype, epilogue=keyed)
+    yield "residual", Conv(odd, dtype, epilogue=Epilogue(True, activation="relu(x0 + x1)"))
+    for name, (shape, gradient) in {
+        "sums": (odd, "gelu_grad(x0, z)"),
+        "residual_sums": (CONV_SHAPES["stride_above_kernel"], "relu_grad(x0 + x1, x2)"),
+        "depthwise_sums": (CONV_SHAPES["depthwise"], "relu6_grad(x0, z)"),
+        "grouped_sums": (CONV_SHAPES["dilated_groups"], "copy"),
+    }.items():
+        yield name, ConvDgrad(shape, dtype, activation_grad=ActivationGrad(gradient, 1e-5))
     yield "flattened", Conv(odd, dtype, epilogue=Epilogue(True, True, "relu"), transposed=(12, 24))
     yield "unflattened", ConvDgrad(dense, dtype, transposed=(10, 7))
     yield "pooled", ConvWgrad(odd, dtype, pooled=True, bias=True)
@@ -124,6 +143,8 @@ def _pooling(dtype: DType) -> Named:
         yield name, MaxPoolGrad(shape, dtype)
         if dtype == float32:
             yield name, PoolIndices(shape)
+    for name in ("overlap_ceil", "adaptive"):
+        yield f"keyed_{name}", MaxPool(PoolShape(2, 20, _WINDOWS[name]), dtype, "abs")
     averages: list[tuple[str, Any]] = [("two_by_two", 1), ("adaptive", "padded")]
     averages += [("overlap_ceil", "padded"), ("overlap_ceil", "pixels")]
     for name, divisor in averages:
@@ -167,8 +188,18 @@ def _normalisation(dtype: DType) -> Named:
         yield name, BatchNorm(shape, dtype, momentum=0.1)
         yield name, BatchNormGrad(shape, dtype)
     odd = (2, 5, 7, 20)
-    yield "fused", BatchNorm(odd, dtype, residual=True, pool=True, activation="relu")
-    yield "pooled", BatchNormGrad(odd, dtype, pooled=True)
+    yield "residual", BatchNorm(odd, dtype, momentum=0.1, activation="relu(x0 + x1)", counted=True)
+    yield "two_results", BatchNorm(odd, dtype, activation="s = x0 + x1; gelu(s) * x2, s")
+    for name, window in _WINDOWS.items():
+        shape = (2, *window.image, 24)
+        yield name, BatchNorm(shape, dtype, pool=window, activation="relu")
+        keyed = BatchNorm(shape, dtype, pool=window, pool_key=_SILU, activation=f"{_SILU}, x0")
+        yield f"keyed_{name}", keyed
+        if window.rows.stride:
+            yield name, BatchNormGrad(shape, dtype, pooled=window)
+    yield "plain", BatchNormSums(odd, dtype)
+    yield "residual", BatchNormSums(odd, dtype, activation_grad="relu_grad(x0 + x1, x2)")
+    yield "recomputed", BatchNormSums(odd, dtype, activation_grad="gelu_grad(x0, z + x1)")
     yield "frozen", BatchNormGrad(odd, dtype, frozen=True)
     yield "endless", LocalResponse((1, 2, 1, 6), dtype, 2**40, 2.0**40)
     yield "endless", LocalResponseGrad((1, 2, 1, 6), dtype, 2**40, 2.0**40)
@@ -196,6 +227,9 @@ def _maps(dtype: DType) -> Named:
     shape, dense = (3, 37, 41), View(dtype, 3 * 37 * 41, (37 * 41, 41, 1))
     row, column = View(dtype, 41, (0, 0, 1)), View(dtype, 37, (0, 1, 0))
     yield "broadcast", Map.strided("muladd", shape, (dense, row, column), dense)
+    chain = "s = sigmoid(x0 * x1); where(x0 < 0.5, -inf, s), x0, s * (1 - s) + x2"
+    others = dense._replace(dtype=float32), dense
+    yield "chain", Map.strided(chain, shape, (dense, row, 3.0), dense, *others)
     yield "constant", Map.strided("sub", shape, (1.5, dense), dense)
     yield (
         "transpose",
@@ -246,6 +280,7 @@ def _untyped() -> Named:
     yield "with_cast", Draw(3, Cast(1037, float32, bfloat16))
     yield "copied", Update("adam", (64, 37), float32, weight_copy=bfloat16, copied=(1,))
     yield "integers", Map.dense("muladd", 37, int64)
+    yield "whole_remainders", Map.dense("fmod(x0, x1) * 3", 37, int64)
     yield "count", Reduce(2, 300, 1, int64, "sum")
     yield "integers", Sort(2, 300, 1, int64, descending=True)
     yield "integers", Take(2, 5, 12, 7, int64)

@@ -4,6 +4,7 @@ import numpy as np
 
 from pycnn.dtypes import FLOATS, Array, bool_, uint8
 from pycnn.problems import (
+    BatchNormGrad,
     Conv,
     CrossEntropy,
     GatherBatch,
@@ -13,6 +14,7 @@ from pycnn.problems import (
     Moments,
     Operand,
     PoolIndices,
+    PoolShape,
     Problem,
     Reduce,
     Resample,
@@ -35,6 +37,12 @@ def sample(problem: Problem, rng: np.random.Generator) -> Values:
     }
 
 
+def _mask(shape: PoolShape, rng: np.random.Generator) -> Array:
+    """Pooling one image gives taps that avoid the padding."""
+    pool = MaxPool(shape._replace(n=1), FLOATS[-1])
+    return np.broadcast_to(solve(pool, sample(pool, rng))["mask"], shape.y)
+
+
 def _sample(problem: Problem, operand: Operand, rng: np.random.Generator) -> Array:
     name, shape = operand.name.rstrip("0123456789"), operand.shape
     match name, problem:
@@ -47,9 +55,9 @@ def _sample(problem: Problem, operand: Operand, rng: np.random.Generator) -> Arr
         case "steps", _:
             return rng.integers(0, 3, shape)
         case "mask", MaxPoolGrad() | PoolIndices():
-            # Pooling one image gives taps that avoid the padding.
-            pool = MaxPool(problem.shape._replace(n=1), FLOATS[-1])
-            return np.broadcast_to(solve(pool, sample(pool, rng))["mask"], shape)
+            return _mask(problem.shape, rng)
+        case "mask", BatchNormGrad() if problem.pooled:
+            return _mask(problem.pool_shape(problem.pooled), rng)
         case "mask", _:
             return rng.integers(0, 4, shape, np.uint8)
         case "labels", CrossEntropy():
@@ -70,7 +78,9 @@ def _sample(problem: Problem, operand: Operand, rng: np.random.Generator) -> Arr
     if isinstance(problem, Sort):  # many ties, and every special value
         special = rng.choice([np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0], shape)
         return np.where(rng.random(shape) < 0.1, special, rng.standard_normal(shape).round(2))
-    if name in _POSITIVE or (isinstance(problem, Map) and problem.op in ("log", "sqrt", "pow")):
+    if name in _POSITIVE or (
+        isinstance(problem, Map) and problem.op in ("log", "log1p", "sqrt", "pow")
+    ):
         return rng.uniform(0.1, 2, shape)
     values = rng.standard_normal(shape, np.float64 if operand.dtype.itemsize == 8 else np.float32)
     if isinstance(problem, CrossEntropy) and not problem.logits:

@@ -1,5 +1,6 @@
 """Runs one problem on a device and compares every element with the reference."""
 
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -7,8 +8,9 @@ import numpy as np
 from pycnn.backends import Device, Plan
 from pycnn.check.samples import sample
 from pycnn.dtypes import Array, bfloat16
-from pycnn.problems import BatchNorm, Conv, ConvWgrad, Problem
+from pycnn.problems import BatchNorm, Conv, ConvWgrad, MaxPool, PoolIndices, Problem
 from pycnn.reference import Values, relative_error, solve, tolerance
+from pycnn.reference.elementwise import evaluate
 
 # As a float of any width these bytes are a NaN, so an element that is never written fails.
 _POISON = 0xFF
@@ -56,13 +58,20 @@ def verify(
     """Raises Mismatch unless the device agrees with the reference on `values`, or on a sample."""
     if values is None:
         values = sample(problem, np.random.default_rng(0))
-    expected = solve(problem, values)
+    expected, pool = solve(problem, values), _inexact_pool(problem)
     coarse = _rounds_transforms(device, problem, plan)
     for overwrite in (None, *problem.overwritable()):
-        for name, got in execute(device, problem, values, plan, overwrite).items():
-            if name == "mask" and isinstance(problem, Conv | BatchNorm):
-                error = _mask_error(got, expected["unpooled"], expected["mask"])
-                allowed = tolerance(problem, problem.dtype)
+        results = execute(device, problem, values, plan, overwrite)
+        for name, got in results.items():
+            if pool and pool.key and got.shape == pool.shape.y and name != "mask":
+                # A near tie of the keys need be none of the values.
+                got = np.where(
+                    results["mask"] == expected["mask"], got, expected[name].astype(got.dtype)
+                )
+            if pool and name == "mask":
+                unpooled = expected.get("unpooled", values["x"])
+                error = _mask_error(pool, got, unpooled, expected["mask"])
+                allowed = tolerance(problem, pool.dtype)
             else:
                 error = _error(got, expected[name])
                 allowed = tolerance(problem, bfloat16 if coarse else got.dtype)
@@ -86,10 +95,24 @@ def _error(got: Array, expected: Array) -> float:
     return relative_error(got, expected)
 
 
-def _mask_error(mask: Array, unpooled: Array, expected: Array) -> float:
-    """Rounding may break a near tie either way, so a fused mask need only select a maximum."""
-    if mask.max(initial=0) > 3:
+def _inexact_pool(problem: Problem) -> MaxPool | None:
+    """The problem's max pool, if that compares values which it has had to work out."""
+    if isinstance(problem, Conv) and problem.epilogue.pool:
+        return MaxPool(problem.shape.pool, problem.dtype, problem.epilogue.pool_key)
+    if isinstance(problem, BatchNorm) and problem.pool:
+        return MaxPool(problem.pool_shape(problem.pool), problem.dtype, problem.pool_key)
+    return problem if isinstance(problem, MaxPool) and problem.key else None
+
+
+def _mask_error(pool: MaxPool, mask: Array, unpooled: Array, expected: Array) -> float:
+    """Rounding may break a near tie either way, so such a mask need only select a maximum."""
+    if mask.max(initial=0) >= pool.shape.window.taps:
         return np.inf
-    n, p, q, c = np.ix_(*map(np.arange, mask.shape))
-    got, best = (unpooled[n, 2 * p + taps // 2, 2 * q + taps % 2, c] for taps in (mask, expected))
+    n, height, width, c = pool.shape.x
+    keys = evaluate(pool.key or "copy", [unpooled])[0].reshape(n, height * width, c)
+    places = (
+        solve(PoolIndices(pool.shape), {"mask": each})["indices"] for each in (mask, expected)
+    )
+    pixels = prod(pool.shape.window.out)
+    got, best = (np.take_along_axis(keys, at.reshape(n, pixels, c), 1) for at in places)
     return relative_error(got, best)

@@ -60,7 +60,9 @@ class Folding:
 
 def fold_batch_norm(graph: Graph, norm: Step) -> None:
     problem = norm.problem
-    if not isinstance(problem, BatchNorm) or problem.residual or problem.momentum is not None:
+    if not isinstance(problem, BatchNorm) or problem.momentum is not None:
+        return
+    if problem.pool and not problem.pool_shape(problem.pool).is_two_by_two:
         return
     conv = graph.sole_maker(norm["x"], norm)
     if conv is None or not isinstance(conv.problem, Conv) or conv.problem.shape.y != problem.shape:
@@ -69,7 +71,7 @@ def fold_batch_norm(graph: Graph, norm: Step) -> None:
         return
     sources = {}
     for operand, buffer in (*conv.operands(), *norm.operands()):
-        if operand.access == "read" and operand.name != "x":
+        if operand.name in ("w", "bias", "mean", "var", "gamma", "beta"):
             if not buffer.outside or buffer.writers:
                 return
             rows = problem.channels, operand.size // problem.channels
@@ -77,6 +79,6 @@ def fold_batch_norm(graph: Graph, norm: Step) -> None:
 
     graph.foldings.append(folding := Folding(sources, problem.eps))
     buffers = norm.buffers | {"x": conv["x"], "w": folding.w, "bias": folding.bias}
-    epilogue = Epilogue(bias=True, pool=problem.pool, activation=problem.activation)
+    epilogue = Epilogue(True, bool(problem.pool), problem.activation, pool_key=problem.pool_key)
     graph.remove(conv)
     graph.replace(norm, replace(conv.problem, epilogue=epilogue), buffers)

@@ -6,7 +6,9 @@ from collections.abc import Iterator, Mapping
 from math import inf
 from typing import Any
 
+from pycnn.backends import Device
 from pycnn.problems import Operand, Problem
+from pycnn.problems.base import FAULT
 
 
 class Buffer:
@@ -44,10 +46,15 @@ class Step:
                 yield buffer.writers
 
 
+def solves(step: Step | None, kind: Any) -> bool:
+    return step is not None and isinstance(step.problem, kind)
+
+
 class Graph:
     """Each step keeps its place. A rule puts new steps in the places of those it removes."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: Device) -> None:
+        self.device = device
         self._places: list[Step | None] = []
         self.inputs: set[Buffer] = set()  # temporaries that are filled before a replay
         self.results: set[Buffer] = set()  # and those that are read after it
@@ -59,6 +66,11 @@ class Graph:
 
     def __len__(self) -> int:
         return len(self._places)
+
+    def before(self, step: Step | None) -> Iterator[Step]:
+        """Backwards from a step, or from the end."""
+        places = reversed(range(step.at if step else len(self)))
+        return filter(None, map(self._places.__getitem__, places))
 
     def append(self, problem: Problem, buffers: Mapping[str, Buffer]) -> None:
         self._places.append(None)
@@ -82,9 +94,10 @@ class Graph:
         for steps in step.lists():
             steps.remove(step)
 
-    def replace(self, step: Step, problem: Problem, buffers: Mapping[str, Buffer]) -> None:
+    def replace(self, step: Step, problem: Problem, buffers: Mapping[str, Buffer]) -> Step:
         self.remove(step)
-        self._put(Step(step.at, problem, buffers))
+        self._put(new := Step(step.at, problem, buffers))
+        return new
 
     def maker(self, buffer: Buffer) -> Step | None:
         """The step that gives a temporary its one and only value."""
@@ -101,23 +114,40 @@ class Graph:
         """Whether other code runs between the two, and may change what lies outside."""
         return first.at < self.backward_from <= second.at
 
-    def can_delay(self, step: Step, until: Step, skipping: Step | None = None) -> bool:
-        """Whether the steps before `until` neither change a step's operands nor await it."""
+    def can_delay(self, step: Step, until: Step, overwriting: bool = False) -> bool:
+        """Whether the steps before `until` neither change a step's operands nor await it.
+
+        Only a Map may write what it reads, so `until` must not either, unless `overwriting`.
+        """
         if self.are_apart(step, until):
             return False
         for operand, buffer in step.operands():
             rivals = buffer.writers + ([] if operand.access == "read" else buffer.readers)
-            if any(step.at < rival.at < until.at for rival in rivals if rival is not skipping):
+            if buffer.outside and operand.access != "read":  # a bad index would stop this write
+                between = filter(None, self._places[step.at : until.at])
+                rivals += [each for each in between if FAULT in each.problem.operands]
+            if any(step.at < rival.at < until.at for rival in rivals):
                 return False
-        # Only a Map may write what it reads, so the merged step must not.
-        return not any(until in buffer.writers for buffer in step.buffers.values())
+        return overwriting or not any(until in buffer.writers for buffer in step.buffers.values())
+
+    def can_repeat(self, step: Step, later: Step) -> bool:
+        """Whether a later step finds all that a step read as it was."""
+        for operand, buffer in step.operands():
+            if operand.access == "read":
+                exposed = self.are_apart(step, later) and not self.sole_maker(
+                    buffer, *buffer.readers
+                )
+                if exposed or any(step.at <= writer.at < later.at for writer in buffer.writers):
+                    return False
+        return True
 
     def drop_dead_steps(self) -> None:
         for step in reversed(list(self)):
             changed = [buffer for operand, buffer in step.operands() if operand.access != "read"]
-            if not any(self._matters(buffer, step) for buffer in changed):
+            if not any(self.matters(buffer, step) for buffer in changed):
                 self.remove(step)
 
-    def _matters(self, buffer: Buffer, after: Step) -> bool:
+    def matters(self, buffer: Buffer, after: Step) -> bool:
+        """Whether anything may read the buffer after that step."""
         kept = buffer.outside or buffer in self.results
         return kept or any(reader.at > after.at for reader in buffer.readers)

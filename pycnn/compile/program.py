@@ -66,7 +66,7 @@ class Program:
         graph.results.update(buffer for buffer in self.saved if not buffer.outside)
 
     def _graph(self, trace: Trace, ends: Ends, state: set[Buffer]) -> Graph:
-        graph, at_risk = Graph(), False
+        graph, at_risk = Graph(self.device), False
         graph.inputs.update(self.buffers[number] for number in ends.inputs + ends.seeds)
         graph.results.update(self.buffers[number] for number in ends.results)
         graph.results.update(graph.inputs & state)

@@ -12,8 +12,10 @@ from pycnn.compile.graph import Buffer
 from pycnn.compile.program import Program
 from pycnn.dtypes import uint8
 from pycnn.problems import ActivationGrad, Conv, Problem
+from pycnn.problems.expression import parse
 
 _ROUNDS = 9
+_MAX_NAMED = 3
 
 
 class Row(NamedTuple):
@@ -55,15 +57,24 @@ def title(problem: Problem) -> str:
         options |= problem.epilogue._asdict()
     words = []
     for name, value in options.items():
-        if name in ("op", "rule", "activation") and value:
+        if name == "rule":
             words.append(value)
         elif isinstance(value, ActivationGrad):
-            words.append(f"{value.activation}_grad")
+            words += [*_ops(value.expression), *["sums"] * (value.eps is not None)]
+        elif name in ("op", "activation", "activation_grad") and value:
+            words += _ops(value) or [value]
         elif (value is True and name not in ("logits", "checked")) or (
-            name in ("dropout", "copied", "transposed") and value
+            name in ("pool", "pooled", "dropout", "copied", "transposed") and value
         ):
             words.append(name)
     return f"{type(problem).__name__} {'+'.join(words)}".strip()
+
+
+def _ops(text: str) -> list[str]:
+    if text.isidentifier():  # one op, or a reduction's name
+        return [text] * (text != "copy")
+    ops = [node.op for node in parse(text).nodes if not node.op.startswith("round_")]
+    return ops if len(ops) <= _MAX_NAMED else [f"{len(ops)} ops"]
 
 
 def _sizes(problem: Problem) -> str:

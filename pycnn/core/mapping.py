@@ -15,7 +15,7 @@ from pycnn.core.layout import Layout
 from pycnn.core.storage import CACHED, Storage, run
 from pycnn.dtypes import FLOATS, HALVES, INTEGERS, DType, bool_, float32, int64
 from pycnn.problems import Map, Shape, View
-from pycnn.problems.elementwise import INTEGER_OPS
+from pycnn.problems.expression import COMPARISONS, INTEGER_OPS
 
 if TYPE_CHECKING:
     from pycnn.core.tensor import Tensor
@@ -24,8 +24,6 @@ Value: TypeAlias = "Tensor | float"
 # All that decides a problem about an argument: a tensor's shape, dtype and layout, or a number.
 _Array: TypeAlias = tuple[Shape, DType, Layout | None]
 _Form: TypeAlias = _Array | float
-
-_COMPARISONS = ("eq", "ne", "lt", "le")
 
 
 def compute(op: str, *args: Value, dtype: DType | None = None, out: Tensor | None = None) -> Tensor:
@@ -94,7 +92,7 @@ def _planned(
     if common == bool_ and op in ("sub", "neg"):
         raise TypeError(f"{op}: bool tensors have no minus. Use ~ or ^, or convert them.")
     natural = float32 if common in INTEGERS and op not in INTEGER_OPS else common
-    natural = bool_ if op in _COMPARISONS else natural
+    natural = bool_ if op in COMPARISONS else natural
     if dtype is None:
         dtype = natural
     elif op != "copy" and _kind(natural) > _kind(dtype):
@@ -121,7 +119,7 @@ def _view(form: _Array, rank: int) -> View:
 
 def _constant(op: str, value: float, common: DType) -> float:
     """PyTorch compares with a number only after converting it to the tensor's type."""
-    if op in (*_COMPARISONS, "maximum", "minimum"):
+    if op in (*COMPARISONS, "maximum", "minimum"):
         with np.errstate(over="ignore"):
             value = np.array(value).astype(common).item()
     return value if float(value) != value else float(value)  # a large integer stays exact

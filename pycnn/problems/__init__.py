@@ -16,6 +16,7 @@ from pycnn.problems.indexing import Scatter, Take
 from pycnn.problems.normalisation import (
     BatchNorm,
     BatchNormGrad,
+    BatchNormSums,
     LocalResponse,
     LocalResponseGrad,
     Moments,
@@ -43,6 +44,7 @@ __all__ = [
     "Axis",
     "BatchNorm",
     "BatchNormGrad",
+    "BatchNormSums",
     "Conv",
     "ConvDgrad",
     "ConvPass",

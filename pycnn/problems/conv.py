@@ -7,15 +7,16 @@ from typing import NamedTuple, Self
 
 from pycnn.dtypes import DType, accumulator, float32
 from pycnn.problems.base import KEY, Operand, Part, Problem, Shape, problem, require_float
-from pycnn.problems.elementwise import Map, View
 from pycnn.problems.fusion import (
     after_unpooling,
     require_fusable,
+    results_of,
+    tensors_of,
     then_activate,
     then_pool,
     then_transpose,
 )
-from pycnn.problems.normalisation import Moments
+from pycnn.problems.normalisation import BatchNormSums, Moments
 from pycnn.problems.pooling import PoolShape
 from pycnn.problems.random import Dropout
 from pycnn.problems.window import Axis, Padding, Pair, Window
@@ -97,19 +98,20 @@ class Epilogue(NamedTuple):
 
     bias: bool = False
     pool: bool = False  # 2x2 stride-2 max; it compares values rounded to the storage type
-    activation: str | None = None
+    activation: str | None = None  # an expression; see fusion.py
     dropout: float = 0.0
     statistics: bool = False  # also give the Moments of what is stored
+    pool_key: str | None = None  # as MaxPool's
 
 
 class ActivationGrad(NamedTuple):
-    """Carries dx back through the activation that made x: `<activation>_grad(dx, x) * scale`.
+    """Carries dx back through what made x: `expression` of dx and of the tensors that it needs.
 
-    ReLU then dropout is ReLU's with dropout's scale, as x is positive just where both pass.
+    If that began with a batch norm, whose `eps` is then given, it does all of BatchNormSums' work.
     """
 
-    activation: str
-    scale: float = 1.0
+    expression: str
+    eps: float | None = None
 
 
 @problem
@@ -155,13 +157,15 @@ class Conv(ConvPass):
 
     def declare(self) -> Iterator[Operand]:
         shape, epilogue = self.shape, self.epilogue
+        y = Operand("y", shape.pool.y if epilogue.pool else shape.y, self.dtype, "write")
         yield Operand("x", shape.x, self.dtype)
         yield Operand("w", shape.w, self.dtype)
         if epilogue.bias:
             yield self._per_filter("bias")
+        yield from tensors_of(epilogue.activation, y)
         if epilogue.dropout:
             yield KEY
-        yield Operand("y", shape.pool.y if epilogue.pool else shape.y, self.dtype, "write")
+        yield from results_of(epilogue.activation, y)
         if epilogue.pool:
             yield shape.pool.mask._replace(access="write")
         if epilogue.statistics:
@@ -184,8 +188,8 @@ class Conv(ConvPass):
             rest = replace(self, epilogue=epilogue._replace(activation=None))
             return then_activate(rest, epilogue.activation)
         if epilogue.pool:
-            rest = replace(self, epilogue=epilogue._replace(pool=False))
-            return then_pool(rest, self.shape.pool, self.dtype)
+            rest = replace(self, epilogue=epilogue._replace(pool=False, pool_key=None))
+            return then_pool(rest, self.shape.pool, self.dtype, epilogue.pool_key)
         return ()
 
 
@@ -213,35 +217,39 @@ class ConvDgrad(ConvGradient):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_fusable(self.activation_grad.activation if self.activation_grad else None)
+        if fused := self.activation_grad:
+            require_fusable(fused.expression, results=1, z=fused.eps is not None)
+
+    @property
+    def expression(self) -> str | None:
+        return self.activation_grad and self.activation_grad.expression
+
+    @property
+    def sums(self) -> BatchNormSums | None:
+        if self.activation_grad is None or (eps := self.activation_grad.eps) is None:
+            return None
+        return BatchNormSums(self.shape.x, self.dtype, eps, self.expression)
 
     def declare(self) -> Iterator[Operand]:
+        dx = Operand("dx", self.shape.x, self.dtype, "write")
         yield from self._source()
         yield Operand("w", self.shape.w, self.dtype)
-        if self.activation_grad:
-            yield Operand("x", self.shape.x, self.dtype)
-        yield Operand("dx", self.shape.x, self.dtype, "write")
+        yield from self.sums.operands[1:] if self.sums else (*tensors_of(self.expression, dx), dx)
 
     def overwritable(self) -> tuple[str, ...]:
-        return ("x",) if self.activation_grad and not self.transposed else ()
+        tensors = tensors_of(self.expression, self.operand("dx"))
+        return () if self.transposed else tuple(each.name for each in tensors)
 
     def parts(self) -> tuple[Part, ...]:
         """Peels off the pooled source first, and then the activation's gradient."""
         if self.transposed and not self.pooled:
             return then_transpose(replace(self, transposed=None), *self.transposed)
-        if self.pooled or not self.activation_grad:
+        if self.pooled or not self.expression:
             return super().parts()
-        size = prod(self.shape.x)
-        view = View(self.dtype, size, (1,))
-        plain = Part(replace(self, activation_grad=None), {"dx": "before_activation"})
-        gradient = Map.dense(f"{self.activation_grad.activation}_grad", size, self.dtype)
-        scale = Map("mul", (size,), (view, self.activation_grad.scale), view)
-        parts = plain, Part(gradient, {"x0": "before_activation", "x1": "x", "y": "dx"})
-        return (
-            parts
-            if self.activation_grad.scale == 1
-            else (*parts, Part(scale, {"x0": "dx", "y": "dx"}))
-        )
+        plain = replace(self, activation_grad=None)
+        if self.sums:
+            return Part(plain, {"dx": "unactivated"}), Part(self.sums, {"dy": "unactivated"})
+        return then_activate(plain, self.expression, "dx")
 
 
 @problem

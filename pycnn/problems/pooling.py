@@ -5,7 +5,8 @@ from typing import Literal, NamedTuple, Self
 
 from pycnn.dtypes import DType, int32, int64, uint8
 from pycnn.problems.base import Operand, Problem, Shape, problem, require_float
-from pycnn.problems.window import Pair, Window
+from pycnn.problems.expression import parse
+from pycnn.problems.window import Axis, Pair, Window
 
 # Kernels carry a tap's number in a float32 lane beside its value.
 MAX_TAPS = 2**24
@@ -32,8 +33,12 @@ class PoolShape(NamedTuple):
 
     @classmethod
     def two_by_two(cls, n: int, image: Pair, c: int) -> Self:
-        """The pool that can be fused: 2x2, side by side; an odd last row or column is unread."""
+        """A convolution's own pool: 2x2, side by side; an odd last row or column is unread."""
         return cls(n, c, Window.checked("max_pool2d", image, (2, 2), (2, 2)))
+
+    @property
+    def is_two_by_two(self) -> bool:
+        return all(axis == Axis(axis.size, axis.size // 2, 2, 2) for axis in self.window)
 
     @property
     def x(self) -> Shape:
@@ -60,7 +65,18 @@ class _Pool(Problem):
 
 @problem
 class MaxPool(_Pool):
-    """The first maximum of a window wins, unless there is a NaN: then the last NaN does."""
+    """The first maximum of a window wins, unless there is a NaN: then the last NaN does.
+
+    With a `key`, it gives the element of which that expression is greatest. So the pool of f(x) is
+    f of the pool whose key is f.
+    """
+
+    key: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.key and (parse(self.key).arity > 1 or len(parse(self.key).results) > 1):
+            raise ValueError(f"A pool's key is one value of x0 alone, not {self.key!r}.")
 
     def declare(self) -> Iterator[Operand]:
         yield Operand("x", self.shape.x, self.dtype)

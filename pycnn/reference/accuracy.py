@@ -3,7 +3,7 @@
 import numpy as np
 
 from pycnn.dtypes import Array, DType, bfloat16, float16, float32, float64
-from pycnn.problems import Conv, ConvPass, Problem
+from pycnn.problems import BatchNormGrad, BatchNormSums, Conv, ConvDgrad, ConvPass, Problem
 
 _BY_TYPE = {float64: 1e-11, float32: 1e-5, float16: 4e-3, bfloat16: 2e-2}
 _LONG_FLOAT32_SUM = 1e-4
@@ -15,9 +15,19 @@ def tolerance(problem: Problem, dtype: DType) -> float:
     allowed = _BY_TYPE.get(dtype, 0.0)
     if isinstance(problem, ConvPass) and dtype == float32:
         allowed = _TF32 if problem.tf32 else _LONG_FLOAT32_SUM
-    if isinstance(problem, Conv) and allowed:
-        allowed = max(allowed, _BY_TYPE[problem.dtype])  # statistics are of the rounded output
+    if allowed and (stored := _summed_after_rounding(problem)) is not None:
+        allowed = max(allowed, _BY_TYPE[stored])
     return allowed
+
+
+def _summed_after_rounding(problem: Problem) -> DType | None:
+    """The type of values that the problem works out, and may round before it takes their sums."""
+    match problem:
+        case Conv() | ConvDgrad() | BatchNormSums(activation_grad=str()):
+            return problem.dtype
+        case BatchNormGrad() if problem.pooled:  # a pixel's gradient may come from several windows
+            return None if problem.pool_shape(problem.pooled).is_two_by_two else problem.dtype
+    return None
 
 
 def relative_error(got: Array, expected: Array) -> float:

@@ -1,13 +1,14 @@
 """Elementwise ops."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from pycnn.dtypes import INTEGERS, Array, int64
+from pycnn.dtypes import INTEGERS, Array, DType, bfloat16, float16, float32, float64, int64
 from pycnn.problems import Map, View
+from pycnn.problems.expression import parse
 from pycnn.reference.registry import Values, reference_for
 
 _erf = np.vectorize(math.erf, otypes=[float])
@@ -36,13 +37,23 @@ OPS: dict[str, Callable[..., Any]] = {
     "neg": np.negative,
     "abs": np.abs,
     "sign": lambda x: 1 * (x > 0) - (x < 0),
+    "floor": np.floor,
+    "rint": np.rint,
+    "round_float16": lambda x: x.astype(float32).astype(float16),
+    "round_bfloat16": lambda x: x.astype(float32).astype(bfloat16),
     "exp": np.exp,
+    "expm1": np.expm1,
     "log": np.log,
+    "log1p": np.log1p,
     "sqrt": np.sqrt,
+    "sin": np.sin,
+    "cos": np.cos,
+    "erf": _erf,
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
     "div": np.divide,
+    "fmod": np.fmod,
     "pow": np.power,
     "maximum": np.maximum,
     "minimum": np.minimum,
@@ -76,18 +87,29 @@ def _viewed(buffer: Array, view: View, problem: Map) -> Array:
     return np.lib.stride_tricks.as_strided(buffer[view.offset :], problem.shape, strides)
 
 
+def evaluate(text: str, args: Sequence[Any], arithmetic: DType = float64) -> list[Array]:
+    """An expression's results. Its numbers are first rounded to the type of the arithmetic."""
+    exact = int64 if arithmetic == int64 else float64
+
+    def apply(op: str, *values: Any) -> Array:
+        return np.asarray(OPS[op](*values)).astype(exact)
+
+    inputs = [np.asarray(arg).astype(exact) for arg in args]
+    return parse(text).evaluate(apply, inputs, lambda x: apply("copy", arithmetic.type(x)))
+
+
 @reference_for(Map)
-def elementwise(problem: Map, y: Array | None = None, **buffers: Array) -> Values:
-    exact = np.int64 if problem.arithmetic == int64 else np.float64
-    args = (
+def elementwise(problem: Map, **buffers: Array) -> Values:
+    args = [
         _viewed(buffers[f"x{i}"], arg, problem)
         if isinstance(arg, View)
         else problem.arithmetic.type(arg)
         for i, arg in enumerate(problem.args)
-    )
-    result = problem.result
-    if y is None:
-        y = np.zeros(result.size, result.dtype if result.dtype in INTEGERS else np.float64)
-    if not (problem.checked and buffers["fault"][0]):
-        _viewed(y, result, problem)[...] = OPS[problem.op](*(arg.astype(exact) for arg in args))
-    return {"y": y}
+    ]
+    found, results = evaluate(problem.op, args, problem.arithmetic), {}
+    for name, view, values in zip(problem.result_names, problem.results, found, strict=True):
+        blank = np.zeros(view.size, view.dtype if view.dtype in INTEGERS else float64)
+        results[name] = buffers.get(name, blank)
+        if not (problem.checked and buffers["fault"][0]):
+            _viewed(results[name], view, problem)[...] = values
+    return results

@@ -3,7 +3,14 @@
 import numpy as np
 
 from pycnn.dtypes import Array
-from pycnn.problems import BatchNorm, BatchNormGrad, LocalResponse, LocalResponseGrad, Moments
+from pycnn.problems import (
+    BatchNorm,
+    BatchNormGrad,
+    BatchNormSums,
+    LocalResponse,
+    LocalResponseGrad,
+    Moments,
+)
 from pycnn.reference.registry import Values, reference_for
 
 _PIXELS = (0, 1, 2)
@@ -22,10 +29,11 @@ def batch_norm(
     var: Array,
     gamma: Array,
     beta: Array,
-    residual: Array | float = 0.0,
     **running: Array,
 ) -> Values:
-    results = {"y": (x - mean) / np.sqrt(var + problem.eps) * gamma + beta + residual}
+    results = {"y": (x - mean) / np.sqrt(var + problem.eps) * gamma + beta}
+    if problem.counted:
+        results["count"] = running["count"] + 1
     if problem.momentum is not None:
         unbiased = var * problem.rows / (problem.rows - 1)
         for name, latest in (("running_mean", mean), ("running_var", unbiased)):
@@ -33,16 +41,26 @@ def batch_norm(
     return results
 
 
+@reference_for(BatchNormSums)
+def batch_norm_sums(problem: BatchNormSums, dy: Array, x: Array, mean: Array, var: Array) -> Values:
+    normalised = (x - mean) / np.sqrt(var + problem.eps)
+    return {"dgamma": (dy * normalised).sum(_PIXELS), "dbeta": dy.sum(_PIXELS)}
+
+
 @reference_for(BatchNormGrad)
 def batch_norm_grad(
-    problem: BatchNormGrad, dy: Array, x: Array, mean: Array, var: Array, gamma: Array
+    problem: BatchNormGrad,
+    dy: Array,
+    x: Array,
+    mean: Array,
+    var: Array,
+    gamma: Array,
+    **sums: Array,
 ) -> Values:
     deviation = np.sqrt(var + problem.eps)
-    normalised = (x - mean) / deviation
-    dgamma, dbeta = (dy * normalised).sum(_PIXELS), dy.sum(_PIXELS)
     if not problem.frozen:
-        dy = dy - (dbeta + normalised * dgamma) / problem.rows
-    return {"dx": dy * gamma / deviation, "dgamma": dgamma, "dbeta": dbeta}
+        dy = dy - (sums["dbeta"] + (x - mean) / deviation * sums["dgamma"]) / problem.rows
+    return {"dx": dy * gamma / deviation}
 
 
 def _neighbour_sums(x: Array, before: int, after: int) -> Array:

@@ -13,6 +13,7 @@ from pycnn.problems import (
     PoolIndices,
     Window,
 )
+from pycnn.reference.elementwise import evaluate
 from pycnn.reference.registry import Values, reference_for
 
 
@@ -29,13 +30,15 @@ def _windows(window: Window) -> Iterator[tuple[int, int, list[tuple[int, int, in
 
 @reference_for(MaxPool)
 def max_pool(problem: MaxPool, x: Array) -> Values:
-    y, mask = np.full(problem.shape.y, -np.inf), np.zeros(problem.shape.y, int)
+    keys = np.broadcast_to(evaluate(problem.key or "copy", [x])[0], x.shape)
+    y, best = np.zeros((2, *problem.shape.y))
+    mask = np.zeros(problem.shape.y, int)
     for p, q, taps in _windows(problem.shape.window):
-        mask[:, p, q] = taps[0][0]
         for tap, h, w in taps:
-            wins = (x[:, h, w] > y[:, p, q]) | np.isnan(x[:, h, w])
-            y[:, p, q][wins] = x[:, h, w][wins]
-            mask[:, p, q][wins] = tap
+            key = keys[:, h, w]
+            wins = (key > best[:, p, q]) | np.isnan(key) | (tap == taps[0][0])
+            for kept, found in ((best, key), (y, x[:, h, w]), (mask, tap)):
+                kept[:, p, q] = np.where(wins, found, kept[:, p, q])
     return {"y": y, "mask": mask}
 
 

@@ -64,7 +64,7 @@ def random_passes(rng, dtype):
             shape,
             dtype,
             pooled=pool,
-            activation_grad=p.ActivationGrad("relu", 2.0) if activate else None,
+            activation_grad=p.ActivationGrad("relu_grad(x0, x1) * 2") if activate else None,
         ),
         p.ConvWgrad(shape, dtype, pooled=pool, bias=bias),
     )
@@ -87,7 +87,7 @@ def test_sparse_gradients_even_where_they_would_not_be_chosen(seed, eager_thread
     device = CpuDevice(sets[seed % len(sets)], threads=1 + seed % 4)
     while not sparse.applies(shape := random_shape(rng)):
         pass
-    dgrad = p.ConvDgrad(shape, float32, pooled=True, activation_grad=p.ActivationGrad("relu"))
+    dgrad = p.ConvDgrad(shape, float32, pooled=True, activation_grad=p.ActivationGrad("relu_grad"))
     wgrad = p.ConvWgrad(shape, float32, pooled=True)
     for problem, planner in [(dgrad, sparse.plan), (wgrad, sparse.plan_wgrad)]:
         values = sample(problem, rng)
@@ -190,8 +190,9 @@ def test_depthwise_windows_of_several_patches(instruction_set, kernel, stride, e
 @pytest.mark.parametrize("channels", [1, 3, 37, 64, 131])
 def test_batch_norm_over_many_cycles_of_channels(instruction_set, channels, pooled, eager_threads):
     device, shape = CpuDevice(instruction_set, 3), (7, 43, 45, channels)
-    verify(device, p.BatchNorm(shape, float32, residual=True, pool=pooled, activation="relu"))
-    verify(device, p.BatchNormGrad(shape, float32, pooled=pooled))
+    pool = p.PoolShape.two_by_two(1, shape[1:3], 1).window if pooled else None
+    verify(device, p.BatchNorm(shape, float32, pool=pool, activation="relu(x0 + x1)"))
+    verify(device, p.BatchNormGrad(shape, float32, pooled=pool))
 
 
 @pytest.mark.parametrize("channels", [1, 3])

@@ -38,6 +38,10 @@ from pycnn.problems import (
 _DISTORTED = Augment(0.5, rotate=20, contrast=0.3, hue=0.1)
 
 
+def halving(shape):
+    return PoolShape.two_by_two(1, shape[1:3], 1).window
+
+
 def pool(n, c, image, *geometry, **options):
     return PoolShape.checked("pool", n, c, Window.checked("pool", image, *geometry, **options))
 
@@ -74,8 +78,8 @@ def each_kernel(n):
         "random_reals": Random.normal(n * 37, bfloat16),
         "random_integers": RandomIntegers(n * 37, 0, 10),
         "moments": Moments(image, float32),
-        "normalise": BatchNorm(image, float32, pool=True, activation="relu"),
-        "normalise_backward": BatchNormGrad(image, float64, pooled=True),
+        "normalise": BatchNorm(image, float32, pool=halving(image), activation="relu"),
+        "normalise_backward": BatchNormGrad(image, float64, pooled=halving(image)),
         "local_response": LocalResponse(image, bfloat16, 5),
         "local_response_backward": LocalResponseGrad(image, float32, 3),
         "group_norm": GroupNorm(n, 35, 12, 2, float16),
@@ -113,10 +117,10 @@ BRANCHES = {
     "pool_skips_pixels": MaxPoolGrad(pool(2, 4, (8, 9), (2, 1), (3, 2)), float32),
     "pool_of_stride_one": MaxPoolGrad(pool(2, 4, (4, 5), (3, 3), (1, 1), (1, 1)), float32),
     "split_moments": Moments((4, 20, 20, 40), float32),
-    "split_gradient_sums": BatchNormGrad((6, 21, 19, 8), float32, pooled=True),
+    "split_gradient_sums": BatchNormGrad((6, 21, 19, 8), float32, pooled=halving((6, 21, 19, 8))),
     "split_group_sums": GroupNormGrad(1, 2500, 8, 2, float32),
     "layer_too_long_to_hold": GroupNorm(1, 1, 44_000, 1, float32),
-    "one_channel": BatchNorm((3, 9, 9, 1), float32, momentum=0.1, residual=True),
+    "one_channel": BatchNorm((3, 9, 9, 1), float32, momentum=0.1, activation="add"),
     "packed_response": LocalResponseGrad((2, 3, 2, 24), bfloat16, 4, 0.8, 0.75, 2.0),
     "window_over_several_packs": LocalResponseGrad((1, 3, 2, 12), float64, 7, 0.8, 0.75, 0.0),
     "window_wider_than_channels": LocalResponseGrad((1, 3, 2, 8), float32, 21, 0.8),

@@ -118,7 +118,7 @@ def test_plan_of_a_classic_net():
         "Conv bias",
         "CrossEntropy",
         "ConvWgrad bias",
-        "ConvDgrad relu_grad",
+        "ConvDgrad relu_grad+mul",
         "ConvWgrad bias",
         "ConvDgrad relu_grad",
         "Map copy",
@@ -133,15 +133,13 @@ def test_plan_with_batch_norm():
     unit = nn.Conv2d(3, 4, 3, bias=False), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(2)
     model = nn.Sequential(*unit, Residual(4), nn.Flatten())
     step, (x, _) = stepped(model, (2, 3, 6, 6))
-    fused = {"Conv statistics", "BatchNorm pool+relu", "BatchNorm residual+relu"}
+    fused = {"Conv statistics", "BatchNorm pool+relu+counted", "BatchNorm add+relu+counted"}
     assert fused | {"BatchNormGrad pooled"} <= set(titles(step))
     infer = pycnn.compile(pycnn.no_grad()(model.eval()))
     infer(x)
     assert titles(infer) == [
         "Conv bias+pool+relu",
-        "Conv bias",
-        "BatchNorm residual+relu",
-        "Map copy",
+        "Conv bias+add+relu",
     ]
 
 

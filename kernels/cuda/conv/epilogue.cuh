@@ -1,16 +1,10 @@
 // From a staged tile of sums to global memory, with everything that is fused on the way.
 #pragma once
 
+#include "fusion.cuh"
 #include "staging.cuh"
-#include "tensors.cuh"
-
-#include "../../common/normalisation.h"
-#include "../../common/pooling.h"
-#include "../../common/random.h"
 
 // Stores a tile of y or dx. A thread keeps to one vector of channels, and takes pixels in turn.
-//   forward  bias, pool with its mask, activation, dropout, statistics
-//   dgrad    the gradient of the activation that made x
 template <class Conv, class Tile>
 class ImageEpilogue {
   using T = typename Conv::T;
@@ -29,34 +23,35 @@ class ImageEpilogue {
   static_assert(ThreadGroup::kThreads % kVectors == 0 && kLayer.box.rows % kShrink == 0);
   using Values = Vec<Real, kVectorWidth>;
   using VectorIO = Lanes<Real, kVectorWidth>;
+  using Fused = Fusion<Conv, kVectorWidth>;
 
  public:
+  static constexpr bool kElementwise = Fused::kElementwise;
+
   // Build it before the main loop, which then hides the latency of these loads.
   PYCNN_INLINE ImageEpilogue(const Conv& geometry, Index first_row, int first_column)
-      : geometry(geometry), first_row(first_row), first_column(first_column) {
-    if (kLayer.bias && has_channels())
-      bias = VectorIO::load(geometry.args.data.bias + channel(column));
-    if (kLayer.dropout) key = *geometry.args.data.key;
-  }
+      : geometry(geometry), first_row(first_row), first_column(first_column) {}
 
   PYCNN_INLINE void store(const Tile& tile) const {
     Tally tally;
     if (has_channels()) {
+      // A batch norm's factors would take too many registers during the main loop.
+      const Fused fused =
+          Fused::kGradientSums ? Fused(geometry.args, channel(column), true) : early;
       // A tile's first pixel is always real.
-      if constexpr (kLayer.statistics) tally.pivot = finish(tile, target(0)).value;
+      if constexpr (Conv::kForward && kLayer.statistics)
+        tally.pivot = finish(fused, tile, target(fused, 0)).value;
 #pragma unroll 1
       for (int first = own_pixel; first < kPixels; first += kBatch * kPixelsAtOnce) {
         Target targets[kBatch];
 #pragma unroll
-        for (int i = 0; i < kBatch; ++i) targets[i] = target(first + i * kPixelsAtOnce);
+        for (int i = 0; i < kBatch; ++i) targets[i] = target(fused, first + i * kPixelsAtOnce);
 #pragma unroll
         for (const Target& to : targets) {
           if (!to.real) continue;
-          const Argmax<Values> result = finish(tile, to);
-          store_result<kLayer.transposed>(geometry.args.data.result, to.offset, result.value);
-          if constexpr (kShrink > 1)
-            VectorIO::store(geometry.args.data.y_mask + to.offset, result.tap);
-          if constexpr (kLayer.statistics) tally.add(result.value);
+          const auto result = finish(fused, tile, to);
+          fused.store(result, to.offset);
+          if constexpr (kLayer.statistics) tally.add(result);
         }
       }
     }
@@ -64,17 +59,15 @@ class ImageEpilogue {
   }
 
  private:
-  static constexpr bool kActivationGrad = Conv::kDgrad && kLayer.activation != Activation::none;
-  // Pixels that a thread takes together, so that their values of x load at the same time.
-  static constexpr int kBatch =
-      const_min(ceil_div(kPixels, kPixelsAtOnce), kActivationGrad ? 4 : 2);
+  // Pixels that a thread takes together, so that their activation's tensors load at the same time.
+  static constexpr int kBatch = const_min(ceil_div(kPixels, kPixelsAtOnce), Fused::kLoads ? 4 : 2);
 
   // Where a row of the tile goes. With a pool, that row is the top left of a window.
   struct Target {
     int row;
     Index offset;
     bool real;
-    Pack<T, kVectorWidth> activated;
+    typename Fused::Loaded loaded;
   };
 
   // Sums around a pivot that the whole tile shares, so that threads' tallies simply add up.
@@ -82,9 +75,10 @@ class ImageEpilogue {
     Values pivot{0}, sum{0}, squares{0};
     Real count = 0;
 
-    PYCNN_INLINE void add(Values stored) {
-      const Values gap = stored - pivot;
-      sum = sum + gap, squares = squares + gap * gap, count += 1;
+    PYCNN_INLINE void add(const typename Fused::Result& stored) {
+      const Values gap = stored.value - pivot;
+      sum = sum + gap, count += 1;
+      squares = squares + gap * (Fused::kGradientSums ? stored.centred : gap);
     }
   };
   using Sums = Real[3][Tile::kCols];
@@ -94,8 +88,7 @@ class ImageEpilogue {
   int first_column;
   int column = threadIdx.x % kVectors * kVectorWidth,
       own_pixel = threadIdx.x / kVectors % kPixelsAtOnce;
-  Values bias{0};
-  Key key = 0;
+  Fused early{geometry.args, channel(column), has_channels() && !Fused::kGradientSums};
 
   PYCNN_INLINE bool has_channels() const { return first_column + column < Conv::kResultChannels; }
   PYCNN_INLINE int channel(int col) const {
@@ -103,11 +96,10 @@ class ImageEpilogue {
   }
 
   // Of the tile's stored pixel `number`.
-  PYCNN_INLINE Target target(unsigned number) const {
+  PYCNN_INLINE Target target(const Fused& fused, unsigned number) const {
     constexpr int kAcross = kLayer.box.cols / kShrink;
     Target to = locate((number / kAcross * kLayer.box.cols + number % kAcross) * kShrink);
-    if (kActivationGrad && to.real)
-      to.activated = Pack<T, kVectorWidth>::load(geometry.args.data.x + to.offset);
+    if (Fused::kLoads && to.real) to.loaded = fused.load(to.offset);
     return to;
   }
 
@@ -130,41 +122,19 @@ class ImageEpilogue {
     }
   }
 
-  // The values to store for a row of the tile, and their pool's mask.
-  PYCNN_INLINE Argmax<Values> finish(const Tile& tile, const Target& to) const {
-    const auto sum = [&](int at) {
-      const Values sums = tile.template get<kVectorWidth>(at, column);
-      return kLayer.bias ? sums + bias : sums;
+  PYCNN_INLINE auto finish(const Fused& fused, const Tile& tile, const Target& to) const {
+    const auto sum = [&](int tap) {
+      return tile.template get<kVectorWidth>(to.row + tap / 2 * kLayer.box.cols + tap % 2, column);
     };
-    Argmax<Values> result{sum(to.row), Values(0)};
-    Values& value = result.value;
-    if constexpr (kShrink > 1) {
-      value = rounded<T>(value);
-#pragma unroll
-      for (int tap = 1; tap < 4; ++tap)
-        result.consider(rounded<T>(sum(to.row + tap / 2 * kLayer.box.cols + tap % 2)), tap);
-    }
-    if constexpr (Conv::kForward) {
-      value = activate(kLayer.activation, value);
-    } else if constexpr (kActivationGrad) {
-      value = activate_grad(kLayer.activation, value, to.activated.values());
-      value = value * Values(geometry.args.scale);
-    }
-    if constexpr (kLayer.dropout) {
-#pragma unroll
-      for (int i = 0; i < kVectorWidth; ++i)
-        value[i] = dropout(value[i], key, to.offset + i, geometry.args.drop_threshold,
-                           geometry.args.scale);
-    }
-    if constexpr (kLayer.statistics) value = rounded<T>(value);
-    return result;
+    return fused.finish(sum, to.loaded, to.offset);
   }
 
   // Adds up the threads' tallies where the tile was, and merges them with those of other tiles.
   PYCNN_INLINE void store_statistics(const Tally& tally, Sums* tallies) const {
     static_assert(Tile::kCols <= ThreadGroup::kThreads);
     Real* pivots = tallies[kPixelsAtOnce][0];
-    auto* moments = reinterpret_cast<Moments<Real>*>(tallies[kPixelsAtOnce + 1]);
+    using Item = Conditional<Fused::kGradientSums, GradientSums<Real>, Moments<Real>>;
+    auto* items = reinterpret_cast<Item*>(tallies[kPixelsAtOnce + 1]);
     ThreadGroup::sync();  // the tile has been read
     VectorIO::store(tallies[own_pixel][0] + column, Values(tally.count));
     VectorIO::store(tallies[own_pixel][1] + column, tally.sum);
@@ -178,16 +148,28 @@ class ImageEpilogue {
 #pragma unroll 8
       for (int i = 0; i < kPixelsAtOnce; ++i)
         count += tallies[i][0][col], sum += tallies[i][1][col], squares += tallies[i][2][col];
-      moments[col] = Moments<Real>::around(pivots[col], count, sum, squares);
+      if constexpr (Fused::kGradientSums)
+        items[col] = {sum, squares};
+      else
+        items[col] = Item::around(pivots[col], count, sum, squares);
     }
     const int tree =
         geometry.group * ceil_div(Conv::kResultChannels, Tile::kCols) + first_column / Tile::kCols;
+    const int phase = geometry.rows.phase * Conv::Cols::kPhases + geometry.cols.phase;
     const bool last = tree_reduce<ThreadGroup, Tile::kCols, kItemsInFlight>(
-        moments, geometry.args.statistics, tree, first_row / Tile::kRows,
-        [](Moments<Real> a, Moments<Real> b) { return b.count ? a.merged(b) : a; });
-    if (last && col < Tile::kCols && first_column + col < Conv::kResultChannels) {
-      geometry.args.data.mean[channel(col)] = moments[col].mean;
-      geometry.args.data.var[channel(col)] = moments[col].variance();
+        items, geometry.args.statistics, tree, first_row / Tile::kRows * Conv::kPhases + phase,
+        [](Item a, Item b) {
+          if constexpr (Fused::kGradientSums)
+            return a + b;
+          else
+            return b.count ? a.merged(b) : a;
+        });
+    if (!last || col >= Tile::kCols || first_column + col >= Conv::kResultChannels) return;
+    if constexpr (Fused::kGradientSums) {
+      Fused::store_sums(geometry.args, channel(col), items[col].dy, items[col].dy_centred);
+    } else {
+      geometry.args.data.mean[channel(col)] = items[col].mean;
+      geometry.args.data.var[channel(col)] = items[col].variance();
     }
   }
 };

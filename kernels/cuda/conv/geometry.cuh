@@ -8,9 +8,9 @@
 // A part is one phase of one group, and is a matrix product of its own.
 #pragma once
 
-#include "../prelude.cuh"
+#include "../expression.cuh"
+#include "../normaliser.cuh"
 
-#include "../../common/elementwise.h"
 #include "../../common/window.h"
 
 enum class Pass { forward, dgrad, wgrad };
@@ -34,8 +34,10 @@ struct Layer {
   Transposition transposed;
   bool bias;              // forward adds it; wgrad gives its gradient too
   bool pool;              // forward pools its result; the gradients start from a pooled dy
+  bool pool_key;          // the pool compares a function of its values
   Activation activation;  // forward applies it; dgrad carries its result back through it
-  bool dropout, statistics;
+  bool dropout;
+  bool statistics;  // forward: the moments of y; dgrad: the sums of a batch norm's gradient
 };
 
 // Where blocks combine their partial results: see reduction_tree.cuh.
@@ -54,7 +56,8 @@ struct Operands {
   const long long* key;
   T* result;  // y or dx
   unsigned char* y_mask;
-  Real *mean, *var, *dw, *db;
+  Real *mean, *var, *dw, *db;  // dgrad stores dgamma and dbeta as dw and db
+  ActivationData<T> activation;
 };
 
 // What a kernel is given at run time.
@@ -65,7 +68,8 @@ struct Arguments {
   Index batch;
   Index first_pixel, pixels;  // the range of the grid that this launch covers
   int drop_threshold;
-  Accumulator<T> scale;  // of dropout, or of dgrad's activation gradient
+  Accumulator<T> scale;             // of dropout
+  Statistics<Accumulator<T>> norm;  // of the batch norm behind dgrad
 };
 
 PYCNN_INLINE constexpr int gcd(int a, int b) { return b ? gcd(b, a % b) : a; }

@@ -3,27 +3,20 @@
 from math import prod
 from typing import NamedTuple
 
+from pycnn.backends.cpu.expression import as_real, assembled
 from pycnn.backends.cpu.planner import planner
 from pycnn.backends.cpu.structs import Strides
 from pycnn.backends.cpu.target import Plan, Target
 from pycnn.backends.plan import Pointer, pointer_to
 from pycnn.dtypes import ALL, int64
 from pycnn.problems import Map, View
+from pycnn.problems.expression import parse
 
 
 class MapOperand(NamedTuple):
     data: Pointer | None
     type: int = 0  # its number in pycnn.dtypes.ALL
-    constant: float = 0.0
-    whole_constant: int = 0
-
-
-class Dimension(NamedTuple):
-    size: int
-    y: int = 0  # each operand's stride
-    x0: int = 0
-    x1: int = 0
-    x2: int = 0
+    constant: float = 0
 
 
 @planner(Map)
@@ -32,30 +25,39 @@ def plan_map(problem: Map, target: Target) -> Plan:
         return Plan("nothing", ())
     if transposition := _transposition(problem, target):
         return transposition
-    named = [("y", problem.result), *((f"x{i}", arg) for i, arg in enumerate(problem.args))]
+    named: list[tuple[str, View | float]] = [
+        *zip(problem.result_names, problem.results, strict=True)
+    ]
+    named += ((f"x{i}", arg) for i, arg in enumerate(problem.args))
     operands = tuple(
         MapOperand(Pointer(name, arg.offset), ALL.index(arg.dtype))
         if isinstance(arg, View)
-        else MapOperand(None, 0, float(arg), _whole(arg) if target.real == int64 else 0)
+        else MapOperand(None, 0, as_real(arg, target.real))
         for name, arg in named
     )
-    unused = (0,) * len(problem.shape)
-    strides = [arg.strides if isinstance(arg, View) else unused for _, arg in named]
-    shape = (*[Dimension(1)] * (2 - len(problem.shape)), *map(Dimension, problem.shape, *strides))
-    args = operands, shape, pointer_to(problem, "fault")
-    return target.single(f"map_{problem.op}", *args, work=prod(problem.shape))
-
-
-def _whole(constant: float) -> int:
-    if not -(2**63) <= constant < 2**63:
-        raise OverflowError(f"The constant {constant} does not fit in a 64-bit integer.")
-    return int(constant)
+    missing = max(0, 2 - len(problem.shape))
+    strides = (0,) * missing * len(named) + tuple(
+        arg.strides[dim] if isinstance(arg, View) else 0
+        for dim in range(len(problem.shape))
+        for _, arg in named
+    )
+    ops = max(parse(problem.op).size, 1) + len(problem.others)
+    return target.single(
+        "map",
+        *(assembled(problem.op, target.real), ops > 1, len(problem.results), operands),
+        *((1,) * missing + problem.shape, strides, pointer_to(problem, "fault")),
+        work=prod(problem.shape) * (1 + (ops - 1) / 2),
+    )
 
 
 def _transposition(problem: Map, target: Target) -> Plan | None:
     """A plan if the problem copies a batch of matrices into their transposes."""
-    source, result, rank = problem.args[0], problem.result, len(problem.shape)
-    if problem.op != "copy" or not isinstance(source, View) or rank not in (2, 3):
+    result, rank = problem.result, len(problem.shape)
+    if (
+        problem.op != "copy"
+        or not isinstance(source := problem.args[0], View)
+        or rank not in (2, 3)
+    ):
         return None
     if problem.checked or not source.dtype == result.dtype == target.real != int64:
         return None

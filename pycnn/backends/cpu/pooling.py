@@ -2,6 +2,8 @@
 
 from math import prod
 
+from pycnn.backends.cpu.epilogue import Statistics
+from pycnn.backends.cpu.expression import Activation, assembled
 from pycnn.backends.cpu.planner import planner
 from pycnn.backends.cpu.structs import Images
 from pycnn.backends.cpu.target import Plan, Target
@@ -9,14 +11,13 @@ from pycnn.backends.plan import Pointer, pointers
 from pycnn.problems import (
     AvgPool,
     AvgPoolGrad,
-    Axis,
     MaxPool,
     MaxPoolGrad,
     PoolIndices,
+    PoolShape,
 )
 
 _KERNELS = {
-    MaxPool: "max_pool",
     MaxPoolGrad: "max_pool_grad",
     PoolIndices: "pool_indices",
     AvgPool: "avg_pool",
@@ -24,11 +25,24 @@ _KERNELS = {
 }
 
 
+def max_pool(
+    shape: PoolShape,
+    key: str | None,
+    statistics: Statistics,
+    activation: Activation,
+    target: Target,
+) -> Plan:
+    code = assembled(key, target.real) if key else None
+    args = (*map(Pointer, ("x", "y", "mask")), shape, statistics, code, activation)
+    return target.single(f"max_pool_{shape.mask.dtype}", *args, work=prod(shape.x))
+
+
 @planner(MaxPool, MaxPoolGrad, PoolIndices, narrow=True)
 def plan_max_pool(problem: MaxPool | MaxPoolGrad | PoolIndices, target: Target) -> Plan:
     shape, work = problem.shape, prod(problem.shape.x)
-    two_by_two = all(axis == Axis(axis.size, axis.size // 2, 2, 2) for axis in shape.window)
-    if isinstance(problem, MaxPoolGrad) and two_by_two and 2 * shape.c > target.lanes:
+    if isinstance(problem, MaxPool):
+        return max_pool(shape, problem.key, Statistics(), Activation(), target)
+    if isinstance(problem, MaxPoolGrad) and shape.is_two_by_two and 2 * shape.c > target.lanes:
         dy = Images(Pointer("dy"), Pointer("mask"), *shape.x)
         return target.single("unpool", dy, Pointer("dx"), work=work)
     kernel = f"{_KERNELS[type(problem)]}_{shape.mask.dtype}"

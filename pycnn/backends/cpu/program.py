@@ -5,17 +5,21 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
+import numpy as np
+
 from pycnn import _native
 from pycnn.backends.arguments import LaunchError, Packer
 from pycnn.backends.cpu.target import Launch, Plan
 from pycnn.backends.device import Call, Slots
 from pycnn.backends.plan import round_up
 from pycnn.backends.signature import Address, CType, Span, Struct, parse
+from pycnn.dtypes import Array
 from pycnn.problems import Operand, Problem
 
 # A buffer's number among the program's, or None if its address is known; then the byte offset.
 Place = tuple[int | None, int]
 _LENGTH = parse("i8").members[0]
+_TABLES: list[Array] = []
 
 
 def reusable_program(problem: Problem, plan: Plan, threads: int) -> _native.CpuProgram:
@@ -72,6 +76,13 @@ def _parameters(symbol: str) -> tuple[CType, ...]:
     return parse(_native.signature(symbol)).members
 
 
+@cache
+def _kept(table: bytes) -> int:
+    """The address of a copy that lasts. There is one for each expression that is ever run."""
+    _TABLES.append(copy := np.frombuffer(table, np.uint8).copy())
+    return copy.ctypes.data
+
+
 class _Packer(Packer):
     """Lays arguments out as kernels/cpu/kernel.h unpacks them."""
 
@@ -93,6 +104,12 @@ class _Packer(Packer):
                 self._append(kind, value, f"args[{index}]")
         except LaunchError as error:
             raise LaunchError(f"Cannot launch {launch.symbol}: {error}.") from None
+
+    def pack(self, kind: CType, at: int, value: Any, path: str) -> None:
+        if isinstance(value, bytes):  # a constant table, which the kernel takes by its address
+            struct.pack_into("Q", self.packed, at, _kept(value))
+        else:
+            super().pack(kind, at, value, path)
 
     def pack_struct(self, kind: Struct, at: int, value: Any, path: str) -> None:
         if not hasattr(value, "_fields"):

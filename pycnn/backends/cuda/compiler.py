@@ -21,6 +21,7 @@ _OPTIONS = ("-std=c++20", "-default-device", "-lineinfo")
 _INCLUDE = re.compile(r'^#include "(.+?)"', re.MULTILINE)
 _UNIT = """#include "cuda/{source}"
 #include "cuda/signature.cuh"
+{definitions}
 __device__ auto pycnn_signature = signature::kText<decltype({instance})>;
 """
 

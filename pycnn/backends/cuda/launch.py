@@ -46,6 +46,7 @@ class Kernel(NamedTuple):
 
     source: str  # a file under kernels/cuda
     instance: str  # a C++ expression, such as "max_pool<float, 4>"
+    definitions: str = ""  # generated C++ that follows the source
 
 
 @dataclass(frozen=True)
@@ -64,11 +65,12 @@ class Launch(plan.Launch):
     overlap: bool = False  # may start early, as it opens with `wait_for_earlier_kernels()`
     min_registers: int = 0  # a thread; with fewer, its `setmaxnreg` would wait for ever
     mma_terms: int = 0  # the longest sum that a tensor core accumulates, truncating as it goes
+    definitions: str = ""  # of the functions that kernels/cuda/expression.cuh declares
 
     @property
     def unit(self) -> Kernel:
         constants = f"<{', '.join(map(cpp, self.constants))}>" if self.constants else ""
-        return Kernel(self.source, self.kernel + constants)
+        return Kernel(self.source, self.kernel + constants, self.definitions)
 
 
 Plan = plan.Plan[Launch]

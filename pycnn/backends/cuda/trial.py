@@ -12,7 +12,8 @@ from pycnn.backends import Call, Memory
 from pycnn.backends.cuda.launch import Plan
 from pycnn.backends.plan import ceil_div
 from pycnn.dtypes import FLOATS, DType, accumulator, float32
-from pycnn.problems import ConvPass, Map, Operand, Reduce, View
+from pycnn.problems import Conv, ConvDgrad, ConvPass, Map, Operand, Reduce, View
+from pycnn.problems.expression import COMPARISONS, parse
 from pycnn.problems.rows import ReduceOp
 from pycnn.reference import Values, relative_error, solve, tolerance
 
@@ -27,6 +28,10 @@ _MAX_MASK_CHANGES = 0.05
 _DRIFT_PER_TERM = 6e-9
 # A graph is timed, so that launches cost what they will in a compiled step.
 _GRAPH_SECONDS, MAX_REPEATS, _ROUNDS = 1e-3, 32, 3
+# An activation may give an infinity or a NaN, in which plans can agree too.
+_FINITE_SIZE = "where(abs(x0) < inf, abs(x0), 0)"
+_DISTANCE = "where((x0 == x1) + (x0 != x0) * (x1 != x1), 0, abs(x0 - x1))"
+_JUMPING = {*COMPARISONS, "sign", "floor", "rint", "fmod", "div", "pow", "log", "log1p", "sqrt"}
 
 
 class KernelFault(RuntimeError):
@@ -37,6 +42,16 @@ def allowed_difference(problem: ConvPass, dtype: DType, *plans: Plan) -> float:
     """Between an output of two right plans. Both round, and both drift toward zero."""
     terms = max((launch.mma_terms for plan in plans for launch in plan.launches), default=0)
     return 2 * tolerance(problem, dtype) + _DRIFT_PER_TERM * terms
+
+
+def _may_jump(problem: ConvPass) -> bool:
+    """Whether the rounding of a sum can move an output far. Then a few may differ, as in a mask."""
+    text = problem.expression if isinstance(problem, ConvDgrad) else None
+    if isinstance(problem, Conv):
+        if problem.epilogue.pool_key:
+            return True
+        text = problem.epilogue.activation
+    return any(node.op in _JUMPING for node in parse(text or "copy").nodes)
 
 
 class Trial:
@@ -53,10 +68,13 @@ class Trial:
         results = zip(self.problem.outputs, self._results(plan), expected_results, strict=True)
         for operand, got, expected in results:
             if operand.dtype in FLOATS:
-                largest = self._measure("max", "abs", operand, expected)
-                self._device.run(Map.dense("sub", operand.size, operand.dtype), got, expected, got)
-                error = self._measure("max", "abs", operand, got) / (largest or 1)
+                largest = self._measure("max", _FINITE_SIZE, operand, expected) or 1
+                error = self._measure("max", _DISTANCE, operand, got, expected) / largest
                 allowed = allowed_difference(self.problem, operand.dtype, plan, other) + slack
+                if not error <= allowed and _may_jump(self.problem):
+                    apart = f"1 - ({_DISTANCE} <= x2)"
+                    error = self._measure("mean", apart, operand, got, expected, allowed * largest)
+                    allowed = _MAX_MASK_CHANGES
             else:
                 error = self._measure("mean", "ne", operand, got, expected)
                 allowed = _MAX_MASK_CHANGES
@@ -103,6 +121,8 @@ class Trial:
     def _random(self, operand: Operand, rng: np.random.Generator) -> Memory:
         period, dtype = min(operand.size, PERIOD), operand.dtype
         values = rng.standard_normal(period) if dtype in FLOATS else rng.integers(0, 4, period)
+        if operand.name == "var":
+            values = np.abs(values) + 1
         if operand.name == "w":
             values = values / sqrt(prod(operand.shape[1:]))  # or an activation would saturate
         block = self._device.upload(values.astype(dtype))
@@ -132,11 +152,16 @@ class Trial:
                 ) from fault
         return outputs
 
-    def _measure(self, reduction: ReduceOp, op: str, operand: Operand, *buffers: Memory) -> float:
-        """The reduction of `op(buffers)` over all elements."""
+    def _measure(
+        self, reduction: ReduceOp, op: str, operand: Operand, *args: Memory | float
+    ) -> float:
+        """The reduction of `op(args)` over all elements."""
         device, dtype = self._device, operand.dtype if operand.dtype in FLOATS else float32
         terms = device.allocate(operand.size * dtype.itemsize)
-        device.run(Map.dense(op, operand.size, operand.dtype, dtype), *buffers, terms)
+        whole = View(operand.dtype, operand.size, (1,))
+        views = tuple(arg if isinstance(arg, int | float) else whole for arg in args)
+        buffers = (arg for arg in args if not isinstance(arg, int | float))
+        device.run(Map(op, (operand.size,), views, whole._replace(dtype=dtype)), *buffers, terms)
         result = device.allocate(accumulator(dtype).itemsize)
         device.run(Reduce(1, operand.size, 1, dtype, reduction), terms, result)
         return device.fetch(result).view(accumulator(dtype)).item()

@@ -6,15 +6,19 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from pycnn.core.context import context
 from pycnn.core.mapping import compute, result_type
 from pycnn.core.primitives.base import Gradients, Graph, Outputs, Primitive, Wanted
 from pycnn.dtypes import DType, bool_, int32
+from pycnn.problems.expression import ARITY, COMPARISONS, parse
 
 if TYPE_CHECKING:
     from pycnn.core.tensor import Tensor
 
 # Where a gradient finds a value that it needs: among the arguments, or in the result.
 A, B, C, Y = 0, 1, 2, -1
+
+_BY_KERNEL: dict[str, Op] = {}
 
 
 class Partial(NamedTuple):
@@ -28,11 +32,33 @@ def d(function: Callable[..., Tensor], *needs: int) -> Partial:
     return Partial(function, needs)
 
 
+def formula(text: str) -> Callable[..., Tensor]:
+    """An expression as one Map; or, while gradients are being recorded, op by op."""
+
+    def apply(op: str, *args: Any) -> Any:
+        if all(isinstance(arg, int | float) for arg in args):
+            raise TypeError(f"In {text!r}, {op} has no tensor among its arguments.")
+        result = _BY_KERNEL[op](*args)
+        return result.to(result_type(*args)) if op in COMPARISONS else result
+
+    def function(*args: Any) -> Any:
+        if context.grad_enabled:
+            return parse(text).evaluate(apply, args, float)[0]
+        return compute(text, *args)
+
+    return function
+
+
 class Op(Primitive):
-    """An elementwise op. `form` is the name of an ONNX op, or a function that writes it."""
+    """An elementwise op, whose `kernel` is an expression.
+
+    `form` is the name of an ONNX op, or a function that writes it. An expression of several ops
+    needs none.
+    """
 
     def __init__(self, name: str, form: Any, *partials: Partial | None, kernel: str = "") -> None:
         self.name, self.form, self.partials, self.kernel = name, form, partials, kernel or name
+        _BY_KERNEL.setdefault(self.kernel, self)
 
     def forward(self, *args: Any, out: Tensor | None = None) -> Outputs:
         return (compute(self.kernel, *args, out=out),)
@@ -62,6 +88,8 @@ class Op(Primitive):
         ]
 
     def onnx(self, graph: Graph, *args: Any) -> Any:
+        if self.kernel not in ARITY and self.form is None:
+            return _spelt_out(graph, self.kernel, args)
         if self.form is None:
             return super().onnx(graph)
         first = int(self is where)
@@ -71,6 +99,13 @@ class Op(Primitive):
         args = (*args[:first], *(graph.cast(arg, graph.dtype) for arg in args[first:]))
         form = self.form
         return graph.emit(form, *args) if isinstance(form, str) else form(graph, *args)
+
+
+def _spelt_out(graph: Graph, text: str, args: Sequence[Any]) -> Any:
+    def apply(op: str, *values: Any) -> Any:
+        return graph.cast(_BY_KERNEL[op].onnx(graph, *values), graph.dtype)
+
+    return parse(text).evaluate(apply, args, float)[0]
 
 
 class Overwrite(Op):
@@ -150,12 +185,29 @@ neg: Op = Op("neg", "Neg", NEGATED)
 abs: Op = Op("abs", "Abs", d(lambda dy, a: dy * sign(a), A))
 sign: Op = Op("sign", "Sign", ZEROS)
 exp: Op = Op("exp", "Exp", d(lambda dy, y: dy * y, Y))
+expm1: Op = Op(
+    "expm1", lambda g, a: g.emit("Sub", g.emit("Exp", a), 1), d(formula("x0 * (x1 + 1)"), Y)
+)
+log1p: Op = Op(
+    "log1p", lambda g, a: g.emit("Log", g.emit("Add", a, 1)), d(formula("x0 / (x1 + 1)"), A)
+)
+sin: Op = Op("sin", "Sin", d(formula("x0 * cos(x1)"), A))
+cos: Op = Op("cos", "Cos", d(formula("x0 * -sin(x1)"), A))
+erf: Op = Op("erf", "Erf", d(formula(f"x0 * exp(-x1 * x1) * {2 / math.sqrt(math.pi)}"), A))
+floor: Op = Op("floor", "Floor", ZEROS)
+round: Op = Op("round", "Round", ZEROS, kernel="rint")
 log: Op = Op("log", "Log", d(lambda dy, a: dy / a, A))
 sqrt: Op = Op("sqrt", "Sqrt", d(lambda dy, y: dy / (y * 2), Y))
 add: Op = Op("add", "Add", SAME, SAME)
 sub: Op = Op("sub", "Sub", SAME, NEGATED)
 mul: Op = Op("mul", "Mul", d(lambda dy, b: dy * b, B), d(lambda dy, a: dy * a, A))
 div: Op = Op("div", "Div", d(lambda dy, b: dy / b, B), d(lambda dy, a, b: -dy * (a / b / b), A, B))
+fmod: Op = Op(
+    "fmod",
+    lambda g, a, b: g.emit("Mod", a, b, fmod=1),
+    SAME,
+    d(lambda dy, a, b: -dy * sign(a / b) * floor(abs(a / b)), A, B),
+)
 muladd: Op = Op(
     "muladd", lambda g, a, b, c: g.emit("Add", g.emit("Mul", a, b), c), *mul.partials, SAME
 )

@@ -21,7 +21,7 @@ def passes(shape, dtype, fused=False, **options):
     pool = fused and min(shape.window.out) > 1
     epilogue = Epilogue(True, pool, "relu", 0.25, True) if fused else Epilogue()
     # A first layer has none.
-    activation_grad = ActivationGrad("relu", 2.0) if fused and shape.c > 4 else None
+    activation_grad = ActivationGrad("relu_grad(x0, x1) * 2") if fused and shape.c > 4 else None
     return {
         "forward": Conv(shape, dtype, epilogue=epilogue, **options),
         "dgrad": ConvDgrad(shape, dtype, pooled=pool, activation_grad=activation_grad, **options),

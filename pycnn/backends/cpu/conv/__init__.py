@@ -5,7 +5,7 @@ from math import prod
 
 from pycnn.backends.cpu.conv import depthwise, direct, im2col, sparse, winograd
 from pycnn.backends.cpu.conv.choice import Pass, choose, is_pooled
-from pycnn.backends.cpu.epilogue import merging_moments
+from pycnn.backends.cpu.epilogue import with_merged_moments, with_merged_sums
 from pycnn.backends.cpu.planner import in_parts, planner, widened
 from pycnn.backends.cpu.target import Plan, Target
 from pycnn.problems import Conv, ConvDgrad, ConvWgrad, Map, Part, Reduce, View
@@ -24,8 +24,9 @@ def plan_conv(problem: Pass, target: Target) -> Plan:
         return in_parts(problem, target)
     plan = _plan_by(algorithm, problem, target)
     if isinstance(problem, Conv) and problem.epilogue.statistics:
-        merge, partials = merging_moments(target, plan.launches[-1].threads, problem.shape.k)
-        return Plan(plan.name, (*plan.launches, merge), (*plan.scratch, partials))
+        return with_merged_moments(plan, target, problem.shape.k)
+    if isinstance(problem, ConvDgrad) and problem.sums:
+        return with_merged_sums(plan, target, problem.sums)
     return plan
 
 

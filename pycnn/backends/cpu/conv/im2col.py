@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pycnn.backends.cpu.conv.division import Panels, best_grid
-from pycnn.backends.cpu.conv.phases import epilogue_of
-from pycnn.backends.cpu.epilogue import EpilogueArgs
+from pycnn.backends.cpu.epilogue import EpilogueArgs, epilogue_of
 from pycnn.backends.cpu.planner import conversion, plan_for
 from pycnn.backends.cpu.structs import Layout, Strides
 from pycnn.backends.cpu.target import Launch, Plan, Target
@@ -53,8 +52,9 @@ class _Chunk(NamedTuple):
 def fuses(problem: Conv | ConvDgrad | ConvWgrad) -> bool:
     """A pool needs whole windows in a tile; the rest needs one launch to write all the result."""
     if isinstance(problem, Conv):
-        _, pool, _, dropout, statistics = problem.epilogue
-        return not pool and (problem.shape.pointwise or not (dropout or statistics))
+        fused = problem.epilogue
+        placed = fused.dropout or fused.statistics or len(problem.operands) > 3 + fused.bias
+        return not fused.pool and (problem.shape.pointwise or not placed)
     activated = isinstance(problem, ConvDgrad) and problem.activation_grad
     return not problem.pooled and (problem.shape.pointwise or not activated)
 

@@ -5,11 +5,11 @@ from math import gcd
 from typing import NamedTuple
 
 from pycnn.backends.cpu.conv.division import Panels
-from pycnn.backends.cpu.epilogue import MOMENTS, EpilogueArgs, activation_code
+from pycnn.backends.cpu.epilogue import EpilogueArgs, epilogue_of
 from pycnn.backends.cpu.structs import Images, Layout
 from pycnn.backends.cpu.target import Launch, Target
 from pycnn.backends.plan import Pointer, ceil_div, pointer_to, round_up
-from pycnn.problems import Axis, Conv, ConvDgrad, ConvShape, ConvWgrad, Dropout, Operand, Window
+from pycnn.problems import Axis, Conv, ConvDgrad, ConvShape, ConvWgrad, Operand, Window
 
 PACKED = Pointer("packed")
 
@@ -141,29 +141,6 @@ def gradient_images(problem: ConvDgrad | ConvWgrad) -> Images:
 def pooled_part(window: Window) -> Window:
     """The outputs that a 2x2 stride-2 pool reads."""
     return Window(*(axis._replace(out=axis.out // 2 * 2) for axis in window))
-
-
-def epilogue_of(problem: Conv | ConvDgrad) -> EpilogueArgs:
-    if isinstance(problem, ConvDgrad):
-        plain = EpilogueArgs(Pointer("dx"), problem.shape.c)
-        if not problem.activation_grad:
-            return plain
-        activation, scale = problem.activation_grad
-        return plain._replace(
-            activated=Pointer("x"), activation=activation_code(activation), scale=scale
-        )
-    dropout = Dropout(0, problem.dtype, problem.epilogue.dropout)
-    return EpilogueArgs(
-        Pointer("y"),
-        problem.shape.k,
-        bias=pointer_to(problem, "bias"),
-        mask=pointer_to(problem, "mask"),
-        activation=activation_code(problem.epilogue.activation),
-        key=pointer_to(problem, "key"),
-        threshold=dropout.threshold,
-        scale=dropout.scale,
-        moments=MOMENTS if problem.epilogue.statistics else None,
-    )
 
 
 def phased_conv(problem: Conv | ConvDgrad) -> PhasedConv:

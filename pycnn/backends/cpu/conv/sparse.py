@@ -6,11 +6,11 @@ from pycnn.backends.cpu.conv.division import Panels, divide
 from pycnn.backends.cpu.conv.phases import (
     PACKED,
     Packing,
-    epilogue_of,
     gradient_images,
     input_images,
     pooled_part,
 )
+from pycnn.backends.cpu.epilogue import epilogue_of
 from pycnn.backends.cpu.target import Plan, Target
 from pycnn.backends.plan import Pointer, round_up
 from pycnn.problems import ConvDgrad, ConvShape, ConvWgrad, Operand

@@ -7,8 +7,14 @@ from typing import Any, NamedTuple, Self
 
 from pycnn.backends.cuda.arch import Arch
 from pycnn.backends.cuda.conv.reduction_tree import ReductionTrees
+from pycnn.backends.cuda.expression import (
+    Activation,
+    activation_data,
+    definitions,
+    with_definitions,
+)
 from pycnn.backends.cuda.launch import Launch
-from pycnn.backends.plan import Pointer, ceil_div, pointer_to
+from pycnn.backends.plan import ceil_div, pointer_to
 from pycnn.dtypes import accumulator
 from pycnn.problems import (
     Axis,
@@ -53,13 +59,14 @@ class Layer(NamedTuple):
     transposed: tuple[int, int]
     bias: bool
     pool: bool
-    activation: str
+    pool_key: bool
+    activation: Activation
     dropout: bool
     statistics: bool
 
 
 class Arguments(NamedTuple):
-    operands: tuple[Pointer | None, ...]
+    operands: tuple[Any, ...]
     splits: tuple[Any, ...]
     statistics: tuple[Any, ...]
     batch: int
@@ -67,6 +74,7 @@ class Arguments(NamedTuple):
     pixels: int
     drop_threshold: int
     scale: float
+    norm: tuple[Any, ...]
 
 
 class ConvAxis(NamedTuple):
@@ -90,7 +98,7 @@ class ConvGeometry:
     problem: ConvPass
     arch: Arch
     shape: ConvShape
-    fused: Epilogue  # for the gradients: db, the pooled source and the activation
+    fused: Epilogue  # for the gradients: db, the pooled source, the activation and its sums
     box: Box
 
     @classmethod
@@ -189,11 +197,12 @@ class ConvGeometry:
         return ConvGeometry(self.problem, self.arch, self.shape, self.fused, box)
 
     def statistics(self, rows: int, cols: int) -> ReductionTrees:
-        """Where tiles of rows x cols merge their (count, mean, M2)."""
+        """Where tiles of rows x cols merge their (count, mean, M2), or dgrad's sums."""
         if not self.fused.statistics:
             return ReductionTrees()
-        trees = self.parts * ceil_div(self.result_channels, cols)
-        return ReductionTrees.shallow(trees, ceil_div(self.pixels, rows), 3 * cols * self.sum_bytes)
+        trees = self.shape.groups * ceil_div(self.result_channels, cols)
+        leaves = self.phases * ceil_div(self.pixels, rows)
+        return ReductionTrees.shallow(trees, leaves, 3 * cols * self.sum_bytes)
 
     def epilogue_bytes(self, staged: int, cols: int, threads: int) -> int:
         """The shared memory for `staged` sums of `cols` columns, and then for their statistics."""
@@ -216,7 +225,7 @@ class ConvGeometry:
                 self.box,
                 self.transposed or (1, 1),
             ),
-            *(fused.bias, fused.pool, f"Activation::{fused.activation or 'none'}"),
+            *(fused.bias, fused.pool, bool(fused.pool_key), Activation.of(fused.activation)),
             *(fused.dropout > 0, fused.statistics),
         )
         tensors = map(prod, (shape.x, shape.w, shape.y))
@@ -227,18 +236,24 @@ class ConvGeometry:
     ) -> Arguments:
         problem, forward = self.problem, self.kind == "forward"
         read = ("x", "w", "dy", "" if forward else "mask", "bias", "key")
-        written = (*(("y", "mask") if forward else ("dx", "")), "mean", "var", "dw", "db")
+        written = {
+            "forward": ("y", "mask", "mean", "var", "", ""),
+            "dgrad": ("dx", "", "", "", "dgamma", "dbeta"),
+            "wgrad": ("", "", "", "", "dw", "db"),
+        }[self.kind]
         dropout = Dropout(0, problem.dtype, self.fused.dropout)
-        activation_grad = problem.activation_grad if isinstance(problem, ConvDgrad) else None
+        sums = problem.sums if isinstance(problem, ConvDgrad) else None
+        norm = (sums and pointer_to(sums, name) for name in ("mean", "var", "gamma", "beta"))
         return Arguments(
-            tuple(pointer_to(problem, name) for name in (*read, *written)),
+            (*(pointer_to(problem, name) for name in (*read, *written)), activation_data(problem)),
             splits.argument("splits"),
             statistics.argument("statistics", splits.tickets),
             self.shape.n,
             pixels.start,
             len(pixels),
             dropout.threshold,
-            activation_grad.scale if activation_grad else dropout.scale,
+            dropout.scale,
+            (*norm, sums.eps if sums else 0.0),
         )
 
     def launch(
@@ -254,14 +269,16 @@ class ConvGeometry:
         """`kernel` is "file:function"; `others` are further fields of the Launch."""
         file, name = kernel.split(":")
         source = f"conv/{file}.cu"
-        return Launch(name, args, source, constants, grid, (threads,), shared, True, **others)
+        launch = Launch(name, args, source, constants, grid, (threads,), shared, True, **others)
+        return with_definitions(launch, definitions(self.fused.activation, self.fused.pool_key))
 
 
 def _fused(problem: ConvPass) -> Epilogue:
     if isinstance(problem, ConvDgrad):
         return Epilogue(
             pool=problem.pooled,
-            activation=problem.activation_grad and problem.activation_grad.activation,
+            activation=problem.expression,
+            statistics=problem.sums is not None,
         )
     if isinstance(problem, ConvWgrad):
         return Epilogue(problem.bias, problem.pooled)

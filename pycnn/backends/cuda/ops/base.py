@@ -5,6 +5,7 @@ from math import gcd
 from typing import Any
 
 from pycnn.backends.cuda.arch import Arch
+from pycnn.backends.cuda.expression import with_definitions
 from pycnn.backends.cuda.launch import Launch, Plan
 from pycnn.backends.plan import Pointer, ceil_div
 from pycnn.dtypes import DType
@@ -39,15 +40,23 @@ def launch(
     grid: tuple[int, ...],
     threads: int = BLOCK,
     shared: int = 0,
+    definitions: str = "",
 ) -> Launch:
     """`kernel` is "file:function"."""
     file, _, function = kernel.partition(":")
-    return Launch(function, args, f"{file}.cu", constants, grid, (threads,), shared, overlap=True)
+    made = Launch(function, args, f"{file}.cu", constants, grid, (threads,), shared, overlap=True)
+    return with_definitions(made, definitions)
 
 
-def flat(kernel: str, constants: tuple[Any, ...], args: tuple[Any, ...], threads: int) -> Launch:
+def flat(
+    kernel: str,
+    constants: tuple[Any, ...],
+    args: tuple[Any, ...],
+    threads: int,
+    definitions: str = "",
+) -> Launch:
     """A launch of at least so many threads."""
-    return launch(kernel, constants, args, (ceil_div(threads, BLOCK),))
+    return launch(kernel, constants, args, (ceil_div(threads, BLOCK),), definitions=definitions)
 
 
 def in_turn(*launches: Launch, scratch: tuple[Operand, ...] = ()) -> Plan:

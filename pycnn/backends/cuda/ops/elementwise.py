@@ -5,6 +5,7 @@ from math import prod
 from typing import Any
 
 from pycnn.backends.cuda.arch import Arch
+from pycnn.backends.cuda.expression import definitions
 from pycnn.backends.cuda.launch import Launch, Plan, cpp
 from pycnn.backends.cuda.ops.base import flat, in_turn, launch, pack_width, plan
 from pycnn.backends.plan import Pointer, ceil_div, pointer_to
@@ -18,9 +19,9 @@ _MIN_TRANSPOSE_SIDE = 12
 
 @plan.register
 def _map(problem: Map, arch: Arch) -> Plan:
-    merged = Map.strided(problem.op, problem.shape, problem.args, problem.result)
+    merged = Map.strided(problem.op, problem.shape, problem.args, *problem.results)
     problem = replace(merged, checked=problem.checked)
-    views = [view for view in (problem.result, *problem.args) if isinstance(view, View)]
+    views = list(problem.views.values())
     index = arch.index_type(prod(problem.shape), *(view.size for view in views))
     transposed = _as_transpose(problem)
     return in_turn(_transpose(transposed, index) if transposed else _general(problem, views, index))
@@ -34,7 +35,7 @@ def _general(problem: Map, views: list[View], index: str) -> Launch:
     shape, real, rank = problem.shape, problem.arithmetic, len(problem.shape)
     streamed = [view for view in views if view.strides[-1] != 0]
     width = 1
-    if problem.result.strides[-1] == 1 and all(view.strides[-1] == 1 for view in streamed):
+    if all(view.strides[-1] == 1 for view in (*problem.results, *streamed)):
         starts = [step for view in streamed for step in (view.offset, *view.strides[:-1])]
         widest = max((view.dtype for view in streamed), key=lambda dtype: dtype.itemsize)
         width = pack_width(widest, *starts, shape[-1] if rank > 1 else 0)
@@ -47,27 +48,22 @@ def _general(problem: Map, views: list[View], index: str) -> Launch:
         else:
             types.append(real)
             args.append(int(arg) if real == int64 else float(arg))
+    for name, view in zip(problem.result_names, problem.results, strict=True):
+        types.append(f"View<{cpp(view.dtype)}, {index}, {rank}>")
+        args.append(_view(name, view))
     return flat(
         "map:map",
-        (
-            f"{problem.op}_op",
-            real,
-            width,
-            problem.checked,
-            problem.result.dtype,
-            index,
-            rank,
-            *types,
-        ),
-        (prod(shape), shape, pointer_to(problem, "fault"), _view("y", problem.result), *args),
+        (real, width, problem.checked, len(problem.results), index, rank, *types),
+        (prod(shape), shape, pointer_to(problem, "fault"), *args),
         ceil_div(prod(shape), width),
+        definitions(problem.op),
     )
 
 
 def _as_transpose(problem: Map) -> Map | None:
     """A copy that turns matrices over, with the dimension in which x is dense put last but one."""
-    x, y, shape = problem.args[0], problem.result, problem.shape
-    if problem.op != "copy" or problem.checked or not isinstance(x, View):
+    y, shape = problem.result, problem.shape
+    if problem.op != "copy" or problem.checked or not isinstance(x := problem.args[0], View):
         return None
     if y.strides[-1] != 1 or x.strides[-1] in (0, 1) or 1 not in x.strides:
         return None

@@ -63,6 +63,7 @@ class Lines(NamedTuple):
         state_bytes: int,
         arch: Arch,
         inputs: int = 1,
+        definitions: str = "",
     ) -> Plan:
         """A kernel that ends in `gather`, with its lines split until the GPU is full."""
         wanted = _BLOCKS_PER_SM // inputs * arch.sms // max(1, self.blocks)
@@ -73,7 +74,8 @@ class Lines(NamedTuple):
         shape = self.blocks, ceil_div(splits, self.group_size), state_bytes, BLOCK
         partials = Operand("partials", shape, uint8, "update")
         joining = (Pointer(partials.name), TICKETS) if splits > 1 else (None, None)
-        only = launch(kernel, constants, (self.argument, *args, *joining), (self.blocks, splits))
+        args, grid = (self.argument, *args, *joining), (self.blocks, splits)
+        only = launch(kernel, constants, args, grid, definitions=definitions)
         return in_turn(only, scratch=(partials,) if splits > 1 else ())
 
     def held_bytes(self, pack_bytes: int) -> int:

@@ -1,48 +1,74 @@
 """Plans for batch norm and local response norm: kernels/cuda/batch_norm.cu, local_response.cu."""
 
+from math import prod
 from typing import Any
 
 from pycnn.backends.cuda.arch import Arch
+from pycnn.backends.cuda.expression import Activation, activation_data, definitions
 from pycnn.backends.cuda.launch import Launch, Plan
 from pycnn.backends.cuda.ops.base import flat, in_turn, index_type, pack_width, plan, pointers
 from pycnn.backends.cuda.ops.lines import BATCH, Lines
-from pycnn.backends.plan import Pointer, ceil_div, pointer_to
+from pycnn.backends.cuda.ops.pooling import cells, is_small
+from pycnn.backends.plan import Pointer, ceil_div, composed, pointer_to
 from pycnn.dtypes import accumulator
-from pycnn.problems import BatchNorm, BatchNormGrad, LocalResponse, LocalResponseGrad, Moments
+from pycnn.problems import (
+    Axis,
+    BatchNorm,
+    BatchNormGrad,
+    BatchNormSums,
+    LocalResponse,
+    LocalResponseGrad,
+    Moments,
+    Window,
+)
 
 # A thread's square roots and divisions cost about as much as moving this many packs.
 _MAX_PACKS_PER_THREAD = 4 * BATCH
 # A wider window would no longer fit in registers.
 _MAX_UNROLLED_WINDOW = 9
+# Without a pool, each pixel is an image of its own.
+_NO_POOL = Window(Axis(1, 1, 1), Axis(1, 1, 1))
+
+Norm = BatchNorm | BatchNormSums | BatchNormGrad
 
 
-def _columns(problem: Moments | BatchNormGrad) -> Lines:
-    return Lines.of(1, problem.rows, problem.channels, problem.dtype, row=False)
+def _statistics(problem: Norm) -> tuple[Any, ...]:
+    return (*(pointer_to(problem, name) for name in ("mean", "var", "gamma", "beta")), problem.eps)
 
 
-def _statistics(problem: BatchNorm | BatchNormGrad) -> tuple[Any, ...]:
-    return (*pointers("mean", "var", "gamma"), problem.eps)
+def _constants(problem: Norm, pool: Window | None, arch: Arch) -> tuple[Any, ...]:
+    """The template arguments that every kernel starts with."""
+    width, window = pack_width(problem.dtype, problem.channels), pool or _NO_POOL
+    padded = problem.shape[0] * cells(window) * problem.channels
+    index = arch.index_type(padded, *(operand.size for operand in problem.operands))
+    return problem.dtype, width, index, bool(pool), window
 
 
-def _partition(
-    problem: BatchNorm | BatchNormGrad, rows: int, taps: int, arch: Arch
-) -> tuple[int, ...]:
-    """Threads take more rows each only once there are enough of them to fill the GPU."""
-    _, height, width, channels = problem.shape
-    packs = rows * taps * channels // pack_width(problem.dtype, channels)
+def _over_rows(
+    kernel: str,
+    constants: tuple[Any, ...],
+    args: tuple[Any, ...],
+    extents: tuple[int, int, int],
+    arch: Arch,
+    definitions: str = "",
+) -> Launch:
+    """`extents` are the rows, the pixels that each reads, and the channels.
+
+    Threads take more rows each only once there are enough of them to fill the GPU.
+    """
+    rows, pixels, channels = extents
+    across = channels // constants[1]
+    packs = rows * pixels * across
     each = min(max(BATCH, packs // (2 * arch.sms * arch.threads_per_sm)), _MAX_PACKS_PER_THREAD)
-    return rows, max(1, ceil_div(rows, each // BATCH * BATCH // taps)), channels, height, width
-
-
-def _over_rows(kernel: str, constants: tuple[Any, ...], args: tuple[Any, ...]) -> Launch:
-    """`constants` start with the type and the pack's width, and `args` with the partition."""
-    _, threads, channels, _, _ = args[0]
-    return flat(kernel, constants, args, threads * channels // constants[1])
+    threads = max(1, ceil_div(rows, max(2, each // BATCH * BATCH // pixels)))
+    return flat(
+        kernel, constants, ((rows, threads, channels), *args), threads * across, definitions
+    )
 
 
 @plan.register
 def _moments(problem: Moments, arch: Arch) -> Plan:
-    lines = _columns(problem)
+    lines = Lines.of(1, problem.rows, problem.channels, problem.dtype, row=False)
     return lines.reduction(
         "batch_norm:moments",
         (problem.dtype, lines.width, index_type(problem, arch)),
@@ -54,42 +80,68 @@ def _moments(problem: Moments, arch: Arch) -> Plan:
 
 @plan.register
 def _batch_norm(problem: BatchNorm, arch: Arch) -> Plan:
-    n, height, width, channels = problem.shape
-    rows, taps = (n * (height // 2) * (width // 2), 4) if problem.pool else (problem.rows, 1)
-    constants = (
-        *(problem.dtype, pack_width(problem.dtype, channels), problem.residual, problem.pool),
-        *(f"Activation::{problem.activation or 'none'}", index_type(problem, arch)),
-    )
+    pool, activation = problem.pool, problem.activation
+    if pool and not is_small(pool):
+        return composed(problem, lambda part: plan(part, arch))
     running = (
-        *(pointer_to(problem, "running_mean"), pointer_to(problem, "running_var")),
+        *(pointer_to(problem, name) for name in ("running_mean", "running_var", "count")),
         *(problem.momentum or 0.0, problem.rows),
     )
     args = (
-        *(
-            _partition(problem, rows, taps, arch),
-            Pointer("x"),
-            _statistics(problem),
-            Pointer("beta"),
-        ),
-        *(pointer_to(problem, "residual"), running, Pointer("y"), pointer_to(problem, "mask")),
+        *(Pointer("x"), _statistics(problem), running, activation_data(problem)),
+        *(Pointer("y"), pointer_to(problem, "mask")),
     )
-    return in_turn(_over_rows("batch_norm:normalise", constants, args))
+    constants = *_constants(problem, pool, arch), bool(problem.pool_key), Activation.of(activation)
+    extents = prod(problem.operand("y").shape[:3]), pool.taps if pool else 1, problem.channels
+    source = definitions(activation, problem.pool_key)
+    return in_turn(_over_rows("batch_norm:normalise", constants, args, extents, arch, source))
+
+
+def _gradient(problem: BatchNormSums | BatchNormGrad) -> tuple[Any, ...]:
+    inputs = Pointer("dy"), pointer_to(problem, "mask"), Pointer("x")
+    return inputs, _statistics(problem), *pointers("dgamma", "dbeta"), pointer_to(problem, "dx")
+
+
+def _cells(problem: BatchNormSums | BatchNormGrad, pool: Window | None) -> int:
+    return problem.shape[0] * cells(pool) if pool else problem.rows
+
+
+def _sums(
+    problem: BatchNormSums | BatchNormGrad, pool: Window | None, activation: str | None, arch: Arch
+) -> Plan:
+    lines = Lines.of(1, _cells(problem, pool), problem.channels, problem.dtype, row=False)
+    return lines.reduction(
+        "batch_norm:normalise_backward_sums",
+        (*_constants(problem, pool, arch), Activation.of(activation)),
+        (*_gradient(problem)[:-1], Pointer("dx") if activation else None, activation_data(problem)),
+        2 * lines.width * accumulator(problem.dtype).itemsize,
+        arch,
+        inputs=2,
+        definitions=definitions(activation),
+    )
+
+
+@plan.register
+def _batch_norm_sums(problem: BatchNormSums, arch: Arch) -> Plan:
+    return _sums(problem, None, problem.activation_grad, arch)
 
 
 @plan.register
 def _batch_norm_grad(problem: BatchNormGrad, arch: Arch) -> Plan:
-    lines = _columns(problem)
-    constants = problem.dtype, lines.width, problem.pooled, index_type(problem, arch)
-    inputs = Pointer("dy"), pointer_to(problem, "mask"), Pointer("x")
-    partition = _partition(problem, problem.rows, 1, arch)
-    args = (partition, inputs, _statistics(problem), *pointers("dgamma", "dbeta"))
-    state_bytes = 2 * lines.width * accumulator(problem.dtype).itemsize
-    sums = lines.reduction(
-        "batch_norm:normalise_backward_sums", constants, args, state_bytes, arch, inputs=2
-    )
+    pool = problem.pooled
+    if pool and not is_small(pool):
+        return composed(problem, lambda part: plan(part, arch))
+    pixels = prod(axis.stride for axis in pool or _NO_POOL)
     rest = _over_rows(
-        "batch_norm:normalise_backward", constants, (*args, problem.frozen, Pointer("dx"))
+        "batch_norm:normalise_backward",
+        _constants(problem, pool, arch),
+        (*_gradient(problem), problem.rows, problem.frozen),
+        (_cells(problem, pool), pixels, problem.channels),
+        arch,
     )
+    if problem.summed:
+        return in_turn(rest)
+    sums = _sums(problem, pool, None, arch)
     return in_turn(*sums.launches, rest, scratch=sums.scratch)
 
 

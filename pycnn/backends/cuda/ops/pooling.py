@@ -3,6 +3,7 @@
 from math import prod
 
 from pycnn.backends.cuda.arch import Arch
+from pycnn.backends.cuda.expression import definitions
 from pycnn.backends.cuda.launch import Launch, Plan
 from pycnn.backends.cuda.ops.base import flat, in_turn, index_type, pack_width, plan, pointers
 from pycnn.backends.cuda.ops.rows import reduction
@@ -14,6 +15,7 @@ from pycnn.problems import (
     MaxPoolGrad,
     PoolIndices,
     Reduce,
+    Window,
 )
 
 _KERNELS = {
@@ -39,10 +41,19 @@ def _pool(problem: Pool, arch: Arch) -> Plan:
         divisor = problem.divisor if isinstance(problem.divisor, int) else window.taps
         total = Reduce(n, window.taps, c, problem.dtype, "sum")
         return reduction(total, problem.dtype, divisor, arch)
+    return in_turn((_small_window if is_small(window) else _any_window)(problem, arch))
+
+
+def is_small(window: Window) -> bool:
+    """Whether kernels/cuda/small_window.cuh can take it."""
     cell = prod(axis.stride for axis in window)
     dilated = any(axis.dilation > 1 for axis in window)
-    small = window.taps <= _MAX_PACKS and 0 < cell <= _MAX_PACKS and not dilated
-    return in_turn(_small_window(problem, arch) if small else _any_window(problem, arch))
+    return window.taps <= _MAX_PACKS and 0 < cell <= _MAX_PACKS and not dilated
+
+
+def cells(window: Window) -> int:
+    """Of an image: the pieces of stride x stride pixels that a small window's gradient writes."""
+    return prod(ceil_div(axis.size + axis.pad, axis.stride) for axis in window)
 
 
 def _any_window(problem: Pool, arch: Arch) -> Launch:
@@ -53,7 +64,10 @@ def _any_window(problem: Pool, arch: Arch) -> Launch:
     kernel = _KERNELS[type(problem)]
     if isinstance(problem, AvgPool | AvgPoolGrad):
         return flat(kernel, constants, (*args, problem.divisor_code), size // width)
-    return flat(kernel, (*constants, problem.shape.mask.dtype), args, size // width)
+    if isinstance(problem, MaxPoolGrad):
+        return flat(kernel, (*constants, problem.shape.mask.dtype), args, size // width)
+    keyed = (*constants, problem.shape.mask.dtype, bool(problem.key))
+    return flat(kernel, keyed, args, size // width, definitions(pool_key=problem.key))
 
 
 def _small_window(problem: Pool, arch: Arch) -> Launch:
@@ -61,12 +75,16 @@ def _small_window(problem: Pool, arch: Arch) -> Launch:
     kernel, size = "small_pool:small_pool", problem.outputs[0].size
     if isinstance(problem, MaxPoolGrad | AvgPoolGrad):
         kernel += "_backward"
-        size = n * c * prod(ceil_div(axis.size + axis.pad, axis.stride) for axis in window)
+        size = n * c * cells(window)
     width, mask = pack_width(problem.dtype, c), pointer_to(problem, "mask")
     index = arch.index_type(size, *(operand.size for operand in problem.operands))
     divisor = problem.divisor_code if isinstance(problem, AvgPool | AvgPoolGrad) else 0
     args = (size, c, *pointers(problem.inputs[0].name, problem.outputs[0].name), mask, divisor)
-    return flat(kernel, (problem.dtype, width, window, index, bool(mask)), args, size // width)
+    constants = problem.dtype, width, window, index, bool(mask)
+    if isinstance(problem, MaxPool) and problem.key:
+        keyed = definitions(pool_key=problem.key)
+        return flat(kernel, (*constants, True), args, size // width, keyed)
+    return flat(kernel, constants, args, size // width)
 
 
 @plan.register

@@ -1,0 +1,77 @@
+// An expression of a kernel's results, applied as they are stored.
+#pragma once
+
+#include "expression.h"
+
+namespace VARIANT {
+
+// The commonest expressions take less time than interpreting would add, so they are compiled.
+enum class Form { plain, relu, relu6, relu_grad, relu6_grad, interpreted };
+
+struct Activation {
+  Form form;
+  // Laid out as y, or null. A compiled form adds x[0] first. Its gradient tests x[1], or else z.
+  const Stored* x[3];
+  Stored* second;
+  const Instruction* code;
+
+  bool is_plain() const { return form == Form::plain && !x[0]; }
+
+  // Calls loop(put), where put(lanes, element of y, value, z) takes one vector of results.
+  // Without kGradient, the forms of gradients are left out.
+  template <bool kGradient, class Loop>
+  PYCNN_INLINE void store(Stored* y, Loop loop) const;
+
+  void apply_in_place(Stored* y, Index first, Index count) const;
+};
+
+// Gathers vectors from wherever they lie, until there are enough to interpret.
+class ActivationQueue {
+ public:
+  ActivationQueue(const Activation& activation, Stored* y) : activation_(activation), y_(y) {}
+
+  PYCNN_INLINE void put(Lanes lanes, Index at, Vec value, Vec z) {
+    const Index i = count_++;
+    places_[i] = {at, lanes.count};
+    values_[i] = value, z_[i] = z;
+    if (i + 1 == kVectors) flush();
+  }
+
+  PYCNN_NOINLINE void flush();
+
+ private:
+  static constexpr Index kVectors = 512 / kLanes;
+  struct Place {
+    Index at, lanes;
+  };
+
+  const Activation activation_;
+  Stored* const y_;
+  Index count_ = 0;
+  Place places_[kVectors];
+  Vec values_[kVectors], z_[kVectors];
+};
+
+template <bool kGradient, class Loop>
+PYCNN_INLINE void Activation::store(Stored* y, Loop loop) const {
+  if (form == Form::interpreted) {
+    ActivationQueue queue(*this, y);
+    loop([&](Lanes lanes, Index at, Vec value, Vec z) { queue.put(lanes, at, value, z); });
+    return queue.flush();
+  }
+  const Stored *const added = x[0], *const tested = x[1];
+  dispatch<int(kGradient ? Form::interpreted : Form::relu_grad)>(int(form), [&](auto number) {
+    loop([=](Lanes lanes, Index at, Vec value, Vec z) {
+      constexpr Form kForm = Form(number());
+      if (added) value += lanes.load(added + at);
+      if (kForm >= Form::relu_grad && tested) z = lanes.load(tested + at);
+      lanes.store(y + at, kForm == Form::relu         ? relu(value)
+                          : kForm == Form::relu6      ? relu6(value)
+                          : kForm == Form::relu_grad  ? relu_grad(value, z)
+                          : kForm == Form::relu6_grad ? relu6_grad(value, z)
+                                                      : value);
+    });
+  });
+}
+
+}  // namespace VARIANT

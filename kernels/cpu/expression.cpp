@@ -1,0 +1,82 @@
+#include "expression.h"
+
+#include "stored.h"
+
+namespace VARIANT {
+namespace {
+
+PYCNN_INLINE Vec round_float16(Vec x) {
+  return lanewise([](Real lane) { return float(Float16(lane)); }, x);
+}
+
+PYCNN_INLINE Vec round_bfloat16(Vec x) {
+#ifdef __AVX512F__
+  return from_bfloat16(to_bfloat16(x));
+#else
+  return lanewise([](Real lane) { return float(BFloat16(lane)); }, x);
+#endif
+}
+
+template <class... Vecs>
+constexpr int arity(Vec (*)(Vecs...)) {
+  return sizeof...(Vecs);
+}
+
+template <auto op>
+PYCNN_FLATTEN void apply(const Instruction& step, const Rows* slots, Index rows, Index columns) {
+  [&]<int... v>(std::integer_sequence<int, v...>) {
+    const Rows y = slots[step.result], x[] = {slots[step.args[v]]...};
+    for (Index i = 0; i < rows; ++i) {
+      for_lanes(columns, [&](Lanes lanes, Index j) {
+        lanes.store(y.first + i * y.stride + j,
+                    op(lanes.load(x[v].first + i * x[v].stride + (j & x[v].mask))...));
+      });
+    }
+  }(std::make_integer_sequence<int, arity(op)>{});
+}
+
+constexpr int kEnd = -1, kNumber = -2;
+
+// In the order of ARITY in pycnn/problems/expression.py.
+// clang-format off
+#define OP(name) apply<op::name<Vec>>
+constexpr decltype(&OP(copy)) kOps[] = {
+    OP(copy), OP(neg), OP(abs), OP(sign), apply<floor>, apply<rint>, apply<round_float16>,
+    apply<round_bfloat16>, apply<exp>, apply<expm1>, apply<log>, apply<log1p>, apply<sqrt>,
+    apply<sin>, apply<cos>, apply<erf>, OP(relu), OP(relu6), apply<tanh>, OP(sigmoid), OP(gelu),
+    OP(gelu_tanh),
+    OP(add), OP(sub), OP(mul), OP(div), apply<fmod>, apply<pow>, OP(maximum), OP(minimum), OP(eq),
+    OP(ne), OP(lt), OP(le), OP(leaky_relu), OP(bce), OP(relu_grad), OP(relu6_grad), OP(tanh_grad),
+    OP(sigmoid_grad), OP(gelu_grad), OP(gelu_tanh_grad),
+    OP(muladd), OP(where), OP(leaky_relu_grad), OP(bce_grad)};
+// clang-format on
+
+}  // namespace
+
+void evaluate(const Instruction* code, Rows (&slots)[kSlots], Index rows, Index columns) {
+  // The extra vector keeps the temporaries from all falling in the same sets of the cache.
+  const Index size = round_up(std::min(rows * columns, kBlock), kLanes) + kLanes;
+  Scratch scratch;
+  Real* const temporaries = scratch.take<Real>((kSlots - kFirstTemporary) * size);
+  for (; code->op != kEnd; ++code) {
+    Rows& result = slots[code->result];
+    if (code->result >= kFirstTemporary)
+      result = {temporaries + (code->result - kFirstTemporary) * size, columns, -1};
+    if (code->op == kNumber) {
+      store(result.first, Vec(code->number));
+      result.stride = result.mask = 0;
+    } else {
+      kOps[code->op](*code, slots, rows, columns);
+    }
+  }
+}
+
+void evaluate_in_place(const Instruction* code, Real* values, Index count) {
+  Rows slots[kSlots];
+  for (Index first = 0; first < count; first += kBlock) {
+    slots[0] = slots[kFirstInput] = {values + first, 0, -1};
+    evaluate(code, slots, 1, std::min(kBlock, count - first));
+  }
+}
+
+}  // namespace VARIANT
