@@ -96,3 +96,12 @@ scatter, scatter_add, masked_fill = Tensor.scatter, Tensor.scatter_add, Tensor.m
 is_floating_point = Tensor.is_floating_point
 movedim, moveaxis, swapaxes, diff = Tensor.movedim, Tensor.moveaxis, Tensor.swapaxes, Tensor.diff
 tile, roll, repeat_interleave = Tensor.tile, Tensor.roll, Tensor.repeat_interleave
+sin, cos, erf, expm1, trunc = Tensor.sin, Tensor.cos, Tensor.erf, Tensor.expm1, Tensor.trunc
+log1p, log2, log10, multiply = Tensor.log1p, Tensor.log2, Tensor.log10, Tensor.multiply
+divide, true_divide, floor_divide = Tensor.divide, Tensor.true_divide, Tensor.floor_divide
+remainder, fmod, clamp_min, clamp_max = (
+    Tensor.remainder,
+    Tensor.fmod,
+    Tensor.clamp_min,
+    Tensor.clamp_max,
+)

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import cache
-from math import inf
 from typing import TYPE_CHECKING, Any
-
-from ml_dtypes import finfo
 
 from pycnn.core.mapping import Value, number, result_type
 from pycnn.core.primitives import elementwise as ops
@@ -38,7 +36,8 @@ def reflected(function: Callable[[Any, Any], Tensor]) -> Callable[[Value, Any], 
 
 neg, abs, sign, exp, log = map(_unary, (ops.neg, ops.abs, ops.sign, ops.exp, ops.log))
 sqrt, relu, tanh, sigmoid = map(_unary, (ops.sqrt, ops.relu, ops.tanh, ops.sigmoid))
-mul, div, maximum, minimum = map(_binary, (ops.mul, ops.div, ops.maximum, ops.minimum))
+sin, cos, erf, expm1, log1p = map(_unary, (ops.sin, ops.cos, ops.erf, ops.expm1, ops.log1p))
+mul, maximum, minimum = map(_binary, (ops.mul, ops.maximum, ops.minimum))
 eq, ne, lt, le = map(_binary, (ops.eq, ops.ne, ops.lt, ops.le))
 gt, ge = reflected(lt), reflected(le)
 
@@ -109,22 +108,30 @@ def reciprocal(input: Tensor) -> Tensor:
     return ops.div(1.0, input)
 
 
+def log2(input: Tensor) -> Tensor:
+    return _to_base(input, 2)
+
+
+def log10(input: Tensor) -> Tensor:
+    return _to_base(input, 10)
+
+
+def _to_base(x: Tensor, base: int) -> Tensor:
+    """In float64, so that a whole power of the base gives a whole number."""
+    return cast(log(cast(x, float64)) / math.log(base), x.dtype if x.dtype in FLOATS else float32)
+
+
 def round(input: Tensor) -> Tensor:
-    """Halves go to even. From `whole` on, floats have no fraction, so a sum with it rounds."""
-    if input.dtype not in FLOATS:
-        return input.clone()
-    size, whole = input.detach().abs(), 2.0 ** finfo(input.dtype).nmant
-    return where(size != size, size, input.sign() * where(size < whole, size + whole - whole, size))
+    """Halves go to even."""
+    return ops.round(input) if input.dtype in FLOATS else input.clone()
 
 
 def floor(input: Tensor) -> Tensor:
-    nearest = round(input)
-    return where(nearest > input, nearest - 1, nearest)
+    return ops.floor(input) if input.dtype in FLOATS else input.clone()
 
 
 def ceil(input: Tensor) -> Tensor:
-    nearest = round(input)
-    return where(nearest < input, nearest + 1, nearest)
+    return -ops.floor(-input) if input.dtype in FLOATS else input.clone()
 
 
 def clamp(input: Tensor, min: Value | None = None, max: Value | None = None) -> Tensor:
@@ -191,11 +198,11 @@ def isnan(input: Tensor) -> Tensor:
 
 
 def isinf(input: Tensor) -> Tensor:
-    return eq(input.detach().abs(), inf)
+    return eq(input.detach().abs(), math.inf)
 
 
 def isfinite(input: Tensor) -> Tensor:
-    return lt(input.detach().abs(), inf)
+    return lt(input.detach().abs(), math.inf)
 
 
 def widened(x: Tensor) -> Tensor:

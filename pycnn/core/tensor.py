@@ -13,6 +13,7 @@ from pycnn import dtypes
 from pycnn.core import (
     copying,
     creation,
+    division,
     elementwise,
     gathering,
     host,
@@ -303,8 +304,12 @@ class Tensor:
 
     add = __add__ = elementwise.add
     sub = __sub__ = elementwise.sub
-    mul = __mul__ = elementwise.mul
-    div = __truediv__ = elementwise.div
+    mul = multiply = __mul__ = elementwise.mul
+    div = divide = true_divide = __truediv__ = division.div
+    floor_divide = __floordiv__ = division.floor_divide
+    remainder = __mod__ = division.remainder
+    __rfloordiv__, __rmod__ = map(reflected, (floor_divide, remainder))
+    fmod, trunc = division.fmod, division.trunc
     pow = __pow__ = elementwise.pow
     neg = __neg__ = elementwise.neg
     abs = __abs__ = elementwise.abs
@@ -313,6 +318,8 @@ class Tensor:
     dot, mm, bmm = products.dot, products.mm, products.bmm
     addcmul, addcdiv, lerp = elementwise.addcmul, elementwise.addcdiv, elementwise.lerp
     sign, exp, log, sqrt = elementwise.sign, elementwise.exp, elementwise.log, elementwise.sqrt
+    sin, cos, erf, expm1 = elementwise.sin, elementwise.cos, elementwise.erf, elementwise.expm1
+    log1p, log2, log10 = elementwise.log1p, elementwise.log2, elementwise.log10
     square, rsqrt, reciprocal = elementwise.square, elementwise.rsqrt, elementwise.reciprocal
     round, floor, ceil = elementwise.round, elementwise.floor, elementwise.ceil
     relu, tanh, sigmoid = elementwise.relu, elementwise.tanh, elementwise.sigmoid
@@ -349,6 +356,9 @@ class Tensor:
     sub_ = __isub__ = in_place.sub_
     mul_ = __imul__ = method(ops.mul)
     div_ = __itruediv__ = method(ops.div)
+    floor_divide_ = __ifloordiv__ = composed(floor_divide)
+    remainder_ = __imod__ = composed(remainder)
+    floor_, clamp_min_, clamp_max_ = map(composed, (floor, clamp_min, clamp_max))
     pow_ = __ipow__ = composed(pow)
     clamp_ = clip_ = composed(clamp)
     copy_, fill_, zero_ = in_place.copy_, in_place.fill_, in_place.zero_

@@ -7,8 +7,36 @@ from typing import TYPE_CHECKING
 from pycnn.absent import absent
 from pycnn.core import Parameter
 from pycnn.nn import functional, init, parallel, utils
+from pycnn.nn.activations import (
+    ELU,
+    GELU,
+    Hardsigmoid,
+    Hardswish,
+    Hardtanh,
+    LeakyReLU,
+    LogSoftmax,
+    Mish,
+    PReLU,
+    ReLU,
+    ReLU6,
+    Sigmoid,
+    SiLU,
+    Softmax,
+    Softplus,
+    Tanh,
+)
 from pycnn.nn.containers import ModuleDict, ModuleList, Sequential
-from pycnn.nn.losses import BCEWithLogitsLoss, CrossEntropyLoss, L1Loss, MSELoss, NLLLoss
+from pycnn.nn.losses import (
+    BCELoss,
+    BCEWithLogitsLoss,
+    CrossEntropyLoss,
+    HuberLoss,
+    KLDivLoss,
+    L1Loss,
+    MSELoss,
+    NLLLoss,
+    SmoothL1Loss,
+)
 from pycnn.nn.module import Module
 from pycnn.nn.normalisation import (
     BatchNorm1d,
@@ -54,8 +82,6 @@ from pycnn.nn.pooling import (
     SumPool2d,
 )
 from pycnn.nn.stateless import (
-    ELU,
-    GELU,
     Dropout,
     Dropout1d,
     Dropout2d,
@@ -63,17 +89,9 @@ from pycnn.nn.stateless import (
     Flatten,
     Fold,
     Identity,
-    LeakyReLU,
     LocalResponseNorm,
-    LogSoftmax,
     PixelShuffle,
     PixelUnshuffle,
-    ReLU,
-    ReLU6,
-    Sigmoid,
-    SiLU,
-    Softmax,
-    Tanh,
     Unflatten,
     Unfold,
     Upsample,

@@ -41,6 +41,14 @@ def wrapped(name, layer, **options):
     return lambda nn: attrgetter(name)(nn.utils)(layer(nn), **options)
 
 
+def loss(name, prepared, **options):
+    def make(nn):
+        criterion = getattr(nn, name)(reduction="none", **options)
+        return function(lambda F, x: criterion(prepared(x), x.flip(1).sigmoid()))(nn)
+
+    return make
+
+
 def resized(**options):
     return function(lambda F, x: F.interpolate(x, **options))
 
@@ -99,6 +107,19 @@ LAYERS = {
     "constant_pad": (chain(L("Conv1d", 6, 3, 1), L("ConstantPad1d", (2, 1), 3.0)), SIGNALS),
     "unfold": (L("Unfold", (3, 2), (2, 1), 1, (1, 2)), IMAGES),
     "fold": (L("Fold", (4, 5), (3, 2), (1, 2), (1, 0), (2, 1)), (2, 12, 6)),
+    **{
+        name: (chain(function(lambda F, x: x * 3), L(name, inplace=True)), IMAGES)
+        for name in ("SiLU", "Mish", "Hardswish", "Hardsigmoid", "Hardtanh", "ELU")
+    },
+    "softplus": (L("Softplus", 3, 4), IMAGES),
+    "prelu": (L("PReLU", 6), VOLUMES),
+    "prelu_shared": (L("PReLU"), ROWS),
+    "smooth_l1": (loss("SmoothL1Loss", lambda x: x * 2, beta=0.7), IMAGES),
+    "huber": (loss("HuberLoss", lambda x: x * 2, delta=0.7), ROWS),
+    "bce": (loss("BCELoss", lambda x: x.sigmoid()), IMAGES),
+    "kl_div": (loss("KLDivLoss", lambda x: x.log_softmax(1)), ROWS),
+    "kl_div_of_logs": (loss("KLDivLoss", lambda x: x, log_target=True), ROWS),
+    "waves": (function(lambda F, x: x.sin() + x.cos() * (x % 0.7) + x.detach() // 0.3), ROWS),
     "weight_norm": (wrapped("weight_norm", L("Conv1d", 6, 4, 3)), SIGNALS),
     "weight_norm_whole": (
         wrapped("parametrizations.weight_norm", L("Linear", 6, 4), dim=None),

@@ -121,6 +121,47 @@ CASES = {  # a function of (the library, its functional module, *inputs), then t
         lambda m, F, x: (F.silu(x * 2, True), F.elu(x * 50, 2, True), x.exp().rsqrt()),
         ROWS,
     ),
+    "division": (
+        lambda m, F, a, b: (
+            *(
+                a % b,
+                a % -0.3,
+                2 % b.detach(),
+                a.fmod(b),
+                a.detach() // b.detach(),
+                2 // b.detach(),
+            ),
+            *(m.div(a, b, rounding_mode=mode) for mode in ("trunc", "floor")),
+            *(a.detach() // 0, a.trunc(), a.erf(), a.expm1(), a.abs().log1p(), a.abs().log10()),
+        ),
+        ROWS,
+        (6,),
+    ),
+    "whole_division": (
+        lambda m, F: [
+            y
+            for a in (m.arange(-7, 8), m.arange(-7, 8).to(m.int8), m.arange(9).to(m.uint8))
+            for b in (3, m.tensor([[-2], [5]]))
+            for y in (a // b, a % b, a.fmod(b), a.div(b, rounding_mode="trunc"))
+        ],
+    ),
+    "pool_indices": (
+        lambda m, F, x: (
+            *F.max_pool3d(x, 2, (1, 2, 1), 1, return_indices=True),
+            *F.adaptive_max_pool3d(x[0], 3, True),
+            *F.max_pool1d(x[0, 0], 2, return_indices=True),
+        ),
+        (2, 3, 4, 5, 6),
+    ),
+    "reduced_losses": (
+        lambda m, F, x, t: (
+            F.kl_div(x, t.softmax(1), reduction="batchmean"),
+            F.smooth_l1_loss(x, t, beta=0),
+            F.binary_cross_entropy(x.sigmoid(), t.sigmoid(), m.linspace(1, 2, 6), reduction="sum"),
+        ),
+        ROWS,
+        ROWS,
+    ),
     "spellings": (
         lambda m, F, x: (x.sum(axis=1, keepdims=True), m.concat([x, x], axis=-1), x.argmax(axis=0)),
         CUBE,
@@ -301,6 +342,11 @@ def test_integers_are_exact():
     assert (x[0] ** 30).item() == 3**30
     assert "abcd"[x[0]] == "d"
     assert x.sum().item() == 2**40 + 4
+    assert (pycnn.tensor([2**63 - 1, -(2**63), 3**39]) // 7).tolist() == [
+        (2**63 - 1) // 7,
+        -(2**63) // 7,
+        3**39 // 7,
+    ]
     assert (x == 2**40).tolist() == [False, False]
 
 

@@ -12,25 +12,35 @@ from pycnn.nn.functional.activations import (
     dropout3d,
     elu,
     gelu,
+    hardsigmoid,
+    hardswish,
+    hardtanh,
     leaky_relu,
     log_softmax,
+    mish,
+    prelu,
     relu,
     relu6,
     sigmoid,
     silu,
     softmax,
+    softplus,
     tanh,
 )
 from pycnn.nn.functional.convolution import conv2d, conv_transpose2d, linear
 from pycnn.nn.functional.convolution_nd import conv1d, conv3d, conv_transpose1d, conv_transpose3d
 from pycnn.nn.functional.embedding import embedding
 from pycnn.nn.functional.losses import (
+    binary_cross_entropy,
     binary_cross_entropy_with_logits,
     cross_entropy,
+    huber_loss,
+    kl_div,
     l1_loss,
     mse_loss,
     nll_loss,
     one_hot,
+    smooth_l1_loss,
 )
 from pycnn.nn.functional.normalisation import (
     batch_norm,

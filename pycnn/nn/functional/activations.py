@@ -6,10 +6,12 @@ from typing import Any
 
 from pycnn.core import Tensor, in_place
 from pycnn.core.creation import ones
-from pycnn.core.elementwise import where, widened
+from pycnn.core.elementwise import cast
+from pycnn.core.primitives import activations
 from pycnn.core.primitives import elementwise as ops
 from pycnn.core.primitives.orders import reinterpreting
 from pycnn.core.primitives.pooling import Dropout
+from pycnn.core.primitives.views import repacked
 from pycnn.core.random import draw_key
 from pycnn.core.storage import CACHED
 from pycnn.problems.base import require_float
@@ -36,17 +38,57 @@ def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = Fals
     return ops.leaky_relu(input, slope)
 
 
+def _applied(op: ops.Op, x: Tensor, inplace: bool, *options: float) -> Tensor:
+    require_float(op.name, x.dtype)
+    return in_place.apply(op, x, *options) if inplace else op.apply(x, *options)[0]
+
+
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
-    require_float("silu", input.dtype)
-    return in_place.composed(silu)(input) if inplace else input * input.sigmoid()
+    return _applied(activations.silu, input, inplace)
+
+
+def mish(input: Tensor, inplace: bool = False) -> Tensor:
+    return _applied(activations.mish, input, inplace)
+
+
+def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
+    return _applied(activations.hardswish, input, inplace)
+
+
+def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    return _applied(activations.hardsigmoid, input, inplace)
+
+
+def hardtanh(
+    input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
+) -> Tensor:
+    if min_val > max_val:
+        raise ValueError(f"hardtanh: min_val {min_val} is above max_val {max_val}.")
+    if (min_val, max_val) == (0, 6):
+        return relu6(input, inplace)
+    return _applied(activations.hardtanh, input, inplace, float(min_val), float(max_val))
 
 
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
-    require_float("elu", input.dtype)
-    curved = input <= 0
-    below = (widened(where(curved, input, 0.0)).exp() - 1) * alpha
-    result = where(curved, below.to(input.dtype), input)
-    return input.copy_(result) if inplace else result
+    return _applied(activations.elu, input, inplace, float(alpha))
+
+
+def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    return _applied(activations.softplus, input, False, float(beta), float(threshold))
+
+
+def prelu(input: Tensor, weight: Tensor) -> Tensor:
+    """A leaky ReLU whose slope is learnt: one for all channels, or one for each."""
+    require_float("prelu", input.dtype)
+    if weight.numel() == 1:
+        shape: tuple[int, ...] = ()
+    elif weight.shape == input.shape[1:2]:
+        shape = (*weight.shape, *[1] * (input.ndim - 2))
+    else:
+        raise ValueError(
+            f"prelu: {weight.shape} is not one slope, or one a channel of {input.shape}."
+        )
+    return activations.prelu(input, repacked(cast(weight, input.dtype), shape))
 
 
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:

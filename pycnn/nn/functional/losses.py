@@ -10,6 +10,7 @@ from pycnn.core.creation import arange
 from pycnn.core.elementwise import cast, where
 from pycnn.core.mapping import result_type
 from pycnn.core.precision import narrowed
+from pycnn.core.primitives import activations
 from pycnn.core.primitives.elementwise import bce
 from pycnn.core.primitives.orders import as_maps
 from pycnn.core.primitives.reductions import CrossEntropy
@@ -140,6 +141,54 @@ def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor
     return _reduced((_paired("l1_loss", input, target) - target).abs(), reduction, input, target)
 
 
+def smooth_l1_loss(
+    input: Tensor, target: Tensor, *, reduction: str = "mean", beta: float = 1.0
+) -> Tensor:
+    """The absolute error, rounded off to a square within `beta` of zero."""
+    if beta < 0:
+        raise ValueError(f"smooth_l1_loss: beta must not be negative, but is {beta}.")
+    if beta == 0:
+        return l1_loss(input, target, reduction=reduction)
+    losses = activations.smooth_l1(_paired("smooth_l1_loss", input, target), target, float(beta))
+    return _reduced(losses, reduction, input, target)
+
+
+def huber_loss(
+    input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0
+) -> Tensor:
+    if delta <= 0:
+        raise ValueError(f"huber_loss: delta must be positive, not {delta}.")
+    return smooth_l1_loss(input, target, reduction=reduction, beta=delta) * delta
+
+
+def kl_div(
+    input: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bool = False
+) -> Tensor:
+    """Of log-probabilities against probabilities. Only "batchmean" gives the true divergence."""
+    x = _paired("kl_div", input, target)
+    losses = target.exp() * (target - x) if log_target else activations.kl_div(x, target)
+    if reduction == "batchmean":
+        return _reduced(losses.sum() / (len(x) if x.ndim else 1), "none", input, target)
+    return _reduced(losses, reduction, input, target)
+
+
+def binary_cross_entropy(
+    input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
+) -> Tensor:
+    """Of probabilities. One outside 0 to 1 gives NaN."""
+    op = "binary_cross_entropy"
+    losses = activations.binary_cross_entropy(_paired(op, input, target), target)
+    return _reduced(_weighted(op, losses, weight, input), reduction, input, target)
+
+
+def _weighted(op: str, losses: Tensor, weight: Tensor | None, input: Tensor) -> Tensor:
+    if weight is not None:
+        losses = losses * weight
+    if losses.shape != input.shape:
+        raise ValueError(f"{op}: the weights must broadcast to the input's shape {input.shape}.")
+    return losses
+
+
 def binary_cross_entropy_with_logits(
     input: Tensor,
     target: Tensor,
@@ -154,8 +203,4 @@ def binary_cross_entropy_with_logits(
     if pos_weight is not None:
         # The loss of a positive is 0 at infinity, where `bce` would give NaN.
         losses = losses + (pos_weight - 1) * target * bce(where(x == inf, 1e30, x), 1.0)
-    if weight is not None:
-        losses = losses * weight
-    if losses.shape != x.shape:
-        raise ValueError(f"{op}: the weights must broadcast to the input's shape {x.shape}.")
-    return _reduced(losses, reduction, input, target)
+    return _reduced(_weighted(op, losses, weight, input), reduction, input, target)

@@ -1,0 +1,111 @@
+"""Activations and losses that are short expressions, so that each pass of one is a single Map.
+
+In a gradient's formula x0 is dy, and the values that it needs follow.
+"""
+
+from typing import Any
+
+from pycnn.core.primitives.base import Graph
+from pycnn.core.primitives.elementwise import A, B, C, Op, Y, d, formula
+
+
+def _elu_form(g: Graph, x: Any, alpha: Any) -> Any:
+    return g.emit("Elu", x, alpha=float(alpha))
+
+
+def _softplus_form(g: Graph, x: Any, beta: Any, threshold: Any) -> Any:
+    scaled = g.emit("Mul", x, beta)
+    smooth = g.emit("Div", g.emit("Softplus", scaled), beta)
+    return g.emit("Where", g.emit("Greater", scaled, threshold), x, smooth)
+
+
+silu = Op(
+    "silu",
+    None,
+    d(formula("s = sigmoid(x1); x0 * s * (1 + x1 * (1 - s))"), A),
+    kernel="x0 * sigmoid(x0)",
+)
+hardsigmoid = Op(
+    "hardsigmoid",
+    lambda g, x: g.emit("HardSigmoid", x, alpha=1 / 6),
+    d(formula(f"where(abs(x1) < 3, x0 * {1 / 6}, 0)"), A),
+    kernel=f"relu6(x0 + 3) * {1 / 6}",
+)
+hardswish = Op(
+    "hardswish",
+    "HardSwish",
+    d(formula(f"where(x1 <= -3, 0, where(x1 < 3, x0 * muladd(x1, {1 / 3}, 0.5), x0))"), A),
+    kernel=f"x0 * (relu6(x0 + 3) * {1 / 6})",
+)
+# Of (x, lowest, highest). The result is clipped just where the input is.
+hardtanh = Op(
+    "hardtanh",
+    "Clip",
+    d(formula("where(x1 <= x2, 0, where(x1 >= x3, 0, x0))"), Y, B, C),
+    None,
+    None,
+    kernel="minimum(maximum(x0, x1), x2)",
+)
+# Of (x, alpha). The branch that is not taken stays finite, or its gradient would be NaN.
+elu = Op(
+    "elu",
+    _elu_form,
+    d(formula("above = x1 > 0; where(above, x0, x0 * exp(where(above, 0, x1)) * x2)"), A, B),
+    None,
+    kernel="where(x0 > 0, x0, expm1(x0) * x1)",
+)
+# Of (x, beta, threshold).
+softplus = Op(
+    "softplus",
+    _softplus_form,
+    d(formula("s = x1 * x2; where(s > x3, x0, x0 * sigmoid(s))"), A, B, C),
+    None,
+    None,
+    kernel="s = x0 * x1; where(s > x2, x0, log1p(exp(s)) / x1)",
+)
+# With e = exp(x) and n = e * (e + 2), tanh(softplus(x)) is n / (n + 2). From 20 on that is 1.
+mish = Op(
+    "mish",
+    "Mish",
+    d(
+        formula(
+            "m = minimum(x1, 20); e = exp(m); n = e * (e + 2); r = 1 / (n + 2); "
+            "x0 * r * (n + 4 * m * e * ((e + 1) * r))"
+        ),
+        A,
+    ),
+    kernel="e = exp(minimum(x0, 20)); n = e * (e + 2); x0 * (n / (n + 2))",
+)
+prelu = Op(
+    "prelu",
+    "PRelu",
+    d(formula("where(x1 > 0, x0, x0 * x2)"), A, B),
+    d(formula("where(x1 > 0, 0, x0 * x1)"), A),
+    kernel="leaky_relu",
+)
+
+# Of (x, target, beta).
+smooth_l1 = Op(
+    "smooth_l1",
+    None,
+    d(formula("x0 * minimum(maximum((x1 - x2) / x3, -1), 1)"), A, B, C),
+    d(formula("x0 * minimum(maximum((x2 - x1) / x3, -1), 1)"), A, B, C),
+    None,
+    kernel="a = abs(x0 - x1); where(a < x2, a * a * 0.5 / x2, muladd(x2, -0.5, a))",
+)
+# Of (probability, target). As in PyTorch, the logarithms stop at -100.
+binary_cross_entropy = Op(
+    "binary_cross_entropy",
+    None,
+    d(formula("x0 * (x1 - x2) / maximum((1 - x1) * x1, 1e-12)"), A, B),
+    d(formula("x0 * (log1p(-x1) - log(x1))"), A),
+    kernel="(x1 - 1) * maximum(log1p(-x0), -100) - x1 * maximum(log(x0), -100)",
+)
+# Of (log-probability, target).
+kl_div = Op(
+    "kl_div",
+    None,
+    d(formula("-x0 * x1"), B),
+    d(formula("x0 * (log(x2) + x2 / x2 - x1)"), A, B),  # as in PyTorch, NaN where the target is 0
+    kernel="where(x1 == 0, 0, x1 * log(x1)) - x1 * x0",
+)
