@@ -39,7 +39,10 @@ def train(
         str | None,
         Option(
             help="lenet5, deep-mnist, shapes, mnist-bn, cifar-vgg, speedrun, alexnet, zfnet, "
-            "vgg16, resnet18 or mobilenetv2. By default, one that suits the data or the weights."
+            "vgg16, resnet18, resnet34, resnet50, mobilenetv2, mobilenetv3_small, "
+            "mobilenetv3_large, efficientnet_b0, convnext_atto, convnext_femto, convnext_pico, "
+            "convnext_nano, convnext_tiny, convnext_small, convnext_base or convnext_large. "
+            "By default, one that suits the data or the weights."
         ),
     ] = None,
     data: Data = None,

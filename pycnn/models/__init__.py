@@ -11,7 +11,7 @@ __all__ = ["ARCHITECTURES", "Architecture", "Recipe", "architecture", "create"]
 
 
 def create(
-    name: str,
+    name: str | None = None,
     *,
     in_channels: int | None = None,
     num_classes: int | None = None,
@@ -20,17 +20,17 @@ def create(
 ) -> Any:
     """A model as an `nn.Sequential`, whose last layer is its head.
 
-    `weights` is a safetensors file or a model on the Hugging Face hub. If they have another
-    number of classes than `num_classes`, the head is new.
+    `weights` is a safetensors file or a model on the Hugging Face hub, and can stand for the name.
+    If they have another number of classes than `num_classes`, the head is new.
     """
     from pycnn import nn
     from pycnn.models.weights import Weights
 
-    chosen = architecture(name)
     if weights is None:
-        return chosen.build(nn, in_channels, num_classes, image_size)
+        return architecture(str(name)).build(nn, in_channels, num_classes, image_size)
     published = Weights.open(weights)
-    channels, classes = published.sizes(name)
+    chosen = architecture(name or published.model_name)
+    channels, classes = published.sizes(chosen.name)
     model = chosen.build(nn, in_channels or channels, num_classes or classes, image_size)
     published.load_into(model, keep_head=num_classes in (None, classes))
     return model

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-from pycnn.models import plain, residual
+from pycnn.models import convnext, mobile, plain, residual
 from pycnn.models.recipe import Recipe
 from pycnn.problems import Shape
 from pycnn.problems.window import Pair
@@ -70,6 +71,17 @@ _WIDE = replace(_PHOTOS, lr=1e-4)
 _TUNING = replace(_PHOTOS, lr=1e-4, epochs=10, freeze_norm=True)
 HEAD_RECIPE = Recipe(batch_size=32, epochs=30)  # for a new head on fixed features
 
+# The nets of which timm has published weights.
+BACKBONES: dict[str, Callable[[Any, Shape, int], Any]] = {
+    "resnet18": residual.resnet18,
+    "resnet34": residual.resnet34,
+    "resnet50": residual.resnet50,
+    "mobilenetv2": mobile.mobilenetv2,
+    "mobilenetv3_small": mobile.mobilenetv3_small,
+    "mobilenetv3_large": mobile.mobilenetv3_large,
+    "efficientnet_b0": mobile.efficientnet_b0,
+    **{f"convnext_{size}": partial(convnext.convnext, size) for size in convnext.SIZES},
+}
 ARCHITECTURES = {
     each.name: each
     for each in (
@@ -81,9 +93,9 @@ ARCHITECTURES = {
         Architecture("alexnet", plain.alexnet, (32, 3, 227, 227), 1000, _WIDE),
         Architecture("zfnet", plain.zfnet, (16, 3, 224, 224), 1000, _WIDE),
         Architecture("vgg16", plain.vgg16, (16, 3, 224, 224), 1000, _WIDE),
-        Architecture("resnet18", residual.resnet18, (32, 3, 224, 224), 1000, _PHOTOS, _TUNING),
-        Architecture(
-            "mobilenetv2", residual.mobilenetv2, (32, 3, 224, 224), 1000, _PHOTOS, _TUNING
+        *(
+            Architecture(name, layers, (32, 3, 224, 224), 1000, _PHOTOS, _TUNING)
+            for name, layers in BACKBONES.items()
         ),
         Architecture("speedrun", plain.speedrun, (1024, 3, 32, 32), 10, _SPEEDRUN),
     )

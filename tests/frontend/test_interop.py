@@ -138,12 +138,14 @@ def assert_exports(model, shape, path):
 
 
 LARGE = ("alexnet", "zfnet", "vgg16")
+QUICK = {*list(models.ARCHITECTURES)[:5], "resnet18", "mobilenetv2", "speedrun"}
+QUICK |= {"mobilenetv3_small", "convnext_atto"}
 
 
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[pytest.mark.exhaustive] if name in LARGE else [])
+        pytest.param(name, marks=[] if name in QUICK else [pytest.mark.exhaustive])
         for name in models.ARCHITECTURES
     ],
 )

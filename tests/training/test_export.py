@@ -81,10 +81,13 @@ def test_pixels_come_in_their_own_type_and_range(tmp_path, kind, channels):
     assert assert_agrees(run, pictures((18, 14, channels), kind, 5, seed=1), tmp_path) > 1e-3
 
 
+QUICK = {*list(models.ARCHITECTURES)[:5], "resnet18", "mobilenetv2", "speedrun"}
+
+
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[pytest.mark.exhaustive] * (name in ("alexnet", "zfnet", "vgg16")))
+        pytest.param(name, marks=[pytest.mark.exhaustive] * (name not in QUICK))
         for name in models.ARCHITECTURES
     ],
 )

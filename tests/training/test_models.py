@@ -12,7 +12,7 @@ from pycnn.reference import relative_error
 
 torch = optional("torch")
 
-# The classic nets' counts are those of their papers, and the last two are timm's.
+# The classic nets' counts are those of their papers, and the rest are timm's.
 PARAMETERS = {
     "lenet5": 61_706,
     "deep-mnist": 3_274_634,
@@ -20,7 +20,14 @@ PARAMETERS = {
     "zfnet": 62_357_608,
     "vgg16": 138_357_544,
     "resnet18": 11_689_512,
+    "resnet34": 21_797_672,
+    "resnet50": 25_557_032,
     "mobilenetv2": 3_504_872,
+    "mobilenetv3_small": 2_542_856,
+    "mobilenetv3_large": 5_483_032,
+    "efficientnet_b0": 5_288_548,
+    "convnext_atto": 3_695_520,
+    "convnext_tiny": 28_589_128,
 }
 heavy = pytest.mark.exhaustive
 
@@ -54,6 +61,8 @@ def twins(name, **sizes):
         ("alexnet", 67),
         ("resnet18", 40),
         ("mobilenetv2", 40),
+        ("mobilenetv3_small", 40),
+        ("convnext_atto", 40),
         *(pytest.param(name, None, marks=heavy) for name in ("alexnet", "zfnet", "vgg16")),
     ],
 )
@@ -166,6 +175,43 @@ def test_mistakes_are_named(saved):
         create("lenet5", weights=saved[1])
     with pytest.raises(FileNotFoundError, match=r"missing/w\.safetensors"):
         create("lenet5", weights="missing/w.safetensors")
+
+
+def test_the_configuration_names_the_model(tmp_path):
+    model = create("convnext_atto", num_classes=3)
+    state = {
+        ("head." * key.startswith(("norm", "fc"))) + key: x for key, x in model.state_dict().items()
+    }
+    pycnn.save(state, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match="Say which model"):
+        create(weights=tmp_path)
+    (tmp_path / "config.json").write_text('{"architecture": "convnext_atto"}')
+    assert pycnn.equal(create(weights=tmp_path)[-1].weight, model[-1].weight)
+    with pytest.raises(ValueError, match="weights of convnext_atto, not of resnet18"):
+        create("resnet18", weights=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("config", "named"),
+    [
+        ({"architecture": "tf_efficientnet_b0"}, "timm's tf_efficientnet_b0"),
+        ({"architecture": "resnet18", "model_args": {"act_layer": "gelu"}}, "with act_layer=gelu"),
+        ({"architecture": "resnet18", "global_pool": "max"}, "with global_pool=max"),
+        ({"model_type": "resnet"}, "Transformers' resnet"),
+        ({"architecture": "resnet18"}, "it has no conv1.weight"),
+    ],
+)
+def test_another_model_is_refused_in_one_line(saved, config, named):
+    (saved[1] / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match=f"^[^\n]*{named}[^\n]*resnet50[^\n]*torch.compile[^\n]*$"):
+        create(weights=saved[1])
+
+
+def test_a_file_of_pytorchs_is_named_as_one(tmp_path):
+    for zipped in (True, False):
+        torch.save({}, tmp_path / "w.pth", _use_new_zipfile_serialization=zipped)
+        with pytest.raises(ValueError, match=r"is a pickle of PyTorch's.*save_file"):
+            create("resnet18", weights=tmp_path / "w.pth")
 
 
 def test_deep_mnist_starts_as_published():
