@@ -28,24 +28,43 @@ class ImageEpilogue {
  public:
   static constexpr bool kElementwise = Fused::kElementwise;
 
+  // Sums around a pivot that the whole block shares, so that threads' tallies simply add up.
+  struct Tally {
+    Values pivot{0}, sum{0}, squares{0};
+    Real count = 0;
+
+    PYCNN_INLINE void add(const typename Fused::Result& stored) {
+      const Values gap = stored.value - pivot;
+      sum = sum + gap, count += 1;
+      squares = squares + gap * (Fused::kGradientSums ? stored.centred : gap);
+    }
+  };
+
   // Build it before the main loop, which then hides the latency of these loads.
   PYCNN_INLINE ImageEpilogue(const Conv& geometry, Index first_row, int first_column)
       : geometry(geometry), first_row(first_row), first_column(first_column) {}
 
   PYCNN_INLINE void store(const Tile& tile) const {
     Tally tally;
+    store(tile, first_row, tally, true);
+    const int phase = geometry.rows.phase * Conv::Cols::kPhases + geometry.cols.phase;
+    merge(tally, tile, first_row / Tile::kRows * Conv::kPhases + phase);
+  }
+
+  // For a block that takes several tiles of the same columns, and merges its tally at the end.
+  PYCNN_INLINE void store(const Tile& tile, Index top, Tally& tally, bool is_first) const {
     if (has_channels()) {
       // A batch norm's factors would take too many registers during the main loop.
       const Fused fused =
           Fused::kGradientSums ? Fused(geometry.args, channel(column), true) : early;
       // A tile's first pixel is always real.
-      if constexpr (Conv::kForward && kLayer.statistics)
-        tally.pivot = finish(fused, tile, target(fused, 0)).value;
+      if (Conv::kForward && kLayer.statistics && is_first)
+        tally.pivot = finish(fused, tile, target(fused, top, 0)).value;
 #pragma unroll 1
       for (int first = own_pixel; first < kPixels; first += kBatch * kPixelsAtOnce) {
         Target targets[kBatch];
 #pragma unroll
-        for (int i = 0; i < kBatch; ++i) targets[i] = target(fused, first + i * kPixelsAtOnce);
+        for (int i = 0; i < kBatch; ++i) targets[i] = target(fused, top, first + i * kPixelsAtOnce);
 #pragma unroll
         for (const Target& to : targets) {
           if (!to.real) continue;
@@ -55,7 +74,11 @@ class ImageEpilogue {
         }
       }
     }
-    if constexpr (kLayer.statistics) store_statistics(tally, reinterpret_cast<Sums*>(tile.sums));
+  }
+
+  PYCNN_INLINE void merge(const Tally& tally, const Tile& tile, int leaf) const {
+    if constexpr (kLayer.statistics)
+      store_statistics(tally, reinterpret_cast<Sums*>(tile.sums), leaf);
   }
 
  private:
@@ -70,17 +93,6 @@ class ImageEpilogue {
     typename Fused::Loaded loaded;
   };
 
-  // Sums around a pivot that the whole tile shares, so that threads' tallies simply add up.
-  struct Tally {
-    Values pivot{0}, sum{0}, squares{0};
-    Real count = 0;
-
-    PYCNN_INLINE void add(const typename Fused::Result& stored) {
-      const Values gap = stored.value - pivot;
-      sum = sum + gap, count += 1;
-      squares = squares + gap * (Fused::kGradientSums ? stored.centred : gap);
-    }
-  };
   using Sums = Real[3][Tile::kCols];
 
   const Conv& geometry;
@@ -96,25 +108,25 @@ class ImageEpilogue {
   }
 
   // Of the tile's stored pixel `number`.
-  PYCNN_INLINE Target target(const Fused& fused, unsigned number) const {
+  PYCNN_INLINE Target target(const Fused& fused, Index top, unsigned number) const {
     constexpr int kAcross = kLayer.box.cols / kShrink;
-    Target to = locate((number / kAcross * kLayer.box.cols + number % kAcross) * kShrink);
+    Target to = locate(top, (number / kAcross * kLayer.box.cols + number % kAcross) * kShrink);
     if (Fused::kLoads && to.real) to.loaded = fused.load(to.offset);
     return to;
   }
 
-  PYCNN_INLINE Target locate(int row) const {
+  PYCNN_INLINE Target locate(Index top, int row) const {
     constexpr Axis rows = kLayer.window.rows, cols = kLayer.window.cols;
     constexpr int kHeight = Conv::kDgrad ? rows.size : rows.out / kShrink;
     constexpr int kWidth = Conv::kDgrad ? cols.size : cols.out / kShrink;
     constexpr int kChannels = Conv::kResultChannels * kLayer.groups;
     if constexpr (Conv::kBoxPixels == kShrink * kShrink && Conv::kPhases == 1) {
-      const Index pixel =
-          (first_row + row) / Conv::kBoxPixels;  // the grid is in the result's order
+      const Index pixel = (top + row) / Conv::kBoxPixels;  // the grid is in the result's order
       return {row, pixel * kChannels + channel(column),
               pixel < geometry.args.batch * kHeight * kWidth};
     } else {
-      const Pixel<Index> pixel = geometry.pixel_at(first_row + row);
+      // Joining their bits shows the compiler that a box is found just once for a tile within it.
+      const Pixel<Index> pixel = geometry.pixel_at(top & -Tile::kRows | row & (Tile::kRows - 1));
       const int h = geometry.rows.result(pixel.row) / kShrink;
       const int w = geometry.cols.result(pixel.col) / kShrink;
       return {row, ((pixel.image * kHeight + h) * kWidth + w) * kChannels + channel(column),
@@ -130,7 +142,7 @@ class ImageEpilogue {
   }
 
   // Adds up the threads' tallies where the tile was, and merges them with those of other tiles.
-  PYCNN_INLINE void store_statistics(const Tally& tally, Sums* tallies) const {
+  PYCNN_INLINE void store_statistics(const Tally& tally, Sums* tallies, int leaf) const {
     static_assert(Tile::kCols <= ThreadGroup::kThreads);
     Real* pivots = tallies[kPixelsAtOnce][0];
     using Item = Conditional<Fused::kGradientSums, GradientSums<Real>, Moments<Real>>;
@@ -155,10 +167,8 @@ class ImageEpilogue {
     }
     const int tree =
         geometry.group * ceil_div(Conv::kResultChannels, Tile::kCols) + first_column / Tile::kCols;
-    const int phase = geometry.rows.phase * Conv::Cols::kPhases + geometry.cols.phase;
     const bool last = tree_reduce<ThreadGroup, Tile::kCols, kItemsInFlight>(
-        items, geometry.args.statistics, tree, first_row / Tile::kRows * Conv::kPhases + phase,
-        [](Item a, Item b) {
+        items, geometry.args.statistics, tree, leaf, [](Item a, Item b) {
           if constexpr (Fused::kGradientSums)
             return a + b;
           else

@@ -35,6 +35,8 @@ __global__ void __launch_bounds__(kTile.threads(), kTile.resident)
   const Conv geometry(args, 0);
   const int first_column = blockIdx.y * kTile.cols;
   Index first_row = Index(blockIdx.x) * kTile.rows;
+  const ImageEpilogue<Conv, Sums> epilogue(geometry, first_row, first_column);
+  typename ImageEpilogue<Conv, Sums>::Tally tally;
   PlaneCopy<T, Weights, kThreads, kOtherBudget> copy_weights;
   PlaneCopy<T, Windows, kThreads, kHaloBudget> copy_halo;
   copy_weights.start(weights, {geometry, first_column});
@@ -53,7 +55,6 @@ __global__ void __launch_bounds__(kTile.threads(), kTile.resident)
 
 #pragma unroll 1
   do {
-    const ImageEpilogue<Conv, Sums> epilogue(geometry, first_row, first_column);
     copy_halo.finish(halo);
     await_copies();
     __syncthreads();  // also, the last box's sums have been stored
@@ -69,10 +70,12 @@ __global__ void __launch_bounds__(kTile.threads(), kTile.resident)
     warp.stage(product, sums);
     sums.template total<kUnsplit>(args.splits, 0, 0);  // past its barrier, the halo is free
 
-    first_row += Index(gridDim.x) * kTile.rows;
-    if (first_row < args.pixels) copy_halo.start(halo, {geometry, geometry.pixel_at(first_row)});
-    epilogue.store(sums);
+    const Index stride = Index(gridDim.x) * kTile.rows, next = first_row + stride;
+    if (next < args.pixels) copy_halo.start(halo, {geometry, geometry.pixel_at(next)});
+    epilogue.store(sums, first_row, tally, first_row < stride);
+    first_row = next;
   } while (first_row < args.pixels);
+  epilogue.merge(tally, sums, blockIdx.x);
 }
 
 // Shared    Two stages of the halo and dy; afterwards the staged sums, kStagedCols wide.

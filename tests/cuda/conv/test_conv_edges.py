@@ -142,9 +142,9 @@ def test_statistics_of_many_tiles_do_not_cancel(sim):
 
 
 def test_statistics_of_more_tiles_than_tickets_take_a_second_kernel():
-    problem = Conv(layer(2049, 8, 1024, 8, 3), bfloat16, epilogue=Epilogue(statistics=True))
+    problem = Conv(layer(2049, 8, 1024, 8, 3), float32, epilogue=Epilogue(statistics=True))
     (plan,) = conv.plans(problem, AMPERE)
-    assert plan.launches[0].kernel.startswith("conv_")
+    assert plan.launches[0].kernel == "conv_gemm"
     assert len(plan.launches) > 1
 
 

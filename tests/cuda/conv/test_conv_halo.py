@@ -10,6 +10,7 @@ from pycnn.backends.cuda.simulated import SimulatedGpu
 from pycnn.bench.suites import SUITES, layer
 from pycnn.check import Mismatch, verify
 from pycnn.dtypes import bfloat16, float16
+from pycnn.problems import ActivationGrad, Conv, ConvDgrad, Epilogue
 from pycnn.sim import Fault
 
 HOPPER = ARCHS["sm_90a"]
@@ -65,6 +66,21 @@ def test_64_bit_indices_and_infinities_at_the_edges(kind):
     source = values["dy" if kind == "dgrad" else "x"]
     source[1, -1, -1, 2] = source[2, 0, 0, 0] = np.inf
     assert_exact(simulator("sm_90a"), problem, plan, values)
+
+
+@pytest.mark.parametrize("kind", ["forward", "dgrad"])
+def test_statistics_merge_once_a_block(kind):
+    shape, sim = layer(5, 8, (24, 19), 16, 3), simulator("sm_90a")
+    problem = {
+        "forward": Conv(shape, bfloat16, epilogue=Epilogue(statistics=True)),
+        "dgrad": ConvDgrad(shape, bfloat16, activation_grad=ActivationGrad("relu_grad", eps=1e-5)),
+    }[kind]
+    plan = plans(problem)[0]
+    with sim.counting(traffic=False) as activity:
+        verify(sim, problem, plan)
+    (launch,) = plan.launches
+    assert launch.args[0].pixels > 2 * launch.grid[0] * launch.constants[3].rows
+    assert activity.kernels[0][1].mix["atom"] == launch.grid[0] > 1
 
 
 # A pass, and a change to one of its files.

@@ -25,7 +25,7 @@ _BLOCK_LATENCY = 3 * LOAD_LATENCY
 _LEVEL_LATENCY = 4 * LOAD_LATENCY
 _LAUNCH_LATENCY = 10 * LOAD_LATENCY
 # To round a sum, and add its gap from a pivot and the gap's square.
-_TALLY_INSTRUCTIONS = 5
+TALLY_INSTRUCTIONS = 5
 # Waiting and working never overlap perfectly.
 _EXPOSED = 0.2
 # By how much the model may be wrong between two kinds of kernel, or two ways to add splits.
@@ -119,7 +119,7 @@ class Work(NamedTuple):
         sums = self.tile_bytes / geometry.sum_bytes
         leaves = min(self.tiles, geometry.arch.sms) if self.persistent else self.tiles
         levels = len(ReductionTrees.shallow(1, leaves, 0).levels)
-        tallying = _TALLY_INSTRUCTIONS * sums / (WARP * WARPS_ISSUED_PER_CYCLE)
+        tallying = TALLY_INSTRUCTIONS * sums / (WARP * WARPS_ISSUED_PER_CYCLE)
         return tallying, _LEVEL_LATENCY, max(levels - 1, 0) * _LEVEL_LATENCY
 
     def _splits(self, arch: Arch, fan_ins: tuple[int, ...]) -> Iterator[ReductionTrees]:

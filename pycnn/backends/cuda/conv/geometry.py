@@ -196,12 +196,15 @@ class ConvGeometry:
     def boxed(self, box: Box) -> "ConvGeometry":
         return ConvGeometry(self.problem, self.arch, self.shape, self.fused, box)
 
-    def statistics(self, rows: int, cols: int) -> ReductionTrees:
-        """Where tiles of rows x cols merge their (count, mean, M2), or dgrad's sums."""
+    def statistics(self, rows: int, cols: int, blocks: int | None = None) -> ReductionTrees:
+        """Where tiles of rows x cols merge their (count, mean, M2), or dgrad's sums.
+
+        If so many `blocks` share out the tiles of a column, each merges only once.
+        """
         if not self.fused.statistics:
             return ReductionTrees()
         trees = self.shape.groups * ceil_div(self.result_channels, cols)
-        leaves = self.phases * ceil_div(self.pixels, rows)
+        leaves = blocks or self.phases * ceil_div(self.pixels, rows)
         return ReductionTrees.shallow(trees, leaves, 3 * cols * self.sum_bytes)
 
     def epilogue_bytes(self, staged: int, cols: int, threads: int) -> int:

@@ -118,7 +118,8 @@ class HaloTiling:
     def registers(self) -> int:
         """An estimate. The next box's chunks are held while wgrad multiplies, or others store."""
         rows, cols, _ = self.tile.warp_shape
-        multiplying = rows * cols // WARP + (rows + cols) // 2
+        tally = 3 * _CHUNK * self.geometry.fused.statistics
+        multiplying = rows * cols // WARP + (rows + cols) // 2 + tally
         halo, other = (self.copy(view).registers for view in self.views)
         if self.geometry.kind == "wgrad":
             return multiplying + halo + other + _SPARE_REGISTERS
@@ -161,9 +162,10 @@ class HaloTiling:
         rows, cols, k = tile.warp_shape
         copies = [self.copy(view) for view in self.views[: 1 + wgrad]]
         staged = 0 if wgrad else tile.rows * tile.cols * tile.slices
+        storing = 6 + cost.TALLY_INSTRUCTIONS * geometry.fused.statistics
         reads = (rows + cols) * k / 256  # by ldmatrix, in four wavefronts each
         # Of one warp: its arithmetic, those reads, its share of the epilogue, indices and copies.
-        instructions = rows * cols * k / 2048 + 2 * reads + staged / tile.threads * 6 + 80
+        instructions = rows * cols * k / 2048 + 2 * reads + staged / tile.threads * storing + 80
         instructions += sum(copy.instructions for copy in copies)
         busy = max(
             tile.rows * tile.cols * tile.k / geometry.arch.rates.mma,
@@ -205,7 +207,7 @@ def candidates(geometry: ConvGeometry) -> Iterator[Candidate]:
 
 def _candidate(tiling: HaloTiling, splits: ReductionTrees, cycles: float) -> Candidate:
     geometry, tile = tiling.geometry, tiling.tile._replace(resident=tiling.resident)
-    statistics = geometry.statistics(tile.rows, tile.cols)
+    statistics = geometry.statistics(tile.rows, tile.cols, tiling.box_takers)
     constants = (*geometry.constants(splits.nbytes), tile, tiling.strips)
     if geometry.kind == "wgrad":
         kernel, grid = "conv_halo_wgrad", (tiling.tiles, splits.leaves)
