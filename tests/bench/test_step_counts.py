@@ -1,5 +1,8 @@
 """What a compiled training step launches and moves on an H100 in bfloat16, from its plans."""
 
+from dataclasses import replace
+from types import ModuleType
+
 import numpy as np
 import pytest
 
@@ -33,6 +36,60 @@ def count_net(monkeypatch, layers, batch_shape):
 def test_small_nets_take_few_launches(name, batch_size, launches, chain):
     row = count(name, batch_size)
     assert row["launches"] <= launches and row["longest_chain"] <= chain
+
+
+def with_activation(layers, name):
+    def varied(nn, *sizes):
+        other = ModuleType("nn")
+        vars(other).update(vars(nn), ReLU=getattr(nn, name), GELU=getattr(nn, name))
+        return layers(other, *sizes)
+
+    return varied
+
+
+def with_another_stem(layers, _):
+    def varied(nn, shape, classes):
+        model = layers(nn, shape, classes)
+        model[0] = nn.Conv2d(shape[0], model[0].out_channels, 3, model[0].stride, 1)
+        return model
+
+    return varied
+
+
+# With the bytes that commit 747a5a9 moved by the same count, in 80 to 385 launches.
+@pytest.mark.parametrize(
+    ("name", "variant", "earlier_bytes"),
+    [
+        ("speedrun", None, 3_598_258_972),
+        ("speedrun", "SiLU", 5_602_677_532),
+        ("speedrun", "ELU", 7_607_096_092),
+        ("speedrun", "stem", 4_310_324_620),
+        ("resnet18", None, 11_590_186_196),
+        ("resnet18", "SiLU", 20_607_415_508),
+        ("resnet18", "ELU", 27_697_886_420),
+        ("resnet18", "stem", 11_579_976_164),
+    ],
+)
+def test_large_nets_take_few_launches_and_bytes(monkeypatch, name, variant, earlier_bytes):
+    batch_size, launches, saving = {"speedrun": (1024, 58, 0.25), "resnet18": (128, 135, 0.15)}[
+        name
+    ]
+    row = count_variant(monkeypatch, name, variant, batch_size)
+    assert row["launches"] <= launches and row["bytes"] <= (1 - saving) * earlier_bytes
+
+
+@pytest.mark.parametrize("variant", ["SiLU", "ELU", "stem"])
+@pytest.mark.parametrize(("name", "batch_size"), [("lenet5", 64), ("deep-mnist", 50)])
+def test_other_small_nets_gain_alike(monkeypatch, name, batch_size, variant):
+    """An activation that needs its input keeps its gradient apart behind Flatten or dropout."""
+    assert count_variant(monkeypatch, name, variant, batch_size)["launches"] <= 18
+
+
+def count_variant(monkeypatch, name, variant, batch_size):
+    if variant:
+        net, vary = nets.NETS[name], with_another_stem if variant == "stem" else with_activation
+        monkeypatch.setitem(nets.NETS, name, replace(net, layers=vary(net.layers, variant)))
+    return count(name, batch_size)
 
 
 def test_the_count_is_what_the_simulator_launches(monkeypatch):
