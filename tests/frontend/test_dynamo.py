@@ -135,6 +135,7 @@ WHOLE = {
     "volumes": lambda m, x: F.max_pool3d(F.conv3d(x[:, None], m.a.weight[:, None], padding=1), 2),
     "norm_used_twice": lambda m, x: m.norm(m.b(m.norm(m.a(x)))),
     "relu6": lambda m, x: F.hardtanh(m.a(x) * 9, 0.0, 6.0, True),
+    "activations": lambda m, x: F.prelu(F.mish(F.hardswish(m.a(x), True)), m.gain).erf(),
     "reflected": lambda m, x: m.b(F.pad(m.a(x), (1, 2, 0, 1), "reflect")),
     "dense_on_pixels": lambda m, x: F.gelu(m.dense(m.a(x).permute(0, 2, 3, 1))).permute(0, 3, 1, 2),
     "one_gradient_for_two": lambda m, x: m.a(x).mean((0, 2, 3)) + m.gain + m.b.bias,

@@ -36,11 +36,11 @@ FUNCTIONAL = _CONVOLUTIONS | names("""
 """)
 # Methods of a tensor, which are also functions of `torch`.
 _METHODS = names("""
-    add sub mul div pow neg abs square sqrt rsqrt reciprocal exp log addcmul
+    add sub mul div pow neg abs square sqrt rsqrt reciprocal exp log sin cos erf addcmul
     relu sigmoid tanh clamp clip clamp_min clamp_max maximum minimum
     matmul mm bmm softmax log_softmax sum mean var std amax amin norm
     reshape reshape_as flatten unflatten squeeze unsqueeze permute transpose t
-    expand expand_as repeat narrow select split chunk unbind flip detach
+    expand expand_as repeat narrow select split chunk unbind flip movedim detach
 """)
 _OPERATORS = {"add", "sub", "mul", "truediv", "pow", "neg", "matmul", "getitem"}
 DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d"}
@@ -154,8 +154,8 @@ def look_up(node: Node) -> tuple[str, Any, bool]:
     if node.target is torch._C._nn.pad:  # Dynamo looks inside torch.nn.functional.pad
         return name, F.pad, False
     if _is_from(node, torch.nn.functional) and name in FUNCTIONAL:
-        function = _hardtanh if name == "hardtanh" else getattr(F, name, None)
-        if function and (given := arguments_of(node)).get("inplace"):
+        function = _hardtanh if name == "hardtanh" else getattr(F, name)
+        if (given := arguments_of(node)).get("inplace"):
             return name, _without_inplace(function, list(given)), True
         return name, function, name != spelt
     if node.op == "call_method" or _is_from(node, torch):
