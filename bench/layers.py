@@ -105,8 +105,15 @@ def passes(m, make, shape, device, channels_last=True):
     module.to(device)
     values = np.random.default_rng(0).uniform(0.01, 0.99, shape).astype(np.float32)
     x = laid_out(m, m.tensor(values, device=device), channels_last).requires_grad_()
-    dy, wanted = m.ones_like(forward(x)), [x, *module.parameters()]
-    return lambda: m.autograd.grad(forward(x), wanted, dy, allow_unused=True)
+    dy, leaves = m.ones_like(forward(x)), [x, *module.parameters()]
+
+    def run():
+        for leaf in leaves:
+            leaf.grad = None
+        (y := forward(x)).backward(dy)
+        return y.detach()
+
+    return run
 
 
 def seconds(runs, wait, clock, rounds):

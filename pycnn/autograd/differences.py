@@ -42,10 +42,11 @@ def grad(
     retain = create_graph if retain_graph is None else retain_graph
     found = tape.propagate(seeds, retain, set(sources), create_graph)
     gradients: list[Tensor | None] = []
+    owned = None if retain else {seed.root for _, seed in seeds}
     for at, (source, x) in enumerate(zip(sources, _listed(inputs), strict=True)):
         if source in found:
             with setting("grad_enabled", create_graph):
-                gradients.append(tape.own_copy(found[source]))
+                gradients.append(tape.adopted(found[source], x, owned))
         elif materialize_grads:
             gradients.append(zeros_like(x, requires_grad=create_graph))
         elif allow_unused:

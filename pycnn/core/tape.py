@@ -225,6 +225,20 @@ def own_copy(gradient: Tensor) -> Tensor:
     return gradient.clone(memory_format="contiguous_format")
 
 
+def adopted(gradient: Tensor, of: Tensor, owned: set[Storage] | None) -> Tensor:
+    """The gradient for a user to keep: itself, unless it may share memory or is stored unlike `of`.
+
+    `owned` has the storages that others hold. It is None if any may be held.
+    """
+    root, place = gradient.root, gradient.layout
+    if owned is None or root in owned or root.read_only:
+        return own_copy(gradient)
+    if place is not None and (place != of.layout or place.size != of.numel()):
+        return own_copy(gradient)
+    owned.add(root)
+    return gradient
+
+
 def propagate(
     seeds: Iterable[tuple[Source, Any]],
     retain: bool,
@@ -308,9 +322,7 @@ def backward(
         if not leaf._requires_grad:
             return
         if (earlier := leaf.grad) is None:
-            adoptable = not (shared or retain or found.layout or found.root in owned)
-            owned.add(found.root)
-            leaf.grad = found if adoptable and not found.root.read_only else own_copy(found)
+            leaf.grad = adopted(found, leaf, None if shared or retain else owned)
         elif create_graph:
             leaf.grad = earlier + found
         else:

@@ -76,6 +76,12 @@ GRADIENT_CHECKS: dict[str, tuple[Callable[..., Any], *tuple[tuple[int, ...], ...
     ),
     "relu": (lambda x: (x.relu(), F.relu6(x * 5), F.leaky_relu(x)), _ROWS),
     "composed": (lambda a, b: (F.elu(a), F.silu(a), a.lerp(b, a), a.logsumexp(1)), _ROWS, _ROWS),
+    "waves": (
+        lambda a, b: (a.sin(), a.cos(), a.erf(), a.expm1(), a.abs().log1p(), a % b),
+        _ROWS,
+        _ROWS,
+    ),
+    "rounding": (lambda x: x * (x.floor() + x.round()), _ROWS),
     "tanh-sigmoid": (lambda x: (x.tanh(), x.sigmoid()), _ROWS),
     "smooth": (lambda x: (F.mish(x), F.softplus(x, 2), F.prelu(x, x[0])), _ROWS),
     "hard": (lambda x: (F.hardswish(x * 3), F.hardsigmoid(x * 3), F.hardtanh(x)), _ROWS),

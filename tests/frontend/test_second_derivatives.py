@@ -9,7 +9,7 @@ import pycnn
 from pycnn import nn
 from pycnn.autograd import GradcheckError, grad, gradgradcheck
 from pycnn.core import tape
-from pycnn.core.primitives import base, elementwise, views
+from pycnn.core.primitives import activations, base, elementwise, views
 from pycnn.nn.gradient_checks import GRADIENT_CHECKS, check_gradient
 
 torch = optional("torch")
@@ -37,7 +37,8 @@ def test_the_checks_reach_every_gradient_in_the_table(monkeypatch):
     for name in GRADIENT_CHECKS:
         check_gradient(name, "cpu", order=2)
     kinds = {kind for kind in base.PRIMITIVES if "backward" in vars(kind)}
-    rows = {op for op in vars(elementwise).values() if isinstance(op, elementwise.Op)}
+    table = vars(elementwise) | vars(activations)
+    rows = {op for op in table.values() if isinstance(op, elementwise.Op)}
     missed = (kinds | {op for op in rows if any(op.partials)}) - reached
     # These two need a second type or device; test_autograd.py has their test.
     assert missed == {elementwise.Cast, views.Transfer}
