@@ -138,13 +138,14 @@ const Index* Bands::corners(Scratch& scratch) const {
 }
 
 const Index* Bands::window_elements(Scratch& scratch, const Taps& rows, const Taps& cols,
-                                    Index lanes) const {
-  Index* const table = scratch.take<Index>(rows.count * cols.count * lanes);
+                                    Index count, bool overlaps) const {
+  Index* const table = scratch.take<Index>(rows.count * cols.count * ceil_div(count, kDepth));
   Index* next = table;
   for (Index r = 0; r < rows.count; ++r) {
     for (Index s = 0; s < cols.count; ++s) {
       const Index first = tap(rows[r], cols[s]);
-      for (Index c = 0; c < lanes; ++c) *next++ = first + c * kDepth;
+      for (Index c = 0; c < count; c += kDepth)
+        *next++ = first + (overlaps ? std::min(c, count - kDepth) : c);
     }
   }
   return table;

@@ -96,9 +96,10 @@ class Bands {
   // The corner of every output of a full band, row by row. A shorter band uses the first few.
   const Index* corners(Scratch& scratch) const;
 
-  // Where the first `lanes` of each of those taps lie from their window's corner.
-  const Index* window_elements(Scratch& scratch, const Taps& rows, const Taps& cols,
-                               Index lanes) const;
+  // Where `count` factors of each of those taps lie from their window's corner, a lane at a time.
+  // With `overlaps`, a last lane that would reach past them starts earlier.
+  const Index* window_elements(Scratch& scratch, const Taps& rows, const Taps& cols, Index count,
+                               bool overlaps = false) const;
 
   Index outputs(const Band& band) const { return band.images * band.rows * window_.cols.out; }
 

@@ -16,8 +16,9 @@ struct Pixels {
   Index *corners, *places;
 
   Pixels(Scratch& scratch, const Bands& bands, const PackedPhase<Stored>& phase,
-         const Division& division, Index lanes, const Layout& layout, Index side)
-      : steps(bands.window_elements(scratch, phase.rows, phase.cols, lanes)),
+         const Division& division, Index channels, bool whole_rows, const Layout& layout,
+         Index side)
+      : steps(bands.window_elements(scratch, phase.rows, phase.cols, channels, whole_rows)),
         corners(scratch.take<Index>(division.images * division.rows * phase.width)),
         places(scratch.take<Index>(division.images * division.rows * phase.width)) {
     Index *corner = corners, *place = places;
@@ -34,17 +35,20 @@ struct Pixels {
 };
 
 // y = epilogue(x convolved with each phase's packed weights).
+// Panels with more channels than x take a whole row of the window as one tap, so that an odd number
+// of channels wastes no half lanes.
 //   Requires  under a pool, an even number of output columns, and of rows in every band.
 void direct(Share share, Images x, Window window, Division division,
             std::span<const PackedPhase<Stored>> phases, Panels panels, Epilogue epilogue,
             Layout layout) {
   const Index per_pixel = epilogue.rows_per_pixel(), side = epilogue.mask ? 2 : 1;
   Scratch scratch;
-  Bands bands(scratch, x, window, division);
+  const bool whole_rows = panels.channels > x.channels;
+  Bands bands(scratch, x, window, division, whole_rows ? Access::row_vectors : Access::elements);
   Real* tile = scratch.take<Real>(kTileRows * panels.width);
   Pixels* pixels = scratch.take<Pixels>(phases.size());
   for (size_t i = 0; i < phases.size(); ++i)
-    pixels[i] = {scratch, bands, phases[i], division, panels.steps(), layout, side};
+    pixels[i] = {scratch, bands, phases[i], division, panels.channels, whole_rows, layout, side};
   epilogue.begin(share);
   Lookahead ahead;
 
@@ -92,8 +96,8 @@ void direct_wgrad(Share share, Images x, Window window, Division division, Image
   Bands bands(scratch, x, window, division, Access::elements, 0, kDepth);
   Bands gradients(scratch, dy, tiling(dy, window.rows.out, window.cols.out, 1), division,
                   Access::channel_vectors, panels.filters, kDepth);
-  const Index* elements =
-      bands.window_elements(scratch, {window.rows.taps}, {window.cols.taps}, panels.channels);
+  const Index* elements = bands.window_elements(scratch, {window.rows.taps}, {window.cols.taps},
+                                                panels.channels * kDepth);
   const Index* corners = bands.corners(scratch);
   const Index rows = window.taps() * panels.channels;
   const Share split = share.row(division.filter_splits);

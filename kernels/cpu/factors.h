@@ -78,14 +78,11 @@ PYCNN_INLINE void store_quantised(Quantised* to, Vec value, Vec scale) {
                       _mm512_cvtepi32_epi16(__m512i(quantised(value, scale))));
 }
 
-// Stores value * scale as factor number kPlace of each lane. The first clears the second.
+// Makes value * scale factor number kPlace of each lane. The first clears the second.
 template <int kPlace>
-PYCNN_INLINE void store_quantised_as(Quantised* to, Vec value, Vec scale) {
+PYCNN_INLINE void set_quantised(Vec& factors, Vec value, Vec scale) {
   const Bits bits = quantised(value, scale);
-  if constexpr (kPlace)
-    store_factors(to, Native(Bits(load_factors(to).lanes) | bits << 16));
-  else
-    store_factors(to, Native(bits & 0xffff));
+  factors = Native(kPlace ? Bits(factors.lanes) | bits << 16 : bits & 0xffff);
 }
 
 // Factor number kPlace of each lane.
@@ -114,8 +111,8 @@ PYCNN_INLINE void multiply_add(Native& sums, Vec a, Vec b) {
 PYCNN_INLINE void store_quantised(Real* to, Vec value, Vec) { store(to, value); }
 
 template <int>
-PYCNN_INLINE void store_quantised_as(Real* to, Vec value, Vec) {
-  store(to, value);
+PYCNN_INLINE void set_quantised(Vec& factors, Vec value, Vec) {
+  factors = value;
 }
 
 template <int>

@@ -50,14 +50,14 @@ PYCNN_INLINE void prefetch_next_run(Index at, Index channels, const Arrays*... a
   (prefetch(arrays + at + kRunPixels * channels), ...);
 }
 
-PYCNN_INLINE auto squaring(const Real* x, const Neighbourhood& squares) {
+PYCNN_INLINE auto squaring(const Stored* x, const Neighbourhood& squares) {
   return [=](Lanes lanes, Index i, Index c, Index at) {
     lanes.store(squares.at(i, c), lanes.load(x + at) * lanes.load(x + at));
   };
 }
 
-PYCNN_FLATTEN void local_response(Share share, const Real* x, Real* y, Index pixels, Index channels,
-                                  const ResponseRule rule) {
+PYCNN_FLATTEN void local_response(Share share, const Stored* x, Stored* y, Index pixels,
+                                  Index channels, const ResponseRule rule) {
   Scratch scratch;
   const Neighbourhood squares(scratch, channels, rule.size);
   in_stages(share, pixels, channels, squaring(x, squares),
@@ -68,21 +68,22 @@ PYCNN_FLATTEN void local_response(Share share, const Real* x, Real* y, Index pix
             });
 }
 
-PYCNN_FLATTEN void local_response_grad(Share share, const Real* dy, const Real* x, Real* dx,
+PYCNN_FLATTEN void local_response_grad(Share share, const Stored* dy, const Stored* x, Stored* dx,
                                        Index pixels, Index channels, const ResponseRule rule) {
   Scratch scratch;
-  const Neighbourhood squares(scratch, channels, rule.size), feedback(scratch, channels, rule.size);
+  const Neighbourhood squares(scratch, channels, rule.size), feedback(scratch, channels, rule.size),
+      own(scratch, channels, 0);
   const auto own_part = [&](Lanes lanes, Index i, Index c, Index at) {
     const Vec base = rule.base(squares.sum_from(i, c - rule.before())),
               damping = rule.damping(base);
     prefetch_next_run(at, channels, x, dy, dx);
-    lanes.store(dx + at, lanes.load(dy + at) * damping);
+    store(own.at(i, c), lanes.load(dy + at) * damping);
     lanes.store(feedback.at(i, c),
                 rule.feedback(lanes.load(dy + at), lanes.load(x + at) * damping, base));
   };
   const auto neighbours_part = [&](Lanes lanes, Index i, Index c, Index at) {
     lanes.store(dx + at,
-                lanes.load(dx + at) + lanes.load(x + at) * feedback.sum_from(i, c - rule.after()));
+                load(own.at(i, c)) + lanes.load(x + at) * feedback.sum_from(i, c - rule.after()));
   };
   in_stages(share, pixels, channels, squaring(x, squares), own_part, neighbours_part);
 }

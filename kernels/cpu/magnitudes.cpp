@@ -37,8 +37,7 @@ PYCNN_FLATTEN void pixel_energies(const Stored* pixels, Index stride, Index coun
     for_factors(channels, [&](Index c, Index left) {
       const Stored* pixel = pixels + first * stride + c;
       UNROLLED for (int i = 0; i < kLanes; ++i) {
-        const Vec values = load_factors(pixel, left);
-        unroll<kDepth>([&](auto n) { sums[i] += energy(factor<n>(values)).lanes; });
+        add_energies(sums[i], load_factors(pixel, left));
         if (i + 1 < some.count) pixel += stride;
       }
     });

@@ -20,6 +20,18 @@ struct Patches {
 constexpr Real kUnitEnergy = 0x1p80;
 PYCNN_INLINE Vec energy(Vec value) { return value * (value * Vec(kUnitEnergy)); }
 
+// Adds the energies of each lane's factors.
+PYCNN_INLINE void add_energies(Native& sums, Vec factors) {
+#ifdef STORED
+  // Adding to the exponent saturates at a NaN.
+  const __m512i sizes = __m512i(Bits(factors.lanes) & 0x7fff7fff);
+  multiply_add<Stored>(sums, Native(sizes),
+                       Native(_mm512_adds_epi16(sizes, _mm512_set1_epi16(80 << 7))));
+#else
+  sums += energy(factors).lanes;
+#endif
+}
+
 // The step at which a vector of that energy has a norm of at most 2^15 - 1 in integers. Each of its
 // elements then fits in 16 bits and, by Cauchy-Schwarz, the product of two such vectors in 32.
 PYCNN_INLINE Vec quantum(Vec energy) { return sqrt(energy) * Vec(0x1p-40 / 32700); }

@@ -47,6 +47,7 @@ struct Packing {
   Panels panels;
   Index rows, columns;  // of taps
   Index group_stride, filter_stride, row_stride, column_stride, channel_stride;
+  bool overlaps;  // an odd last channel shares its lane with the channel before it
 
   Index size() const { return panels.count() * rows * columns * panels.channels * panels.width; }
 
@@ -72,6 +73,13 @@ void pack(Share share, const Stored* weights, Stored* packed, Packing p) {
   p.for_each_block(share, kDepth, [&](Index to, Index from, Index channels, Index filters) {
     pack_matrix(weights + from, {p.channel_stride, p.filter_stride}, channels, filters, packed + to,
                 p.panels.width);
+    // Both lanes take half of that channel's weight: with a zero, an infinity would give a NaN.
+    for (Index j = 0; p.overlaps && j < filters; ++j) {
+      Stored *const last = packed + to + (channels - 1) * p.panels.width + j * kDepth,
+                    *const shared = last - kDepth * p.panels.width + 1;
+      last[1] = last[0];
+      last[0] = *shared = Stored(Real(*shared) / 2);
+    }
   });
 }
 

@@ -6,7 +6,7 @@ namespace VARIANT {
 namespace {
 
 template <bool kSquares>
-PYCNN_FLATTEN void reduce_sum(Share share, const Real* x, Real* y, Extent extent, Index pieces,
+PYCNN_FLATTEN void reduce_sum(Share share, const Stored* x, Real* y, Extent extent, Index pieces,
                               Index divisor) {
   for_each_line(share, extent, pieces, [&](auto line, Index result) {
     const Vec sum = line.sum([=](Lanes lanes, Index i) {

@@ -17,6 +17,11 @@ constexpr PerPoint kOutputScales = scales_undoing(kPatchGains, kFilterGains<kTap
 template <int kTaps>
 constexpr Real kNoise = kTaps == 3 ? 1.8e5 : 2.7e5;
 
+// The spare line keeps the 36 matrices from all falling into one set of the cache.
+Index matrix_size(const Panels& panels) {
+  return panels.packed_size() + kLineBytes / sizeof(Quantised);
+}
+
 struct Weights {
   const Stored* packed;          // [panel][tap][channel][width]
   const Quantised* transformed;  // [panel][product][channel][width]
@@ -27,7 +32,7 @@ struct Weights {
 void request_next(Lookahead& ahead, const Panels& panels, const Quantised* weights,
                   const Planes<Quantised>& inputs, Index product) {
   constexpr Index kCached = (512 << 10) / sizeof(Quantised) / kProducts;
-  const Index matrix = panels.packed_size();
+  const Index matrix = matrix_size(panels);
   if (panels.count() * matrix + inputs.plane_stride <= kCached) return;
   ahead.request(Lookahead::kWeights, weights + matrix, matrix);
   if (matrix + inputs.plane_stride > kCached * 2)
@@ -68,7 +73,7 @@ class CellWriter {
         cells_across_(cells_across),
         height_(height),
         width_(width),
-        steps_(bands.window_elements(scratch, {kTaps}, {kTaps}, panels.steps())),
+        steps_(bands.window_elements(scratch, {kTaps}, {kTaps}, panels.channels)),
         tile_(scratch.take<Real>(kTileCells * kPixels * panels.width)) {
     for (int n = 0; n < kPixels; ++n)
       windows_[position(n / kSide, n % kSide)] = bands.tap(n / kSide, n % kSide);
@@ -194,7 +199,7 @@ void winograd(Share share, Images x, Window window, Division division, Index cel
     const Panel panel = panels[number];
     for (Index product = 0; product < kProducts; ++product) {
       const Quantised* b =
-          weights.transformed + (number * kProducts + product) * panels.packed_size();
+          weights.transformed + (number * kProducts + product) * matrix_size(panels);
       request_next(ahead, panels, b, inputs, product);
       multiply<Quantised>({.a = inputs.plane(product),
                            .rows = rows,
@@ -229,35 +234,42 @@ PYCNN_FLATTEN void filter_quanta(Share share, const Stored* packed, Index taps, 
   for (const Index unit : share.of(panels.count() * vectors)) {
     const Index number = unit / vectors, first = unit % vectors * kLanes;
     const Stored* from = packed + (number * steps * panels.width + first) * kDepth;
-    Native sums[kDepth] = {};
-    for (Index k = 0; k < steps && first < panels[number].columns; ++k) {
-      const Vec weights = load_factors(from + k * kDepth * panels.width);
-      unroll<kDepth>([&](auto n) { sums[n] += energy(factor<n>(weights)).lanes; });
-    }
-    store(quanta + unit * kLanes, quantum(kNarrow ? sums[0] + sums[kDepth - 1] : sums[0]));
+    Native sums{};
+    for (Index k = first < panels[number].columns ? steps : 0; k > 0; --k)
+      add_energies(sums, load_factors(std::exchange(from, from + kDepth * panels.width)));
+    store(quanta + unit * kLanes, quantum(sums));
   }
 }
 
 template <int kTaps>
 PYCNN_FLATTEN void winograd_weights(Share share, const Stored* packed, const Real* quanta,
                                     Quantised* transformed, const Panels panels) {
-  const Index matrix = panels.packed_size(), row_size = kDepth * panels.width;
+  const Index tap_size = panels.packed_size(), matrix = matrix_size(panels);
+  const Index row_size = kDepth * panels.width, ahead = std::max(row_size, 4 * kLineElements);
   for (const Index row : share.of(panels.count() * panels.steps())) {
     const Index number = row / panels.steps(), first = row % panels.steps() * row_size;
     for (Index j = 0, columns = panels[number].columns; j < columns; j += kLanes) {
-      const Stored* const from = packed + number * kTaps * kTaps * matrix + first + j * kDepth;
+      const Stored* const from = packed + number * kTaps * kTaps * tap_size + first + j * kDepth;
       Quantised* const to = transformed + number * kProducts * matrix + first + j * kDepth;
       const Vec scale =
           kNarrow ? quantising_scale(load(quanta + number * panels.width + j)) : Vec(1);
+      Vec factors[kProducts];
       unroll<kDepth>([&](auto n) {
         transform_square<kTaps>(
             kEvaluate,
-            [&](int r, int s) { return factor<n>(load_factors(from + (r * kTaps + s) * matrix)); },
+            [&](int r, int s) {
+              return factor<n>(load_factors(from + (r * kTaps + s) * tap_size));
+            },
             [&](int i, int j, Vec value) {
-              store_quantised_as<n>(to + (i * kPoints + j) * matrix, value,
-                                    scale * inverse_gain(kFilterGains<kTaps>, i, j));
+              set_quantised<n>(factors[i * kPoints + j], value,
+                               scale * inverse_gain(kFilterGains<kTaps>, i, j));
             });
       });
+      // These are too many streams for the processor to follow.
+      for (Index n = 0; n < kProducts; ++n) {
+        prefetch(to + n * matrix + ahead);
+        store_factors(to + n * matrix, factors[n]);
+      }
     }
   }
 }

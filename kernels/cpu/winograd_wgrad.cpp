@@ -28,15 +28,18 @@ PYCNN_FLATTEN PYCNN_NOINLINE void transform_patches(Transform transform, const P
   for (size_t first = 0; first < patches.corners.size(); first += kDepth) {
     for (Index c = 0; c < patches.channels; c += kLanes) {
       const Vec scale = kNarrow ? quantising_scale(load(quanta + c)) : Vec(1);
+      Vec factors[kPoints][kPoints];
       unroll<kDepth>([&](auto n) {
-        if (first + n == patches.corners.size()) return;
-        const Stored* from = data + patches.corners[first + n] + c;
+        // An odd patch out is taken twice, and the second time counts for nothing.
+        const bool spare = n && first + n == patches.corners.size();
+        const Vec weight = spare ? Vec(0) : scale;
+        const Stored* from = data + patches.corners[first + n - spare] + c;
         transform_square<kSide>(
             transform,
             [&](int i, int j) { return Lanes(kLanes).load(from + i * down + j * across); },
             [&](int i, int j, Vec value) {
-              store_quantised_as<n>(planes.plane(i, j) + c * kDepth, value,
-                                    scale * inverse_gain(kGains, i, j));
+              set_quantised<n>(factors[i][j], value, weight * inverse_gain(kGains, i, j));
+              if (n == kDepth - 1) store_factors(planes.plane(i, j) + c * kDepth, factors[i][j]);
             });
       });
     }

@@ -8,7 +8,7 @@ from pycnn.backends.cpu.planner import planner
 from pycnn.backends.cpu.structs import Strides
 from pycnn.backends.cpu.target import Plan, Target
 from pycnn.backends.plan import Pointer, pointer_to
-from pycnn.dtypes import ALL, int64
+from pycnn.dtypes import ALL, bfloat16, int64
 from pycnn.problems import Map, View
 from pycnn.problems.expression import parse
 
@@ -59,7 +59,9 @@ def _transposition(problem: Map, target: Target) -> Plan | None:
         or rank not in (2, 3)
     ):
         return None
-    if problem.checked or not source.dtype == result.dtype == target.real != int64:
+    if result.dtype == bfloat16 and target.has_bfloat16:
+        target = target._replace(stored=bfloat16)
+    if problem.checked or not source.dtype == result.dtype == target.stored != int64:
         return None
     if source.strides[-2] != 1 or source.strides[-1] <= 1 or result.strides[-1] != 1:
         return None

@@ -80,7 +80,7 @@ def plan_batch_norm_grad(problem: BatchNormGrad, target: Target) -> Plan:
     return Plan("batch_norm_grad", (*sums.launches, *rest.launches), sums.scratch)
 
 
-@planner(LocalResponse, LocalResponseGrad)
+@planner(LocalResponse, LocalResponseGrad, narrow=True)
 def plan_local_response(problem: LocalResponse | LocalResponseGrad, target: Target) -> Plan:
     kernel = "local_response" if isinstance(problem, LocalResponse) else "local_response_grad"
     return target.single(

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from pycnn.backends.cpu.planner import conversion, in_parts, planner
 from pycnn.backends.cpu.target import Plan, Target
 from pycnn.backends.plan import Pointer, pointer_to
+from pycnn.dtypes import bfloat16
 from pycnn.problems import Part, Update
 from pycnn.problems.optimiser import MOMENTS
 
@@ -17,11 +18,12 @@ class Parameter(NamedTuple):
     steps: Pointer
     m: Pointer | None = None
     v: Pointer | None = None
+    copy: Pointer | None = None
 
 
 @planner(Update)
 def plan_update(problem: Update, target: Target) -> Plan:
-    if problem.copied:
+    if problem.copied and problem.weight_copy != bfloat16:
         plain = Part(replace(problem, weight_copy=None, copied=()), {})
         copies = (
             conversion(problem.operand(f"param{i}"), problem.operand(f"weight_copy{i}"))
@@ -32,7 +34,9 @@ def plan_update(problem: Update, target: Target) -> Plan:
     names = ("grad", "param", "steps", *MOMENTS[problem.rule])
     skip = pointer_to(problem, "guard"), pointer_to(problem, "fault")
     parameters = tuple(
-        Parameter(size, *(Pointer(f"{name}{i}") for name in names))
+        Parameter(size, *(Pointer(f"{name}{i}") for name in names))._replace(
+            copy=Pointer(f"weight_copy{i}") if i in problem.copied else None
+        )
         for i, size in enumerate(problem.sizes)
     )
     plan = target.single(

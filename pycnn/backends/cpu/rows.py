@@ -3,7 +3,7 @@
 from math import prod
 from typing import NamedTuple
 
-from pycnn.backends.cpu.planner import plan_for, planner
+from pycnn.backends.cpu.planner import plan_for, planner, widened
 from pycnn.backends.cpu.target import Launch, Plan, Target
 from pycnn.backends.plan import Pointer, ceil_div, pointer_to, pointers
 from pycnn.problems import CrossEntropy, Operand, Reduce, Softmax, SoftmaxGrad, Sort
@@ -33,9 +33,11 @@ class Targets(NamedTuple):
     smoothing: float
 
 
-@planner(Reduce)
+@planner(Reduce, narrow=True)
 def plan_reduce(problem: Reduce, target: Target) -> Plan:
     x, y, (outer, length, inner) = Pointer("x"), Pointer("y"), problem.shape
+    if target.depth > 1 and problem.op in ("max", "argmax"):
+        return widened(problem, target)
     if problem.op == "argmax":
         return target.single(
             "reduce_argmax", x, y, Extent(*problem.shape), work=prod(problem.shape)
@@ -46,7 +48,8 @@ def plan_reduce(problem: Reduce, target: Target) -> Plan:
     ) -> Launch:
         rest = () if op == "max" else (divisor,)
         threads = target.threads_for(outer * length * inner)
-        return target.launch(
+        reading = target if source == x else target._replace(stored=target.real)
+        return reading.launch(
             f"reduce_{op}",
             source,
             result,
@@ -67,7 +70,7 @@ def plan_reduce(problem: Reduce, target: Target) -> Plan:
             launch(op, x, partials, length, pieces, 1),
             launch("max" if op == "max" else "sum", partials, y, pieces, 1, divisor),
         ),
-        (Operand("partials", (outer, pieces, inner), problem.dtype),),
+        (Operand("partials", (outer, pieces, inner), target.real),),
     )
 
 

@@ -6,6 +6,8 @@ from pycnn.backends.cpu.conv.division import Panels, divide
 from pycnn.backends.cpu.conv.phases import (
     PACKED,
     Filters,
+    Phase,
+    Taps,
     gradient_images,
     input_images,
     packed_phases,
@@ -20,6 +22,8 @@ _BAND_BYTES = 128 << 10
 _MAX_PIXELS, _MIN_PIXELS = 1024, 120
 # The weight gradient reads a band's dy once for every few weights, so it wants the first level.
 _GRADIENT_BYTES = 32 << 10
+# A longer row gains little from being one tap, and would be packed in several pieces.
+_MAX_ROW = 64
 
 
 def vector_work(target: Target, pixels: int, taps: int, panels: Panels) -> float:
@@ -38,10 +42,24 @@ def _band_pixels(target: Target, window: Window, channels: int) -> int:
     return max(_MIN_PIXELS, min(_MAX_PIXELS, _BAND_BYTES // pixel_bytes))
 
 
+def _by_whole_rows(phase: Phase, window: Window, target: Target) -> Phase:
+    """Each row of taps as one, where a lane for an odd channel would be half empty."""
+    filters, (rows, columns) = phase.filters, phase.filters.taps
+    run = columns * filters.channels
+    contiguous = filters.groups == 1 and window.cols.dilation == 1 and columns > 1
+    if not contiguous or filters.channels % target.depth == 0 or run > _MAX_ROW:
+        return phase
+    merged = filters._replace(taps=(rows, 1), channels=run, overlaps=run % target.depth > 0)
+    return phase._replace(filters=merged, cols=Taps(1))
+
+
 def plan(problem: Conv | ConvDgrad, target: Target) -> Plan:
     source, window, phases, epilogue, layout = phased_conv(problem)
+    if isinstance(problem, Conv):
+        phases = [_by_whole_rows(phases[0], window, target)]
     panels = phases[0].filters.panels(target)
-    work = vector_work(target, source.number * prod(window.out), problem.shape.window.taps, panels)
+    taps = sum(prod(phase.filters.taps) for phase in phases)
+    work = vector_work(target, source.number * prod(window.out), taps, panels)
     pixels = max(_MIN_PIXELS, _band_pixels(target, window, source.channels) // len(phases))
     division, grid = divide(
         target.threads_for(work),

@@ -23,6 +23,7 @@ class Packing(NamedTuple):
     row_stride: int
     column_stride: int
     channel_stride: int
+    overlaps: bool = False
 
 
 class Filters(NamedTuple):
@@ -34,6 +35,7 @@ class Filters(NamedTuple):
     taps: tuple[int, int]
     channels: int
     strides: tuple[int, int, int, int, int]
+    overlaps: bool = False  # see kernels/cpu/panels.cpp
 
     @classmethod
     def stored(cls, name: str, shape: ConvShape) -> "Filters":
@@ -59,7 +61,7 @@ class Filters(NamedTuple):
         if contiguous and panels.channels % depth == 0:
             # A filter is contiguous, so it transposes in whole vectors however few its channels.
             panels, r, s = panels._replace(channels=r * s * panels.channels), 1, 1
-        return Packing(panels, r, s, group, filter_, row, column, channel)
+        return Packing(panels, r, s, group, filter_, row, column, channel, self.overlaps)
 
     def packed_size(self, target: Target, depth: int = 1) -> int:
         return self.taps[0] * self.taps[1] * self.panels(target).tap_size(depth)

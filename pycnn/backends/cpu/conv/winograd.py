@@ -20,11 +20,11 @@ from pycnn.problems import Conv, ConvDgrad, ConvShape, ConvWgrad, Operand, Windo
 
 POINTS = 6
 _PRODUCTS = POINTS * POINTS
+_LINE_BYTES = 64  # which follow each transformed matrix
 _TRANSFORMED, _QUANTA = Pointer("transformed"), Pointer("quanta")
 # Each run of cells streams all the transformed weights, which takes as long as _WEIGHT_CELLS more
 # cells would; a longer run's own transforms would leave the second-level cache.
 _RUN_CELLS, _WEIGHT_CELLS = 64, 10
-_SUMMED_CELLS = 64
 
 
 class Weights(NamedTuple):
@@ -68,7 +68,10 @@ def plan(problem: Conv | ConvDgrad, target: Target) -> Plan:
     source, window, phases, epilogue, layout = phased_conv(problem)
     panels, patches, taps = phases[0].filters.panels(target), patches_of(window), window.rows.taps
     launches, _, packed = packed_phases(phases, target)
-    size, quantised = _PRODUCTS * panels.tap_size(target.depth), target.depth > 1
+    size = _PRODUCTS * (
+        panels.tap_size(target.depth) + panels.number * _LINE_BYTES // target.stored.itemsize
+    )
+    quantised = target.depth > 1
     scratch = [packed, Operand(_TRANSFORMED.name, (size,), int16 if quantised else target.real)]
     weights = Weights(PACKED, _TRANSFORMED, _QUANTA if quantised else None)
     if quantised:
@@ -93,8 +96,9 @@ def plan(problem: Conv | ConvDgrad, target: Target) -> Plan:
 def plan_wgrad(problem: ConvWgrad, target: Target) -> Plan:
     shape, filters = problem.shape, Filters.stored("dw", problem.shape)
     panels, patches, taps = filters.panels(target), patches_of(shape.window), filters.taps[0]
-    division, grid = _divide(target, shape.n, patches, panels, _SUMMED_CELLS)
-    cells = _run_cells(division, patches, _SUMMED_CELLS)
+    most = _RUN_CELLS * target.depth
+    division, grid = _divide(target, shape.n, patches, panels, most)
+    cells = _run_cells(division, patches, most)
     args = (input_images(shape), patches, division, cells, gradient_images(problem), panels, PACKED)
     return Plan(
         "winograd",
