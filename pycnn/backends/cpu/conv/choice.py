@@ -17,8 +17,9 @@ Pass = Conv | ConvDgrad | ConvWgrad
 _TRANSFORM, _WEIGHT_TRANSFORM, _COL2IM = 7, 40, 10
 # A sparse term loads each vector that it multiplies; listing it, or closing a list, costs this.
 _SPARSE_VECTOR, _SPARSE_TERM, _SPARSE_ROW = 1.3, 5, 5
-# A matrix product cannot split its K, and that is the pixels in a weight gradient.
-_MAX_GEMM_K = 512
+# A matrix product packs its weights again for every few hundred pixels, and cannot split its K,
+# which is the pixels in a weight gradient.
+_MAX_GEMM_PIXELS = 512
 # For so few pixels, packing so many weights ahead of time only sends them to memory and back.
 _FEW_PIXELS, _MANY_WEIGHTS = 128, 1 << 20
 # The direct kernels write padding out, even what a vast stride or dilation steps over.
@@ -54,13 +55,15 @@ def choose(problem: Pass, target: Target) -> str:
                 "or dilation reads. Use 'auto'."
             )
         return "im2col"
-    pooled = is_pooled(problem)
+    pooled, packed_once = (
+        is_pooled(problem),
+        target.fixed_weights and not isinstance(problem, ConvWgrad),
+    )
     if asked == "auto" and shape.pointwise and not pooled and shape.groups < shape.c:
-        deep = isinstance(problem, ConvWgrad) and prod(shape.y[:3]) > _MAX_GEMM_K
-        return "direct" if deep else "im2col"
+        return "direct" if prod(shape.y[:3]) > _MAX_GEMM_PIXELS or packed_once else "im2col"
 
     lopsided = prod(shape.y[:3]) <= _FEW_PIXELS and prod(shape.w) >= _MANY_WEIGHTS
-    if asked == "auto" and lopsided and not pooled:
+    if asked == "auto" and lopsided and not pooled and not packed_once:
         return "im2col"
 
     costs = {"direct": _direct(problem, target)}
