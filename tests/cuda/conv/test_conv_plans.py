@@ -116,6 +116,7 @@ def tile_features(case):
     yield case.tile, unit
     yield unit, case.kind
     yield "apart" in case.plan.name, case.fused
+    yield "then statistics" in case.plan.name
 
 
 def shape_features(case):

@@ -1,7 +1,8 @@
 """Plans for the three passes of a convolution, and so for dense layers too."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 
 from pycnn.backends.cuda import ops
 from pycnn.backends.cuda.arch import Arch
@@ -79,9 +80,22 @@ def _ranked(candidates: Iterable[Candidate]) -> list[Candidate]:
 
 
 def _implicit(geometry: ConvGeometry) -> list[Candidate]:
-    return _ranked(
-        [*gemm.implicit(geometry), *thin.candidates(geometry), *halo.candidates(geometry)]
-    )
+    families = gemm.implicit, thin.candidates, halo.candidates, _statistics_apart
+    return _ranked(candidate for family in families for candidate in family(geometry))
+
+
+def _statistics_apart(geometry: ConvGeometry) -> Iterator[Candidate]:
+    """The best plan that leaves them to a kernel of their own, in case fusing them loses."""
+    if geometry.fused.statistics:
+        parts = geometry.problem.parts()
+        rest = parts[0].problem
+        if isinstance(rest, ConvPass):
+            plain = ConvGeometry.of(rest, geometry.arch)
+            if not plain.fused.statistics:
+                best = _implicit(plain)[0].among(geometry, parts, rest)
+                yield best._replace(
+                    plan=replace(best.plan, name=f"{best.plan.name} then statistics")
+                )
 
 
 def _best_products(geometry: ConvGeometry, trusts_wgmma: Callable[[], bool]) -> list[Candidate]:

@@ -19,6 +19,7 @@ LOAD_LATENCY = 500  # of a read from L2
 L2_BYTES_PER_CYCLE = 40
 SHARED_BYTES_PER_CYCLE = 128
 WARPS_ISSUED_PER_CYCLE = 4
+ISSUE_INTERVAL = 2  # between one warp's instructions, where most are integer ones
 # A block starts with its index arithmetic and a first load, and ends with its stores.
 _BLOCK_LATENCY = 3 * LOAD_LATENCY
 # A level of a reduction tree is a store, a fence, a ticket and a load, one after the other.

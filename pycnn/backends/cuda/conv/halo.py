@@ -25,7 +25,7 @@ _BOX_PIXELS, _WARPS = (64, 128, 256), (4, 8)
 # Of the many tiles, only the likeliest are written out.
 _PLANS = 8
 _MAX_SUMS = 96  # of a thread
-_SPARE_REGISTERS = 48
+_SPARE_REGISTERS = 16
 # As in the kernels: the elements of a chunk, and a thread's registers for chunks on their way.
 _CHUNK, _BOX_COLS = 8, 8
 _HALO_BUDGET, _OTHER_BUDGET = 72, 32
@@ -121,10 +121,11 @@ class HaloTiling:
         tally = 3 * _CHUNK * self.geometry.fused.statistics
         multiplying = rows * cols // WARP + (rows + cols) // 2 + tally
         halo, other = (self.copy(view).registers for view in self.views)
+        spare = _SPARE_REGISTERS + 3 * (self.views[0].vectors - 1)
         if self.geometry.kind == "wgrad":
-            return multiplying + halo + other + _SPARE_REGISTERS
+            return multiplying + halo + other + spare
         storing = EPILOGUE_REGISTERS * (1 + self.geometry.fused.statistics)
-        return max(multiplying + 24, halo + max(storing, other)) + _SPARE_REGISTERS
+        return max(multiplying + 24, halo + max(storing, other)) + spare
 
     @property
     def fits(self) -> bool:
@@ -173,9 +174,8 @@ class HaloTiling:
             4 * warps * reads + staged / 12 + sum(copy.wavefronts for copy in copies),
             sum(view.nbytes for view in self.views[: 1 + wgrad]) / cost.L2_BYTES_PER_CYCLE,
         )
-        latency = (
-            busy + instructions + cost.LOAD_LATENCY * (max(c.round_trips for c in copies) - 0.5)
-        )
+        waiting = cost.LOAD_LATENCY * (max(copy.round_trips for copy in copies) - 0.5)
+        latency = busy + cost.ISSUE_INTERVAL * instructions + waiting
         if wgrad:
             tile_bytes = 4 * tile.rows * self.staged_cols
             return cost.Work(

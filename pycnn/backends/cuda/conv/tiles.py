@@ -206,7 +206,7 @@ class Tiling:
         if all(loader.asynchronous for loader in loaders):
             latency = max(busy + instructions, cost.LOAD_LATENCY / (tile.stages - 1))
         else:
-            latency = busy + instructions + cost.LOAD_LATENCY
+            latency = busy + cost.ISSUE_INTERVAL * instructions + cost.LOAD_LATENCY
         tile_bytes = tile.rows * tile.cols * geometry.sum_bytes
         tiles, steps = self.counts(pixels)
         steps = geometry.mean_steps(steps)
