@@ -56,33 +56,28 @@ struct Gemm {
   static constexpr int kStageBytes = TileA::kBytes + TileB::kBytes;
   static constexpr int kFragments = Warp::kDepth / Product::kFragmentK;
 
-  // For the tile at (row, col). They touch no memory yet.
-  template <class A, class B, class Index>
-  PYCNN_INLINE static auto loaders(const A& a, const B& b, Index row, Index col) {
-    using LoadA = Loader<A, TileA, kThreads, Index>;
-    using LoadB = Loader<B, TileB, kThreads, Index>;
-    return Factors<LoadA, LoadB>{{a, row}, {b, col}};
-  }
-
-  // Multiplies over some steps along K, and stages the sums.
-  template <class Loaders, class Steps>
-  PYCNN_INLINE static Sums multiply(char* shared, Loaders load, Steps walk) {
+  // Multiplies the tile at (row, col) over some steps along K, and stages the sums.
+  template <class A, class B, class Index, class Steps>
+  PYCNN_INLINE static Sums multiply(char* shared, const A& a, const B& b, Index row, Index col,
+                                    Steps walk) {
     const int steps = walk.count;
     const Warp warp;
     Product product(warp.row, warp.col, warp.k);
+    Loader<A, TileA, kThreads, Index> load_a(a, row);
+    Loader<B, TileB, kThreads, Index> load_b(b, col);
 
     int filling = 0, reading = 0;  // stages, by their offsets
     const auto advance = [](int& stage) {
       stage = stage == (kTile.stages - 1) * kStageBytes ? 0 : stage + kStageBytes;
     };
     const auto start_loading = [&](int step) {
-      const auto at = walk.next();
-      load.a.start(shared + filling, at, step < steps);
-      load.b.start(shared + filling + TileA::kBytes, at, step < steps);
+      const Index at = walk.next();
+      load_a.start(shared + filling, at, step < steps);
+      load_b.start(shared + filling + TileA::kBytes, at, step < steps);
     };
     const auto finish_loading = [&](int step) {
-      load.a.finish(shared + filling, step < steps);
-      load.b.finish(shared + filling + TileA::kBytes, step < steps);
+      load_a.finish(shared + filling, step < steps);
+      load_b.finish(shared + filling + TileA::kBytes, step < steps);
       if constexpr (kHasAsyncCopy) cp_async_commit_group();
       advance(filling);
     };

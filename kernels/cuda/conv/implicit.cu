@@ -25,10 +25,9 @@ __global__ void __launch_bounds__(kTile.threads(), kTile.resident)
   const int first_column = job.column_tile * kTile.cols;
   const auto steps = steps_of<kTile.k, kFanIn>(geometry, job, first_column);
   const auto [a, b] = factors(geometry, patches_of<kUnrolled>(geometry, columns, job.part));
-  const auto loaders = G::loaders(a, b, job.first_row, Index(first_column));
   wait_for_earlier_kernels();
 
   const auto epilogue = epilogue_of<typename G::Sums, kFanIn>(geometry, job);
-  const auto sums = G::multiply(shared, loaders, steps);
+  const auto sums = G::multiply(shared, a, b, job.first_row, Index(first_column), steps);
   if (sums.template total<kFanIn>(args.splits, job.tile, job.split)) epilogue.store(sums);
 }

@@ -72,9 +72,8 @@ __global__ void __launch_bounds__(kTile.threads(), kTile.resident)
   Vec<typename Conv::Real, kLayer.c> sums[kOwn] = {};
 #pragma unroll 1
   for (int first = 0; first < rows.taps; first += kTapRows) {
-    const auto loaders = G::loaders(weights, readers, Index(first * kTapRowSize), Index(0));
-    const auto per_tap =
-        G::multiply(shared, loaders, Steps<Index, kTile.k>{0, ceil_div(kLayer.k, kTile.k)});
+    const auto per_tap = G::multiply(shared, weights, readers, Index(first * kTapRowSize), Index(0),
+                                     Steps<Index, kTile.k>{0, ceil_div(kLayer.k, kTile.k)});
     __syncthreads();
 #pragma unroll 1
     for (int r = first; r < min(first + kTapRows, rows.taps); ++r) {

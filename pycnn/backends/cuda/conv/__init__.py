@@ -8,7 +8,7 @@ from pycnn.backends.cuda import ops
 from pycnn.backends.cuda.arch import Arch
 from pycnn.backends.cuda.conv import depthwise, direct, gemm, halo, thin, wgmma
 from pycnn.backends.cuda.conv.candidate import Candidate
-from pycnn.backends.cuda.conv.cost import DOUBT
+from pycnn.backends.cuda.conv.cost import DOUBT, LEVEL_LATENCY
 from pycnn.backends.cuda.conv.geometry import ConvGeometry
 from pycnn.backends.cuda.launch import Plan
 from pycnn.backends.plan import composed
@@ -86,16 +86,16 @@ def _implicit(geometry: ConvGeometry) -> list[Candidate]:
 
 def _statistics_apart(geometry: ConvGeometry) -> Iterator[Candidate]:
     """The best plan that leaves them to a kernel of their own, in case fusing them loses."""
-    if geometry.fused.statistics:
-        parts = geometry.problem.parts()
-        rest = parts[0].problem
-        if isinstance(rest, ConvPass):
-            plain = ConvGeometry.of(rest, geometry.arch)
-            if not plain.fused.statistics:
-                best = _implicit(plain)[0].among(geometry, parts, rest)
-                yield best._replace(
-                    plan=replace(best.plan, name=f"{best.plan.name} then statistics")
-                )
+    if not geometry.fused.statistics:
+        return
+    parts = geometry.problem.parts()
+    rest = parts[0].problem
+    assert isinstance(rest, ConvPass)
+    plain = ConvGeometry.of(rest, geometry.arch)
+    if not plain.fused.statistics:  # or something else would have to be peeled off first
+        plan, tickets, cycles = _implicit(plain)[0].among(geometry, parts, rest)
+        plan = replace(plan, name=f"{plan.name} then statistics")
+        yield Candidate(plan, tickets, cycles + 2 * LEVEL_LATENCY)  # that kernel has a tree too
 
 
 def _best_products(geometry: ConvGeometry, trusts_wgmma: Callable[[], bool]) -> list[Candidate]:

@@ -23,7 +23,7 @@ ISSUE_INTERVAL = 2  # between one warp's instructions, where most are integer on
 # A block starts with its index arithmetic and a first load, and ends with its stores.
 _BLOCK_LATENCY = 3 * LOAD_LATENCY
 # A level of a reduction tree is a store, a fence, a ticket and a load, one after the other.
-_LEVEL_LATENCY = 4 * LOAD_LATENCY
+LEVEL_LATENCY = 4 * LOAD_LATENCY
 _LAUNCH_LATENCY = 10 * LOAD_LATENCY
 # To round a sum, and add its gap from a pivot and the gap's square.
 TALLY_INSTRUCTIONS = 5
@@ -83,7 +83,7 @@ class Work(NamedTuple):
         total += last_merges
         if splits.fan_in == TWO_PASS:
             return total + streaming(splits.nbytes, arch) + geometry.fused.bias * _LAUNCH_LATENCY
-        level = _LEVEL_LATENCY + (min(splits.fan_in, splits.leaves) + 1) * moving
+        level = LEVEL_LATENCY + (min(splits.fan_in, splits.leaves) + 1) * moving
         return total + len(splits.levels) * level
 
     def best_splits(
@@ -121,7 +121,7 @@ class Work(NamedTuple):
         leaves = min(self.tiles, geometry.arch.sms) if self.persistent else self.tiles
         levels = len(ReductionTrees.shallow(1, leaves, 0).levels)
         tallying = TALLY_INSTRUCTIONS * sums / (WARP * WARPS_ISSUED_PER_CYCLE)
-        return tallying, _LEVEL_LATENCY, max(levels - 1, 0) * _LEVEL_LATENCY
+        return tallying, LEVEL_LATENCY, max(levels - 1, 0) * LEVEL_LATENCY
 
     def _splits(self, arch: Arch, fan_ins: tuple[int, ...]) -> Iterator[ReductionTrees]:
         """Those that fill the SMs evenly or a tree's levels, and the fewest that are accurate."""
