@@ -105,7 +105,8 @@ def passes(m, make, shape, device, channels_last=True):
     module.to(device)
     values = np.random.default_rng(0).uniform(0.01, 0.99, shape).astype(np.float32)
     x = laid_out(m, m.tensor(values, device=device), channels_last).requires_grad_()
-    dy, leaves = m.ones_like(forward(x)), [x, *module.parameters()]
+    y, leaves = forward(x), [x, *module.parameters()]
+    dy = m.ones_like(y) if y.ndim else None
 
     def run():
         for leaf in leaves:

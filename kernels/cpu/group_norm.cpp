@@ -178,13 +178,12 @@ PYCNN_INLINE void for_each_few(Index begin, Index end, Visit visit) {
 
 PYCNN_FLATTEN void layer_norm(Share share, const Real* x, const Real* gamma, const Real* beta,
                               Real* y, Real* mean, Real* var, const Grouping of) {
-  const Index channels = of.channels;
+  const Index channels = of.channels, ahead = std::max(kRowsAtOnce * channels, kLookahead);
   for_each_few(share.begin(of.images), share.end(of.images), [&](auto rows) {
     for (const Index row : rows) {
       const Real* const values = x + row * channels;
       const Vec pivot(values[0]);
       mean[row] = values[0] + row_mean(channels, [&](Lanes lanes, Index c) {
-                                prefetch(values + c + kLookahead);
                                 return lanes.load(values + c) - pivot;
                               }).lanes[0];
     }
@@ -199,6 +198,7 @@ PYCNN_FLATTEN void layer_norm(Share share, const Real* x, const Real* gamma, con
       const Vec centre(mean[row]), inverse(of.inverse(var[row]));
       for_lanes(channels, [&](Lanes lanes, Index c) {
         const Index i = row * channels + c;
+        prefetch(x + i + ahead);
         lanes.store(y + i, batch_norm(lanes.load(x + i), centre, lanes.load(gamma + c) * inverse,
                                       lanes.load(beta + c)));
       });
@@ -210,7 +210,7 @@ PYCNN_FLATTEN void layer_norm(Share share, const Real* x, const Real* gamma, con
 PYCNN_FLATTEN void layer_norm_backward(Share share, const Real* dy, const Real* x, const Real* mean,
                                        const Real* var, const Real* gamma, Real* dx, Real* dgammas,
                                        Real* dbetas, const Grouping of, Index parts) {
-  const Index channels = of.channels;
+  const Index channels = of.channels, ahead = std::max(kRowsAtOnce * channels, kLookahead);
   for (const Index number : share.of(parts)) {
     Real *const products = dgammas + number * channels, *const sums = dbetas + number * channels;
     std::fill_n(products, channels, Real(0)), std::fill_n(sums, channels, Real(0));
@@ -222,7 +222,6 @@ PYCNN_FLATTEN void layer_norm_backward(Share share, const Real* dy, const Real* 
         GroupBackward<Vec>& group = groups[row - rows[0]];
         group.mean = Vec(mean[row]), group.inverse = Vec(of.inverse(var[row]));
         group.offset = row_mean(channels, [&](Lanes lanes, Index c) {
-          prefetch(gradients + c + kLookahead), prefetch(values + c + kLookahead);
           return lanes.load(gradients + c) * lanes.load(gamma + c);
         });
         group.slope = row_mean(channels, [&](Lanes lanes, Index c) {
@@ -234,6 +233,7 @@ PYCNN_FLATTEN void layer_norm_backward(Share share, const Real* dy, const Real* 
         const GroupBackward<Vec> group = groups[row - rows[0]];
         for_lanes(channels, [&](Lanes lanes, Index c) {
           const Index i = row * channels + c;
+          prefetch(x + i + ahead), prefetch(dy + i + ahead);
           const Vec gradient = lanes.load(dy + i), value = lanes.load(x + i);
           lanes.store(products + c, lanes.load(products + c) + gradient * group.normalised(value));
           lanes.store(sums + c, lanes.load(sums + c) + gradient);

@@ -243,7 +243,12 @@ class Layout:
     @cached_property
     def is_dense(self) -> bool:
         """Whether the storage is just what a plain tensor's would be."""
-        return self.is_range and prod(self.own.shape) == self.size
+        return self.is_range and self.fills
+
+    @cached_property
+    def fills(self) -> bool:
+        """Whether it has each element of the storage once."""
+        return prod(self.own.shape) == self.size and not self.repeats
 
     @cached_property
     def repeats(self) -> bool:

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Sequence
 from heapq import heappop, heappush
 from itertools import count
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, TypeAlias
 from weakref import ref
 
 from pycnn import core
-from pycnn.core.context import context, setting
+from pycnn.core.context import context
 from pycnn.core.mapping import compute
 from pycnn.core.storage import Storage, constant
 
@@ -22,6 +23,7 @@ Hooks: TypeAlias = "dict[object, Callable[[Tensor], Tensor | None]]"
 
 # Counts down, so that a heap gives the newest node first: one whose users have all been visited.
 _ranks = count(0, -1)
+_HOOKS = attrgetter("_hooks")
 
 
 class Node:
@@ -176,7 +178,7 @@ def seed_for(root: Tensor, gradient: Tensor | None) -> Tensor:
             f"backward: the gradient is {gradient.shape} on {gradient.device}, "
             f"but the tensor is {root.shape} on {root.device}."
         )
-    return gradient.to(root.dtype)
+    return gradient if gradient.dtype is root.dtype else gradient.to(root.dtype)
 
 
 def _reached(starts: Iterable[Source]) -> list[Node]:
@@ -233,7 +235,7 @@ def adopted(gradient: Tensor, of: Tensor, owned: set[Storage] | None) -> Tensor:
     root, place = gradient.root, gradient.layout
     if owned is None or root in owned or root.read_only:
         return own_copy(gradient)
-    if place is not None and (place != of.layout or place.size != of.numel()):
+    if place is not None and not ((place is of.layout or place == of.layout) and place.fills):
         return own_copy(gradient)
     owned.add(root)
     return gradient
@@ -258,14 +260,8 @@ def propagate(
     useful = _leading_to(wanted, (source for source, _ in seeds)) if wanted else None
     oldest: dict[Any, int] | None = None
 
-    def settle(leaves: Iterable[Any], shared: bool) -> None:
-        for leaf in leaves:
-            if leaf._hooks:
-                found[leaf] = _hooked(leaf, found[leaf].clone())
-            if deliver:
-                deliver(leaf, found.pop(leaf), shared)
-
-    with setting("grad_enabled", create_graph):
+    earlier_mode, context.grad_enabled = context.grad_enabled, create_graph
+    try:
         while True:
             for source, gradient in arrivals:
                 if source is None or gradient is None or (useful and source not in useful):
@@ -283,7 +279,8 @@ def propagate(
             if node._hooks:
                 if deliver:
                     oldest = oldest or _oldest_users(source for source, _ in seeds)
-                    settle([x for x in found if oldest.get(x, node.rank) < node.rank], True)
+                    complete = [x for x in found if oldest.get(x, node.rank) < node.rank]
+                    _settle(complete, found, deliver, True)
                 gradient = _hooked(node, arrived := gradient.clone())
             if node.retained:
                 _retain(node, gradient)
@@ -295,9 +292,19 @@ def propagate(
                     arrivals = ()
                     continue
             arrivals = zip(sources, node.pull(gradient, needs, retain), strict=True)
-        leaves = [leaf for leaf in found if not isinstance(leaf, Node)]
-        settle(leaves, any(leaf._hooks for leaf in leaves))
+        _settle(list(found), found, deliver, any(map(_HOOKS, found)))
+    finally:
+        context.grad_enabled = earlier_mode
     return found
+
+
+def _settle(sources: list[Any], found: dict[Any, Any], deliver: Any, shared: bool) -> None:
+    for leaf in sources:
+        if not isinstance(leaf, Node):
+            if leaf._hooks:
+                found[leaf] = _hooked(leaf, found[leaf].clone())
+            if deliver:
+                deliver(leaf, found.pop(leaf), shared)
 
 
 def backward(

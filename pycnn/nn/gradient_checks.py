@@ -83,7 +83,7 @@ GRADIENT_CHECKS: dict[str, tuple[Callable[..., Any], *tuple[tuple[int, ...], ...
     ),
     "rounding": (lambda x: x * (x.floor() + x.round()), _ROWS),
     "tanh-sigmoid": (lambda x: (x.tanh(), x.sigmoid()), _ROWS),
-    "smooth": (lambda x: (F.mish(x), F.softplus(x, 2), F.prelu(x, x[0])), _ROWS),
+    "smooth": (lambda x: (F.mish(x), F.softplus(x, 2), F.prelu(x, x[0]), F.normalize(x)), _ROWS),
     "hard": (lambda x: (F.hardswish(x * 3), F.hardsigmoid(x * 3), F.hardtanh(x)), _ROWS),
     "gelu": (lambda x: (F.gelu(x), F.gelu(x, "tanh")), _ROWS),
     "softmax": (lambda x: (x.softmax(1), x.log_softmax(0)), _ROWS),
@@ -133,6 +133,7 @@ GRADIENT_CHECKS: dict[str, tuple[Callable[..., Any], *tuple[tuple[int, ...], ...
         lambda a, b: (
             F.smooth_l1_loss(a, b),
             F.kl_div(a, b.exp()),
+            F.kl_div(a, b, reduction="batchmean", log_target=True),
             F.binary_cross_entropy(a.sigmoid(), b),
         ),
         _ROWS,

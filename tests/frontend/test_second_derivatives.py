@@ -30,7 +30,7 @@ def test_the_checks_reach_every_gradient_in_the_table(monkeypatch):
     reached, pull = set(), base.Applied.pull
 
     def noted(node, *args):
-        reached.update([node.backward, type(node.backward)])
+        reached.update([node.backward, type(node.backward), getattr(node.backward, "op", None)])
         return pull(node, *args)
 
     monkeypatch.setattr(base.Applied, "pull", noted)

@@ -9,8 +9,11 @@ from pycnn.backends.cpu.structs import Strides
 from pycnn.backends.cpu.target import Plan, Target
 from pycnn.backends.plan import Pointer, pointer_to
 from pycnn.dtypes import ALL, bfloat16, int64
-from pycnn.problems import Map, View
+from pycnn.problems import Map, Shape, View
 from pycnn.problems.expression import parse
+
+# Below these sizes, setting up a block or one of its rows takes longer than its elements do.
+_MIN_BLOCK, _MIN_SIDE = 256, 8
 
 
 class MapOperand(NamedTuple):
@@ -35,19 +38,30 @@ def plan_map(problem: Map, target: Target) -> Plan:
         else MapOperand(None, 0, as_real(arg, target.real))
         for name, arg in named
     )
-    missing = max(0, 2 - len(problem.shape))
+    missing, dims = max(0, 2 - len(problem.shape)), _loop_order(problem.shape)
     strides = (0,) * missing * len(named) + tuple(
-        arg.strides[dim] if isinstance(arg, View) else 0
-        for dim in range(len(problem.shape))
-        for _, arg in named
+        arg.strides[dim] if isinstance(arg, View) else 0 for dim in dims for _, arg in named
     )
     ops = max(parse(problem.op).size, 1) + len(problem.others)
     return target.single(
         "map",
         *(assembled(problem.op, target.real), ops > 1, len(problem.results), operands),
-        *((1,) * missing + problem.shape, strides, pointer_to(problem, "fault")),
+        *(
+            (1,) * missing + tuple(problem.shape[dim] for dim in dims),
+            strides,
+            pointer_to(problem, "fault"),
+        ),
         work=prod(problem.shape) * (1 + (ops - 1) / 2),
     )
+
+
+def _loop_order(shape: Shape) -> list[int]:
+    """The kernel's blocks span the last two dimensions, so short ones give way to longer."""
+    dims = list(range(len(shape)))
+    if len(shape) > 2 and shape[-2] * shape[-1] < _MIN_BLOCK:
+        inner = sorted(dims, key=lambda dim: (min(shape[dim], _MIN_SIDE), dim))[-2:]
+        return [dim for dim in dims if dim not in inner] + sorted(inner)
+    return dims
 
 
 def _transposition(problem: Map, target: Target) -> Plan | None:

@@ -84,6 +84,21 @@ prelu = Op(
     kernel="leaky_relu",
 )
 
+# Of (x, the sum of its vector's squares, eps). A vector that is shorter than eps is only scaled.
+unit = Op(
+    "normalize",
+    None,
+    d(formula("x0 / maximum(sqrt(x1), x2)"), B, C),
+    d(
+        formula("n = sqrt(x2); m = maximum(n, x3); where(n < x3, 0, x0 * x1 / m / m / m * -0.5)"),
+        A,
+        B,
+        C,
+    ),
+    None,
+    kernel="x0 / maximum(sqrt(x1), x2)",
+)
+
 # Of (x, target, beta).
 smooth_l1 = Op(
     "smooth_l1",
@@ -101,11 +116,20 @@ binary_cross_entropy = Op(
     d(formula("x0 * (log1p(-x1) - log(x1))"), A),
     kernel="(x1 - 1) * maximum(log1p(-x0), -100) - x1 * maximum(log(x0), -100)",
 )
-# Of (log-probability, target).
+# Of (log-probability, target, scale). As in PyTorch, a target of 0 has a gradient of NaN.
 kl_div = Op(
     "kl_div",
     None,
-    d(formula("-x0 * x1"), B),
-    d(formula("x0 * (log(x2) + x2 / x2 - x1)"), A, B),  # as in PyTorch, NaN where the target is 0
-    kernel="where(x1 == 0, 0, x1 * log(x1)) - x1 * x0",
+    d(formula("x0 * (-x1 * x2)"), B, C),
+    d(formula("x0 * ((log(x2) + x2 / x2 - x1) * x3)"), A, B, C),
+    None,
+    kernel="(where(x1 == 0, 0, x1 * log(x1)) - x1 * x0) * x2",
+)
+kl_div_of_logs = Op(
+    "kl_div",
+    None,
+    d(formula("x0 * (-exp(x1) * x2)"), B, C),
+    d(formula("x0 * (exp(x2) * (x2 - x1 + 1) * x3)"), A, B, C),
+    None,
+    kernel="exp(x1) * (x1 - x0) * x2",
 )

@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from pycnn import core
 from pycnn.core import layout
+from pycnn.core.context import context
 from pycnn.core.layout import Layout, Strided, channels_last, row_major
 from pycnn.core.mapping import compute
-from pycnn.core.primitives.base import Gradients, Graph, Outputs, Primitive, Wanted
+from pycnn.core.primitives.base import Graph, Outputs, Primitive, Wanted
 from pycnn.core.storage import CACHED, Storage, allocate
+from pycnn.core.tape import Node, source_of
 from pycnn.problems import Shape
 
 if TYPE_CHECKING:
@@ -39,6 +41,13 @@ def storage_in(x: Tensor, dims: Shape) -> Storage:
     return storage
 
 
+class _Reinterpreted(Node):
+    __slots__ = ()
+
+    def pull(self, gradient: Tensor, wanted: Wanted, retain: bool) -> Outputs:
+        return self.backward.apply(gradient)
+
+
 class Reinterpret(Primitive):
     """Takes the elements in one order of the dimensions, and deals them out to another shape.
 
@@ -50,18 +59,23 @@ class Reinterpret(Primitive):
 
     def __init__(self, before: Shape, taken: Shape, shape: Shape, filled: Shape) -> None:
         self.before, self.taken, self.shape, self.filled = before, taken, shape, filled
+        self._source = layout.stored_in(Strided.contiguous(before), taken)
         self.place = layout.stored_in(Strided.contiguous(shape), filled)
 
     @cached_property
     def inverse(self) -> Reinterpret:
         return Reinterpret(self.shape, self.filled, self.before, self.taken)
 
-    def forward(self, *inputs: Tensor) -> Outputs:
+    def apply(self, *inputs: Tensor) -> Outputs:
+        """Every 1-D and 3-D layer applies several of these, so it spares what it does not need."""
         (x,) = inputs
-        return (core.Tensor(storage_in(x, self.taken), self.shape, x.dtype, self.place),)
-
-    def backward(self, dy: Tensor, wanted: Wanted, *saved: Any) -> Gradients:
-        return [self.inverse(dy)]
+        storage = x.root if x.layout is self._source else storage_in(x, self.taken)
+        y = core.Tensor(storage, self.shape, x.dtype, self.place)
+        if context.tracer is not None:
+            context.tracer.add(self, inputs, (y,))
+        if context.grad_enabled and (source := source_of(x)) is not None:
+            y._node, y._requires_grad = _Reinterpreted(self.name, (source,), self.inverse), True
+        return (y,)
 
     def onnx(self, graph: Graph, *inputs: Any) -> Any:
         reshaped = _dense(self.before, self.taken).reshaped(self.shape)

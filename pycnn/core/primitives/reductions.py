@@ -16,7 +16,7 @@ from pycnn.core.context import context
 from pycnn.core.layout import Layout, Strided
 from pycnn.core.mapping import compute
 from pycnn.core.primitives.base import Gradients, Graph, Outputs, Primitive, Wanted
-from pycnn.core.primitives.elementwise import where
+from pycnn.core.primitives.elementwise import Op, where
 from pycnn.core.primitives.orders import storage_in
 from pycnn.core.primitives.views import repacked
 from pycnn.core.storage import allocate, run, run_checked
@@ -178,3 +178,26 @@ class CrossEntropy(Primitive):
         if dy.shape and len(shape) > 1:
             dy = dy.reshape(shape[0], 1, *shape[2:])
         return [dx * dy if inputs else compute("mul", dx, dy, dtype=self.problem.dtype), None, None]
+
+
+class Total(Primitive):
+    """The sum or mean of an op that does not save its result: a loss whose gradient is one Map."""
+
+    def __init__(self, op: Op, shape: Shape, dtype: DType, mean: bool) -> None:
+        self.name, self.op = op.name, op
+        self.total = Reduce("mean" if mean else "sum", shape, (*range(len(shape)),), dtype, False)
+        self.share = 1 / max(prod(shape), 1) if mean else 1.0
+
+    def forward(self, *inputs: Any) -> Outputs:
+        return self.total.forward(*self.op.forward(*inputs))
+
+    def save(self, wanted: Wanted, inputs: Sequence[Any], outputs: Outputs) -> Sequence[Any]:
+        return self.op.save(wanted, inputs, outputs)
+
+    def backward(self, dy: Tensor, wanted: Wanted, *saved: Any) -> Gradients:
+        each: Any = self.share if is_unit(dy) else dy * self.share
+        return self.op.backward(each, wanted, *saved)
+
+    def onnx(self, graph: Graph, *inputs: Any) -> Any:
+        kind = _FORMS[self.total.name]
+        return graph.emit(kind, self.op.onnx(graph, *inputs), keepdims=0)

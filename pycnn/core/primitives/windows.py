@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from functools import lru_cache
-from math import prod
+from math import inf, prod
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from pycnn import core
-from pycnn.core.layout import Strided
+from pycnn.core.layout import Layout, Strided, stored_in
 from pycnn.core.mapping import compute
 from pycnn.core.primitives.base import Gradients, Graph, Outputs, Primitive, Wanted
-from pycnn.core.primitives.views import Slice, View
+from pycnn.core.primitives.views import Slice, View, strides_of
 from pycnn.core.storage import CACHED, filling, run
 from pycnn.problems import Axis, Shape
 
@@ -64,7 +64,8 @@ class OverlapAdd(Primitive):
 
     def forward(self, *inputs: Tensor) -> Outputs:
         (x,), shape = inputs, self.unfold.before
-        result = core.Tensor(run(filling(prod(shape), x.dtype, 0), x.device)[0], shape, x.dtype)
+        (zeros,) = run(filling(prod(shape), x.dtype, 0), x.device)
+        result = core.Tensor(zeros, shape, x.dtype, _stored_like(shape, strides_of(x)))
         for part in self.parts:
             sums = part.of(self.unfold.of(result))
             compute("add", sums, part.of(x), out=sums)
@@ -81,6 +82,16 @@ class OverlapAdd(Primitive):
         zeros, places = graph.emit("Expand", 0, sizes), unfold.places()[..., None]
         sums = graph.emit("ScatterND", zeros, places, taps, reduction="add")
         return graph.emit("Transpose", sums, perm=[*range(1, dim + 1), 0, *range(dim + 1, rank)])
+
+
+@lru_cache(CACHED)
+def _stored_like(shape: Shape, windows: Layout) -> Layout | None:
+    """With the dimensions in the order that they have in the windows' storage."""
+    if windows.strided is None:
+        return None
+    strides = windows.strided.strides
+    dims = sorted(range(len(shape)), key=lambda dim: -strides[dim] if shape[dim] > 1 else -inf)
+    return stored_in(Strided.contiguous(shape), tuple(dims))
 
 
 unfolding = lru_cache(CACHED)(Unfold)

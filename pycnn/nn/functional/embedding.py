@@ -1,9 +1,11 @@
 """Looking up rows of a table."""
 
 from pycnn.core import Tensor
-from pycnn.core.elementwise import where
+from pycnn.core.elementwise import cast, where
+from pycnn.core.gathering import take
 from pycnn.core.primitives.orders import as_rows
 from pycnn.core.tape import tracks
+from pycnn.dtypes import int32, int64
 from pycnn.nn.functional.arguments import require_tensor
 
 
@@ -12,8 +14,10 @@ def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> 
     require_tensor("embedding", input)
     if weight.ndim != 2:
         raise ValueError(f"embedding: the weight must be a matrix, not {weight.shape}.")
-    numbers = input.flatten()
-    rows = weight.index_select(0, numbers)
+    if input.dtype not in (int32, int64):
+        raise TypeError(f"embedding: the input must be integers, not {input.dtype}. Use .long().")
+    numbers = as_rows(cast(input, int64), (input.numel(),))
+    rows = take(weight, 0, numbers, wraps=False)
     if padding_idx is not None:
         padding = checked_padding(padding_idx, len(weight))
         if tracks(weight):

@@ -11,15 +11,17 @@ from pycnn.core.elementwise import cast, where
 from pycnn.core.mapping import result_type
 from pycnn.core.precision import narrowed
 from pycnn.core.primitives import activations
-from pycnn.core.primitives.elementwise import bce
+from pycnn.core.primitives.elementwise import Op, bce
 from pycnn.core.primitives.orders import as_maps
-from pycnn.core.primitives.reductions import CrossEntropy
+from pycnn.core.primitives.reductions import CrossEntropy, Total
 from pycnn.core.primitives.views import repacked
 from pycnn.core.storage import CACHED
 from pycnn.dtypes import accumulator, int64
 from pycnn.nn.functional.arguments import require_tensor
 from pycnn.problems import Shape
 from pycnn.problems.base import require_float
+
+_total = lru_cache(CACHED)(Total)
 
 
 @lru_cache(CACHED)
@@ -132,6 +134,16 @@ def _reduced(losses: Tensor, reduction: str, *inputs: Tensor) -> Tensor:
     return narrowed(losses, result_type(*inputs)) if losses.dtype != inputs[0].dtype else losses
 
 
+def _of_pairs(
+    name: str, op: Op, reduction: str, input: Tensor, target: Tensor, *options: float
+) -> Tensor:
+    x = _paired(name, input, target)
+    if reduction not in ("mean", "sum") or x.dtype != target.dtype:
+        return _reduced(op(x, target, *options), reduction, input, target)
+    total = _total(op, x.shape, x.dtype, reduction == "mean")(x, target, *options)
+    return _reduced(total, "none", input, target)
+
+
 def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
     gap = _paired("mse_loss", input, target) - target
     return _reduced(gap * gap, reduction, input, target)
@@ -149,8 +161,7 @@ def smooth_l1_loss(
         raise ValueError(f"smooth_l1_loss: beta must not be negative, but is {beta}.")
     if beta == 0:
         return l1_loss(input, target, reduction=reduction)
-    losses = activations.smooth_l1(_paired("smooth_l1_loss", input, target), target, float(beta))
-    return _reduced(losses, reduction, input, target)
+    return _of_pairs("smooth_l1_loss", activations.smooth_l1, reduction, input, target, float(beta))
 
 
 def huber_loss(
@@ -165,11 +176,11 @@ def kl_div(
     input: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bool = False
 ) -> Tensor:
     """Of log-probabilities against probabilities. Only "batchmean" gives the true divergence."""
-    x = _paired("kl_div", input, target)
-    losses = target.exp() * (target - x) if log_target else activations.kl_div(x, target)
-    if reduction == "batchmean":
-        return _reduced(losses.sum() / (len(x) if x.ndim else 1), "none", input, target)
-    return _reduced(losses, reduction, input, target)
+    op = activations.kl_div_of_logs if log_target else activations.kl_div
+    if reduction != "batchmean":
+        return _of_pairs("kl_div", op, reduction, input, target, 1.0)
+    batch = prod(input.shape[:1])
+    return _of_pairs("kl_div", op, "sum", input, target, 1 / max(batch, 1))
 
 
 def binary_cross_entropy(
@@ -177,6 +188,8 @@ def binary_cross_entropy(
 ) -> Tensor:
     """Of probabilities. One outside 0 to 1 gives NaN."""
     op = "binary_cross_entropy"
+    if weight is None:
+        return _of_pairs(op, activations.binary_cross_entropy, reduction, input, target)
     losses = activations.binary_cross_entropy(_paired(op, input, target), target)
     return _reduced(_weighted(op, losses, weight, input), reduction, input, target)
 

@@ -10,13 +10,15 @@ from pycnn.core.context import no_grad
 from pycnn.core.elementwise import cast, widened
 from pycnn.core.layout import as_shape, broadcast_shape
 from pycnn.core.precision import narrowed
+from pycnn.core.primitives.activations import unit
 from pycnn.core.primitives.group_norm import GroupNorm
 from pycnn.core.primitives.normalisation import BatchNorm, LocalResponse
 from pycnn.core.primitives.orders import as_maps, as_rows, images_of
-from pycnn.core.reductions import Dims
+from pycnn.core.reductions import Dims, reduce
 from pycnn.core.storage import CACHED
 from pycnn.core.tape import tracks
 from pycnn.nn.functional.arguments import require_tensor
+from pycnn.problems.base import require_float
 
 _batch_norm, _local_response = lru_cache(CACHED)(BatchNorm), lru_cache(CACHED)(LocalResponse)
 _group_norm = lru_cache(CACHED)(GroupNorm)
@@ -157,7 +159,10 @@ def layer_norm(
 def normalize(input: Tensor, p: float = 2.0, dim: Dims = 1, eps: float = 1e-12) -> Tensor:
     """Each vector along `dim`, divided by its p-norm or by `eps` if that is larger."""
     x = widened(input)
-    return narrowed(x * x.norm(p, dim, True).clamp_min(eps).reciprocal(), input.dtype)
+    if p == 2:
+        require_float("normalize", x.dtype)
+        return narrowed(unit(x, reduce("sum_squares", x, dim), float(eps)), input.dtype)
+    return narrowed(x / x.norm(p, dim, True).clamp_min(eps), input.dtype)
 
 
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:

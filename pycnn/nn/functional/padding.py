@@ -8,6 +8,7 @@ import numpy as np
 
 from pycnn.core import Tensor
 from pycnn.core.layout import as_shape
+from pycnn.core.primitives.orders import as_rows, reinterpreting
 from pycnn.core.primitives.resampling import Blend
 from pycnn.core.primitives.views import repacked
 from pycnn.core.primitives.windows import unfolding
@@ -78,11 +79,13 @@ def unfold(
     """From images to (N, C * kernel height * kernel width, windows)."""
     n, c, height, width = input.shape
     window = _window("unfold", (height, width), kernel_size, stride, padding, dilation)
-    x = padded(input, [(0, 0), (0, 0), *((axis.pad, axis.pad) for axis in window)])
+    # The columns are row-major. One transpose of the images spares one for each tap.
+    x = as_rows(input, input.shape)
+    x = padded(x, [(0, 0), (0, 0), *((axis.pad, axis.pad) for axis in window)])
     for dim, axis in enumerate(window, 2):
         x = unfolding(x.shape, dim, axis)(x)
-    columns = x.permute(0, 1, 4, 5, 2, 3).clone(memory_format="contiguous_format")
-    return repacked(columns, (n, c * window.taps, prod(window.out)))
+    shape = n, c * window.taps, prod(window.out)
+    return reinterpreting(x.shape, (0, 1, 4, 5, 2, 3), shape, (0, 1, 2))(x)
 
 
 def fold(

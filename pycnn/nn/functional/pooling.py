@@ -43,12 +43,12 @@ def _shared_out(op: str, x: Shape, out: Pair) -> PoolShape:
     return PoolShape.checked(op, x[0], x[1], Window.adaptive(op, (x[2], x[3]), out))
 
 
-def _maximum(x: Tensor, shape: PoolShape, return_indices: bool) -> Any:
+def maximum(x: Tensor, shape: PoolShape, return_indices: bool) -> Any:
     y, mask = _max_pool(shape, x.dtype).apply(x)
     return (y, PoolIndices(shape)(x, mask)) if return_indices else y
 
 
-def _average(x: Tensor, shape: PoolShape, divisor: int | str) -> Tensor:
+def average(x: Tensor, shape: PoolShape, divisor: int | str) -> Tensor:
     return _avg_pool(shape, x.dtype, divisor)(x)
 
 
@@ -64,13 +64,13 @@ def max_pool2d(
 ) -> Any:
     """The maxima; with `return_indices`, also each one's `row * width + column` in its plane."""
     geometry = *_geometry(kernel_size, stride, padding), pair("dilation", dilation), ceil_mode
-    return _maximum(input, _sliding("max_pool2d", input.shape, *geometry), return_indices)
+    return maximum(input, _sliding("max_pool2d", input.shape, *geometry), return_indices)
 
 
 @over_images
 def adaptive_max_pool2d(input: Tensor, output_size: Any, return_indices: bool = False) -> Any:
     shape = _adaptive("adaptive_max_pool2d", input.shape, output_size)
-    return _maximum(input, shape, return_indices)
+    return maximum(input, shape, return_indices)
 
 
 @over_images
@@ -86,7 +86,7 @@ def avg_pool2d(
     geometry = *_geometry(kernel_size, stride, padding), (1, 1), ceil_mode
     counted = "padded" if count_include_pad else "pixels"
     divisor = counted if divisor_override is None else divisor_override
-    return _average(input, _sliding("avg_pool2d", input.shape, *geometry), divisor)
+    return average(input, _sliding("avg_pool2d", input.shape, *geometry), divisor)
 
 
 def sum_pool2d(
@@ -101,7 +101,7 @@ def sum_pool2d(
 
 @over_images
 def adaptive_avg_pool2d(input: Tensor, output_size: Any) -> Tensor:
-    return _average(input, _adaptive("adaptive_avg_pool2d", input.shape, output_size), "padded")
+    return average(input, _adaptive("adaptive_avg_pool2d", input.shape, output_size), "padded")
 
 
 @over_images

@@ -1,22 +1,21 @@
 """Changing the size of feature maps: interpolation and pixel shuffle."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
-from math import floor
+from math import floor, prod
 from typing import Any
 
 import numpy as np
 
 from pycnn.core import Tensor
 from pycnn.core.creation import computed
-from pycnn.core.primitives.orders import reinterpreting
+from pycnn.core.primitives.orders import as_maps, reinterpreting
 from pycnn.core.primitives.resampling import Blend, identity, resampling
 from pycnn.core.storage import CACHED
 from pycnn.dtypes import Array, DType, float32, float64
 from pycnn.nn.functional.arguments import require_tensor, sizes
 from pycnn.nn.functional.pooling import adaptive_avg_pool2d
 from pycnn.nn.functional.pooling_nd import adaptive_avg_pool1d, adaptive_avg_pool3d
-from pycnn.nn.functional.ranks import along_depth, over_planes
 from pycnn.problems.base import require_float
 
 # The modes that blend neighbours, and how many dimensions each resizes.
@@ -31,12 +30,16 @@ def resampled(x: Tensor, blends: Sequence[Blend]) -> Tensor:
             x = x.index_select(dim, computed(blend.sources, device=x.device))
         return x
 
-    def by(rows: Blend, columns: Blend) -> Callable[[Tensor], Tensor]:
-        return lambda images: resampling(images.shape[:2], rows, columns, x.dtype)(images)
-
-    if len(blends) == 3 and not blends[0].is_identity:
-        x = along_depth(by(blends[0], identity(x.shape[3] * x.shape[4])), x)
-    return over_planes(by(*(identity(1), *blends)[-2:]), x)
+    (n, c, *before), after = x.shape, [blend.out for blend in blends]
+    if len(blends) == 2:
+        return resampling((n, c), *blends, x.dtype)(x)
+    if len(blends) == 3 and not blends[0].is_identity:  # as images with a row for each plane
+        pixels = before[1] * before[2]
+        rows = as_maps(x, (n, c, before[0], pixels))
+        x = resampling((n, c), blends[0], identity(pixels), x.dtype)(rows)
+    batch, plane = (n * prod(after[:-2]), c), (identity(1), *blends)[-2:]
+    y = resampling(batch, *plane, x.dtype)(as_maps(x, (*batch, plane[0].size, plane[1].size)))
+    return as_maps(y, (n, c, *after))
 
 
 def interpolate(
