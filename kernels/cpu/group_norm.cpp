@@ -152,53 +152,55 @@ PYCNN_FLATTEN void group_norm_backward(Share share, const Real* dy, const Real* 
   }
 }
 
-// The mean along a row of term(lanes, channel), in every lane.
-template <class Term>
-PYCNN_INLINE Vec row_mean(Index channels, Term term) {
-  Vec total(0);
+// The means along a row of both terms(lanes, channel), each in every lane.
+template <class Terms>
+PYCNN_INLINE std::pair<Vec, Vec> row_means(Index channels, Terms terms) {
+  Vec totals[] = {Vec(0), Vec(0)};
   for (Index first = 0; first < channels; first += kRun * kLanes) {
-    Vec sum(0);
+    Vec sums[] = {Vec(0), Vec(0)};
     for_lanes(std::min(kRun * kLanes, channels - first), [&](Lanes lanes, Index c) {
-      const Vec value = term(lanes, first + c);
-      sum += lanes.count == kLanes ? value : lanes.or_else(value, Vec(0));
+      const auto [a, b] = terms(lanes, first + c);
+      sums[0] += lanes.count == kLanes ? a : lanes.or_else(a, Vec(0));
+      sums[1] += lanes.count == kLanes ? b : lanes.or_else(b, Vec(0));
     });
-    total += sum;
+    totals[0] += sums[0], totals[1] += sums[1];
   }
-  return across_lanes(total, [](Vec a, Vec b) { return a + b; }) * Vec(1.0 / channels);
+  const auto mean = [&](Vec total) {
+    return across_lanes(total, [](Vec a, Vec b) { return a + b; }) * Vec(1.0 / channels);
+  };
+  return {mean(totals[0]), mean(totals[1])};
 }
 
-// Each pass is made over a few rows before the next, so that their long latencies overlap.
+// Each pass is made over a few short rows before the next, so that their long latencies overlap.
 constexpr Index kRowsAtOnce = 4;
 
 template <class Visit>
-PYCNN_INLINE void for_each_few(Index begin, Index end, Visit visit) {
-  for (Index first = begin; first < end; first += kRowsAtOnce)
-    visit(std::views::iota(first, std::min(first + kRowsAtOnce, end)));
+PYCNN_INLINE void for_each_few(Index begin, Index end, Index channels, Visit visit) {
+  const Index few = std::clamp<Index>(kLookahead / channels, 1, kRowsAtOnce);
+  for (Index first = begin; first < end; first += few)
+    visit(std::views::iota(first, std::min(first + few, end)));
 }
 
 PYCNN_FLATTEN void layer_norm(Share share, const Real* x, const Real* gamma, const Real* beta,
                               Real* y, Real* mean, Real* var, const Grouping of) {
-  const Index channels = of.channels, ahead = std::max(kRowsAtOnce * channels, kLookahead);
-  for_each_few(share.begin(of.images), share.end(of.images), [&](auto rows) {
-    for (const Index row : rows) {
-      const Real* const values = x + row * channels;
-      const Vec pivot(values[0]);
-      mean[row] = values[0] + row_mean(channels, [&](Lanes lanes, Index c) {
-                                return lanes.load(values + c) - pivot;
-                              }).lanes[0];
-    }
-    for (const Index row : rows) {
-      const Vec centre(mean[row]);
-      var[row] = row_mean(channels, [&](Lanes lanes, Index c) {
-                   const Vec gap = lanes.load(x + row * channels + c) - centre;
-                   return gap * gap;
-                 }).lanes[0];
-    }
+  const Index channels = of.channels;
+  for_each_few(share.begin(of.images), share.end(of.images), channels, [&](auto rows) {
+    const auto moments_around = [&](Index row, Real pivot) {
+      const auto [gap, square] = row_means(channels, [&](Lanes lanes, Index c) {
+        prefetch(y + row * channels + c + kLookahead);
+        const Vec own = lanes.load(x + row * channels + c) - Vec(pivot);
+        return std::pair(own, own * own);
+      });
+      mean[row] = pivot + gap.lanes[0], var[row] = (square - gap * gap).lanes[0];
+    };
+    for (const Index row : rows) moments_around(row, x[row * channels]);
+    // The first pivot may be an outlier, whose square would swamp the variance.
+    for (const Index row : rows) moments_around(row, mean[row]);
     for (const Index row : rows) {
       const Vec centre(mean[row]), inverse(of.inverse(var[row]));
       for_lanes(channels, [&](Lanes lanes, Index c) {
         const Index i = row * channels + c;
-        prefetch(x + i + ahead);
+        prefetch(x + i + 2 * kLookahead);
         lanes.store(y + i, batch_norm(lanes.load(x + i), centre, lanes.load(gamma + c) * inverse,
                                       lanes.load(beta + c)));
       });
@@ -210,34 +212,33 @@ PYCNN_FLATTEN void layer_norm(Share share, const Real* x, const Real* gamma, con
 PYCNN_FLATTEN void layer_norm_backward(Share share, const Real* dy, const Real* x, const Real* mean,
                                        const Real* var, const Real* gamma, Real* dx, Real* dgammas,
                                        Real* dbetas, const Grouping of, Index parts) {
-  const Index channels = of.channels, ahead = std::max(kRowsAtOnce * channels, kLookahead);
+  const Index channels = of.channels;
   for (const Index number : share.of(parts)) {
     Real *const products = dgammas + number * channels, *const sums = dbetas + number * channels;
     std::fill_n(products, channels, Real(0)), std::fill_n(sums, channels, Real(0));
     const Share part{number, parts};
-    for_each_few(part.begin(of.images), part.end(of.images), [&](auto rows) {
+    for_each_few(part.begin(of.images), part.end(of.images), channels, [&](auto rows) {
       GroupBackward<Vec> groups[kRowsAtOnce];
       for (const Index row : rows) {
-        const Real *const gradients = dy + row * channels, *const values = x + row * channels;
-        GroupBackward<Vec>& group = groups[row - rows[0]];
-        group.mean = Vec(mean[row]), group.inverse = Vec(of.inverse(var[row]));
-        group.offset = row_mean(channels, [&](Lanes lanes, Index c) {
-          return lanes.load(gradients + c) * lanes.load(gamma + c);
+        GroupBackward<Vec> group{Vec(mean[row]), Vec(of.inverse(var[row]))};
+        std::tie(group.offset, group.slope) = row_means(channels, [&](Lanes lanes, Index c) {
+          const Index i = row * channels + c;
+          prefetch(x + i + kLookahead), prefetch(dy + i + kLookahead);
+          const Vec gradient = lanes.load(dy + i), scale = lanes.load(gamma + c);
+          const Vec product = gradient * group.normalised(lanes.load(x + i));
+          lanes.store(products + c, lanes.load(products + c) + product);
+          lanes.store(sums + c, lanes.load(sums + c) + gradient);
+          return std::pair(gradient * scale, product * scale);
         });
-        group.slope = row_mean(channels, [&](Lanes lanes, Index c) {
-          return lanes.load(gradients + c) * lanes.load(gamma + c) *
-                 group.normalised(lanes.load(values + c));
-        });
+        groups[row - rows[0]] = group;
       }
       for (const Index row : rows) {
         const GroupBackward<Vec> group = groups[row - rows[0]];
         for_lanes(channels, [&](Lanes lanes, Index c) {
           const Index i = row * channels + c;
-          prefetch(x + i + ahead), prefetch(dy + i + ahead);
-          const Vec gradient = lanes.load(dy + i), value = lanes.load(x + i);
-          lanes.store(products + c, lanes.load(products + c) + gradient * group.normalised(value));
-          lanes.store(sums + c, lanes.load(sums + c) + gradient);
-          lanes.store(dx + i, group.dx(gradient * lanes.load(gamma + c), value));
+          prefetch(dx + i + kLookahead);
+          lanes.store(dx + i,
+                      group.dx(lanes.load(dy + i) * lanes.load(gamma + c), lanes.load(x + i)));
         });
       }
     });
