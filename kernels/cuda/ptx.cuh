@@ -109,10 +109,35 @@ PYCNN_INLINE void mma_sync(float (&sums)[4], uint4 a, uint2 b) {
 
 // ---- On sm_90a ----
 
-// Barrier number kId, among kThreads threads.
-template <int kId, int kThreads>
-PYCNN_INLINE void bar_sync() {
-  asm volatile("bar.sync %0, %1;" ::"n"(kId), "n"(kThreads) : "memory");
+// Waits at the barrier of that number, which is for kThreads threads.
+template <int kThreads>
+PYCNN_INLINE void bar_sync(int barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
+}
+
+// Counts among them, but does not wait.
+template <int kThreads>
+PYCNN_INLINE void bar_arrive(int barrier) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
+}
+
+// True for one lane of the warp. The compiler then knows that what follows is uniform.
+PYCNN_INLINE bool elect_sync() {
+  unsigned elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
+// Stores two matrices of 8 rows x 16 bytes, transposed. Lanes 8i to 8i + 7 address those rows.
+PYCNN_INLINE void stmatrix_x2_trans(void* row, uint2 m) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(shared_address(row)),
+      "r"(m.x), "r"(m.y)
+      : "memory");
+}
+
+PYCNN_INLINE void prefetch_l2(const void* line) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(line)));
 }
 
 // Gives each thread of the warpgroup kCount registers, out of those that the block started with.
@@ -169,6 +194,10 @@ struct alignas(64) TensorMap {
   unsigned long long words[16];
 };
 
+PYCNN_INLINE void prefetch_tensormap(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
 // Starts to copy the box at these coordinates, innermost first, with zeros for what lies outside
 // the tensor. The whole box's bytes are credited to the barrier as they land.
 PYCNN_INLINE void cp_async_bulk_tensor(void* to, const TensorMap& map, const int (&at)[5],
@@ -179,6 +208,29 @@ PYCNN_INLINE void cp_async_bulk_tensor(void* to, const TensorMap& map, const int
       "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]),
       "r"(shared_address(&barrier))
       : "memory");
+}
+
+// Shows this thread's stores in shared memory to TMA.
+PYCNN_INLINE void fence_proxy_async() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// Starts to store a box, but for what lies outside the tensor.
+PYCNN_INLINE void cp_async_bulk_tensor(const TensorMap& map, const int (&at)[5], const void* from) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4, %5}], [%6];" ::
+          "l"(&map),
+      "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "r"(shared_address(from))
+      : "memory");
+}
+
+PYCNN_INLINE void cp_async_bulk_commit_group() {
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+// Waits until this thread's committed stores have read their boxes.
+PYCNN_INLINE void cp_async_bulk_wait_group_read() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
 // Comes between ordinary use of the sums' registers and a wgmma.
@@ -202,36 +254,33 @@ PYCNN_INLINE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
 template <class T, bool kAKMajor, bool kBKMajor, int kCount>
 PYCNN_INLINE void wgmma_mma_async(float (&sums)[kCount], unsigned long long a,
                                   unsigned long long b) {
+  static_assert(kCount % 4 == 0 && kCount <= 128);
+  // An asm statement names each register, so there is one for every width. PYCNN_WIDTHS takes the
+  // operands so far and the numbers that are left; the first four extend those of the next width.
   // clang-format off
-#define PYCNN_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
-#define PYCNN_16(i) PYCNN_4(i), PYCNN_4(i + 4), PYCNN_4(i + 8), PYCNN_4(i + 12)
-#define PYCNN_32(i) PYCNN_16(i), PYCNN_16(i + 16)
-#define PYCNN_TO_31 \
-  "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23," \
-  "%24,%25,%26,%27,%28,%29,%30,%31"
-#define PYCNN_TO_63 PYCNN_TO_31 \
-  ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53" \
-  ",%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define PYCNN_TO_127 PYCNN_TO_63 \
-  ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82,%83,%84,%85" \
-  ",%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,%96,%97,%98,%99,%100,%101,%102,%103,%104,%105" \
-  ",%106,%107,%108,%109,%110,%111,%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122" \
-  ",%123,%124,%125,%126,%127"
-#define PYCNN_TYPED(type, shape, operands, ...) \
-  asm volatile("wgmma.mma_async.sync.aligned." shape ".f32." type "." type " {" operands \
-               : __VA_ARGS__ : "l"(a), "l"(b), "n"(int(!kAKMajor)), "n"(int(!kBKMajor)))
-#define PYCNN_WGMMA(...) \
-  if constexpr (kSame<T, half>) PYCNN_TYPED("f16", __VA_ARGS__); \
-  else PYCNN_TYPED("bf16", __VA_ARGS__)
-  if constexpr (kCount == 32) {
-    PYCNN_WGMMA("m64n64k16", PYCNN_TO_31 "}, %32, %33, 1, 1, 1, %34, %35;", PYCNN_32(0));
-  } else if constexpr (kCount == 64) {
-    PYCNN_WGMMA("m64n128k16", PYCNN_TO_63 "}, %64, %65, 1, 1, 1, %66, %67;",
-                PYCNN_32(0), PYCNN_32(32));
-  } else {
-    static_assert(kCount == 128);
-    PYCNN_WGMMA("m64n256k16", PYCNN_TO_127 "}, %128, %129, 1, 1, 1, %130, %131;",
-                PYCNN_32(0), PYCNN_32(32), PYCNN_32(64), PYCNN_32(96));
-  }
+#define PYCNN_LIST(...) __VA_ARGS__
+#define PYCNN_WGMMA(type, text, operands, i, j, k, l, m) \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n%" #m "k16.f32." type "." type " {" text \
+               "}, %" #i ", %" #j ", 1, 1, 1, %" #k ", %" #l ";" : PYCNN_LIST operands \
+               : "l"(a), "l"(b), "n"(int(!kAKMajor)), "n"(int(!kBKMajor)), "n"(2 * kCount))
+#define PYCNN_WIDTHS(text, operands, i, j, k, l, m, ...) \
+  if constexpr (kCount == i && kSame<T, half>) PYCNN_WGMMA("f16", text, operands, i, j, k, l, m); \
+  else if constexpr (kCount == i) PYCNN_WGMMA("bf16", text, operands, i, j, k, l, m); \
+  __VA_OPT__(PYCNN_NEXT PYCNN_LATER (text ",%" #i ",%" #j ",%" #k ",%" #l, (PYCNN_LIST operands, \
+             "+f"(sums[i]), "+f"(sums[j]), "+f"(sums[k]), "+f"(sums[l])), m, __VA_ARGS__))
+  // A macro cannot call itself, but it can leave a call for the next of 32 scans.
+#define PYCNN_NEXT() PYCNN_WIDTHS
+#define PYCNN_LATER ()
+#define PYCNN_SCAN(...) __VA_ARGS__
+#define PYCNN_SCAN_4(...) PYCNN_SCAN(PYCNN_SCAN(PYCNN_SCAN(__VA_ARGS__)))
+#define PYCNN_SCAN_13(...) PYCNN_SCAN_4(PYCNN_SCAN_4(PYCNN_SCAN_4(__VA_ARGS__)))
+  PYCNN_SCAN_13(PYCNN_SCAN_13(PYCNN_SCAN_13(PYCNN_WIDTHS(
+      "%0,%1,%2,%3", ("+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])),
+      4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28,
+      29, 30, 31, 32, 33, 34, 35, 36, 37, 38, 39, 40, 41, 42, 43, 44, 45, 46, 47, 48, 49, 50, 51,
+      52, 53, 54, 55, 56, 57, 58, 59, 60, 61, 62, 63, 64, 65, 66, 67, 68, 69, 70, 71, 72, 73, 74,
+      75, 76, 77, 78, 79, 80, 81, 82, 83, 84, 85, 86, 87, 88, 89, 90, 91, 92, 93, 94, 95, 96, 97,
+      98, 99, 100, 101, 102, 103, 104, 105, 106, 107, 108, 109, 110, 111, 112, 113, 114, 115, 116,
+      117, 118, 119, 120, 121, 122, 123, 124, 125, 126, 127, 128, 129, 130, 131, 132))))
   // clang-format on
 }

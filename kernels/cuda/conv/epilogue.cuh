@@ -5,7 +5,8 @@
 #include "staging.cuh"
 
 // Stores a tile of y or dx. A thread keeps to one vector of channels, and takes pixels in turn.
-template <class Conv, class Tile>
+// With kTmaBox the tile is one box of any size, laid out row by row and then image by image.
+template <class Conv, class Tile, bool kTmaBox = false>
 class ImageEpilogue {
   using T = typename Conv::T;
   using Real = typename Conv::Real;
@@ -14,6 +15,7 @@ class ImageEpilogue {
   static constexpr Layer kLayer = Conv::kLayer;
   static constexpr int kShrink = Conv::kForward && kLayer.pool ? 2 : 1;
   static constexpr int kPixels = Tile::kRows / (kShrink * kShrink);
+  static constexpr int kPitch = kLayer.box.cols * (kTmaBox ? kLayer.box.images : 1);
   // As wide as can be, but narrow enough that every thread has one.
   static constexpr int kVectorWidth =
       const_min(vector_width<T>(Conv::kResultChannels),
@@ -27,6 +29,9 @@ class ImageEpilogue {
 
  public:
   static constexpr bool kElementwise = Fused::kElementwise;
+  // The results then stay in the tile, for TMA to store.
+  static constexpr bool kInPlace =
+      kTmaBox && kShrink == 1 && Conv::kPhases == 1 && kLayer.transposed.rows == 1;
 
   // Sums around a pivot that the whole block shares, so that threads' tallies simply add up.
   struct Tally {
@@ -53,13 +58,15 @@ class ImageEpilogue {
 
   // For a block that takes several tiles of the same columns, and merges its tally at the end.
   PYCNN_INLINE void store(const Tile& tile, Index top, Tally& tally, bool is_first) const {
-    if (has_channels()) {
-      // A batch norm's factors would take too many registers during the main loop.
-      const Fused fused =
-          Fused::kGradientSums ? Fused(geometry.args, channel(column), true) : early;
+    // A batch norm's factors would take too many registers during the main loop.
+    const Fused fused =
+        Fused::kGradientSums ? Fused(geometry.args, channel(column), has_channels()) : early;
+    if (Conv::kForward && kLayer.statistics && is_first) {
       // A tile's first pixel is always real.
-      if (Conv::kForward && kLayer.statistics && is_first)
-        tally.pivot = finish(fused, tile, target(fused, top, 0)).value;
+      if (has_channels()) tally.pivot = finish(fused, tile, target(fused, top, 0)).value;
+      if constexpr (kInPlace && kElementwise) ThreadGroup::sync();  // before it is overwritten
+    }
+    if (has_channels()) {
 #pragma unroll 1
       for (int first = own_pixel; first < kPixels; first += kBatch * kPixelsAtOnce) {
         Target targets[kBatch];
@@ -69,11 +76,25 @@ class ImageEpilogue {
         for (const Target& to : targets) {
           if (!to.real) continue;
           const auto result = finish(fused, tile, to);
-          fused.store(result, to.offset);
+          if constexpr (!kInPlace) {
+            fused.store(result, to.offset);
+          } else if constexpr (kElementwise) {
+            VectorIO::store(tile.at(to.row, column), result.value);
+            fused.store_others(result, to.offset);
+          }
           if constexpr (kLayer.statistics) tally.add(result);
         }
       }
     }
+  }
+
+  // Of the tensors that `store` will read, for a tile whose columns fill one line of L2.
+  PYCNN_INLINE void prefetch() const {
+    if (!Fused::kLoads || first_column >= Conv::kResultChannels) return;
+    block_strided_for<ThreadGroup::kThreads, kPixels>([&](unsigned number) {
+      const Target to = locate(first_row, row_of(number));
+      if (to.real) Fused::prefetch(geometry.args, to.offset - column);
+    });
   }
 
   PYCNN_INLINE void merge(const Tally& tally, const Tile& tile, int leaf) const {
@@ -83,7 +104,9 @@ class ImageEpilogue {
 
  private:
   // Pixels that a thread takes together, so that their activation's tensors load at the same time.
-  static constexpr int kBatch = const_min(ceil_div(kPixels, kPixelsAtOnce), Fused::kLoads ? 4 : 2);
+  static constexpr int kRounds = ceil_div(kPixels, kPixelsAtOnce);
+  static constexpr int kMaxBatch = kTmaBox ? (Fused::kLoads ? 7 : 4) : Fused::kLoads ? 4 : 2;
+  static constexpr int kBatch = ceil_div(kRounds, ceil_div(kRounds, kMaxBatch));
 
   // Where a row of the tile goes. With a pool, that row is the top left of a window.
   struct Target {
@@ -108,9 +131,14 @@ class ImageEpilogue {
   }
 
   // Of the tile's stored pixel `number`.
+  PYCNN_INLINE static int row_of(unsigned number) {
+    constexpr int kAcross = kPitch / kShrink;
+    return (number / kAcross * kPitch + number % kAcross) * kShrink;
+  }
+
   PYCNN_INLINE Target target(const Fused& fused, Index top, unsigned number) const {
-    constexpr int kAcross = kLayer.box.cols / kShrink;
-    Target to = locate(top, (number / kAcross * kLayer.box.cols + number % kAcross) * kShrink);
+    Target to = locate(top, row_of(number));
+    if (kTmaBox && kPixels % (kBatch * kPixelsAtOnce)) to.real &= number < kPixels;
     if (Fused::kLoads && to.real) to.loaded = fused.load(to.offset);
     return to;
   }
@@ -125,8 +153,7 @@ class ImageEpilogue {
       return {row, pixel * kChannels + channel(column),
               pixel < geometry.args.batch * kHeight * kWidth};
     } else {
-      // Joining their bits shows the compiler that a box is found just once for a tile within it.
-      const Pixel<Index> pixel = geometry.pixel_at(top & -Tile::kRows | row & (Tile::kRows - 1));
+      const Pixel<Index> pixel = pixel_at(top, row);
       const int h = geometry.rows.result(pixel.row) / kShrink;
       const int w = geometry.cols.result(pixel.col) / kShrink;
       return {row, ((pixel.image * kHeight + h) * kWidth + w) * kChannels + channel(column),
@@ -134,9 +161,19 @@ class ImageEpilogue {
     }
   }
 
+  PYCNN_INLINE Pixel<Index> pixel_at(Index top, unsigned row) const {
+    // Joining their bits shows the compiler that a box is found just once for a tile within it.
+    if (!kTmaBox) return geometry.pixel_at(top & -Tile::kRows | int(row) & (Tile::kRows - 1));
+    Pixel<Index> pixel = geometry.pixel_at(top);
+    pixel.image += row % kPitch / kLayer.box.cols;
+    pixel.row += row / kPitch, pixel.col += row % kLayer.box.cols;
+    pixel.real = pixel.image < geometry.args.batch && Conv::in_grid(pixel.row, pixel.col);
+    return pixel;
+  }
+
   PYCNN_INLINE auto finish(const Fused& fused, const Tile& tile, const Target& to) const {
     const auto sum = [&](int tap) {
-      return tile.template get<kVectorWidth>(to.row + tap / 2 * kLayer.box.cols + tap % 2, column);
+      return tile.template get<kVectorWidth>(to.row + tap / 2 * kPitch + tap % 2, column);
     };
     return fused.finish(sum, to.loaded, to.offset);
   }
@@ -154,7 +191,7 @@ class ImageEpilogue {
     if (own_pixel == 0) VectorIO::store(pivots + column, tally.pivot);
     ThreadGroup::sync();
 
-    const int col = threadIdx.x;
+    const int col = threadIdx.x % ThreadGroup::kThreads;
     if (col < Tile::kCols) {
       Real count = 0, sum = 0, squares = 0;
 #pragma unroll 8

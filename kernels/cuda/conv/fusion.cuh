@@ -49,6 +49,14 @@ class Fusion {
     return loaded;
   }
 
+  // Starts to bring the line that `load` will read into L2.
+  PYCNN_INLINE static void prefetch(const Arguments<T, Index>& args, Index offset) {
+#pragma unroll
+    for (int i = 0; i < kLayer.activation.tensors; ++i)
+      prefetch_l2(args.data.activation.x[i] + offset);
+    if constexpr (kGradientSums) prefetch_l2(args.data.x + offset);
+  }
+
   // sum(tap) gives the sums at one tap of the pool's window, or at tap 0 without a pool.
   template <class Sum>
   PYCNN_INLINE Result finish(Sum sum, const Loaded& loaded, Index offset) const {

@@ -25,7 +25,7 @@ template <int kThreads, int kCount, int kFanIn, class Item, class Merge>
 PYCNN_INLINE void merge_children(Item* items, const Item* slots, int children, Merge merge) {
   constexpr int kBatch = const_min(kItemsInFlight / kFanIn, ceil_div(kCount, kThreads));
 #pragma unroll 1
-  for (int first = threadIdx.x; first < kCount; first += kBatch * kThreads) {
+  for (int first = threadIdx.x % kThreads; first < kCount; first += kBatch * kThreads) {
     Item read[kBatch][kFanIn] = {};  // a missing child merges as nothing
 #pragma unroll
     for (int i = 0; i < kBatch * kFanIn; ++i) {

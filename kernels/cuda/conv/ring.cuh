@@ -14,24 +14,24 @@ PYCNN_INLINE void await_phase(Mbarrier& barrier, int parity) {
 }
 
 // Each thread has its own copy, which follows the stages round from tile to tile.
-template <int kStages, int kStageBytes>
+// A resident ring is filled once, and then only read.
+template <int kStages, int kStageBytes, bool kResident = false>
 class Ring {
  public:
+  static constexpr int kBytes = kStages * kStageBytes;
+
   struct Barriers {
     Mbarrier full[kStages], empty[kStages];
   };
 
-  // The whole block must call it.
-  PYCNN_INLINE Ring(char* stages, Barriers& barriers, int consumer_warps)
-      : stages(stages), barriers(barriers) {
-    if (threadIdx.x == 0) {
-      for (int i = 0; i < kStages; ++i) {
-        mbarrier_init(barriers.full[i], 1);
-        mbarrier_init(barriers.empty[i], consumer_warps);
-      }
-      fence_mbarrier_init();
+  PYCNN_INLINE Ring(char* stages, Barriers& barriers) : stages(stages), barriers(barriers) {}
+
+  // For one thread, before any other use.
+  PYCNN_INLINE void create(int consumer_warps) const {
+    for (int i = 0; i < kStages; ++i) {
+      mbarrier_init(barriers.full[i], 1);
+      mbarrier_init(barriers.empty[i], consumer_warps);
     }
-    __syncthreads();
   }
 
   // For the producer: `copy(stage, barrier)` must start copies of the whole stage.
@@ -51,10 +51,16 @@ class Ring {
     return taken;
   }
 
+  // Passes over stages that other consumers take.
+  PYCNN_INLINE void skip(unsigned count) {
+    if (!kResident) parity ^= (stage + count) / kStages % 2;
+    stage = (stage + count) % kStages;
+  }
+
   // Hands back the stage that this warp took `age` takes ago, the latest being 1.
   PYCNN_INLINE void release(int age) {
     const int old = stage < age ? stage - age + kStages : stage - age;
-    if (threadIdx.x % kWarp == 0) mbarrier_arrive(barriers.empty[old]);
+    if (!kResident && threadIdx.x % kWarp == 0) mbarrier_arrive(barriers.empty[old]);
   }
 
  private:
@@ -63,6 +69,6 @@ class Ring {
   int stage = 0, parity = 0;
 
   PYCNN_INLINE void advance() {
-    if (++stage == kStages) stage = 0, parity ^= 1;
+    if (++stage == kStages) stage = 0, parity ^= !kResident;
   }
 };

@@ -31,22 +31,22 @@ def test_a_pass_is_kept(child_runs, monkeypatch, tmp_path):
     assert self_test.passed(SimulatedGpu(HOPPER))
 
 
+# The case that must notice it, and a change to a file.
 WRONG = {
-    "taps": ("tap.col * Conv::Cols::kDilation", "0"),
-    "row_stride": ("geometry.rows.start(box.row) +", "box.row - 1 +"),
-    "groups": ("group = geometry.group", "group = 0"),
-    "narrow_channels": (
-        "const_min(Conv::kSourceChannels, kPanel)",
-        "const_min(Conv::kSourceChannels / 16 * 16, kPanel)",
-    ),
-    "flat_tile": ("threadIdx.x / kWarpgroup * kCols", "threadIdx.x / kWarpgroup * kCols / 2"),
+    "taps": (3, "wgmma.cuh", "tap.col * Conv::Cols::kDilation", "0"),
+    "row_stride": (3, "wgmma.cuh", "geometry.rows.start(corner.row) +", "corner.row - 1 +"),
+    "groups": (3, "wgmma.cuh", "geometry.group", "0"),
+    "narrow_channels": (3, "wgmma_images.cuh", "min(Conv::kSourceChannels,", "min(16,"),
+    "halo": (6, "wgmma.cu", "b + use * Task::kTapBytes", "b"),
+    "overlapping_panels": (8, "wgmma_filters.cuh", "kTile.halo ? kTapBytes", "kTile.halo ? 0"),
 }
 
 
 @pytest.mark.parametrize("fault", WRONG)
 def test_a_wrong_kernel_is_noticed(fault, edit_source, monkeypatch):
-    monkeypatch.setattr(self_test, "CASES", [self_test.CASES[5 if fault == "flat_tile" else 3]])
-    edit_source("cuda/conv/wgmma.cu", *WRONG[fault])
+    case, file, old, new = WRONG[fault]
+    monkeypatch.setattr(self_test, "CASES", [self_test.CASES[case]])
+    edit_source(f"cuda/conv/{file}", old, new)
     assert "is off by" in self_test.failure(simulator(HOPPER.name))
 
 

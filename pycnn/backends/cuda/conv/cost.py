@@ -21,7 +21,7 @@ SHARED_BYTES_PER_CYCLE = 128
 WARPS_ISSUED_PER_CYCLE = 4
 ISSUE_INTERVAL = 2  # between one warp's instructions, where most are integer ones
 # A block starts with its index arithmetic and a first load, and ends with its stores.
-_BLOCK_LATENCY = 3 * LOAD_LATENCY
+BLOCK_LATENCY = 3 * LOAD_LATENCY
 # A level of a reduction tree is a store, a fence, a ticket and a load, one after the other.
 LEVEL_LATENCY = 4 * LOAD_LATENCY
 _LAUNCH_LATENCY = 10 * LOAD_LATENCY
@@ -46,6 +46,11 @@ def floor(geometry: ConvGeometry) -> float:
     read = prod(min(axis.out * axis.taps / axis.size, 1) for axis in problem.shape.window)
     unread = 0 if geometry.kind == "dgrad" else (1 - read) * problem.operand("x").nbytes
     return (problem.traffic - unread) / geometry.arch.dram_bytes_per_cycle
+
+
+def overlapped(*cycles: float) -> float:
+    """Of units that work side by side: the busiest, and a little more where others come close."""
+    return sum(each**8 for each in cycles) ** (1 / 8)
 
 
 def over_floor(cycles: float, geometry: ConvGeometry) -> float:
@@ -75,9 +80,9 @@ class Work(NamedTuple):
         tallying, merging, last_merges = self._statistics(geometry)
         busy = blocks * (steps * self.step_busy + moving + tallying)
         if self.persistent:
-            total = 2 * _BLOCK_LATENCY + busy  # it also sets up barriers and fetches tensor maps
+            total = 2 * BLOCK_LATENCY + busy  # it also sets up barriers and fetches tensor maps
         else:
-            latency = _BLOCK_LATENCY + steps * self.step_latency + moving + tallying + merging
+            latency = BLOCK_LATENCY + steps * self.step_latency + moving + tallying + merging
             waiting = ceil_div(blocks, self.resident) * latency
             total = max(busy, waiting) + _EXPOSED * min(busy, waiting)
         total += last_merges

@@ -23,7 +23,7 @@ from pycnn.backends.cuda.arch import MIB
 from pycnn.backends.cuda.launch import Plan
 from pycnn.backends.cuda.trial import KernelFault, Trial
 from pycnn.dtypes import bfloat16, float16
-from pycnn.problems import Conv, ConvDgrad, ConvPass, ConvShape, ConvWgrad, Epilogue
+from pycnn.problems import ActivationGrad, Conv, ConvDgrad, ConvPass, ConvShape, ConvWgrad, Epilogue
 
 if TYPE_CHECKING:
     from pycnn.backends.cuda.device import CudaDevice
@@ -37,15 +37,20 @@ _VERDICT = "wgmma self-test: "
 _SHAPE = ConvShape.checked((3, 136, 9, 11), (136, 136, 3, 3), (1, 2), (1, 1))
 # Strided the other way, in groups that are narrower than a TMA box.
 _NARROW = ConvShape.checked((2, 48, 23, 10), (32, 24, 3, 3), (2, 1), (1, 1), groups=2)
-# Each layout of the operands, and between them each width of the instruction and each way to
-# share a tile between warpgroups.
+# With no stride, so that a box can have a halo.
+_PLAIN = ConvShape.checked((5, 72, 14, 11), (72, 72, 3, 3), (1, 1), (1, 1))
+_RELU_GRAD = ActivationGrad("relu_grad(x0 + x1, x2)")
+# Each layout of the operands in each form of the kernel, and each way to store a result.
 CASES: tuple[tuple[ConvPass, str], ...] = (
-    (Conv(_SHAPE, bfloat16, epilogue=Epilogue(bias=True, statistics=True)), "256x128"),
-    (ConvDgrad(_SHAPE, float16), "128x64"),
-    (ConvWgrad(_SHAPE, bfloat16), "128x256"),
-    (Conv(_NARROW, float16, epilogue=Epilogue(pool=True, activation="relu")), "128x64"),
-    (ConvDgrad(_NARROW, bfloat16), "256x64"),
-    (ConvWgrad(_NARROW, float16), "64x256"),
+    (Conv(_SHAPE, bfloat16, epilogue=Epilogue(bias=True, statistics=True)), "wgmma boxes"),
+    (ConvDgrad(_SHAPE, float16), "wgmma boxes"),
+    (ConvWgrad(_SHAPE, bfloat16), "wgmma boxes"),
+    (Conv(_NARROW, float16, epilogue=Epilogue(pool=True, activation="relu")), "ping-pong boxes"),
+    (ConvDgrad(_NARROW, bfloat16), "ping-pong boxes"),
+    (ConvWgrad(_NARROW, float16), "ping-pong boxes"),
+    (Conv(_PLAIN, float16, epilogue=Epilogue(statistics=True)), "ping-pong halo resident"),
+    (ConvDgrad(_PLAIN, bfloat16, activation_grad=_RELU_GRAD), "wgmma halo boxes"),
+    (ConvWgrad(_PLAIN, bfloat16), "wgmma halo boxes"),
 )
 
 
@@ -53,11 +58,11 @@ def _plans(device: CudaDevice) -> list[tuple[ConvPass, Plan, Plan]]:
     """Each problem with its wgmma plan and its direct one. Two SMs must take several tiles each."""
     arch = device.arch._replace(sms=2, max_workspace=16 * MIB)
 
-    def first(problem: ConvPass, algorithm: str, tile: str = "") -> Plan:
+    def first(problem: ConvPass, algorithm: str, form: str = "") -> Plan:
         offered = conv.plans(replace(problem, algorithm=algorithm), arch)
-        return next(plan for plan in offered if f" {tile}" in plan.name)
+        return next(plan for plan in offered if form in re.sub(r" \d+x\d+", "", plan.name))
 
-    return [(each, first(each, "wgmma", tile), first(each, "direct")) for each, tile in CASES]
+    return [(each, first(each, "wgmma", form), first(each, "direct")) for each, form in CASES]
 
 
 def _key(device: CudaDevice) -> str:

@@ -2,36 +2,23 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import product
+from itertools import accumulate, islice
 from math import prod
-from typing import NamedTuple
+from operator import mul
 
-from pycnn.backends.cuda.conv import cost
 from pycnn.backends.cuda.conv.candidate import Candidate, make_candidate
-from pycnn.backends.cuda.conv.geometry import Box, ConvGeometry
-from pycnn.backends.cuda.conv.reduction_tree import ReductionTrees
+from pycnn.backends.cuda.conv.geometry import ConvGeometry
+from pycnn.backends.cuda.conv.wgmma_tiles import PANEL, WARPGROUP, Tiling, tilings
 from pycnn.backends.cuda.tensor_map import TensorMap
-from pycnn.backends.plan import Pointer, ceil_div, round_up
+from pycnn.backends.plan import Pointer
 from pycnn.dtypes import HALVES
-from pycnn.problems import ConvDgrad, ConvWgrad, Part, Reduce, Shape
+from pycnn.problems import ConvDgrad, ConvPass, ConvWgrad, Part, Reduce, Shape
 
-THREADS = 384
 _REGISTERS = 168  # the mean of what the kernel's three warpgroups ask for
-_PANEL = 64
-_STAGED_BYTES, _HEADER_BYTES = 32768, 1024
-_MAX_STAGES = 6
-_RATE = 2048  # multiply-adds per cycle of an SM
 # TMA's limits.
-_MAX_STRIDE, _MAX_BOX_SIDE, _MAX_IMAGES, _MAX_IMAGE_BYTES = 8, 256, 2**30, 2**40
-
-# Rows and columns. The flat one is for wgrad with few filters.
-TILES = ((128, 256), (256, 128), (128, 128), (256, 64), (128, 64), (64, 256))
-
-
-class WgmmaTile(NamedTuple):
-    rows: int
-    cols: int
-    stages: int
+_MAX_STRIDE, _MAX_IMAGES, _MAX_IMAGE_BYTES = 8, 2**30, 2**40
+# A second tile of the same form is offered if it is this much wider or narrower than the best.
+_DISTINCT = 1.3
 
 
 def unsupported_reason(geometry: ConvGeometry) -> str | None:
@@ -67,90 +54,64 @@ def candidates(geometry: ConvGeometry) -> Iterator[Candidate]:
         for found in candidates(ConvGeometry.of(weights, geometry.arch)):
             yield found.among(geometry, parts, weights)
     else:
-        height, width = _extents(geometry)
-        for rows, cols in TILES:
-            half_empty = rows >= max(2 * height, 256) or cols >= max(2 * width, 128)
-            if not half_empty and (rows > _PANEL or geometry.kind == "wgrad"):
-                yield _candidate(geometry, rows, cols)
+        for sizes in filter(None, tilings(geometry)):
+            yield from map(candidate, _likeliest(sizes))
+        if geometry.fused.statistics and not geometry.transposed:
+            yield _statistics_apart(geometry)
 
 
-def _extents(geometry: ConvGeometry) -> tuple[int, int]:
-    """The rows and columns of each part's matrix product."""
-    if geometry.kind == "wgrad":
-        return geometry.result_channels, _window_panels(geometry) * _PANEL
-    return geometry.pixels, geometry.result_channels
+def _statistics_apart(geometry: ConvGeometry) -> Candidate:
+    parts = geometry.problem.parts()
+    rest = parts[0].problem
+    assert isinstance(rest, ConvPass)
+    best = min(candidates(ConvGeometry.of(rest, geometry.arch)), key=lambda each: each.cycles)
+    named = best._replace(plan=replace(best.plan, name=f"{best.plan.name} then statistics"))
+    return named.among(geometry, parts, rest)
 
 
-def _window_panels(geometry: ConvGeometry) -> int:
-    return prod(axis.taps for axis in geometry.axes) * ceil_div(geometry.source_channels, _PANEL)
+def _likeliest(sizes: list[Tiling]) -> list[Tiling]:
+    best, *others = sorted(sizes, key=lambda each: each.cycles)
+    distinct = (each for each in others if not 1 / _DISTINCT < each.cols / best.cols < _DISTINCT)
+    return [best, *islice(distinct, 1)]
 
 
-def _candidate(geometry: ConvGeometry, rows: int, cols: int) -> Candidate:
-    arch, wgrad = geometry.arch, geometry.kind == "wgrad"
-    geometry = geometry.boxed(_box(geometry, _PANEL if wgrad else rows))
-    stage_bytes = (rows + cols) * _PANEL * 2
-    beside = _STAGED_BYTES + _HEADER_BYTES
-    tile = WgmmaTile(rows, cols, min((arch.shared_per_block - beside) // stage_bytes, _MAX_STAGES))
-
-    tiles = prod(map(ceil_div, _extents(geometry), tile)) * geometry.parts
-    steps = geometry.pixels // _PANEL if wgrad else geometry.mean_steps(_window_panels(geometry))
-    filled = geometry.source_channels / round_up(geometry.source_channels, _PANEL)
-    busy = max(
-        rows * cols * _PANEL / _RATE,
-        2 * stage_bytes / cost.SHARED_BYTES_PER_CYCLE,
-        filled * stage_bytes / cost.L2_BYTES_PER_CYCLE,
-    )
-    work = cost.Work(
-        tiles, steps, 1, busy, busy, rows * cols * 4, persistent=True, step_mma_terms=_PANEL
-    )
-    splits = work.best_splits(geometry, tree=False) if wgrad else ReductionTrees()
-    statistics = geometry.statistics(rows, _STAGED_BYTES // 4 // rows)
-
+def candidate(tiling: Tiling) -> Candidate:
+    geometry, splits, statistics = tiling.geometry, tiling.splits, tiling.statistics
     arguments = geometry.arguments(splits, statistics, range(geometry.pixels))
     launch = geometry.launch(
         "wgmma:conv_wgmma",
-        (*geometry.constants(splits.nbytes), tile),
-        (*_tensor_maps(geometry), arguments, tiles, splits.leaves),
-        (min(tiles * splits.leaves, arch.sms),),
-        THREADS,
-        tile.stages * stage_bytes + beside,
+        (*geometry.constants(splits.nbytes), tiling.tile),
+        (*_tensor_maps(tiling), arguments, tiling.tiles * splits.leaves),
+        (tiling.blocks(splits.leaves),),
+        3 * WARPGROUP,
+        tiling.shared,
         min_registers=_REGISTERS,
-        mma_terms=work.mma_terms(splits),
+        mma_terms=tiling.work.mma_terms(splits),
     )
-    name = f"wgmma {rows}x{cols} boxes {geometry.box}"
-    return make_candidate(
-        geometry, name, [launch], splits, statistics, work.cycles(splits, geometry)
-    )
+    return make_candidate(geometry, str(tiling), [launch], splits, statistics, tiling.cycles)
 
 
-def _box(geometry: ConvGeometry, pixels: int) -> Box:
-    """The box that overhangs least; among equals, the one with the longest runs in memory."""
-    sides = [
-        [2**i for i in range(9) if least <= 2**i <= _MAX_BOX_SIDE // axis.stride]
-        for least, axis in zip(geometry.box[1:], geometry.axes, strict=True)
-    ]
-    boxes = (Box(pixels // (r * c), r, c) for r, c in product(*sides) if r * c <= pixels)
-    extents = geometry.shape.n, *(axis.positions for axis in geometry.axes)
-    return min(boxes, key=lambda box: (prod(map(round_up, extents, box)), -box.cols, -box.rows))
-
-
-def _tensor_maps(geometry: ConvGeometry) -> tuple[TensorMap, TensorMap]:
+def _tensor_maps(tiling: Tiling) -> tuple[TensorMap, TensorMap, TensorMap]:
+    """Of A, of B and of the result; the last is a placeholder where threads store that."""
+    geometry = tiling.geometry
     shape, box = geometry.shape, geometry.box
 
-    def mapped(name: str, dims: Shape, extents: Shape, steps: Shape = (1,) * 5) -> TensorMap:
-        strides = tuple(2 * prod(dims[:rank]) for rank in range(1, 5))
-        return TensorMap(Pointer(name), geometry.problem.dtype, dims, strides, extents, steps, 128)
+    def mapped(name: str, dims: Shape, strides: Shape, extents: Shape, steps: Shape) -> TensorMap:
+        in_bytes = tuple(2 * stride for stride in strides)
+        return TensorMap(Pointer(name), geometry.problem.dtype, dims, in_bytes, extents, steps, 128)
 
-    def images(name: str, down: int, across: int) -> TensorMap:
-        n, height, width, channels = shape.x if name == "x" else shape.y
-        dims = channels // shape.groups, shape.groups, width, height, n
-        extents = _PANEL, 1, box.cols * across, box.rows * down, box.images
-        return mapped(name, dims, extents, (1, 1, across, down, 1))
+    def images(name: str, down: int = 1, across: int = 1, halo: int = 0) -> TensorMap:
+        n, height, width, channels = shape.x if name.endswith("x") else shape.y
+        dims = channels // shape.groups, shape.groups, width, n, height
+        strides = dims[0], channels, height * width * channels, width * channels
+        extents = PANEL, 1, box.cols * across, box.images, box.rows * down + halo
+        return mapped(name, dims, strides, extents, (1, 1, across, 1, down))
 
-    windows = images(
-        "dy" if geometry.kind == "dgrad" else "x", *(axis.stride for axis in geometry.axes)
-    )
+    source, result = ("dy", "dx") if geometry.kind == "dgrad" else ("x", "y")
+    down, across = (axis.stride for axis in geometry.axes)
+    windows = images(source, down, across, tiling.halo_rows)
     if geometry.kind == "wgrad":
-        return windows, images("dy", 1, 1)
+        return images("dy"), windows, windows
     dims = shape.group_c, shape.window.taps, shape.group_k, shape.groups, 1
-    return windows, mapped("w", dims, (_PANEL, 1, _PANEL, 1, 1))
+    weights = mapped("w", dims, tuple(accumulate(dims[:4], mul)), (PANEL, 1, PANEL, 1, 1), (1,) * 5)
+    return weights, windows, windows if geometry.fused.pool else images(result)
