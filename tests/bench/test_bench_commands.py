@@ -142,7 +142,7 @@ def test_check_passes_on_the_cpu():
 
 def test_all_plans_are_all_that_the_planner_offers_and_reach_every_tile():
     hopper = get_device("sim:sm_90a")
-    from pycnn.backends.cuda.conv import tiles, wgmma
+    from pycnn.backends.cuda.conv import tiles
 
     checks = checking.select(hopper, ["auto", "float32"], gradients=False, all_plans=True)
     plans, names = [check.plan for check in checks], {check.name for check in checks}
@@ -151,7 +151,7 @@ def test_all_plans_are_all_that_the_planner_offers_and_reach_every_tile():
         problem = replace(cases(bfloat16)["ConvWgrad-whole_tiles"], algorithm=algorithm)
         assert all(plan in plans for plan in hopper.plans(problem))
     wanted = [f"bfloat16 auto (implicit {tile}" for tile in tiles.TILES]
-    wanted += [f"bfloat16 wgmma (wgmma {rows}x{cols}" for rows, cols in wgmma.TILES]
+    wanted += ["(wgmma 128x", "ping-pong boxes", "halo boxes", "halo resident", "then statistics"]
     wanted += ["float32 tf32 auto (implicit mma"]
     assert [each for each in wanted if not any(each in name for name in names)] == []
 

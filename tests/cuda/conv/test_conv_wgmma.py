@@ -221,7 +221,7 @@ SYNCHRONISATION = {
 
 @pytest.mark.parametrize("dropped", [None, *SYNCHRONISATION])
 def test_every_wait_fence_and_arrival_is_needed(dropped, edit_source):
-    problem = FUSED["relu_then_statistics"](ConvShape.dense(300, 192, 16))
+    problem = FUSED["relu_then_statistics"](ConvShape.dense(150, 576, 16))
     geometry = ConvGeometry.of(problem, HOPPER._replace(sms=1)).boxed(Box(images=64))
     plan = wgmma.candidate(Tiling(geometry, 64, 64, halo=False)).plan
     if dropped is None:

@@ -36,7 +36,7 @@ _VERDICT = "wgmma self-test: "
 # Ragged, padded, strided one way, and with more steps than any ring has stages.
 _SHAPE = ConvShape.checked((3, 136, 9, 11), (136, 136, 3, 3), (1, 2), (1, 1))
 # Strided the other way, in groups that are narrower than a TMA box.
-_NARROW = ConvShape.checked((2, 48, 23, 10), (32, 24, 3, 3), (2, 1), (1, 1), groups=2)
+_NARROW = ConvShape.checked((2, 48, 59, 10), (32, 24, 3, 3), (2, 1), (1, 1), groups=2)
 # With no stride, so that a box can have a halo.
 _PLAIN = ConvShape.checked((5, 72, 14, 11), (72, 72, 3, 3), (1, 1), (1, 1))
 _RELU_GRAD = ActivationGrad("relu_grad(x0 + x1, x2)")
@@ -55,7 +55,7 @@ CASES: tuple[tuple[ConvPass, str], ...] = (
 
 
 def _plans(device: CudaDevice) -> list[tuple[ConvPass, Plan, Plan]]:
-    """Each problem with its wgmma plan and its direct one. Two SMs must take several tiles each."""
+    """Each problem with its wgmma plan and its direct one. On two SMs, blocks take many tiles."""
     arch = device.arch._replace(sms=2, max_workspace=16 * MIB)
 
     def first(problem: ConvPass, algorithm: str, form: str = "") -> Plan:
