@@ -19,6 +19,8 @@ _MIN_WGMMA_FLOPS = 2**29
 # A plan counts as this much slower for each one of its kind that comes before it.
 _REPETITION = 1.1
 
+Family = Callable[[ConvGeometry], Iterable[Candidate]]
+
 
 def plans(
     problem: ConvPass, arch: Arch, trusts_wgmma: Callable[[], bool] = lambda: False
@@ -62,7 +64,11 @@ def _candidates(geometry: ConvGeometry, trusts_wgmma: Callable[[], bool]) -> Ite
             if reason := wgmma.unsupported_reason(geometry):
                 raise ValueError(f"conv2d: the algorithm 'wgmma' {reason}. Use 'auto'.")
             # A tensor map cannot describe an empty batch, whose gradients are still due.
-            return _ranked(wgmma.candidates(geometry)) if geometry.shape.n else _implicit(geometry)
+            return (
+                _of_families(geometry, wgmma.candidates)
+                if geometry.shape.n
+                else _implicit(geometry)
+            )
     raise ValueError(
         f"conv2d: the algorithm {geometry.problem.algorithm!r} runs only on the CPU. Use 'auto'."
     )
@@ -80,20 +86,23 @@ def _ranked(candidates: Iterable[Candidate]) -> list[Candidate]:
 
 
 def _implicit(geometry: ConvGeometry) -> list[Candidate]:
-    families = gemm.implicit, thin.candidates, halo.candidates, _statistics_apart
-    return _ranked(candidate for family in families for candidate in family(geometry))
+    return _of_families(geometry, gemm.implicit, thin.candidates, halo.candidates)
 
 
-def _statistics_apart(geometry: ConvGeometry) -> Iterator[Candidate]:
+def _of_families(geometry: ConvGeometry, *families: Family) -> list[Candidate]:
+    found = [candidate for family in families for candidate in family(geometry)]
+    return _ranked([*found, *_statistics_apart(geometry, families)])
+
+
+def _statistics_apart(geometry: ConvGeometry, families: Iterable[Family]) -> Iterator[Candidate]:
     """The best plan that leaves them to a kernel of their own, in case fusing them loses."""
     if not geometry.fused.statistics:
         return
     parts = geometry.problem.parts()
-    rest = parts[0].problem
-    assert isinstance(rest, ConvPass)
+    rest = next(part.problem for part in parts if isinstance(part.problem, ConvPass))
     plain = ConvGeometry.of(rest, geometry.arch)
     if not plain.fused.statistics:  # or something else would have to be peeled off first
-        plan, tickets, cycles = _implicit(plain)[0].among(geometry, parts, rest)
+        plan, tickets, cycles = _of_families(plain, *families)[0].among(geometry, parts, rest)
         plan = replace(plan, name=f"{plan.name} then statistics")
         yield Candidate(plan, tickets, cycles + 2 * LEVEL_LATENCY)  # that kernel has a tree too
 
@@ -102,7 +111,7 @@ def _best_products(geometry: ConvGeometry, trusts_wgmma: Callable[[], bool]) -> 
     implicit = _implicit(geometry)
     if geometry.problem.flops < _MIN_WGMMA_FLOPS or wgmma.unsupported_reason(geometry):
         return implicit
-    hopper = _ranked(wgmma.candidates(geometry))
+    hopper = _of_families(geometry, wgmma.candidates)
     if hopper[0].cycles > DOUBT * implicit[0].cycles or not trusts_wgmma():
         return implicit
     return _ranked(hopper + implicit)

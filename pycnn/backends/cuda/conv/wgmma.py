@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import accumulate, islice
 from math import prod
-from operator import mul
+from operator import attrgetter, mul
 
 from pycnn.backends.cuda.conv.candidate import Candidate, make_candidate
 from pycnn.backends.cuda.conv.geometry import ConvGeometry
@@ -12,12 +12,12 @@ from pycnn.backends.cuda.conv.wgmma_tiles import PANEL, WARPGROUP, Tiling, tilin
 from pycnn.backends.cuda.tensor_map import TensorMap
 from pycnn.backends.plan import Pointer
 from pycnn.dtypes import HALVES
-from pycnn.problems import ConvDgrad, ConvPass, ConvWgrad, Part, Reduce, Shape
+from pycnn.problems import ConvDgrad, ConvWgrad, Part, Reduce, Shape
 
 _REGISTERS = 168  # the mean of what the kernel's three warpgroups ask for
 # TMA's limits.
 _MAX_STRIDE, _MAX_IMAGES, _MAX_IMAGE_BYTES = 8, 2**30, 2**40
-# A second tile of the same form is offered if it is this much wider or narrower than the best.
+# A second size is offered if it is this much wider or narrower than the best.
 _DISTINCT = 1.3
 
 
@@ -54,25 +54,16 @@ def candidates(geometry: ConvGeometry) -> Iterator[Candidate]:
         for found in candidates(ConvGeometry.of(weights, geometry.arch)):
             yield found.among(geometry, parts, weights)
     else:
-        for sizes in filter(None, tilings(geometry)):
-            yield from map(candidate, _likeliest(sizes))
-        if geometry.fused.statistics and not geometry.transposed:
-            yield _statistics_apart(geometry)
+        yield from map(candidate, _likeliest(geometry))
 
 
-def _statistics_apart(geometry: ConvGeometry) -> Candidate:
-    parts = geometry.problem.parts()
-    rest = parts[0].problem
-    assert isinstance(rest, ConvPass)
-    best = min(candidates(ConvGeometry.of(rest, geometry.arch)), key=lambda each: each.cycles)
-    named = best._replace(plan=replace(best.plan, name=f"{best.plan.name} then statistics"))
-    return named.among(geometry, parts, rest)
-
-
-def _likeliest(sizes: list[Tiling]) -> list[Tiling]:
-    best, *others = sorted(sizes, key=lambda each: each.cycles)
+def _likeliest(geometry: ConvGeometry) -> list[Tiling]:
+    """The best size of each form, and for the best form a second one."""
+    cycles = attrgetter("cycles")
+    forms = [sorted(sizes, key=cycles) for sizes in tilings(geometry) if sizes]
+    best, *others = min(forms, key=lambda sizes: sizes[0].cycles)
     distinct = (each for each in others if not 1 / _DISTINCT < each.cols / best.cols < _DISTINCT)
-    return [best, *islice(distinct, 1)]
+    return [*(sizes[0] for sizes in forms), *islice(distinct, 1)]
 
 
 def candidate(tiling: Tiling) -> Candidate:
