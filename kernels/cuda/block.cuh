@@ -40,10 +40,13 @@ PYCNN_INLINE bool last_block_done(int* ticket, int blocks) {
 
 // The first statement of a kernel whose launch may overlap the end of the one before. Such a
 // kernel has no `__restrict__` pointers: the compiler may move loads through them above this wait.
-// No kernel releases its successor before it ends: blocks that started early would crowd onto the
-// first SMs to fall idle, and a grid of one wave would then take two.
+// Releasing the next kernel at once hides its launch. But its blocks may then crowd onto the first
+// SMs to fall idle, so that a grid of one wave takes two. A graph is therefore timed both ways.
 PYCNN_INLINE void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#if PYCNN_RELEASES_EARLY
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
 #endif
 }

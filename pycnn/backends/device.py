@@ -82,9 +82,6 @@ class Device(ABC):
         """A function that replays the calls as one unit. It keeps their memory alive."""
 
     @abstractmethod
-    def describe(self) -> dict[str, Any]:
-        """Facts about the hardware and its software, for reports."""
-
     def branched_sequence(
         self, calls: Sequence[Call], movable: Sequence[Slots] = ()
     ) -> Callable[..., None]:
@@ -93,9 +90,10 @@ class Device(ABC):
         Each replay is given a Memory to stand in for each `movable` buffer. It needs only
         16-byte alignment, and must overlap no other buffer unless both are only read.
         """
-        if movable:
-            raise ValueError(f"A sequence on {self} has no movable buffers.")
-        return self.sequence(calls)
+
+    @abstractmethod
+    def describe(self) -> dict[str, Any]:
+        """Facts about the hardware and its software, for reports."""
 
     def plan(self, problem: Problem) -> Plan[Any]:
         """The plan that `run` and `sequence` use."""

@@ -56,7 +56,7 @@ def test_work_that_is_ready_early_does_not_queue_behind_long_work():
 
 
 def test_calls_side_by_side_have_their_own_scratch_and_tickets(gpu, monkeypatch):
-    monkeypatch.setattr(gpu, "_record", lambda bound, _: bound)
+    monkeypatch.setattr(gpu, "_record", lambda bound, *_, raced: bound)
     x = gpu.allocate(SPLIT.operand("x").nbytes)
     calls = [Call(SPLIT, (x, gpu.allocate(32), gpu.allocate(32))) for _ in range(branches.BRANCHES)]
     bound = gpu.branched_sequence(calls)
@@ -68,7 +68,7 @@ def test_calls_side_by_side_have_their_own_scratch_and_tickets(gpu, monkeypatch)
 
 def test_slices_of_one_block_are_ordered_only_where_they_overlap(monkeypatch):
     device = get_device("sim")
-    monkeypatch.setattr(device, "_record", lambda bound, _: [call.place for call in bound])
+    monkeypatch.setattr(device, "_record", lambda bound, *_, raced: [call.place for call in bound])
     block, wide = device.allocate(1024), Map.dense("add", 128, float32)
     first, second = (Call(ADD, (block[at : at + 256],) * 3) for at in (0, 256))
     places = device.branched_sequence([first, second, Call(wide, (block[:512],) * 3)])
@@ -98,6 +98,30 @@ def test_a_gpu_keeps_the_faster_form(machine, monkeypatch, slow):
     assert forms.count(slow) == graphs._TURNS and slow not in forms[-3:]
     for each in buffers:  # timing did no work of its own
         assert (gpu.read(each, (64,), float32) == 2**count).all()
+
+
+@pytest.mark.parametrize("faster", [False, True])
+def test_short_kernels_release_the_next_early_if_that_is_faster(machine, monkeypatch, faster):
+    from simulated_cuda.machine import Graph
+
+    def releases(graph):
+        return all("launch_dependents" in work.launch.compiled.ptx for work in graph.work)
+
+    def delayed(graph, run=Graph.run):
+        machine.nanoseconds += 10**6 * (releases(graph) != faster)
+        run(graph)
+
+    monkeypatch.setattr(Graph, "run", delayed)
+    gpu = open_device("cuda:0")
+    if not gpu.launcher.overlaps:
+        pytest.skip("needs the native launcher")
+    x = gpu.upload(np.ones(64, float32))
+    replay = gpu.branched_sequence([Call(ADD, (x, x, x))] * 6)
+    count = 2 * graphs._TURNS + 2
+    for _ in range(count):
+        replay()
+    assert list(map(releases, machine.replays)) == [False, True] * graphs._TURNS + [faster] * 2
+    assert (gpu.read(x, (64,), float32) == 2.0 ** (6 * count)).all()
 
 
 def trained(device, steps=4):

@@ -4,9 +4,7 @@ import numpy as np
 import pytest
 
 import pycnn
-from pycnn.backends import Call, get_device
-from pycnn.dtypes import float32
-from pycnn.problems import Map
+from pycnn.backends import get_device
 
 
 def test_each_call_has_its_own_arguments_and_results(pool, gpu, machine, rng):
@@ -49,10 +47,3 @@ def test_rows_of_a_data_set_are_copied_only_if_they_are_unaligned():
         launches.append(counts.launches)
         assert result.flatten().tolist() == [-at for at in range(2 * first, 2 * first + 6)]
     assert launches[2:] == [2, 1, 2, 1, 2]
-
-
-def test_the_cpu_refuses_movable_buffers():
-    cpu = get_device("cpu")
-    call = Call(Map.dense("neg", 1, float32), (cpu.allocate(4), cpu.allocate(4)))
-    with pytest.raises(ValueError, match="no movable buffers"):
-        cpu.branched_sequence([call], [[(0, 0)]])

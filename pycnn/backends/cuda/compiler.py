@@ -19,7 +19,8 @@ from pycnn.backends.cuda.launch import Kernel
 
 _OPTIONS = ("-std=c++20", "-default-device", "-lineinfo")
 _INCLUDE = re.compile(r'^#include "(.+?)"', re.MULTILINE)
-_UNIT = """#include "cuda/{source}"
+_UNIT = """#define PYCNN_RELEASES_EARLY {releases_early:d}
+#include "cuda/{source}"
 #include "cuda/signature.cuh"
 {definitions}
 __device__ auto pycnn_signature = signature::kText<decltype({instance})>;

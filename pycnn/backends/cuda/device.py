@@ -29,11 +29,14 @@ Scratch = Callable[[], Sequence[Sequence[Memory]]]
 class Launcher(Protocol):
     name: str
     readdresses: bool  # whether it can point a recorded plan to other buffers
+    overlaps: bool  # whether it lets a kernel start before the one before it ends
 
     def load(self, bindings: Sequence[Binding]) -> LoadedPlan: ...
 
 
 class BoundCall(NamedTuple):
+    problem: Problem
+    plan: Plan
     loaded: LoadedPlan
     addresses: list[int]
     memory: tuple[Memory, ...]  # held, as neither an address nor a CUDA graph keeps it alive
@@ -75,8 +78,13 @@ class CudaDevice(Device):
     def _scratch(self, plans: Sequence[Plan]) -> Scratch: ...
 
     @abstractmethod
-    def _record(self, bound: Sequence[BoundCall], movable: Sequence[Slots]) -> Callable[..., None]:
-        """A function that replays the calls, and holds on to them."""
+    def _record(
+        self, bound: Sequence[BoundCall], movable: Sequence[Slots], raced: bool
+    ) -> Callable[..., None]:
+        """A function that replays the calls, and holds on to them.
+
+        If `raced`, it may try other ways to launch them, which give the same bits.
+        """
 
     def _position(self, memory: Any) -> int:
         """Where the memory starts, on a scale on which shared bytes have one position."""
@@ -168,8 +176,9 @@ class CudaDevice(Device):
         for (problem, buffers), place in placed:
             sizes, rest = [each.nbytes for each in problem.operands], private[place.branch, problem]
             addresses = self._addresses(problem, sizes, buffers, rest)
-            bound.append(BoundCall(loaded[problem], addresses, (*buffers, *rest), place))
-        return self._record(bound, movable)
+            plan, held = plans[problem], (*buffers, *rest)
+            bound.append(BoundCall(problem, plan, loaded[problem], addresses, held, place))
+        return self._record(bound, movable, raced=bool(places))
 
     def describe(self) -> dict[str, Any]:
         return {

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -21,6 +22,8 @@ from pycnn.backends.cuda.streams import ForeignStream, StreamOrder, using
 from pycnn.backends.device import Slots
 from pycnn.dtypes import Array
 
+# A call that moves no more than this takes about as long as a few launches.
+_SHORT_BYTES, _MIN_SHORT_CALLS = 16 * MIB, 6
 _OLDEST_CAPABILITY = 75
 _OLDEST_CUPY = "14.1.0"  # earlier ones refuse a kernel argument of 64 bytes or more
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
@@ -200,11 +203,15 @@ class Gpu(CudaDevice):
 
         return allocate
 
-    def _record(self, bound: Sequence[BoundCall], movable: Sequence[Slots]) -> Callable[..., None]:
-        """Branches cost the driver more, and kernels side by side can slow each other."""
+    def _record(
+        self, bound: Sequence[BoundCall], movable: Sequence[Slots], raced: bool
+    ) -> Callable[..., None]:
         forms = [bound]
+        if raced and (hastened := self._releasing_early(bound)):
+            forms.append(hastened)
+        # Branches cost the driver more, and kernels side by side can slow each other.
         if any(call.place.branch for call in bound):
-            forms.append([call._replace(place=Place()) for call in bound])
+            forms += [[call._replace(place=Place()) for call in form] for form in forms]
         with self._current:
             race = Race(self._cuda, [Graph(self._cuda, form, movable) for form in forms])
 
@@ -213,6 +220,21 @@ class Gpu(CudaDevice):
                 race.launch(self._order.follow(), moved)
 
         return replay
+
+    def _releasing_early(self, bound: Sequence[BoundCall]) -> list[BoundCall] | None:
+        """With short kernels that release the next at once, if that is worth a second compile."""
+        if self.arch.capability < 90 or not self.launcher.overlaps or self.tuner.candidates == 1:
+            return None
+        short = [call for call in bound if call.problem.traffic <= _SHORT_BYTES]
+        if len(short) < max(_MIN_SHORT_CALLS, len(bound) / 2):
+            return None
+        plans = {}
+        for call in short:
+            launches = tuple(replace(each, releases_early=True) for each in call.plan.launches)
+            plans[call.problem] = replace(call.plan, launches=launches)
+        self.compile(plans.values())
+        loaded = {problem: self._load(problem, plan) for problem, plan in plans.items()}
+        return [call._replace(loaded=loaded.get(call.problem, call.loaded)) for call in bound]
 
 
 def _find(ordinal: int) -> tuple[Any, dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""CUDA graphs: capturing them, and finding which of two is faster. The GPU must be current."""
+"""CUDA graphs: capturing them, and finding which of several is fastest. The GPU must be current."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -49,14 +49,14 @@ class Graph:
         for side in sides:
             side.wait_event(mark(origin))
         ends = dict.fromkeys(at for call in self._calls for at in call.place.awaits)
-        for at, (loaded, addresses, _, (branch, awaits)) in enumerate(self._calls):
-            stream = streams[branch]
-            for other in awaits:
+        for at, call in enumerate(self._calls):
+            stream = streams[call.place.branch]
+            for other in call.place.awaits:
                 stream.wait_event(ends[other])
             if at in self._nodes:
-                self._nodes[at] = loaded.capture(addresses, stream.ptr)
+                self._nodes[at] = call.loaded.capture(call.addresses, stream.ptr)
             else:
-                loaded(addresses, stream.ptr)
+                call.loaded(call.addresses, stream.ptr)
             if at in ends:
                 ends[at] = mark(stream)
         for side in sides:

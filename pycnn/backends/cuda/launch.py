@@ -47,6 +47,7 @@ class Kernel(NamedTuple):
     source: str  # a file under kernels/cuda
     instance: str  # a C++ expression, such as "max_pool<float, 4>"
     definitions: str = ""  # generated C++ that follows the source
+    releases_early: bool = False
 
 
 @dataclass(frozen=True)
@@ -66,11 +67,12 @@ class Launch(plan.Launch):
     min_registers: int = 0  # a thread; with fewer, its `setmaxnreg` would wait for ever
     mma_terms: int = 0  # the longest sum that a tensor core accumulates, truncating as it goes
     definitions: str = ""  # of the functions that kernels/cuda/expression.cuh declares
+    releases_early: bool = False  # the next kernel may start, and wait, as soon as this one runs
 
     @property
     def unit(self) -> Kernel:
         constants = f"<{', '.join(map(cpp, self.constants))}>" if self.constants else ""
-        return Kernel(self.source, self.kernel + constants, self.definitions)
+        return Kernel(self.source, self.kernel + constants, self.definitions, self.releases_early)
 
 
 Plan = plan.Plan[Launch]

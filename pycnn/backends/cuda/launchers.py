@@ -49,7 +49,7 @@ class CupyLauncher:
     """One Python call for each kernel. CuPy has no launch attributes, so kernels never overlap."""
 
     name = "cupy"
-    readdresses = False
+    readdresses = overlaps = False
     _loading = threading.Lock()  # or one thread could load a cubin that another is still writing
 
     def __init__(self, ordinal: int) -> None:
@@ -90,7 +90,7 @@ class NativeLauncher:
     """One call into C++ for a whole plan, with launch attributes."""
 
     name = "native"
-    readdresses = True
+    readdresses = overlaps = True
 
     def __init__(self, ordinal: int) -> None:
         self._context = primary_context(ordinal)

@@ -42,7 +42,7 @@ def _encode(tensor_map: TensorMap, address: int) -> bytes:
 
 class SimulatedLauncher:
     name = "simulator"
-    readdresses = True
+    readdresses, overlaps = True, False
 
     def __init__(self) -> None:
         self.observers: list[Activity] = []
@@ -148,7 +148,9 @@ class SimulatedGpu(CudaDevice):
     def _position(self, memory: Any) -> int:
         return (id(memory.storage) << 64) + memory.start  # as each slice has an address of its own
 
-    def _record(self, bound: Sequence[BoundCall], movable: Sequence[Slots]) -> Callable[..., None]:
+    def _record(
+        self, bound: Sequence[BoundCall], movable: Sequence[Slots], raced: bool
+    ) -> Callable[..., None]:
         """Each replay takes another of the orders that its branches allow."""
         before, rng = predecessors([call.place for call in bound]), Random(0)
 
