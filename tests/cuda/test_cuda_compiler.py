@@ -10,7 +10,7 @@ import pytest
 from pycnn.backends.cuda import cache, compiler
 from pycnn.backends.cuda.launch import Kernel
 
-DRAW = Kernel("random.cu", "draw<Key>")
+DRAW = Kernel("random.cu", "draw<1, float, float, 4>")
 
 
 @pytest.fixture
@@ -124,6 +124,6 @@ def test_two_processes_never_see_half_an_entry(monkeypatch, tmp_path):
 
 
 def test_an_error_names_the_kernel_and_the_line(compile_afresh, edit_source):
-    edit_source("cuda/random.cu", "count + 1;", "count + one;")
-    with pytest.raises(compiler.CompileError, match=r"(?s)draw<Key>.*random.cu\(\d+\).*\"one\""):
+    edit_source("cuda/random.cu", "count + kCount;", "count + one;")
+    with pytest.raises(compiler.CompileError, match=r"(?s)draw<1, .*random.cu\(\d+\).*\"one\""):
         compile_afresh()
