@@ -1,216 +1,260 @@
-// Depthwise convolution. Channels fill the lanes, and a patch of at most 3x3 taps slides along a
-// row in registers; a larger window is several patches. There is too little arithmetic to pay for
-// a padded copy, so x is read where it lies.
-#include "bands.h"
-#include "epilogue.h"
-#include "multiply.h"
+// Depthwise convolution and its gradients.
+#include "depthwise.h"
 
 namespace VARIANT {
 namespace {
 
-constexpr int kSide = 3;
+// A block of runs is worked through so many channels at a time, within the first-level cache.
+constexpr Index kTileWidth = 4 * kLanes, kStoredWidth = 16 * kLanes;
 
-// The outputs that a patch slides over at a time, and the channels of one call of the epilogue.
-constexpr Index kRunPixels = 32, kTileWidth = 4 * kLanes;
+// Most epilogues only add a bias and clamp. That is done in registers, as a pass over a tile would
+// take as long as the products.
+struct Clamping {
+  Stored* y;  // null if the sums go to a tile
+  const Real* bias;
+  Real low, high;
 
-// Adjacent outputs of one row.
-struct Run {
-  Index image, row, first, count;
-};
-
-// Some taps of a window, placed for the first output of a run.
-struct Patch {
-  const Stored* row;    // of x, under the first tap
-  Index column;         // under the first tap, perhaps in the padding
-  Index down, gap;      // between taps: in elements from row to row, and in columns
-  Index stride, count;  // of the outputs
-  Index width, channels;
-  Index first_tap, taps_across;
-  Index ahead;  // if not 0, this patch fetches the next row of outputs' inputs, which lie so far on
-
-  Index weight(int r, int s) const {
-    return (first_tap + r * taps_across + s) * round_up(channels, kLanes);
-  }
-};
-
-// A patch's size, and how many of its columns it keeps from one output to the next.
-template <int kRows, int kColumns, int kKept>
-struct Form {
-  using Vectors = Native[kRows][kColumns];  // GCC would keep an array of Vec in memory
-
-  template <class Visit>
-  PYCNN_INLINE static void for_each_tap(Visit visit) {
-    unroll<kRows * kColumns>([&](auto n) { visit(n / kColumns, n % kColumns); });
+  explicit Clamping(const Epilogue& e) : bias(e.bias) {
+    const Form form = e.activation.form;
+    y = form <= Form::relu6 && !e.activation.x[0] ? e.y : nullptr;
+    low = form == Form::plain ? -kInfinity : 0;
+    high = form == Form::relu6 ? 6 : kInfinity;
   }
 
-  // Calls visit(output, the inputs under the patch).
-  template <class Visit>
-  PYCNN_INLINE static void slide(const Patch& p, Lanes lanes, Index channel, Visit visit) {
-    constexpr int kFirstNewRow = std::min(kKept, kRows - 1);  // as strides are mostly square
-    Vectors inputs;
-    const auto fetch = [&](int s, Index column) PYCNN_ALWAYS_INLINE {
-      const Stored* const top = p.row + column * p.channels + channel;
-      if (size_t(column) < size_t(p.width)) [[likely]] {
-        UNROLLED for (int r = 0; r < kRows; ++r) inputs[r][s] = lanes.load(top + r * p.down).lanes;
-      } else {
-        UNROLLED for (int r = 0; r < kRows; ++r) inputs[r][s] = Native{};
-      }
-      UNROLLED for (int r = kFirstNewRow; r < kRows; ++r) if (p.ahead)
-          prefetch(top + r * p.down + p.ahead);
+  PYCNN_INLINE void load_bias(Index channel, Index count, Channels& to) const {
+    const auto part = [&](Index first) {
+      return y && bias && first < count ? Lanes(count - first).load(bias + channel + first)
+                                        : Vec(0);
     };
-    unroll<kKept>([&](auto s) { fetch(s, p.column + s); });
-    for (Index i = 0, column = p.column; i < p.count; ++i, column += p.stride) {
-      unroll<kColumns - kKept>(
-          [&](auto n) { fetch(kKept + n, column + (kKept + n) * (kKept ? 1 : p.gap)); });
-      visit(i, inputs);
-      for_each_tap([&](int r, int s) {
-        if (s < kKept) inputs[r][s] = inputs[r][s + kColumns - kKept];
-      });
+    if constexpr (kNarrow) {
+      to[0] = shuffle<[](int i) { return 2 * i; }>(part(0), part(kLanes)).lanes;
+      to[kDepth - 1] = shuffle<[](int i) { return 2 * i + 1; }>(part(0), part(kLanes)).lanes;
+    } else {
+      to[0] = part(0).lanes;
     }
+  }
+
+  PYCNN_INLINE Vec factors(const Channels& sums) const {
+    const auto clamped = [&](Vec sum) { return fast_min(Vec(high), fast_max(Vec(low), sum)); };
+#ifdef STORED
+    constexpr Bits kLane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    const auto both = _mm512_cvtne2ps_pbh(clamped(sums[1]).lanes, clamped(sums[0]).lanes);
+    return Native(_mm512_permutexvar_epi16(__m512i(kLane | (kLane + kLanes) << 16), __m512i(both)));
+#else
+    return clamped(sums[0]);
+#endif
   }
 };
 
-// Calls visit(form, patch) for the patches of a run's windows, leaving out the rows of padding.
-template <class Visit>
-PYCNN_INLINE void for_each_patch(const Images& x, const Window& window, const Taps& rows,
-                                 const Taps& cols, const Run& run, Visit visit) {
-  const auto input_row = [&](Index r) { return window.rows.input(run.row, rows[r]); };
-  Index top = 0, bottom = rows.count;
-  while (top < bottom && !window.rows.inside(input_row(top))) ++top;
-  while (top < bottom && !window.rows.inside(input_row(bottom - 1))) --bottom;
-  const Index line = x.width * x.channels, gap = cols.step * window.cols.dilation;
+// All that is the same for the runs of one phase.
+struct Convolution {
+  // Stores a run's outputs. In a tile, it also spoils the rows after theirs.
+  void (*kernel)(const Convolution&, const Run&, Index channel, Index columns, Real* tile);
+  const Stored *x, *weights;
+  Index across;
+  Steps steps;
+  Layout layout;
+  Clamping clamping;
+};
 
-  for (Index r = top; r < bottom; r += kSide) {
-    for (Index s = 0; s < cols.count; s += kSide) {
-      const Patch patch{.row = x.data + (run.image * x.height + input_row(r)) * line,
-                        .column = window.cols.input(run.first, cols[s]),
-                        .down = rows.step * window.rows.dilation * line,
-                        .gap = gap,
-                        .stride = window.cols.stride,
-                        .count = run.count,
-                        .width = x.width,
-                        .channels = x.channels,
-                        .first_tap = r * cols.count + s,
-                        .taps_across = cols.count,
-                        .ahead = r + kSide >= bottom && s == 0 ? window.rows.stride * line : 0};
-      const int across = std::min<Index>(kSide, cols.count - s);
-      const int overlap = gap == 1 ? std::max(across - window.cols.stride, 0) : 0;
-      dispatch<kSide>(std::min<Index>(kSide, bottom - r) - 1, [&](auto last_row) {
-        dispatch<kSide>(across - 1, [&](auto last_column) {
-          dispatch<last_column + 1>(overlap, [&](auto kept) {
-            visit(Form<last_row + 1, last_column + 1, kept>{}, patch);
-          });
+template <class Slide>
+PYCNN_FLATTEN PYCNN_NOINLINE void convolve(const Convolution& conv, const Run& run, Index channel,
+                                           Index columns, Real* tile) {
+  const Steps& steps = conv.steps;
+  const Index tap_size = round_up(steps.pixel, kLanes);
+  for_factors(columns, [&](Index j, Index count) PYCNN_ALWAYS_INLINE {
+    Channels sums[Slide::kOutputs], filter[Slide::kTaps];
+    conv.clamping.load_bias(channel + j, count, sums[0]);
+    unroll<Slide::kOutputs * kDepth>(
+        [&](auto n) PYCNN_ALWAYS_INLINE { sums[n / kDepth][n % kDepth] = sums[0][n % kDepth]; });
+
+    const Stored* weight = conv.weights + run.top * conv.across * tap_size + channel + j;
+    const Stored* row = conv.x + (run.corner + run.top * steps.down + channel + j);
+    for (Index r = run.top; r < run.bottom; ++r, row += steps.down) {
+      for (Index s = 0; s < conv.across; s += Slide::kTaps) {
+        unroll<Slide::kTaps>([&](auto tap) PYCNN_ALWAYS_INLINE {
+          split(load_factors(weight, count), filter[tap]);
+          weight += tap_size;
         });
-      });
+        const auto add = [&](int i, int tap, int half, Native input)
+                             PYCNN_ALWAYS_INLINE { sums[i][half] += filter[tap][half] * input; };
+        const Index ahead = steps.ahead_of(run, r), skipped = s * steps.gap;
+        Slide::for_each_column(steps, row + skipped * steps.pixel, run.column + skipped,
+                               [&](auto n, const Stored* from, bool inside) PYCNN_ALWAYS_INLINE {
+                                 if (inside) [[likely]]
+                                   Slide::template use<n>(from, count, ahead, add);
+                               });
+      }
     }
-  }
-}
 
-// The sums of a run's outputs, for `columns` channels from `channel` on.
-struct Sums {
-  Real* tile;
-  Index channel, columns;
-  const Stored* next_row;  // of y, to be fetched meanwhile
-  Index pixel_stride;
-  bool begun = false;
-};
-
-template <class Form>
-PYCNN_FLATTEN PYCNN_NOINLINE void convolve(const Patch patch, const Real* weights,
-                                           const Sums sums) {
-  for_lanes(sums.columns, [&](Lanes lanes, Index j) {
-    const Index channel = sums.channel + j;
-    typename Form::Vectors filter;
-    Form::for_each_tap(
-        [&](int r, int s) { filter[r][s] = load(weights + patch.weight(r, s) + channel).lanes; });
-    Form::slide(patch, lanes, channel, [&](Index i, const auto& inputs) {
-      Real* const place = sums.tile + i * kTileWidth + j;
-      if (!sums.begun) prefetch(sums.next_row + i * sums.pixel_stride + channel);
-      Vec sum = sums.begun ? load(place) : Vec(0);
-      Form::for_each_tap([&](int r, int s) { sum += filter[r][s] * inputs[r][s]; });
-      store(place, sum);
+    if (const Clamping clamping = conv.clamping; clamping.y) {
+      const Index outputs = run.count, next = conv.layout.column,
+                  ahead = steps.rows_ahead * conv.layout.row;
+      Stored* to = clamping.y + run.place + channel + j;
+      unroll<Slide::kOutputs>([&](auto i) PYCNN_ALWAYS_INLINE {
+        if (i < outputs) prefetch(to + ahead), store_factors(to, clamping.factors(sums[i]), count);
+        to += next;
+      });
+      return;
+    }
+    unroll<Slide::kOutputs * kDepth>([&](auto n) PYCNN_ALWAYS_INLINE {
+      store(tile + n / kDepth * kTileWidth + j + n % kDepth * kLanes,
+            in_order<n % kDepth>(sums[n / kDepth]));
     });
   });
 }
 
-// y = epilogue(x convolved with each phase's weights), which are [tap][channel] in whole vectors.
-// The epilogue may not pool.
-void depthwise(Share share, Images x, Window window, std::span<const PackedPhase<Real>> phases,
+// y = epilogue(x convolved with each phase's weights). The epilogue may not pool.
+void depthwise(Share share, Images x, Window window, std::span<const Phase> phases,
                Epilogue epilogue, Layout layout) {
+  const Clamping clamping(epilogue);
   Scratch scratch;
-  Real* const tile = scratch.take<Real>(kRunPixels * kTileWidth);
-  const Index* places = multiples(scratch, kRunPixels, layout.column);
-  epilogue.begin(share);
-
-  const auto convolve_run = [&](const PackedPhase<Real>& phase, const Run& run) {
-    const Index origin = phase.origin + layout.place(run.image, run.row, run.first);
-    for (Index c = 0; c < x.channels; c += kTileWidth) {
-      Sums sums{tile, c, std::min(kTileWidth, x.channels - c), epilogue.y + origin + layout.row,
-                layout.column};
-      for_each_patch(x, window, phase.rows, phase.cols, run,
-                     [&]<class Form>(Form, const Patch& patch) {
-                       convolve<Form>(patch, phase.weights, sums);
-                       sums.begun = true;
-                     });
-      if (!sums.begun) std::fill_n(tile, run.count * kTileWidth, Real(0));
-      epilogue.finish({tile, kTileWidth, places, run.count, origin, c, sums.columns});
-    }
-  };
-
-  for (const Index line : share.of(x.count * window.rows.out)) {
-    const Index image = line / window.rows.out, row = line % window.rows.out;
-    for (const PackedPhase<Real>& phase : phases) {
-      for (Index first = 0; row < phase.height && first < phase.width; first += kRunPixels)
-        convolve_run(phase, {image, row, first, std::min(kRunPixels, phase.width - first)});
-    }
+  Real* const tile = scratch.take<Real>(kBlockRuns * kMaxRun * kTileWidth);
+  Convolution* const convs = scratch.take<Convolution>(phases.size());
+  for (size_t at = 0; at < phases.size(); ++at) {
+    const Steps steps(x, window, phases[at]);
+    with_slide(steps, phases[at], [&]<class Slide>(Slide) {
+      convs[at] = {convolve<Slide>, x.data,  phases[at].weights, phases[at].cols.count, steps,
+                   layout,          clamping};
+    });
   }
+  epilogue.begin(share);
+  const bool is_finished = clamping.y && !epilogue.key && !epilogue.moments && !epilogue.sums;
+  const Index width = clamping.y ? kStoredWidth : kTileWidth;
+  Lookahead ahead;
+
+  for_each_block(share, x, window, phases, layout, [&](std::span<const Run> runs) {
+    Index places[kBlockRuns * kMaxRun], count = 0;
+    for (const Run& run : is_finished ? runs.first(0) : runs)
+      for (Index i = 0; i < run.count; ++i) places[count++] = run.place + i * layout.column;
+    for (Index c = 0; c < x.channels; c += width) {
+      const Index columns = std::min(width, x.channels - c);
+      Real* rows = tile;
+      for (const Run& run : runs) {
+        const Convolution& conv = convs[run.phase];
+        conv.kernel(conv, run, c, columns, rows);
+        rows += run.count * kTileWidth;
+        if (clamping.y && !epilogue.sums) continue;
+        const Index next = run.place + conv.steps.rows_ahead * layout.row + c;
+        epilogue.request(ahead, next, columns, run.count, layout.column);
+        ahead.fetch(Lookahead::kKinds * kMaxRun * width);
+      }
+      if (!is_finished)
+        epilogue.finish({clamping.y ? nullptr : tile, width, places, count, 0, c, columns});
+    }
+  });
 }
 
-// Adds a patch's part to the gradient of the weights.
-template <class Form>
-PYCNN_FLATTEN PYCNN_NOINLINE void correlate(const Patch patch, const Stored* dy, Index dy_line,
+// Rows of narrow filters are taken several at a time, so that they share each load of dy.
+template <class Slide>
+constexpr int kRowsTogether = Slide::kTaps <= 3 ? 3 : 1;
+
+// Adds the runs' part to the gradient of some rows of Slide::kTaps weights, from tap (r, s) on.
+template <class Slide>
+PYCNN_FLATTEN PYCNN_NOINLINE void correlate(const Stored* x, const Stored* dy, const Window& window,
+                                            const Steps& steps, std::span<const Run> runs,
+                                            Index channel, Index columns, Index r, Index s,
                                             Real* dw) {
-  for_lanes(patch.channels, [&](Lanes lanes, Index channel) {
-    typename Form::Vectors sums = {};
-    Form::slide(patch, lanes, channel, [&](Index i, const auto& inputs) {
-      const Stored* const at = dy + i * patch.channels + channel;
-      if (patch.ahead) prefetch(at + dy_line);
-      const Vec gradient = lanes.load(at);
-      Form::for_each_tap([&](int r, int s) { sums[r][s] += gradient.lanes * inputs[r][s]; });
-    });
-    Form::for_each_tap([&](int r, int s) {
-      Real* const total = dw + patch.weight(r, s) + channel;
-      store(total, load(total) + sums[r][s]);
+  constexpr int kTaps = Slide::kTaps, kRows = kRowsTogether<Slide>;
+  const Index skipped = s * steps.gap,
+              dy_ahead = r || s ? 0 : steps.rows_ahead * window.cols.out * steps.pixel;
+  for_factors(columns, [&](Index j, Index count) PYCNN_ALWAYS_INLINE {
+    Channels sums[kRows * kTaps];
+    unroll<kRows * kTaps>([&](auto n) PYCNN_ALWAYS_INLINE { split(Vec(0), sums[n]); });
+
+    const auto add = [&]<class Part>(Part, const Run& run, Index first) PYCNN_ALWAYS_INLINE {
+      const Index column = skipped + first * steps.stride, down = steps.down;
+      bool has_row[kRows];
+      Index ahead[kRows];
+      UNROLLED for (int row = 0; row < kRows; ++row) {
+        has_row[row] = run.top <= r + row && r + row < run.bottom;
+        ahead[row] = steps.ahead_of(run, r + row);
+      }
+      const Stored* gradient = dy + run.place + first * steps.pixel + channel + j;
+      Channels gradients[Part::kOutputs];
+      const Index corner = run.corner + r * down + column * steps.pixel + channel + j;
+      Part::for_each_column(
+          steps, x + corner, run.column + column,
+          [&](auto n, const Stored* from, bool inside) PYCNN_ALWAYS_INLINE {
+            if constexpr (constexpr int i = Part::reader(n, 0); i >= 0) {
+              split(load_factors(gradient, count), gradients[i]);
+              prefetch(gradient + dy_ahead);
+              gradient += steps.pixel;
+            }
+            unroll<kRows>([&](auto row) PYCNN_ALWAYS_INLINE {
+              if (!inside || !has_row[row]) [[unlikely]]
+                return;
+              Part::template use<decltype(n)::value>(
+                  from + row * down, count, ahead[row],
+                  [&](int i, int tap, int half, Native input) PYCNN_ALWAYS_INLINE {
+                    sums[row * kTaps + tap][half] += gradients[i][half] * input;
+                  });
+            });
+          });
+    };
+    for (const Run& run : runs) {
+      if (run.count == Slide::kOutputs)
+        add(Slide{}, run, 0);
+      else
+        for (Index i = 0; i < run.count; ++i) add(typename Slide::Single{}, run, i);
+    }
+
+    unroll<kRows * kTaps * kDepth>([&](auto n) PYCNN_ALWAYS_INLINE {
+      constexpr int kSum = n / kDepth, kFirst = n % kDepth * kLanes;
+      const Index tap = (r + kSum / kTaps) * window.cols.taps + s + kSum % kTaps;
+      if (tap >= window.taps() || kFirst >= count) return;
+      Real* const total = dw + tap * round_up(steps.pixel, kLanes) + channel + j + kFirst;
+      store(total, load(total) + in_order<n % kDepth>(sums[kSum]));
     });
   });
 }
 
 // Each thread leaves its own [tap][channel], in whole vectors, in `partials`.
 void depthwise_wgrad(Share share, Images x, Window window, const Stored* dy, Real* partials) {
-  constexpr Index kLinesTogether = 32;  // summing in two levels keeps the rounding error small
-  const Index size = window.taps() * round_up(x.channels, kLanes);
-  const Index height = window.rows.out, width = window.cols.out, lines = x.count * height;
+  constexpr Index kBlocksTogether = 32;  // summing in levels keeps the rounding error small
+  const Index tap_size = round_up(x.channels, kLanes), size = window.taps() * tap_size;
+  const Index height = window.rows.out, width = window.cols.out;
   Scratch scratch;
   Real *const recent = scratch.take<Real>(size), *const total = partials + share.thread * size;
   std::fill_n(recent, size, Real(0));
   std::fill_n(total, size, Real(0));
+  const auto carry = [&] {
+    for (Index i = 0; i < size; ++i) total[i] += std::exchange(recent[i], Real(0));
+  };
 
-  for (const Index line : share.of(lines)) {
-    for (Index first = 0; first < width; first += kRunPixels) {
-      const Run run{line / height, line % height, first, std::min(kRunPixels, width - first)};
-      const Stored* const gradient = dy + (line * width + first) * x.channels;
-      for_each_patch(x, window, {window.rows.taps}, {window.cols.taps}, run,
-                     [&]<class Form>(Form, const Patch& patch) {
-                       correlate<Form>(patch, gradient, width * x.channels, recent);
-                     });
+  const Phase whole{nullptr, {window.rows.taps}, {window.cols.taps}, height, width, 0};
+  const Layout layout{height * width * x.channels, width * x.channels, x.channels};
+  const Steps steps(x, window, whole);
+  decltype(&correlate<Slide<1, 1, kMaxRun>>) kernel = nullptr;
+  Index rows = 0, taps = 0, blocks = 0;
+  with_slide(steps, whole, [&]<class Slide>(Slide) {
+    kernel = correlate<Slide>, rows = kRowsTogether<Slide>, taps = Slide::kTaps;
+  });
+  for_each_block(share, x, window, {&whole, 1}, layout, [&](std::span<const Run> runs) {
+    for (Index c = 0; c < x.channels; c += kTileWidth) {
+      for (Index r = 0; r < window.rows.taps; r += rows) {
+        for (Index s = 0; s < window.cols.taps; s += taps) {
+          kernel(x.data, dy, window, steps, runs, c, std::min(kTileWidth, x.channels - c), r, s,
+                 recent);
+        }
+      }
     }
-    if ((share.end(lines) - 1 - line) % kLinesTogether == 0) {
-      for (Index i = 0; i < size; ++i) total[i] += std::exchange(recent[i], Real(0));
-    }
+    if (++blocks % kBlocksTogether == 0) carry();
+  });
+  carry();
+}
+
+// Copies filters into [tap][channel], with room for whole vectors.
+void pack_depthwise(Share share, const Stored* weights, Stored* packed, Index channels, Index rows,
+                    Index columns, Index channel_stride, Index row_stride, Index column_stride) {
+  const Index tap_size = round_up(channels, kLanes);
+  for (const Index tap : share.of(rows * columns)) {
+    const Stored* const from = weights + tap / columns * row_stride + tap % columns * column_stride;
+    for (Index c = 0; c < channels; ++c) packed[tap * tap_size + c] = from[c * channel_stride];
   }
 }
 
-EXPORT_KERNELS(KERNEL(depthwise), KERNEL(depthwise_wgrad));
+EXPORT_KERNELS(KERNEL(pack_depthwise), KERNEL(depthwise), KERNEL(depthwise_wgrad));
 
 }  // namespace
 }  // namespace VARIANT

@@ -120,7 +120,8 @@ void Epilogue::begin(Share share) {
 }
 
 void Epilogue::finish(const Tile& tile) const {
-  (pool_key ? store_pooled<true> : mask ? store_pooled<false> : store_tile)(*this, tile);
+  if (tile.values)
+    (pool_key ? store_pooled<true> : mask ? store_pooled<false> : store_tile)(*this, tile);
   if (key) drop_out(*this, tile);
   if (moments) gather_moments(*this, tile);
   if (sums) gather_sums(*this, tile);

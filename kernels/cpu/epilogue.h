@@ -14,7 +14,7 @@ namespace VARIANT {
 // origin + places[i] of y, or nowhere if places[i] is negative. Under a pool, rows 4i to 4i + 3 are
 // the window of that pixel.
 struct Tile {
-  const Real* values;
+  const Real* values;  // null if the kernel has already activated and stored them
   Index stride;
   const Index* places;
   Index count, origin;

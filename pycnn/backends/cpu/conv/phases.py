@@ -67,10 +67,13 @@ class Filters(NamedTuple):
         return self.taps[0] * self.taps[1] * self.panels(target).tap_size(depth)
 
     def pack(self, target: Target, packed: Pointer = PACKED) -> Launch:
-        kernel, depth = ("pack_reals", 1) if self.depthwise else ("pack", target.depth)
         threads = target.threads_for(self.packed_size(target))
-        packing = self.packing(target, depth)
-        return target.launch(kernel, self.start, packed, packing, threads=threads)
+        if self.depthwise:
+            group, _, row, column, _ = self.strides
+            args = self.start, packed, self.groups, *self.taps, group, row, column
+            return target.launch("pack_depthwise", *args, threads=threads)
+        packing = self.packing(target, target.depth)
+        return target.launch("pack", self.start, packed, packing, threads=threads)
 
     def unpack(self, target: Target, partials: int) -> Launch:
         threads = target.threads_for(partials * self.packed_size(target))
@@ -119,16 +122,14 @@ def packed_phases(
     phases: list[Phase], target: Target
 ) -> tuple[list[Launch], tuple[PackedPhase, ...], Operand]:
     """The launches that pack their weights, the phases as a kernel takes them, and the scratch."""
-    dtype, depth = (
-        (target.real, 1) if phases[0].filters.depthwise else (target.stored, target.depth)
-    )
+    depth = 1 if phases[0].filters.depthwise else target.depth
     sizes = (phase.filters.packed_size(target, depth) for phase in phases)
     *starts, size = accumulate(sizes, initial=0)
     placed = [(PACKED._replace(offset=at), phase) for at, phase in zip(starts, phases, strict=True)]
     return (
         [phase.filters.pack(target, at) for at, phase in placed if min(phase.filters.taps)],
         tuple(PackedPhase(at, *phase[1:]) for at, phase in placed),
-        Operand(PACKED.name, (size,), dtype),
+        Operand(PACKED.name, (size,), target.stored),
     )
 
 
