@@ -91,7 +91,10 @@ def _implicit(geometry: ConvGeometry) -> list[Candidate]:
 
 def _of_families(geometry: ConvGeometry, *families: Family) -> list[Candidate]:
     found = [candidate for family in families for candidate in family(geometry)]
-    return _ranked([*found, *_statistics_apart(geometry, families)])
+    # Only a timing may prefer a second launch to the best fused plan.
+    fused = min((candidate.cycles for candidate in found), default=0)
+    apart = _statistics_apart(geometry, families)
+    return _ranked([*found, *(each._replace(cycles=max(each.cycles, fused)) for each in apart)])
 
 
 def _statistics_apart(geometry: ConvGeometry, families: Iterable[Family]) -> Iterator[Candidate]:
