@@ -8,6 +8,7 @@ from pycnn import core
 from pycnn.core.elementwise import cast, where, widened
 from pycnn.core.mapping import Value, number, result_type
 from pycnn.core.primitives import elementwise as ops
+from pycnn.core.tape import tracks
 from pycnn.dtypes import FLOATS, DType, bool_, float64, int64
 
 if TYPE_CHECKING:
@@ -61,7 +62,8 @@ def div(input: Value, other: Value, *, rounding_mode: str | None = None) -> Tens
     a, b, dtype = _checked("div", input, other)
     if dtype in FLOATS and rounding_mode == "trunc":
         return trunc(ops.div(a, b))
-    a, b = (widened(x) if isinstance(x, core.Tensor) else x for x in (a, b))
+    flat = [x.sign() * 0 for x in (a, b) if tracks(x)]  # the gradient is 0, even where b is
+    a, b = (widened(x.detach()) if isinstance(x, core.Tensor) else x for x in (a, b))
     rest = ops.fmod(a, b)
     if dtype in FLOATS:
         by_zero = rest.new_zeros(()) == b
@@ -70,7 +72,7 @@ def div(input: Value, other: Value, *, rounding_mode: str | None = None) -> Tens
         quotient = _whole_quotient(a, b, rest)
     if rounding_mode == "floor":
         quotient = where(_is_across_zero(rest, b) & (rest == rest), quotient - 1, quotient)
-    return cast(quotient, dtype)
+    return cast(sum(flat, quotient), dtype)
 
 
 def floor_divide(input: Value, other: Value) -> Tensor:

@@ -34,7 +34,7 @@ hardsigmoid = Op(
 hardswish = Op(
     "hardswish",
     "HardSwish",
-    d(formula(f"where(x1 <= -3, 0, where(x1 < 3, x0 * muladd(x1, {1 / 3}, 0.5), x0))"), A),
+    d(formula(f"where(x1 <= -3, 0, where(x1 >= 3, x0, x0 * muladd(x1, {1 / 3}, 0.5)))"), A),
     kernel=f"x0 * (relu6(x0 + 3) * {1 / 6})",
 )
 # Of (x, lowest, highest). The result is clipped just where the input is.
