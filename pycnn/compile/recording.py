@@ -88,7 +88,7 @@ class Recording:
             numbers = tuple([self._number(trace, operand, each) for operand, each in pairs])
             if FAULT_RECORD in numbers and device.type == "cpu" and can_fault(problem):
                 self._try_indices(trace, problem, numbers)
-            self._trains |= context.grad_enabled and problem.flops > 0
+            self._trains |= bool(context.grad_enabled) and problem.flops > 0
             trace.steps.append((problem, numbers))
             if not self._trusted and any(each.sharers for each in storages):
                 self.flush()  # NumPy may read or write that memory at any moment

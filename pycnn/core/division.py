@@ -20,9 +20,8 @@ def _checked(op: str, a: Value, b: Value) -> tuple[Any, Any, DType]:
     a, b = (x if isinstance(x, core.Tensor) else number(x) for x in (a, b))
     if (dtype := result_type(a, b)) == bool_:
         raise TypeError(f"{op}: bool tensors cannot be divided so. Convert them.")
-    if dtype not in FLOATS:
-        readable = isinstance(b, core.Tensor) and b.device.type == "cpu"
-        if (b == 0).any() if readable else not isinstance(b, core.Tensor) and b == 0:
+    if dtype not in FLOATS and (not isinstance(b, core.Tensor) or b.device.type == "cpu"):
+        if not (b.all() if isinstance(b, core.Tensor) else b):
             raise ZeroDivisionError(f"{op}: integers cannot be divided by zero.")
     return a, b, dtype
 

@@ -73,6 +73,7 @@ def broadcast_strides(shape: Shape, strides: Shape, rank: int) -> Shape:
     return (0,) * (rank - len(shape)) + tuple(own)
 
 
+@lru_cache(CACHED)
 def broadcast_shape(op: str, *shapes: Shape) -> Shape:
     try:
         return np.broadcast_shapes(*shapes)
@@ -101,6 +102,7 @@ def as_shape(sizes: tuple[Any, ...]) -> Shape:
     return tuple(map(as_integer, sizes))
 
 
+@lru_cache(CACHED)
 def around(shape: Shape, dim: int) -> tuple[int, int, int]:
     """The (outer, length, inner) form of a tensor's storage, around one of its dimensions."""
     stored = stored_shape(shape) or (1,)
@@ -294,7 +296,7 @@ def stored_in(own: Strided, dims: Shape) -> Layout | None:
 
 def inherited_order(places: Sequence[Layout | None]) -> Shape | None:
     """The second order, if a result should keep it. Where arguments differ, channels go last."""
-    orders = [place and place.second_order for place in places if not (place and place.repeats)]
+    orders = [p.second_order if p else None for p in places if not (p and p.repeats)]
     found = next(filter(None, orders), None)
     return None if found and len(found) == 4 and not all(orders) else found
 

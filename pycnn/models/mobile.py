@@ -68,7 +68,8 @@ _V3_LARGE: Stages = (
 def _uniform(
     table: Sequence[Shape], activation: str, squeezes: bool, nn: Any, shape: Shape, classes: int
 ) -> Any:
-    stages, channels = [], 32
+    stages: list[list[_Block]] = []
+    channels = 32
     for expansion, filters, depth, first_stride, kernel in table:
         stages.append(stage := [])
         for stride in (first_stride, *[1] * (depth - 1)):

@@ -4,6 +4,7 @@ Random values are drawn on the host, so a seed gives the same weights on every d
 """
 
 from math import prod, sqrt
+from typing import Any
 
 import numpy as np
 
@@ -60,7 +61,8 @@ def dirac_(tensor: Tensor, groups: int = 1) -> Tensor:
         raise ValueError(f"dirac_: {tensor.shape} is not (K, C, ...) in {groups} groups.")
     k, c, *kernel = tensor.shape
     values = np.zeros(tensor.shape, np.float32)
-    values[(..., *(size // 2 for size in kernel))] = np.tile(np.eye(k // groups, c), (groups, 1))
+    centre: Any = (..., *(size // 2 for size in kernel))
+    values[centre] = np.tile(np.eye(k // groups, c), (groups, 1))
     return _assign(tensor, values)
 
 

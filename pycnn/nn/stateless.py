@@ -18,7 +18,7 @@ class Stateless(Module):
         super().__init__()
 
     def extra_repr(self) -> str:
-        names = [field.name for field in fields(self)] if is_dataclass(self) else []
+        names: list[str] = [field.name for field in fields(self)] if is_dataclass(self) else []
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
 
 

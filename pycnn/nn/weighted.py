@@ -133,7 +133,7 @@ class _Conv(_ConvNd):
 
     def _ends(self, x: Tensor, weight: Tensor) -> list[int]:
         """The padding, as `F.pad` takes it."""
-        ends = []
+        ends: list[int] = []
         for at in range(-1, -self._count - 1, -1):
             if self.padding == "same":
                 size, stride = x.shape[at], self.stride[at]

@@ -55,8 +55,8 @@ def transposed_sizes(monkeypatch, work):
 @pytest.mark.parametrize("size", [(64,), (6, 6, 6)])
 def test_a_resnet_transposes_only_its_filters(size, monkeypatch):
     model = resnet(len(size))
-    x = model[0](pycnn.randn(32, 1, *size))
-    sizes = transposed_sizes(monkeypatch, lambda: model[1:](x).sum().backward(inputs=x))
+    x = model[0](pycnn.randn(32, 1, *size)).detach().requires_grad_()
+    sizes = transposed_sizes(monkeypatch, lambda: model[1:](x).sum().backward())
     assert sizes and set(sizes) <= {each.numel() for each in model.parameters()}
 
 

@@ -76,6 +76,14 @@ def test_inference_mode_outranks_enable_grad(m):
     yield (x * 2).requires_grad
 
 
+def test_a_compiled_function_tells_inference_mode_from_no_grad():
+    layer = nn.Linear(2, 2)
+    tracked = pycnn.compile(lambda x: pycnn.enable_grad(layer)(x).requires_grad)
+    for _ in range(2):
+        assert pycnn.no_grad(tracked)(pycnn.ones(1, 2))
+        assert not pycnn.inference_mode(tracked)(pycnn.ones(1, 2))
+
+
 def sequence(m):
     optimiser, schedules = m.optim.SGD([leaf(m, 1)], lr=0.1, foreach=True), m.optim.lr_scheduler
     parts = [

@@ -129,8 +129,8 @@ def _applied(layer: _Layer, transposed: bool, x: Tensor, w: Tensor, bias: Tensor
 def _convolved(layer: _Layer, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
     out = (layer.n, layer.k, *(axis.out for axis in layer.axes))
     if shape := layer.flat:
-        images = _images(x, shape.n, shape.c, shape.window.image)
-        return as_maps(layer.convolve(shape, images, _filters(w, shape), bias), out)
+        x = _images(x, shape.n, shape.c, shape.window.image)
+        return as_maps(layer.convolve(shape, x, _filters(w, shape), bias), out)
     depth, window = layer.axes[0], Window(*layer.axes[1:])
     planes = reinterpreted(x, layer.planes, channels_last, row_major)
     if any(layer.depth_padding):

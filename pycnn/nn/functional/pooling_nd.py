@@ -17,7 +17,7 @@ from pycnn.problems import Axis, PoolShape, Shape, Window
 
 
 class _Stages(NamedTuple):
-    pools: list[tuple[Shape, PoolShape]]  # each with the shape of its images
+    pools: Sequence[tuple[Shape, PoolShape]]  # each with the shape of its images
     out: Shape
 
 

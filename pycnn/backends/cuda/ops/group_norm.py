@@ -59,8 +59,8 @@ def _over_groups(kernel: str, problem: Grouped, arch: Arch, *args: Any) -> Launc
 def _group_norm(problem: GroupNorm, arch: Arch) -> Plan:
     if problem.is_layer_norm:
         rows, args = _rows(problem), (*(Pointer(o.name) for o in problem.operands), problem.eps)
-        constants, held = (problem.dtype, rows.width), problem.dtype.itemsize
-        return in_turn(rows.passes("group_norm:layer_norm", constants, args, held, arch))
+        pack, held = (problem.dtype, rows.width), problem.dtype.itemsize
+        return in_turn(rows.passes("group_norm:layer_norm", pack, args, held, arch))
     joins = problem.groups < problem.channels
     found = ("means", "vars") if joins else ("mean", "var")
     lines = _pixels(problem)
