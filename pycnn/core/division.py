@@ -15,14 +15,14 @@ if TYPE_CHECKING:
     from pycnn.core.tensor import Tensor
 
 
-def _checked(op: str, a: Value, b: Value) -> tuple[Any, Any, DType]:
+def _checked(op: str, a: Any, b: Any) -> tuple[Any, Any, DType]:
     """Only the CPU refuses an integer tensor of zeros for a divisor, as in PyTorch."""
     a, b = (x if isinstance(x, core.Tensor) else number(x) for x in (a, b))
     if (dtype := result_type(a, b)) == bool_:
         raise TypeError(f"{op}: bool tensors cannot be divided so. Convert them.")
-    if dtype not in FLOATS and (not isinstance(b, core.Tensor) or b.device.type == "cpu"):
-        if not (b.all() if isinstance(b, core.Tensor) else b):
-            raise ZeroDivisionError(f"{op}: integers cannot be divided by zero.")
+    is_tensor = isinstance(b, core.Tensor)
+    if dtype not in FLOATS and (b.device.type == "cpu" and not b.all() if is_tensor else b == 0):
+        raise ZeroDivisionError(f"{op}: integers cannot be divided by zero.")
     return a, b, dtype
 
 

@@ -37,6 +37,17 @@ MISTAKES = {
     "integer or a pair": lambda: F.max_pool2d(ones(1, 1, 4, 4), 1.5),
     "are not 2 groups": lambda: nn.Conv2d(3, 4, 1, groups=2),
     "output_padding": lambda: F.conv_transpose2d(ones(1, 1, 2, 2), ones(1, 1, 2, 2), None, 2, 0, 2),
+    r"must be \(N, C, L\)": lambda: nn.Conv1d(2, 4, 3)(ones(1, 2, 5, 5)),
+    r"conv3d: for x .* w must be": lambda: nn.Conv3d(2, 4, 1)(ones(1, 3, 2, 2, 2)),
+    "max_pool1d: the kernel spans": lambda: F.max_pool1d(ones(1, 1, 2), 3),
+    "in 2 groups": lambda: F.group_norm(ones(1, 3, 2), 2),
+    "must end in the dimensions": lambda: nn.LayerNorm(3)(ones(3, 2)),
+    "does not suit an input": lambda: F.interpolate(ones(1, 1, 2), 4, mode="bilinear"),
+    "either a size or": lambda: F.interpolate(ones(1, 1, 2)),
+    "label or index 5": lambda: nn.Embedding(5, 2)(whole(5)),
+    "expanded or unfolded": lambda: ones(4).unfold(0, 2, 1).add_(1),
+    "does not name the dimensions": lambda: pycnn.einsum("ij", ones(2)),
+    "divided by zero": lambda: whole(1, 2) // whole(1, 0),
     "need flattening": lambda: nn.Linear(12, 2)(ones(1, 3, 2, 2)),
     "cannot be multiplied": lambda: ones(2, 3) @ ones(2, 3),
     r"\(2, 3\) and \(2,\) do not broadcast": lambda: ones(2, 3) + ones(2),
@@ -100,6 +111,6 @@ def test_mistake_is_named(message):
     if "sim" in message.split(":")[0].split():
         pytest.importorskip("cuda.bindings", reason="the simulator needs NVRTC")
     with pytest.raises(
-        (ValueError, TypeError, IndexError, OverflowError, RuntimeError), match=message
+        (ValueError, TypeError, IndexError, ArithmeticError, RuntimeError), match=message
     ):
         MISTAKES[message]()

@@ -72,6 +72,10 @@ def interpolate(
     if mode in _SMOOTH:
         require_float("interpolate", input.dtype)
     factors = (None,) * len(before) if recompute_scale_factor else factors
+    if mode == "nearest" and len(before) == 2:  # here PyTorch goes by sizes that stay or double
+        factors = [
+            None if b in (a, 2 * a) else f for a, b, f in zip(before, after, factors, strict=True)
+        ]
     options = mode, bool(align_corners), antialias, float64 if input.dtype == float64 else float32
     return resampled(
         input, [_blend(*axis, *options) for axis in zip(before, after, factors, strict=True)]
@@ -105,8 +109,6 @@ def _blend(
     if align:
         step = number(size - 1) / number(max(out - 1, 1)) * (out > 1)
     if mode == "nearest":
-        if out in (size, 2 * size):
-            step = number(size / out)
         return Blend.of(size, np.minimum((at * step).astype(int), size - 1))
     centres = (at + 0.5) * step
     if mode == "nearest-exact":
