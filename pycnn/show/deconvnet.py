@@ -29,6 +29,7 @@ _NONLINEAR = {
     "where",
     "clamp_min",
     "maximum",
+    *("silu", "mish", "elu", "prelu", "softplus", "hardswish", "hardsigmoid", "hardtanh"),
 }
 
 

@@ -132,6 +132,7 @@ ACTIVATIONS = {
     "silu": nn.functional.silu,
     "own_swish": lambda x: x * x.sigmoid(),
     "elu": nn.functional.elu,
+    "hardswish": nn.functional.hardswish,
     "module": nn.SiLU(inplace=True),
 }
 
