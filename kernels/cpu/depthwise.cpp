@@ -78,11 +78,12 @@ PYCNN_FLATTEN PYCNN_NOINLINE void convolve(const Convolution& conv, const Run& r
         });
         const auto add = [&](int i, int tap, int half, Native input)
                              PYCNN_ALWAYS_INLINE { sums[i][half] += filter[tap][half] * input; };
-        const Index ahead = steps.ahead_of(run, r), skipped = s * steps.gap;
+        const Index skipped = s * steps.gap;
+        const Stored* const wanted = Slide::wanted(conv.x, steps, run, r, channel + j);
         Slide::for_each_column(steps, row + skipped * steps.pixel, run.column + skipped,
                                [&](auto n, const Stored* from, bool inside) PYCNN_ALWAYS_INLINE {
                                  if (inside) [[likely]]
-                                   Slide::template use<n>(from, count, ahead, add);
+                                   Slide::template use<n>(from, count, wanted, add);
                                });
       }
     }
@@ -165,12 +166,14 @@ PYCNN_FLATTEN PYCNN_NOINLINE void correlate(const Stored* x, const Stored* dy, c
     const auto add = [&]<class Part>(Part, const Run& run, Index first) PYCNN_ALWAYS_INLINE {
       const Index column = skipped + first * steps.stride, down = steps.down;
       bool has_row[kRows];
-      Index ahead[kRows];
+      const Stored* wanted[kRows];
       UNROLLED for (int row = 0; row < kRows; ++row) {
         has_row[row] = run.top <= r + row && r + row < run.bottom;
-        ahead[row] = steps.ahead_of(run, r + row);
+        wanted[row] = Slide::wanted(x, steps, run, r + row, channel + j);
       }
       const Stored* gradient = dy + run.place + first * steps.pixel + channel + j;
+      const Stored* const next_gradients =
+          dy + run.place + dy_ahead + (channel + j) * Slide::kOutputs;
       Channels gradients[Part::kOutputs];
       const Index corner = run.corner + r * down + column * steps.pixel + channel + j;
       Part::for_each_column(
@@ -178,14 +181,14 @@ PYCNN_FLATTEN PYCNN_NOINLINE void correlate(const Stored* x, const Stored* dy, c
           [&](auto n, const Stored* from, bool inside) PYCNN_ALWAYS_INLINE {
             if constexpr (constexpr int i = Part::reader(n, 0); i >= 0) {
               split(load_factors(gradient, count), gradients[i]);
-              prefetch(gradient + dy_ahead);
+              prefetch(next_gradients + (first + i) * kFactors);
               gradient += steps.pixel;
             }
             unroll<kRows>([&](auto row) PYCNN_ALWAYS_INLINE {
               if (!inside || !has_row[row]) [[unlikely]]
                 return;
               Part::template use<decltype(n)::value>(
-                  from + row * down, count, ahead[row],
+                  from + row * down, count, wanted[row],
                   [&](int i, int tap, int half, Native input) PYCNN_ALWAYS_INLINE {
                     sums[row * kTaps + tap][half] += gradients[i][half] * input;
                   });

@@ -8,7 +8,7 @@
 
 namespace VARIANT {
 
-constexpr Index kMaxRun = 8, kBlockRuns = 8;
+constexpr Index kMaxRun = 8, kBlockRuns = 8, kFactors = kDepth * kLanes;
 
 using Phase = PackedPhase<Stored>;
 
@@ -58,9 +58,6 @@ struct Steps {
         new_rows(window.rows.stride),
         rows_ahead(ceil_div(kBlockRuns * (kMaxRun - 1), std::max<Index>(phase.width, 1))),
         ahead(rows_ahead * window.rows.stride * width * pixel) {}
-
-  // Only one pass over each row of x fetches what lies ahead.
-  Index ahead_of(const Run& run, Index r) const { return r + new_rows >= run.bottom ? ahead : 0; }
 };
 
 // kTaps adjacent taps over kOutputs outputs. With one tap, the stride is known only at run time.
@@ -82,6 +79,14 @@ struct Slide {
     });
   }
 
+  // What to fetch during row r's pass over the channels from `channel` on, if anything. The passes
+  // take the run's later inputs in the order of their addresses, which memory serves much sooner.
+  PYCNN_INLINE static const Stored* wanted(const Stored* x, const Steps& steps, const Run& run,
+                                           Index r, Index channel) {
+    if (r + steps.new_rows < run.bottom) return nullptr;  // an earlier row of outputs fetched it
+    return x + (run.corner + r * steps.down + steps.ahead + channel * kOutputs * kStride);
+  }
+
   // The output whose tap reads column j, or -1.
   static constexpr int reader(int j, int tap) {
     return j >= tap && (j - tap) % kStride == 0 && (j - tap) / kStride < kOutputs
@@ -92,10 +97,11 @@ struct Slide {
   // Loads `count` channels of column j, and calls visit(output, tap, half, input) for their
   // readers.
   template <int j, class Visit>
-  PYCNN_INLINE static void use(const Stored* from, Index count, Index ahead, Visit visit) {
+  PYCNN_INLINE static void use(const Stored* from, Index count, const Stored* wanted, Visit visit) {
     Channels input;
     split(load_factors(from, count), input);
-    if (j >= kTaps - kStride && ahead) prefetch(from + ahead);
+    if (constexpr int kNew = j - (kTaps - kStride); kNew >= 0 && wanted)
+      prefetch(wanted + kNew * kFactors);
     unroll<kTaps * kDepth>([&](auto n) PYCNN_ALWAYS_INLINE {
       if constexpr (constexpr int i = reader(j, n % kTaps); i >= 0)
         visit(i, n % kTaps, n / kTaps, input[n / kTaps]);
@@ -111,7 +117,7 @@ void with_slide(const Steps& steps, const Phase& phase, Visit visit) {
     return taps == 1 || (phase.cols.count % taps == 0 && steps.gap == 1 && steps.stride <= 2);
   };
   dispatch<std::size(kWidths)>(std::ranges::find_if(kWidths, fits) - kWidths, [&](auto choice) {
-    constexpr int kTaps = kWidths[choice];
+    constexpr int kTaps = sizeof(Real) > 4 ? 1 : kWidths[choice];  // float64 is for checking
     dispatch<kTaps == 1 ? 1 : 2>(kTaps == 1 ? 0 : steps.stride - 1, [&](auto skipped) {
       dispatch<2>(kMaxRun - run_length(phase.width), [&](auto shorter) {
         visit(Slide<kTaps, decltype(skipped)::value + 1, kMaxRun - shorter>{});

@@ -7,10 +7,11 @@ from pycnn import _native
 from pycnn import problems as p
 from pycnn.backends.cpu import CpuDevice, target
 from pycnn.check import sample, verify
-from pycnn.dtypes import bfloat16, float32
+from pycnn.dtypes import bfloat16, float32, float64
 
 SETS = _native.instruction_sets()
 VARIANTS = [(name, bfloat16 if name.endswith("bf16") else float32) for name in SETS]
+VARIANTS.append(("baseline", float64))
 EPILOGUES = [
     p.Epilogue(),
     p.Epilogue(bias=True, activation="relu6"),
