@@ -19,8 +19,7 @@ import torch
 
 import pycnn
 from pycnn.backends import get_device
-from pycnn.bench.timing import Timer, race
-from pycnn.bench.worker import settle
+from pycnn.bench.timing import Timer, race, settle
 from pycnn.core.precision import fastest_precision
 from pycnn.models import ARCHITECTURES
 

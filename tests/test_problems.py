@@ -56,7 +56,7 @@ def test_the_checker_catches_a_planted_fault(fault, rng, monkeypatch):
 
     verify(device, problem, values=sample(problem, rng))
     monkeypatch.setattr(device, "run", faulty)
-    with pytest.raises(Mismatch, match="dw is off"):
+    with pytest.raises(Mismatch, match="dw differs"):
         verify(device, problem, values=sample(problem, rng))
 
 

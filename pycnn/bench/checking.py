@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from pycnn.backends import Device, get_device
 from pycnn.bench.catalogue import choose
-from pycnn.bench.worker import Worker, WorkerError
 from pycnn.check import Outcome, PlanCheck, cases, plan_checks
+from pycnn.children import Worker, WorkerError
 from pycnn.core.precision import fastest_precision
 from pycnn.dtypes import FLOATS
 from pycnn.nn.gradient_checks import GRADIENT_CHECKS, check_gradient

@@ -9,7 +9,7 @@ from pycnn.bench import implementations, workloads
 from pycnn.bench.implementations import Implementation
 from pycnn.bench.nets import TrainingStep
 from pycnn.bench.results import Row, is_ours, row_of
-from pycnn.bench.worker import Worker
+from pycnn.children import Worker
 from pycnn.reference import Values
 
 # Every large block goes straight back to the system, so that what is resident is what is in use.

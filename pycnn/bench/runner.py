@@ -9,10 +9,10 @@ from pycnn.bench.cases import Case
 from pycnn.bench.implementations import Implementation
 from pycnn.bench.nets import TrainingStep
 from pycnn.bench.results import Failure, Row, row_of, timed_row
-from pycnn.bench.timing import Timing, race
-from pycnn.bench.worker import Environment, Worker, WorkerError, settle
+from pycnn.bench.timing import Timing, race, settle
 from pycnn.bench.workloads import Results
-from pycnn.reference import Values, relative_error
+from pycnn.children import Environment, Worker, WorkerError
+from pycnn.reference import Values, first_excess, relative_error
 
 # A peer must be right, but is not dropped for rounding more coarsely than pycnn allows itself.
 _PEER_LEEWAY = 5
@@ -36,16 +36,17 @@ class Standard(NamedTuple):
         if not names:
             return "it gave nothing to check"
         setups = case.setup, implementation.setup(case)
-        for name in names:
+
+        def judged(name: str) -> tuple[str, float, float]:
             if isinstance(case, TrainingStep):
                 progress = max(_PROGRESS_TOLERANCE[setup.precision] for setup in setups)
                 allowed = progress / (5 if name == "loss" else 1)
             else:
                 allowed = max(setup.tolerance for setup in setups) * (1 if ours else _PEER_LEEWAY)
             error = max(relative_error(part, self.values[name]) for part in results[name])
-            if not error <= allowed:
-                return f"{name} differs from {self.source} by {error:.1e} (limit {allowed:.0e})"
-        return None
+            return name, error, allowed
+
+        return first_excess(map(judged, names), self.source)
 
 
 class Runner:

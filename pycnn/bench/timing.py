@@ -1,5 +1,6 @@
 """The one timing routine: implementations take turns, and each gets a median and a spread."""
 
+import time
 from collections.abc import Callable, Hashable, Mapping
 from math import ceil
 from typing import NamedTuple, TypeVar
@@ -14,6 +15,9 @@ _SAMPLE_SECONDS = 0.01
 # A call this long hides the cost of waking threads and refilling caches.
 _LONG_CALL_SECONDS = 0.2
 _WARM_UP_CALLS = 2
+# The kernel counts other threads' time at its ticks, which may be 10 ms apart.
+_TICK_SECONDS = 0.01
+_MAX_SPIN_SECONDS = 10
 
 
 class Timing(NamedTuple):
@@ -29,6 +33,19 @@ def race(timers: Mapping[K, Timer], rounds: int) -> dict[K, Timing]:
         for key, timer in timers.items():
             samples[key] += _turn(timer, estimates[key])
     return {key: _summary(each) for key, each in samples.items()}
+
+
+def settle() -> None:
+    """Waits for this process's threads to sleep: OpenMP's and BLAS's spin after their work."""
+    for _ in range(round(_MAX_SPIN_SECONDS / _TICK_SECONDS)):
+        before = time.process_time()
+        time.sleep(_TICK_SECONDS)
+        if time.process_time() - before < _TICK_SECONDS / 10:
+            return
+    raise RuntimeError(
+        "Idle threads keep spinning, which would slow the other implementations. "
+        "Unset OMP_WAIT_POLICY and GOMP_SPINCOUNT."
+    )
 
 
 def _warm_up(timer: Timer) -> float:

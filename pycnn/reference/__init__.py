@@ -14,6 +14,7 @@ from pycnn.reference import (  # noqa: F401
     sampling,
 )
 from pycnn.reference.accuracy import relative_error, tolerance
+from pycnn.reference.comparison import first_excess, mismatch
 from pycnn.reference.registry import Values, solve
 
-__all__ = ["Values", "relative_error", "solve", "tolerance"]
+__all__ = ["Values", "first_excess", "mismatch", "relative_error", "solve", "tolerance"]

@@ -7,13 +7,13 @@ import time
 import numpy as np
 import pytest
 
-from pycnn.bench import catalogue, display, implementations, results, worker
+from pycnn.bench import catalogue, display, implementations, results, timing
 from pycnn.bench.cases import Setup
 from pycnn.bench.roofline import Roofline, useful_flops
 from pycnn.bench.runner import Runner
 from pycnn.bench.suites import layer
 from pycnn.bench.timing import Timing, race
-from pycnn.bench.worker import Worker, WorkerError
+from pycnn.children import Worker, WorkerError
 from pycnn.dtypes import float64
 from pycnn.problems import Conv
 from pycnn.reference import solve
@@ -62,10 +62,10 @@ def test_a_worker_that_hangs_is_killed():
 
 
 def test_settling_refuses_a_thread_that_never_sleeps(monkeypatch):
-    monkeypatch.setattr(worker, "_MAX_SPIN_SECONDS", 0.05)
+    monkeypatch.setattr(timing, "_MAX_SPIN_SECONDS", 0.05)
     monkeypatch.setattr(time, "process_time", time.monotonic)
     with pytest.raises(RuntimeError, match="OMP_WAIT_POLICY"):
-        worker.settle()
+        timing.settle()
 
 
 def test_each_process_settles_before_another_is_timed(monkeypatch):
@@ -83,7 +83,7 @@ def test_each_process_settles_before_another_is_timed(monkeypatch):
     spinning = set()
     for child, function in log:
         assert function is not implementations.seconds or spinning <= {child}
-        (spinning.discard if function is worker.settle else spinning.add)(child)
+        (spinning.discard if function is timing.settle else spinning.add)(child)
 
 
 def test_a_wrong_implementation_is_reported_and_never_timed(monkeypatch):

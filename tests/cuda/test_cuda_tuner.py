@@ -102,7 +102,7 @@ def test_a_record_does_not_outlive_a_change_of_kernel(offer, edit_source):
     ("name", "output"), [("idle", "y"), ("inexact", "y"), ("bad_mask", "mask")]
 )
 def test_a_wrong_plan_is_dropped_by_name(offer, name, output):
-    with pytest.warns(RuntimeWarning, match=f"{name} is dropped .* {output} is off"):
+    with pytest.warns(RuntimeWarning, match=f"{name} is dropped .* {output} differs"):
         assert offer(name, "slow").plan(PROBLEM).name == "slow"
 
 

@@ -15,7 +15,7 @@ from pycnn.dtypes import FLOATS, DType, accumulator, float32
 from pycnn.problems import Conv, ConvDgrad, ConvPass, Map, Operand, Reduce, View
 from pycnn.problems.expression import COMPARISONS, parse
 from pycnn.problems.rows import ReduceOp
-from pycnn.reference import Values, relative_error, solve, tolerance
+from pycnn.reference import Values, first_excess, mismatch, solve, tolerance
 
 if TYPE_CHECKING:
     from pycnn.backends.cuda.device import CudaDevice
@@ -64,13 +64,13 @@ class Trial:
     def mismatch(self, plan: Plan, other: Plan | None = None, slack: float = 0) -> str | None:
         """How the plan's results differ from another's or the direct kernel's, if they do."""
         expected_results = self._results(other) if other else self._expected
-        other = other or self.direct
-        results = zip(self.problem.outputs, self._results(plan), expected_results, strict=True)
-        for operand, got, expected in results:
+        standard = other or self.direct
+
+        def judged(operand: Operand, got: Memory, expected: Memory) -> tuple[str, float, float]:
             if operand.dtype in FLOATS:
                 largest = self._measure("max", _FINITE_SIZE, operand, expected) or 1
                 error = self._measure("max", _DISTANCE, operand, got, expected) / largest
-                allowed = allowed_difference(self.problem, operand.dtype, plan, other) + slack
+                allowed = allowed_difference(self.problem, operand.dtype, plan, standard) + slack
                 if not error <= allowed and _may_jump(self.problem):
                     apart = f"1 - ({_DISTANCE} <= x2)"
                     error = self._measure("mean", apart, operand, got, expected, allowed * largest)
@@ -78,9 +78,10 @@ class Trial:
             else:
                 error = self._measure("mean", "ne", operand, got, expected)
                 allowed = _MAX_MASK_CHANGES
-            if not error <= allowed:
-                return f"{operand.name} is off by {error:.1e} from the plan {other.name}"
-        return None
+            return operand.name, error, allowed
+
+        errors = map(judged, self.problem.outputs, self._results(plan), expected_results)
+        return first_excess(errors, f"the plan {standard.name}")
 
     def direct_matches_reference(self) -> bool:
         """This one runs on the host, so it is for small problems."""
@@ -89,12 +90,9 @@ class Trial:
             pairs = zip(operands, buffers, strict=True)
             return {each.name: self._device.read(at, each.shape, each.dtype) for each, at in pairs}
 
-        expected = solve(self.problem, fetch(self.problem.inputs, self._inputs))
-        return all(
-            relative_error(got, expected[name]) <= tolerance(self.problem, got.dtype)
-            for name, got in fetch(self.problem.outputs, self._expected).items()
-            if got.dtype in FLOATS
-        )
+        inputs = fetch(self.problem.inputs, self._inputs)
+        results = fetch(self.problem.outputs, self._expected)
+        return not mismatch(self.problem, inputs, results, solve(self.problem, inputs))
 
     def seconds(self, plans: Sequence[Plan]) -> dict[str, list[float]]:
         """Each plan's time in each round. They take turns, so a rising clock favours none."""

@@ -11,8 +11,8 @@ from pycnn.bench import workloads
 from pycnn.bench.cases import Case, Chain, Kernel, Layer, Setup
 from pycnn.bench.implementations.trials import Trial
 from pycnn.bench.nets import TrainingStep
-from pycnn.bench.worker import Environment
 from pycnn.bench.workloads import Results
+from pycnn.children import Environment
 from pycnn.problems import ConvPass
 from pycnn.reference import Values
 

@@ -1,15 +1,12 @@
 """Runs one stage in a process of its own, so that a fault or a hang costs that stage alone."""
 
 import json
-import os
-import signal
-import subprocess
-import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
+from pycnn import children
 from pycnn.bench.report.stages import Result, Stage
 
 _KEPT_CHARACTERS = 4000
@@ -20,10 +17,8 @@ def run(stage: Stage, folder: Path, environment: dict[str, str]) -> Result:
     if stage.skipped:
         return {"status": "skipped", "reason": stage.skipped}
     started = time.monotonic()
-    with tempfile.TemporaryFile("w+", errors="replace") as log:
-        code = _exit_code(stage, folder, environment, log)
-        log.seek(0)
-        output = log.read()
+    settings = environment | dict(stage.environment)
+    code, output = children.run(stage.command, settings, stage.limit, folder, group=True)
     status = "passed" if code == 0 else "timed out" if code is None else "failed"
     if refusal := next((words for words in stage.refusals if words in output), None):
         return {"status": "skipped", "reason": refusal, "output": output[:_KEPT_CHARACTERS]}
@@ -36,26 +31,6 @@ def run(stage: Stage, folder: Path, environment: dict[str, str]) -> Result:
         "goals": _goals(stage, result, complete=status == "passed") if result else [],
         "output": _abridged(output),
     }
-
-
-def _exit_code(stage: Stage, folder: Path, environment: dict[str, str], log: IO[str]) -> int | None:
-    process = subprocess.Popen(
-        stage.command,
-        cwd=folder,
-        env=environment | dict(stage.environment),
-        stdin=subprocess.DEVNULL,
-        stdout=log,
-        stderr=log,
-        start_new_session=True,
-    )
-    try:
-        return process.wait(stage.limit)
-    except subprocess.TimeoutExpired:
-        return None
-    finally:
-        with suppress(ProcessLookupError):  # its workers and compilers must not outlive it
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
 
 
 def _result(stage: Stage, output: str) -> Result | None:

@@ -47,7 +47,7 @@ def test_a_wrong_kernel_is_noticed(fault, edit_source, monkeypatch):
     case, file, old, new = WRONG[fault]
     monkeypatch.setattr(self_test, "CASES", [self_test.CASES[case]])
     edit_source(f"cuda/conv/{file}", old, new)
-    assert "is off by" in self_test.failure(simulator(HOPPER.name))
+    assert "differs from" in self_test.failure(simulator(HOPPER.name))
 
 
 def test_a_kernel_fault_is_kept(machine, child_runs, monkeypatch):

@@ -7,16 +7,15 @@ out, or finds the card full or taken, reaches no verdict, so the next process tr
 
 from __future__ import annotations
 
-import os
 import re
 import shlex
-import subprocess
 import sys
 import warnings
 from dataclasses import replace
 from functools import cache as remembered
 from typing import TYPE_CHECKING, cast
 
+from pycnn import children
 from pycnn.backends import get_device
 from pycnn.backends.cuda import cache, compiler, conv
 from pycnn.backends.cuda.arch import MIB
@@ -91,7 +90,7 @@ def passed(device: CudaDevice) -> bool:
     verdict = cache.load(_KIND, _key(device))
     try:
         verdict = _failure_in_child(device.name) if verdict is None else verdict
-    except (subprocess.TimeoutExpired, OSError) as error:
+    except OSError as error:
         cause = str(error).splitlines()[-1]
         _warn(
             f"could not be tested on {device} ({cause})",
@@ -112,14 +111,12 @@ def _warn(what: str, advice: str) -> None:
 
 
 def _failure_in_child(device_name: str) -> str:
-    # It must import what this process does, and not a namesake in the working folder.
-    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    child = subprocess.run(
-        [*COMMAND, device_name], capture_output=True, text=True, env=env, timeout=MAX_SECONDS
-    )
+    status, output = children.run([*COMMAND, device_name], children.same_imports(), MAX_SECONDS)
+    if status is None:
+        raise TimeoutError(f"it timed out after {MAX_SECONDS} seconds")
     # Its status is no guide: after a kernel's fault, freeing memory at exit fails too.
-    if not (said := re.search(f"^{_VERDICT}(.*)", child.stdout, re.MULTILINE)):
-        raise ChildProcessError(child.stderr.strip() or f"exit status {child.returncode}")
+    if not (said := re.search(f"^{_VERDICT}(.*)", output, re.MULTILINE)):
+        raise ChildProcessError(output.strip() or f"exit status {status}")
     return said[1].removeprefix("passed")
 
 
