@@ -24,6 +24,9 @@ from pycnn.problems import Shape
 
 _CHANNELS_LAST = (0, 2, 3, 1)
 _CHANNELS_FIRST = (0, 3, 1, 2)
+# The order in which the filters (K, C, T, R, S) of a volume are those (K, T * C, R, S) of images.
+PLANES_AS_CHANNELS = (0, 3, 4, 2, 1)
+_SECOND_ORDERS = {3: [(0, 2, 1)], 4: [(0, 1, 2, 3)], 5: [(0, 2, 3, 4, 1), PLANES_AS_CHANNELS]}
 
 
 def order(rank: int) -> Sequence[int]:
@@ -264,13 +267,15 @@ class Layout:
         (N, H, W, C). A row-major view of a line or a matrix is taken for (N, C, H, W).
         """
         rank = len(self.own.shape)
-        if self.strided is None or self.is_range or self.repeats or rank not in (3, 4, 5):
+        if self.strided is None or self.is_range or self.repeats or rank not in _SECOND_ORDERS:
             return None
         if rank == 4 and len(self.root.shape) < 3:
             return None
-        dims = row_major(4) if rank == 4 else channels_last(rank)
-        strides = [self.strided.strides[dim] for dim in dims if self.own.shape[dim] > 1]
-        return dims if all(outer > inner for outer, inner in pairwise(strides)) else None
+        for dims in _SECOND_ORDERS[rank]:
+            strides = [self.strided.strides[dim] for dim in dims if self.own.shape[dim] > 1]
+            if all(outer > inner for outer, inner in pairwise(strides)):
+                return dims
+        return None
 
 
 @lru_cache(CACHED)
@@ -292,6 +297,20 @@ def stored_in(own: Strided, dims: Shape) -> Layout | None:
         return simplest(own, own)
     root = (visible_shape(tuple(each[dim] for dim in dims)) for each in own[:2])
     return Layout(own, Strided(next(root), next(root)))
+
+
+def of_filters(shape: Shape) -> Layout | None:
+    """Of a layer's weights, such that its kernels read them where they lie."""
+    dims = {3: channels_last(3), 5: PLANES_AS_CHANNELS}.get(len(shape))
+    return stored_in(Strided.contiguous(shape), dims) if dims else None
+
+
+@lru_cache(CACHED)
+def fill_alike(a: Layout | None, b: Layout | None) -> bool:
+    """Whether two views have the same strides, and each fills a storage in the same order."""
+    if not (a and b and a.fills and b.fills and a.strided and b.strided):
+        return False
+    return a.own == b.own and a.strided.steps_like(b.strided.strides)
 
 
 def inherited_order(places: Sequence[Layout | None]) -> Shape | None:

@@ -11,6 +11,7 @@ from weakref import ref
 
 from pycnn import core
 from pycnn.core.context import context
+from pycnn.core.layout import fill_alike
 from pycnn.core.mapping import compute
 from pycnn.core.storage import Storage, constant
 
@@ -235,7 +236,7 @@ def adopted(gradient: Tensor, of: Tensor, owned: set[Storage] | None) -> Tensor:
     root, place = gradient.root, gradient.layout
     if owned is None or root in owned or root.read_only:
         return own_copy(gradient)
-    if place is not None and not ((place is of.layout or place == of.layout) and place.fills):
+    if place is not None and not fill_alike(place, of.layout):
         return own_copy(gradient)
     owned.add(root)
     return gradient

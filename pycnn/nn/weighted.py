@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from pycnn.core import Parameter, Tensor
 from pycnn.core.creation import Where, empty
+from pycnn.core.layout import of_filters
 from pycnn.nn import functional as F
 from pycnn.nn import init
 from pycnn.nn.functional.arguments import Size, sizes
@@ -27,7 +28,10 @@ class _Affine(Module):
         """The last act of a constructor, as a subclass's `reset_parameters` may read the rest."""
         if min(shape) < 1:
             raise ValueError(f"{type(self).__name__}: every size must be positive, not {shape}.")
-        self.weight = Parameter(empty(shape, dtype=dtype, device=device))
+        weight = empty(shape, dtype=dtype, device=device)
+        self.weight = Parameter(
+            Tensor(weight.root, weight.shape, weight.dtype, of_filters(weight.shape))
+        )
         self.register_parameter("bias", None)
         if bias:
             self.bias = Parameter(empty(outputs, dtype=dtype, device=device))

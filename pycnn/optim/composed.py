@@ -5,7 +5,7 @@ from typing import Any
 
 from pycnn.core import Tensor
 from pycnn.core.context import enable_grad, no_grad
-from pycnn.core.creation import full, zeros
+from pycnn.core.creation import full, zeros_like
 from pycnn.core.recorder import eagerly
 from pycnn.dtypes import accumulator, int64
 from pycnn.optim.optimizer import (
@@ -42,9 +42,7 @@ class ComposedOptimizer(Optimizer):
         state = self.state[param]
         if name not in state:
             with eagerly():
-                state[name] = zeros(
-                    param.shape, dtype=accumulator(param.dtype), device=param.device
-                )
+                state[name] = zeros_like(param, dtype=accumulator(param.dtype))
         return state[name]
 
     def _average(self, param: Tensor, name: str, value: Tensor, decay: float) -> Tensor:

@@ -10,7 +10,8 @@ import numpy as np
 from pycnn.backends import Device
 from pycnn.core import Tensor
 from pycnn.core.context import context, enable_grad
-from pycnn.core.creation import full, zeros
+from pycnn.core.creation import full, zeros_like
+from pycnn.core.layout import fill_alike
 from pycnn.core.precision import WeightCopy, current_weight_copy
 from pycnn.core.recorder import Recorder, eagerly, interrupt_recording
 from pycnn.core.storage import CACHED, Storage, run
@@ -90,15 +91,15 @@ class FusedOptimizer(Optimizer):
         operands = [self._device_settings(index, device)]
         if guard is not None:
             operands.append(guard.storage)
-        operands += [grad.storage for grad in grads.values()]
+        states = [self._step_and_moments(param, rule) for param in grads]
+        stored = list(map(_storages, grads.values(), grads, states))
+        operands += [grad for grad, *_ in stored]
         # The 16-bit copies that are in use are rewritten in the same pass, if they are of one type.
         copies: dict[int, tuple[WeightCopy, Storage]] = {}
         sizes, narrow = [], None
         for at, param in enumerate(grads):
-            master = param.storage
-            operands.append(master)
-            for each in self._step_and_moments(param, rule):
-                operands.append(each.storage)
+            master = stored[at][1]
+            operands += stored[at][1:]
             sizes.append(prod(param.shape))
             if master.weight_copy and (copy := current_weight_copy(master)):
                 narrow = copy.dtype if narrow is None else narrow
@@ -161,6 +162,15 @@ class FusedOptimizer(Optimizer):
             interrupt_recording("a learning rate that changes ahead of an optimiser's step")
 
 
+def _storages(grad: Tensor, param: Tensor, state: list[Tensor]) -> list[Storage]:
+    """Of them all, in one order of elements: their own if they share it, as 1-D filters do."""
+    if param.layout is not None:
+        steps, *moments = state
+        if all(fill_alike(each.layout, param.layout) for each in (grad, *moments)):
+            return [grad.root, param.root, steps.storage, *(each.root for each in moments)]
+    return [each.storage for each in (grad, param, *state)]
+
+
 def _count(param: Tensor, steps: Any) -> Tensor:
     with eagerly():
         return full((), int(steps), dtype=int64, device=param.device)
@@ -170,7 +180,7 @@ def _moment(param: Tensor, state: dict[str, Any], name: str) -> Tensor:
     dtype = accumulator(param.dtype)
     if (moment := state.get(name)) is None:
         with eagerly():
-            moment = state[name] = zeros(param.shape, dtype=dtype, device=param.device)
+            moment = state[name] = zeros_like(param, dtype=dtype)
     elif moment.shape != param.shape or moment.dtype != dtype:
         raise RuntimeError(
             f"A parameter is now {param.dtype} {param.shape}, but its {name} is "

@@ -6,6 +6,7 @@ from copy import deepcopy
 from typing import Any
 
 from pycnn.core import Tensor
+from pycnn.core.creation import empty_like
 from pycnn.core.recorder import eagerly
 from pycnn.dtypes import DType, accumulator
 from pycnn.nn.assignment_order import in_assignment_order
@@ -139,6 +140,8 @@ def rates_of(optimizer: Optimizer) -> list[Group]:
 def copied_beside(param: Tensor, saved: Any, dtype: DType, key: Any = None) -> Any:
     """A copy of saved state on a parameter's device, with all tensors but `step` in one type."""
     if isinstance(saved, Tensor):
+        if param.layout is not None and saved.shape == param.shape and key != "step":
+            return empty_like(param, dtype=dtype).copy_(saved.detach())
         return saved.detach().to(param.device, saved.dtype if key == "step" else dtype, copy=True)
     if isinstance(saved, dict):
         return {name: copied_beside(param, item, dtype, name) for name, item in saved.items()}

@@ -1,8 +1,10 @@
 """Feature maps of every rank pass between layers as they lie, and still behave as PyTorch's do."""
 
+import copy
+
 import numpy as np
 import pytest
-from frontend_helpers import assert_close
+from frontend_helpers import assert_close, assert_same_state
 from peers import optional
 
 import pycnn
@@ -53,11 +55,40 @@ def transposed_sizes(monkeypatch, work):
 
 
 @pytest.mark.parametrize("size", [(64,), (6, 6, 6)])
-def test_a_resnet_transposes_only_its_filters(size, monkeypatch):
+def test_a_resnet_transposes_nothing(size, monkeypatch):
     model = resnet(len(size))
     x = model[0](pycnn.randn(32, 1, *size)).detach().requires_grad_()
-    sizes = transposed_sizes(monkeypatch, lambda: model[1:](x).sum().backward())
-    assert sizes and set(sizes) <= {each.numel() for each in model.parameters()}
+    model = copy.deepcopy(model[1:]).double().float()
+    optimiser = optim.Adam(model.parameters())
+
+    def step():
+        model(x).sum().backward()
+        optimiser.step()
+
+    step()
+    optimiser.load_state_dict(optimiser.state_dict())
+    assert transposed_sizes(monkeypatch, step) == []
+    assert transposed_sizes(monkeypatch, lambda: model(pycnn.randn(x.shape)))
+
+
+@pytest.mark.parametrize("name", ["SGD", "AdamW", "RMSprop"])
+@pytest.mark.parametrize("count", [1, 3])
+def test_filters_train_as_in_torch(name, count, rng, tmp_path):
+    ours, theirs = (getattr(m.nn, f"Conv{count}d")(3, 4, 2) for m in (pycnn, torch))
+    ours.load_state_dict({key: x.numpy() for key, x in theirs.state_dict().items()})
+    x = rng.standard_normal((2, 3, *[4] * count), np.float32)
+    for m, layer in ((pycnn, ours), (torch, theirs)):
+        options = {"momentum": 0.9} if name == "SGD" else {}
+        optimiser = getattr(m.optim, name)(layer.parameters(), 0.01, **options)
+        for step in range(4):
+            optimiser.zero_grad()
+            # A retained graph gives gradients that are stored in another order.
+            layer(m.tensor(x)).square().mean().backward(retain_graph=step == 2)
+            m.nn.utils.clip_grad_norm_(layer.parameters(), 0.5)
+            optimiser.step()
+            m.save(optimiser.state_dict(), tmp_path / "state")
+            optimiser.load_state_dict(m.load(tmp_path / "state"))
+    assert_same_state(ours, theirs)
 
 
 def test_convnext_transposes_nothing(monkeypatch):

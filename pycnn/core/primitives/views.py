@@ -373,8 +373,10 @@ class Transfer(Primitive):
 
     def forward(self, *inputs: Tensor) -> Outputs:
         (x,) = inputs
-        values = x.storage.read((x.numel(),), x.dtype)
-        return (x.like(Storage(self.target, self.target.upload(values))),)
+        place = x.layout if x.layout and x.layout.second_order and x.layout.fills else None
+        values = (x.root if place else x.storage).read((x.numel(),), x.dtype)
+        moved = Storage(self.target, self.target.upload(values))
+        return (core.Tensor(moved, x.shape, x.dtype, place),)
 
     def backward(self, dy: Tensor, wanted: Wanted, *saved: Any) -> Gradients:
         return [dy.to(self.source)]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from pycnn.core import Tensor
 from pycnn.core.context import context, setting
-from pycnn.core.layout import channels_last, row_major
+from pycnn.core.layout import PLANES_AS_CHANNELS, channels_last, row_major
 from pycnn.core.primitives.base import Graph, Primitive
 from pycnn.core.primitives.orders import as_maps, images_of, reinterpreted, reinterpreting
 from pycnn.core.primitives.windows import unfolding
@@ -27,8 +27,6 @@ from pycnn.nn.functional.convolution import (
 from pycnn.problems import Axis, ConvShape, Shape, Window
 
 _UNIT = Axis(1, 1, 1)
-# The order in which the filters (K, C, T, R, S) of a volume are those (K, T * C, R, S) of images.
-_PLANES_AS_CHANNELS = (0, 3, 4, 2, 1)
 
 
 class _Layer(NamedTuple):
@@ -88,7 +86,7 @@ def _images(x: Tensor, n: int, c: int, size: tuple[int, int]) -> Tensor:
 def _filters(w: Tensor, shape: ConvShape) -> Tensor:
     flat = (shape.k, shape.group_c, *shape.window.kernel)
     if w.numel() != w.shape[0] * w.shape[1] * shape.window.taps:
-        return reinterpreting(w.shape, _PLANES_AS_CHANNELS, flat, channels_last(4))(w)
+        return reinterpreting(w.shape, PLANES_AS_CHANNELS, flat, channels_last(4))(w)
     return as_maps(w, flat)
 
 
