@@ -53,7 +53,7 @@ $(BIN)/python:
 .venv/dev-installed: EXTRAS = dev $(TEST_CUPY)
 .venv/%-installed: pyproject.toml $(EXTENSION_SOURCES) | $(BIN)/python
 	$(BIN)/pip install --editable ".$(if $(strip $(EXTRAS)),[$(shell echo $(EXTRAS) | tr ' ' ,)])"
-	touch $@
+	touch $@ $(if $(filter dev,$*),.venv/test-installed)
 
 # Offline, with the installed Python: make gpu-report ARGS="--stages check,resnet50"
 gpu-report:

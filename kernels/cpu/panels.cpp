@@ -6,16 +6,21 @@
 namespace VARIANT {
 namespace {
 
+constexpr int kHalf = kLanes / 2;
+
+// Takes lanes from two vectors by turns, from lane kFirst on.
+template <int kFirst>
+constexpr int alternating(int lane) {
+  return kFirst + lane / 2 + lane % 2 * kLanes;
+}
+
 // Interleaving the top half of the rows with the bottom half, log2(kLanes) times, transposes them.
 PYCNN_INLINE void transpose_square(Vec (&rows)[kLanes]) {
-  static constexpr int kHalf = kLanes / 2;
   unroll<std::countr_zero(unsigned(kLanes))>([&](auto) {
     Vec mixed[kLanes];
     unroll<kHalf>([&](auto i) {
-      mixed[2 * i] =
-          shuffle<[](int n) { return n / 2 + n % 2 * kLanes; }>(rows[i], rows[i + kHalf]);
-      mixed[2 * i + 1] =
-          shuffle<[](int n) { return kHalf + n / 2 + n % 2 * kLanes; }>(rows[i], rows[i + kHalf]);
+      mixed[2 * i] = shuffle<alternating<0>>(rows[i], rows[i + kHalf]);
+      mixed[2 * i + 1] = shuffle<alternating<kHalf>>(rows[i], rows[i + kHalf]);
     });
     unroll<kLanes>([&](auto i) { rows[i] = mixed[i]; });
   });
