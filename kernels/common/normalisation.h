@@ -20,6 +20,19 @@ struct Moments {
     return {total, mean + gap * share, m2 + other.m2 + gap * share * count * gap};
   }
 
+  // With one division, where a chain of `merged` would wait for one each. Any but the first may be
+  // empty, and is then all zeros.
+  template <int kCount>
+  PYCNN_INLINE static Moments of_all(const Moments (&parts)[kCount]) {
+    V count(0), shift(0), m2(0);
+    for (const Moments& part : parts)
+      count = count + part.count, shift = shift + part.count * (part.mean - parts[0].mean);
+    const V mean = parts[0].mean + shift / count;
+    for (const Moments& part : parts)
+      m2 = m2 + (part.m2 + part.count * (part.mean - mean) * (part.mean - mean));
+    return {count, mean, m2};
+  }
+
   PYCNN_INLINE V variance() const { return m2 / count; }
 };
 

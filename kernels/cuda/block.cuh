@@ -18,10 +18,12 @@ PYCNN_INLINE V shuffle_xor(const V& value, int mask) {
 // the others wrote before, if it reads through no `__restrict__` pointer. The ticket wraps back to
 // zero, ready for the next kernel.
 PYCNN_INLINE bool last_to_arrive(int* ticket, int count) {
-  __threadfence();
-  const bool last = atomicInc(reinterpret_cast<unsigned*>(ticket), count - 1) == count - 1;
-  __threadfence();
-  return last;
+  unsigned earlier;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(earlier)
+               : "l"(__cvta_generic_to_global(ticket)), "r"(count - 1)
+               : "memory");
+  return earlier == count - 1;
 }
 
 // The threads that make up a block for `last_block_done`. A kernel may define a smaller group.
@@ -34,7 +36,7 @@ struct WholeBlock {
 // The same for whole blocks: true for every thread of the last of `blocks` to get here.
 template <class ThreadGroup = WholeBlock>
 PYCNN_INLINE bool last_block_done(int* ticket, int blocks) {
-  ThreadGroup::sync();  // the leader's fence then covers the whole group's stores
+  ThreadGroup::sync();  // the leader's release then covers the whole group's stores
   return ThreadGroup::any(ThreadGroup::leads() && last_to_arrive(ticket, blocks));
 }
 

@@ -170,12 +170,7 @@ PLANTED = {  # file, old, new, problem
         "",
         Update("sgd", (999,), float32),
     ),
-    "fence_before_the_ticket": (
-        "block.cuh",
-        "__threadfence();\n  const bool last",
-        "const bool last",
-        _SPLIT,
-    ),
+    "ticket_releases_nothing": ("block.cuh", "atom.acq_rel", "atom.acquire", _SPLIT),
     "ticket_one_early": ("block.cuh", "== count - 1", "== count - 2", _SPLIT),
     "tail_one_too_long": (
         "lanes.cuh",

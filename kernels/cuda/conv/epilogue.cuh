@@ -38,10 +38,10 @@ class ImageEpilogue {
     Values pivot{0}, sum{0}, squares{0};
     Real count = 0;
 
-    PYCNN_INLINE void add(const typename Fused::Result& stored) {
-      const Values gap = stored.value - pivot;
+    PYCNN_INLINE void add(Values value, Values centred) {
+      const Values gap = Fused::kGradientSums ? value : value - pivot;
       sum = sum + gap, count += 1;
-      squares = squares + gap * (Fused::kGradientSums ? stored.centred : gap);
+      squares = squares + gap * (Fused::kGradientSums ? centred : gap);
     }
   };
 
@@ -66,26 +66,12 @@ class ImageEpilogue {
       if (has_channels()) tally.pivot = finish(fused, tile, target(fused, top, 0)).value;
       if constexpr (kInPlace && kElementwise) ThreadGroup::sync();  // before it is overwritten
     }
-    if (has_channels()) {
-#pragma unroll 1
-      for (int first = own_pixel; first < kPixels; first += kBatch * kPixelsAtOnce) {
-        Target targets[kBatch];
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i) targets[i] = target(fused, top, first + i * kPixelsAtOnce);
-#pragma unroll
-        for (const Target& to : targets) {
-          if (!to.real) continue;
-          const auto result = finish(fused, tile, to);
-          if constexpr (!kInPlace) {
-            fused.store(result, to.offset);
-          } else if constexpr (kElementwise) {
-            VectorIO::store(tile.at(to.row, column), result.value);
-            fused.store_others(result, to.offset);
-          }
-          if constexpr (kLayer.statistics) tally.add(result);
-        }
-      }
-    }
+    if (!has_channels()) return;
+    // With so few warps at work, a branch for each pixel would leave their latencies exposed.
+    if (kTmaBox && locate(top, row_of(kPixels - 1)).real)
+      store_pixels<true>(fused, tile, top, tally);
+    else
+      store_pixels<false>(fused, tile, top, tally);
   }
 
   // Of the tensors that `store` will read, for a tile whose columns fill one line of L2.
@@ -97,15 +83,16 @@ class ImageEpilogue {
     });
   }
 
+  template <int kFanIn = kItemsInFlight>
   PYCNN_INLINE void merge(const Tally& tally, const Tile& tile, int leaf) const {
     if constexpr (kLayer.statistics)
-      store_statistics(tally, reinterpret_cast<Sums*>(tile.sums), leaf);
+      store_statistics<kFanIn>(tally, reinterpret_cast<Sums*>(tile.sums), leaf);
   }
 
  private:
   // Pixels that a thread takes together, so that their activation's tensors load at the same time.
   static constexpr int kRounds = ceil_div(kPixels, kPixelsAtOnce);
-  static constexpr int kMaxBatch = kTmaBox ? (Fused::kLoads ? 7 : 4) : Fused::kLoads ? 4 : 2;
+  static constexpr int kMaxBatch = kTmaBox ? 8 : Fused::kLoads ? 4 : 2;
   static constexpr int kBatch = ceil_div(kRounds, ceil_div(kRounds, kMaxBatch));
 
   // Where a row of the tile goes. With a pool, that row is the top left of a window.
@@ -130,14 +117,43 @@ class ImageEpilogue {
     return geometry.group * Conv::kResultChannels + first_column + col;
   }
 
+  // With kWhole, all of the tile's pixels are real.
+  template <bool kWhole>
+  PYCNN_INLINE void store_pixels(const Fused& fused, const Tile& tile, Index top,
+                                 Tally& tally) const {
+#pragma unroll 1
+    for (int first = own_pixel; first < kPixels; first += kBatch * kPixelsAtOnce) {
+      Target targets[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i)
+        targets[i] = target(fused, top, first + i * kPixelsAtOnce, kWhole);
+#pragma unroll
+      for (const Target& to : targets) {
+        if (!to.real) continue;
+        auto result = finish(fused, tile, to);
+        if constexpr (!kInPlace) {
+          fused.store(result, to.offset);
+        } else if constexpr (kElementwise) {
+          VectorIO::store(tile.at(to.row, column), result.value);
+          fused.store_others(result, to.offset);
+        } else {
+          result.value = tile.template get<kVectorWidth>(to.row, column);  // rounded already
+        }
+        if constexpr (kLayer.statistics) tally.add(result.value, result.centred);
+      }
+    }
+  }
+
   // Of the tile's stored pixel `number`.
   PYCNN_INLINE static int row_of(unsigned number) {
     constexpr int kAcross = kPitch / kShrink;
     return (number / kAcross * kPitch + number % kAcross) * kShrink;
   }
 
-  PYCNN_INLINE Target target(const Fused& fused, Index top, unsigned number) const {
+  PYCNN_INLINE Target target(const Fused& fused, Index top, unsigned number,
+                             bool real = false) const {
     Target to = locate(top, row_of(number));
+    to.real |= real;
     if (kTmaBox && kPixels % (kBatch * kPixelsAtOnce)) to.real &= number < kPixels;
     if (Fused::kLoads && to.real) to.loaded = fused.load(to.offset);
     return to;
@@ -179,6 +195,7 @@ class ImageEpilogue {
   }
 
   // Adds up the threads' tallies where the tile was, and merges them with those of other tiles.
+  template <int kFanIn>
   PYCNN_INLINE void store_statistics(const Tally& tally, Sums* tallies, int leaf) const {
     static_assert(Tile::kCols <= ThreadGroup::kThreads);
     Real* pivots = tallies[kPixelsAtOnce][0];
@@ -204,12 +221,12 @@ class ImageEpilogue {
     }
     const int tree =
         geometry.group * ceil_div(Conv::kResultChannels, Tile::kCols) + first_column / Tile::kCols;
-    const bool last = tree_reduce<ThreadGroup, Tile::kCols, kItemsInFlight>(
-        items, geometry.args.statistics, tree, leaf, [](Item a, Item b) {
+    const bool last = tree_reduce<ThreadGroup, Tile::kCols, kFanIn>(
+        items, geometry.args.statistics, tree, leaf, [](const Item(&children)[kFanIn]) {
           if constexpr (Fused::kGradientSums)
-            return a + b;
+            return sum_in_order(children, [](Item a, Item b) { return a + b; });
           else
-            return b.count ? a.merged(b) : a;
+            return Item::of_all(children);
         });
     if (!last || col >= Tile::kCols || first_column + col >= Conv::kResultChannels) return;
     if constexpr (Fused::kGradientSums) {

@@ -17,13 +17,22 @@ PYCNN_INLINE void block_strided_for(Visit visit) {
   }
 }
 
-// How many items a thread reads in one round trip to L2; also the greatest fan-in.
+// How many items a thread reads in one round trip to L2; also the usual greatest fan-in.
 constexpr int kItemsInFlight = 16;
 
-// items[i] = the merger of slots[child * kCount + i], over the children in order.
+template <class Item, int kCount, class Add>
+PYCNN_INLINE Item sum_in_order(const Item (&items)[kCount], Add add) {
+  Item sum = items[0];
+#pragma unroll
+  for (int i = 1; i < kCount; ++i) sum = add(sum, items[i]);
+  return sum;
+}
+
+// items[i] = merge(slots[child * kCount + i] of all the children).
 template <int kThreads, int kCount, int kFanIn, class Item, class Merge>
 PYCNN_INLINE void merge_children(Item* items, const Item* slots, int children, Merge merge) {
-  constexpr int kBatch = const_min(kItemsInFlight / kFanIn, ceil_div(kCount, kThreads));
+  constexpr int kBatch =
+      const_min(const_max(kItemsInFlight / kFanIn, 1), ceil_div(kCount, kThreads));
 #pragma unroll 1
   for (int first = threadIdx.x % kThreads; first < kCount; first += kBatch * kThreads) {
     Item read[kBatch][kFanIn] = {};  // a missing child merges as nothing
@@ -33,12 +42,7 @@ PYCNN_INLINE void merge_children(Item* items, const Item* slots, int children, M
       if (child < children) read[item][child] = slots[child * kCount + first + item * kThreads];
     }
 #pragma unroll
-    for (int item = 0; item < kBatch; ++item) {
-      Item total = read[item][0];
-#pragma unroll
-      for (int child = 1; child < kFanIn; ++child) total = merge(total, read[item][child]);
-      items[first + item * kThreads] = total;
-    }
+    for (int item = 0; item < kBatch; ++item) items[first + item * kThreads] = merge(read[item]);
   }
 }
 

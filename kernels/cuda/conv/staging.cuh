@@ -78,7 +78,10 @@ struct Staging {
       });
     }
     if constexpr (kFanIn > 1) {
-      if (!tree_reduce<ThreadGroup, kVectors, kFanIn>(vectors, splits, tile, split, add))
+      const auto merge = [&](const Vector(&children)[kFanIn]) {
+        return sum_in_order(children, add);
+      };
+      if (!tree_reduce<ThreadGroup, kVectors, kFanIn>(vectors, splits, tile, split, merge))
         return false;
     }
     if constexpr (kSlices > 1 || kFanIn > 1) ThreadGroup::sync();

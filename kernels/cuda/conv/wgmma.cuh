@@ -16,6 +16,7 @@ struct WgmmaTile {
   bool halo, resident;
   int a_stages, b_stages;
   int staged_bytes;  // of each warpgroup
+  int fan_in;        // of the statistics' tree
 
   PYCNN_INLINE constexpr int panels() const { return rows / kPanel; }
 };

@@ -176,7 +176,8 @@ struct ImageTask {
 
     PYCNN_INLINE void finish(const ImageTask& first) const {
       await_stores();
-      if (channel(first) < Conv::kResultChannels) epilogue(first).merge(tally, staged, first.place);
+      if (channel(first) < Conv::kResultChannels)
+        epilogue(first).template merge<kTile.fan_in>(tally, staged, first.place);
     }
 
     PYCNN_INLINE static void await_stores() {

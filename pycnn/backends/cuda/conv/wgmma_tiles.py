@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import product
-from math import gcd, prod
+from math import ceil, gcd, prod, sqrt
 from typing import NamedTuple
 
 from pycnn.backends.cuda.conv import cost
@@ -18,6 +18,7 @@ _LINE_BYTES, _HEADER_BYTES = 2 * PANEL, 1024
 _MAX_COLS = _MAX_BOX_SIDE = 256
 # One stage is multiplied while two are on their way.
 _MIN_STAGES, _MAX_STAGES = 3, 8
+_MAX_FAN_IN = 36  # a thread holds three registers for each child
 _RATE = 2048  # multiply-adds per cycle of an SM
 # The pixels of a box. For wgrad they are a step's terms, and else a tile's columns.
 _WGRAD_PIXELS, _IMAGE_PIXELS = range(48, 129, 16), range(64, _MAX_COLS + 1, 8)
@@ -33,6 +34,7 @@ class WgmmaTile(NamedTuple):
     a_stages: int
     b_stages: int
     staged_bytes: int
+    fan_in: int
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,8 @@ class Tiling:
             # A box with a halo lasts for several steps, so two of them can be enough.
             b_stages = min(room // (b_bytes + min(self._reuse, 2) * a_bytes), _MAX_STAGES)
             a_stages = min((room - b_stages * b_bytes) // a_bytes, _MAX_STAGES)
-        return WgmmaTile(self.rows, self.cols, self.halo, self.resident, a_stages, b_stages, staged)
+        form = self.rows, self.cols, self.halo, self.resident
+        return WgmmaTile(*form, a_stages, b_stages, staged, self.statistics.fan_in)
 
     @property
     def fits(self) -> bool:
@@ -100,12 +103,15 @@ class Tiling:
             sms = max(sms // self.slices, 1) * self.slices
         return min(self.tiles * splits, sms)
 
-    @property
+    @cached_property
     def statistics(self) -> ReductionTrees:
-        """Each warpgroup that has a task merges once."""
+        """Each warpgroup that has a task merges once, in a tree of one level or two."""
+        if not self.geometry.fused.statistics:
+            return ReductionTrees()
         turns = 2 if self.rows == PANEL else 1
         leaves = min(self.tiles, turns * self.blocks()) // self.slices
-        return self.geometry.statistics(self.cols, PANEL, leaves)
+        fan_in = leaves if leaves <= _MAX_FAN_IN else ceil(sqrt(leaves))
+        return self.geometry.statistics(self.cols, PANEL, leaves)._replace(fan_in=fan_in)
 
     @cached_property
     def work(self) -> cost.Work:
@@ -171,7 +177,7 @@ class Tiling:
         """Cycles from a warpgroup's last product to its next task's first."""
         geometry, fused = self.geometry, self.geometry.fused
         by_threads = fused.pool or geometry.phases > 1
-        pixel = 1.5 + 4 * fused.statistics + 6 * bool(fused.activation) + 5 * by_threads
+        pixel = 1.5 + 4 * fused.statistics + 8 * bool(fused.activation) + 5 * by_threads
         return _TASK_LATENCY + self.cols * pixel
 
 
