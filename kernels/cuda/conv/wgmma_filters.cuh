@@ -67,10 +67,9 @@ struct FilterTask {
 
   // Straight from the registers: four lanes fill a sector.
   struct Store {
-    char* unused;
-    const TensorMap& unused_map;
     int panel;
 
+    PYCNN_INLINE Store(char*, const TensorMap&, int panel) : panel(panel) {}
     PYCNN_INLINE void prepare(const FilterTask&) const {}
     PYCNN_INLINE void finish(const FilterTask&) const {}
 
