@@ -2,25 +2,25 @@
 
 namespace VARIANT {
 
-void ActivationQueue::flush() {
-  const Index count = std::exchange(count_, 0);
-  Vec tensors[3][kVectors], results[2][kVectors];
-  Rows slots[kSlots];
+void ActivationQueue::flush(const Activation& activation, Stored* y, int count) {
+  const auto for_each = [&](auto visit) {
+    for (int i = 0; i < count; ++i)
+      lanes[i] == kLanes ? visit(Lanes(kLanes), i) : visit(Lanes(lanes[i]), i);
+  };
   const auto row = [](Vec* vectors) { return Rows{reinterpret_cast<Real*>(vectors), 0, -1}; };
-  slots[0] = row(results[0]), slots[1] = row(results[1]);
-  slots[kFirstInput] = row(values_), slots[kFirstTemporary - 1] = row(z_);
-  for (int t = 0; t < 3 && activation_.x[t]; ++t) {
-    const Stored* const x = activation_.x[t];
+  Vec tensors[3][kVectors], second[kVectors];
+  Rows slots[kSlots];
+  slots[0] = slots[kFirstInput] = row(values);
+  slots[1] = row(second), slots[kFirstTemporary - 1] = row(z);
+  for (int t = 0; t < 3 && activation.x[t]; ++t) {
+    const Stored* const x = activation.x[t];
     slots[kFirstInput + 1 + t] = row(tensors[t]);
-    for (Index i = 0; i < count; ++i)
-      tensors[t][i] = Lanes(places_[i].lanes).load(x + places_[i].at);
+    for_each([&](Lanes some, int i) { tensors[t][i] = some.load(x + places[i]); });
   }
-  evaluate(activation_.code, slots, 1, count * kLanes);
-  Stored* const targets[] = {y_, activation_.second};
-  for (int r = 0; r < 2 && targets[r]; ++r) {
-    for (Index i = 0; i < count; ++i)
-      Lanes(places_[i].lanes).store(targets[r] + places_[i].at, results[r][i]);
-  }
+  evaluate(activation.code, slots, 1, count * kLanes, temporaries);
+  for_each([&](Lanes some, int i) { some.store(y + places[i], values[i]); });
+  if (Stored* const to = activation.second)
+    for_each([&](Lanes some, int i) { some.store(to + places[i], second[i]); });
 }
 
 PYCNN_FLATTEN void Activation::apply_in_place(Stored* y, Index first, Index count) const {

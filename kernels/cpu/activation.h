@@ -25,39 +25,29 @@ struct Activation {
   void apply_in_place(Stored* y, Index first, Index count) const;
 };
 
-// Gathers vectors from wherever they lie, until there are enough to interpret.
-class ActivationQueue {
- public:
-  ActivationQueue(const Activation& activation, Stored* y) : activation_(activation), y_(y) {}
+// Vectors gathered from wherever they lie, until there are enough to interpret.
+struct ActivationQueue {
+  static constexpr int kVectors = 512 / kLanes;
+  Scratch scratch;
+  Real* const temporaries = take_temporaries(scratch);
+  Vec values[kVectors], z[kVectors];
+  Index places[kVectors];
+  int lanes[kVectors];
 
-  PYCNN_INLINE void put(Lanes lanes, Index at, Vec value, Vec z) {
-    const Index i = count_++;
-    places_[i] = {at, lanes.count};
-    values_[i] = value, z_[i] = z;
-    if (i + 1 == kVectors) flush();
-  }
-
-  PYCNN_NOINLINE void flush();
-
- private:
-  static constexpr Index kVectors = 512 / kLanes;
-  struct Place {
-    Index at, lanes;
-  };
-
-  const Activation activation_;
-  Stored* const y_;
-  Index count_ = 0;
-  Place places_[kVectors];
-  Vec values_[kVectors], z_[kVectors];
+  PYCNN_NOINLINE void flush(const Activation& activation, Stored* y, int count);
 };
 
 template <bool kGradient, class Loop>
 PYCNN_INLINE void Activation::store(Stored* y, Loop loop) const {
   if (form == Form::interpreted) {
-    ActivationQueue queue(*this, y);
-    loop([&](Lanes lanes, Index at, Vec value, Vec z) { queue.put(lanes, at, value, z); });
-    return queue.flush();
+    ActivationQueue queue;
+    int count = 0;
+    loop([&](Lanes lanes, Index at, Vec value, Vec z) {
+      queue.places[count] = at, queue.lanes[count] = lanes.count, queue.values[count] = value;
+      if (kGradient) queue.z[count] = z;
+      if (++count == queue.kVectors) queue.flush(*this, y, std::exchange(count, 0));
+    });
+    return queue.flush(*this, y, count);
   }
   const Stored *const added = x[0], *const tested = x[1];
   dispatch<int(kGradient ? Form::interpreted : Form::relu_grad)>(int(form), [&](auto number) {

@@ -44,9 +44,10 @@ struct Epilogue {
   // Asks for the memory of the results that come next; the arguments are those of a request.
   void request(Lookahead& ahead, Index origin, Index length, Index runs, Index stride) const {
     ahead.request(Lookahead::kOutput, y + origin, length, runs, stride);
+    const Stored* const second = activation.second;
     int kind = Lookahead::kSaved;
-    for (const Stored* saved : {x, activation.x[0], activation.x[1], activation.x[2]}) {
-      if (saved) ahead.request(Lookahead::Kind(kind++), saved + origin, length, runs, stride);
+    for (const Stored* tensor : {x, activation.x[0], activation.x[1], activation.x[2], second}) {
+      if (tensor) ahead.request(Lookahead::Kind(kind++), tensor + origin, length, runs, stride);
     }
   }
 

@@ -26,12 +26,15 @@ template <auto op>
 PYCNN_FLATTEN void apply(const Instruction& step, const Rows* slots, Index rows, Index columns) {
   [&]<int... v>(std::integer_sequence<int, v...>) {
     const Rows y = slots[step.result], x[] = {slots[step.args[v]]...};
-    for (Index i = 0; i < rows; ++i) {
-      for_lanes(columns, [&](Lanes lanes, Index j) {
-        lanes.store(y.first + i * y.stride + j,
-                    op(lanes.load(x[v].first + i * x[v].stride + (j & x[v].mask))...));
-      });
+    const auto one = [&](Lanes lanes, Index i, Index j) {
+      lanes.store(y.first + i * y.stride + j,
+                  op(lanes.load(x[v].first + i * x[v].stride + (j & x[v].mask))...));
+    };
+    const Index whole = columns / kLanes * kLanes;
+    for (Index i = 0; whole && i < rows; ++i) {
+      for (Index j = 0; j < whole; j += kLanes) one(Lanes(kLanes), i, j);
     }
+    for (Index i = 0; whole < columns && i < rows; ++i) one(Lanes(columns - whole), i, whole);
   }(std::make_integer_sequence<int, arity(op)>{});
 }
 
@@ -53,15 +56,12 @@ constexpr decltype(&OP(copy)) kOps[] = {
 
 }  // namespace
 
-void evaluate(const Instruction* code, Rows (&slots)[kSlots], Index rows, Index columns) {
-  // The extra vector keeps the temporaries from all falling in the same sets of the cache.
-  const Index size = round_up(std::min(rows * columns, kBlock), kLanes) + kLanes;
-  Scratch scratch;
-  Real* const temporaries = scratch.take<Real>((kSlots - kFirstTemporary) * size);
+void evaluate(const Instruction* code, Rows (&slots)[kSlots], Index rows, Index columns,
+              Real* temporaries) {
   for (; code->op != kEnd; ++code) {
     Rows& result = slots[code->result];
     if (code->result >= kFirstTemporary)
-      result = {temporaries + (code->result - kFirstTemporary) * size, columns, -1};
+      result = {temporaries + (code->result - kFirstTemporary) * kTemporarySize, columns, -1};
     if (code->op == kNumber) {
       store(result.first, Vec(code->number));
       result.stride = result.mask = 0;
@@ -73,9 +73,11 @@ void evaluate(const Instruction* code, Rows (&slots)[kSlots], Index rows, Index 
 
 void evaluate_in_place(const Instruction* code, Real* values, Index count) {
   Rows slots[kSlots];
+  Scratch scratch;
+  Real* const temporaries = take_temporaries(scratch);
   for (Index first = 0; first < count; first += kBlock) {
     slots[0] = slots[kFirstInput] = {values + first, 0, -1};
-    evaluate(code, slots, 1, std::min(kBlock, count - first));
+    evaluate(code, slots, 1, std::min(kBlock, count - first), temporaries);
   }
 }
 

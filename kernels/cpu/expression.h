@@ -27,8 +27,16 @@ struct Rows {
   Index mask;  // of a column's number; 0 for a constant, which is just one vector
 };
 
+// Room for any expression's temporaries over a block. The extra vector of each keeps them from all
+// falling in the same sets of the cache.
+constexpr Index kTemporarySize = kBlock + kLanes;
+PYCNN_INLINE Real* take_temporaries(Scratch& scratch) {
+  return scratch.take<Real>((kSlots - kFirstTemporary) * kTemporarySize);
+}
+
 // Runs the code on rows x columns elements. The caller fills in the slots before the temporaries.
-void evaluate(const Instruction* code, Rows (&slots)[kSlots], Index rows, Index columns);
+void evaluate(const Instruction* code, Rows (&slots)[kSlots], Index rows, Index columns,
+              Real* temporaries);
 
 // Replaces each value with a function of it alone.
 void evaluate_in_place(const Instruction* code, Real* values, Index count);

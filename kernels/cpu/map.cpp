@@ -9,7 +9,7 @@ namespace {
 struct MapOperand {
   const void* address;  // null for a constant
   Index type;
-  Real constant;
+  std::conditional_t<std::is_integral_v<Real>, Index, double> constant;
 
   void* data() const { return const_cast<void*>(address); }  // only the results are written
 };
@@ -86,6 +86,7 @@ void map(Share share, const Instruction* code, bool has_temporaries, Index resul
   const Index height = shape[outer], width = shape[outer + 1];
   const Index *const down = &strides[outer * count], *const along = down + count;
   Scratch scratch;
+  Real* const temporaries = has_temporaries ? take_temporaries(scratch) : nullptr;
   Rows slots[kSlots];
   const auto slot = [&](Index v) -> Rows& {
     return slots[v < results ? v : v - results + kFirstInput];
@@ -118,7 +119,7 @@ void map(Share share, const Instruction* code, bool has_temporaries, Index resul
                           : Rows{static_cast<Real*>(views[v].data()) + block.offset, down[v], -1};
       if (v >= results && staged[v]) read_block(views[v], block, staged[v]);
     }
-    evaluate(code, slots, blocks[0].rows, blocks[0].columns);
+    evaluate(code, slots, blocks[0].rows, blocks[0].columns, temporaries);
     for (Index v = 0; v < results; ++v) {
       if (staged[v]) write_block(views[v], blocks[v], staged[v]);
     }

@@ -66,46 +66,56 @@ PYCNN_INLINE void for_each_pixel(Share share, const PoolShape& shape, Visit visi
   }
 }
 
+struct Tap {
+  Index offset;
+  Real number;
+};
+
 // One row of outputs, whose values are value_of(lanes, channel)(x). `keys` is laid out as `image`.
-// A window's real pixels are listed once, so that the loop over channels tests no edges.
+// A window's real pixels are listed first, so that the loop over channels tests no edges.
 template <bool kKeyed, class Mask, class Value>
-PYCNN_FLATTEN PYCNN_NOINLINE void max_pool_row(const PoolShape& shape, int p, const Stored* image,
-                                               const Real* keys, Stored* y, Mask* mask,
-                                               const Value value_of) {
-  struct Tap {
-    Index offset;
-    Real number;
+PYCNN_FLATTEN void max_pool_row(const PoolShape shape, int p, const Stored* image, const Real* keys,
+                                Stored* y, Mask* mask, Tap* taps, const Value value_of) {
+  const Axis &rows = shape.window.rows, &cols = shape.window.cols;
+  const Index channels = shape.channels, next_row = rows.stride * cols.size * channels;
+  const auto pool = [&](auto count, int q, Index shift) PYCNN_ALWAYS_INLINE {
+    for_lanes(channels, [&](Lanes lanes, Index c) PYCNN_ALWAYS_INLINE {
+      const auto transform = value_of(lanes, c);
+      const auto value = [&](int tap) {
+        const Stored* const at = image + shift + c + taps[tap].offset;
+        prefetch(at + next_row);
+        return transform(lanes.load(at));
+      };
+      const auto key = [&](int tap, Vec own) {
+        return kKeyed ? lanes.load(keys + shift + c + taps[tap].offset) : own;
+      };
+      const Vec first = value(0);
+      KeyedArgmax<Vec, kKeyed> best(first, key(0, first), taps[0].number);
+      for (int tap = 1; tap < count; ++tap) {
+        const Vec next = value(tap);
+        best.consider(next, key(tap, next), taps[tap].number);
+      }
+      lanes.store(y + q * channels + c, best.result().value);
+      lanes.store(mask + q * channels + c, best.result().tap);
+    });
   };
-  Scratch scratch;
-  Tap* const taps = scratch.take<Tap>(shape.window.taps());
-  const Index channels = shape.channels;
-  const Index next_row = shape.window.rows.stride * shape.window.cols.size * channels;
-  specialised(shape.window, [&](const Window window) {
-    for (int q = 0; q < window.cols.out; ++q, y += channels, mask += channels) {
-      Tap* end = taps;
-      for_each_tap(window, p, q,
-                   [&](int tap, Index pixel) { *end++ = {pixel * channels, Real(tap)}; });
-      std::fill(end, taps + window.taps(), end[-1]);  // a repeat changes nothing
-      for_lanes(channels, [&](Lanes lanes, Index c) {
-        const auto transform = value_of(lanes, c);
-        const auto value = [&](int tap) {
-          prefetch(image + taps[tap].offset + c + next_row);
-          return transform(lanes.load(image + taps[tap].offset + c));
-        };
-        const auto key = [&](int tap, Vec own) {
-          return kKeyed ? lanes.load(keys + taps[tap].offset + c) : own;
-        };
-        const Vec first = value(0);
-        KeyedArgmax<Vec, kKeyed> best(first, key(0, first), taps[0].number);
-        for (int tap = 1; tap < window.taps(); ++tap) {
-          const Vec next = value(tap);
-          best.consider(next, key(tap, next), taps[tap].number);
-        }
-        lanes.store(y + c, best.result().value);
-        lanes.store(mask + c, best.result().tap);
-      });
-    }
-  });
+  const auto is_whole = [&](int q) {
+    return cols.stride && cols.start(q) >= 0 && cols.start(q) + cols.span() <= cols.size;
+  };
+  for (int q = 0; q < cols.out;) {
+    int count = 0, end = q + 1;
+    for_each_tap(shape.window, p, q,
+                 [&](int tap, Index pixel) { taps[count++] = {pixel * channels, Real(tap)}; });
+    // Away from the sides, the next windows have the same list but for a shift.
+    if (is_whole(q))
+      end = std::min(cols.out, (cols.size + cols.pad - cols.span()) / cols.stride + 1);
+    const auto run = [&](auto known) PYCNN_ALWAYS_INLINE {
+      for (Index shift = 0; q < end; ++q, shift += cols.stride * channels) pool(known, q, shift);
+    };
+    count == 4   ? run(std::integral_constant<int, 4>{})
+    : count == 9 ? run(std::integral_constant<int, 9>{})
+                 : run(count);
+  }
 }
 
 // y = activation(pool(x)), or of the batch norm of x if there are statistics.
@@ -117,6 +127,7 @@ void max_pool(Share share, const Stored* x, Stored* y, Mask* mask, const PoolSha
               y_row = shape.window.cols.out * channels;
   Scratch scratch;
   Real* const keys = scratch.take<Real>(key ? std::min(rows.span(), rows.size) * x_row : 0);
+  Tap* const taps = scratch.take<Tap>(shape.window.taps());
   const auto pool = [&](auto value_of) {
     for (const Index line : share.of(shape.images * rows.out)) {
       const Stored* const image = x + line / rows.out * shape.x_size();
@@ -131,9 +142,9 @@ void max_pool(Share share, const Stored* x, Stored* y, Mask* mask, const PoolSha
         }
         evaluate_in_place(key, keys, end - begin);
         max_pool_row<true>(shape, p, image, keys - begin, y + line * y_row, mask + line * y_row,
-                           value_of);
+                           taps, value_of);
       } else {
-        max_pool_row<false>(shape, p, image, nullptr, y + line * y_row, mask + line * y_row,
+        max_pool_row<false>(shape, p, image, nullptr, y + line * y_row, mask + line * y_row, taps,
                             value_of);
       }
       if (!activation.is_plain()) activation.apply_in_place(y, line * y_row, y_row);

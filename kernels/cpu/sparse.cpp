@@ -139,10 +139,14 @@ void sparse_dgrad(Share share, Images dy, Window window, Index channels, const R
   SparseRow rows[4 * kRunWindows];
 
   for (const Index image : share.of(dy.count)) {
+    const Index result_size = down.size * across.size * channels;
+    Lookahead ahead;
+    epilogue.request(ahead, image * result_size, result_size, 1, 0);
     std::fill_n(dx, image_size + kLanes, Real(0));
     for (Index first = 0; first < windows; first += kRunWindows) {
       SparseRow* row = rows;
       for (Index i = first; i < std::min(windows, first + kRunWindows); ++i) {
+        ahead.fetch(ceil_div(8 * channels, kLineElements));  // two tensors under one window
         Term* const lists = terms + (i - first) * 4 * filters;
         Term* ends[] = {lists, lists + filters, lists + 2 * filters, lists + 3 * filters};
         for (Index k = 0, at = (image * windows + i) * filters; k < filters; ++k, ++at) {

@@ -8,7 +8,8 @@ is one more input, z, which is what that batch norm gave.
 import ast
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 # kernels/cpu/expression.cpp lists them in the same order.
@@ -54,23 +55,24 @@ def name_of(number: float) -> str:
     return repr(number if float(number) != number else float(number))
 
 
-class Expression(NamedTuple):
+@dataclass(frozen=True)
+class Expression:
     nodes: tuple[Node, ...]  # t0, t1 and so on
     results: tuple[str, ...]
 
-    @property
+    @cached_property
     def names(self) -> set[str]:
         return {*self.results, *(arg for node in self.nodes for arg in node.args)}
 
-    @property
+    @cached_property
     def arity(self) -> int:
         return max((int(name[1:]) + 1 for name in self.names if name[0] == "x"), default=0)
 
-    @property
+    @cached_property
     def numbers(self) -> list[float]:
         return [number_of(name) for name in self.names if is_number(name)]
 
-    @property
+    @cached_property
     def size(self) -> int:
         return len(self.nodes) + len(self.numbers)
 

@@ -26,7 +26,7 @@ class MapOperand(NamedTuple):
 def plan_map(problem: Map, target: Target) -> Plan:
     if 0 in problem.shape:
         return Plan("nothing", ())
-    if transposition := _transposition(problem, target):
+    if problem.op == "copy" and (transposition := _transposition(problem, target)):
         return transposition
     named: list[tuple[str, View | float]] = [
         *zip(problem.result_names, problem.results, strict=True)
@@ -42,7 +42,8 @@ def plan_map(problem: Map, target: Target) -> Plan:
     strides = (0,) * missing * len(named) + tuple(
         arg.strides[dim] if isinstance(arg, View) else 0 for dim in dims for _, arg in named
     )
-    ops = max(parse(problem.op).size, 1) + len(problem.others)
+    parsed = parse(problem.op)
+    ops = max(len(parsed.nodes), 1) + len(parsed.numbers) + len(problem.others)
     return target.single(
         "map",
         *(assembled(problem.op, target.real), ops > 1, len(problem.results), operands),
