@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from pycnn import problems as p
 from pycnn.check import verify
 from pycnn.dtypes import bfloat16, float32, float64, int64
-from pycnn.problems.expression import ARITY
+from pycnn.problems.expression import parse
 
 dtypes = st.sampled_from([float32, float32, float64, bfloat16])
 flags = st.booleans()
@@ -35,13 +35,39 @@ def views(draw, shape, dtype, may_broadcast):
 
 
 @st.composite
+def expressions(draw, inputs, results=1):
+    """Of all these inputs. No sum cancels, as that would leave no relative accuracy."""
+    values, statements = list(inputs), []
+    unused = list(inputs)
+    for at in range(draw(st.integers(1, 6)) + len(inputs)):
+        a = unused.pop() if unused else draw(st.sampled_from(values))
+        b = values[-1] if at else a
+        form = draw(
+            st.sampled_from(["{} + abs({})", "{} * sigmoid({})", "gelu({}) + 1 - tanh({}) / 2"])
+        )
+        statements.append(f"v{at} = {form.format(f'abs({a})', b)} + 0.25")
+        values.append(f"v{at}")
+    others = [draw(st.sampled_from(values)) for _ in range(results - 1)]
+    return "; ".join([*statements, ", ".join([values[-1], *others])])
+
+
+def activations(*extra, results=2):
+    inputs = st.integers(1, 4).map(lambda count: [*(f"x{at}" for at in range(count)), *extra])
+    return st.tuples(inputs, st.integers(1, results)).flatmap(lambda both: expressions(*both))
+
+
+@st.composite
 def maps(draw):
     shape = tuple(draw(st.lists(st.one_of(widths, st.just(0)), max_size=4)))
     assume(prod(max(1, size) for size in shape) < 50_000)
-    op, dtype = draw(st.sampled_from(["copy", "copy", "relu", "sub", "muladd"])), draw(dtypes)
+    op, dtype = (
+        draw(st.sampled_from(["copy", "copy", "relu", "sub", "muladd"]) | activations(results=4)),
+        draw(dtypes),
+    )
     argument = st.one_of(views(shape, dtype, True), views(shape, float32, True), st.just(1.5))
-    args = [draw(argument) for _ in range(ARITY[op])]
-    return p.Map.strided(op, shape, args, draw(views(shape, dtype, False)))
+    args = [draw(argument) for _ in range(parse(op).arity)]
+    results = [draw(views(shape, dtype, False)) for _ in parse(op).results]
+    return p.Map.strided(op, shape, args, *results)
 
 
 @st.composite
@@ -106,9 +132,21 @@ def losses():
     ).filter(lambda loss: loss.classes > 1)
 
 
+@st.composite
+def pooled_norms(draw):
+    pool = draw(pools())
+    assume(prod(pool.shape.x[:3]) > 1)
+    common = pool.shape.x, pool.dtype, 1e-5
+    if isinstance(pool, p.MaxPoolGrad) and pool.shape.window.rows.stride:
+        return p.BatchNormGrad(*common, draw(flags), pool.shape.window)
+    key, activation = draw(st.sampled_from([None, "gelu"])), draw(st.none() | activations())
+    return p.BatchNorm(*common, 0.1, pool.shape.window, key, activation)
+
+
 def normalisations():
     shapes = st.tuples(st.integers(1, 3), st.integers(2, 11), st.integers(2, 40), widths)
-    eps, activations = st.just(1e-5), st.sampled_from([None, "relu"])
+    eps, forward = st.just(1e-5), st.sampled_from([None, "relu", "relu6(x1 + x0)"]) | activations()
+    backward = st.sampled_from([None, "relu6_grad(x0, z)"]) | activations("z", results=1)
     responses = [
         st.builds(kind, shapes, dtypes, st.integers(1, 40), st.just(0.5))
         for kind in (p.LocalResponse, p.LocalResponseGrad)
@@ -121,11 +159,11 @@ def normalisations():
             dtypes,
             eps,
             st.sampled_from([None, 0.1]),
-            flags,
-            flags,
-            activations,
+            activation=forward,
         ),
-        st.builds(p.BatchNormGrad, shapes, dtypes, eps, flags, flags),
+        st.builds(p.BatchNormGrad, shapes, dtypes, eps, flags),
+        st.builds(p.BatchNormSums, shapes, dtypes, eps, backward),
+        pooled_norms(),
         *responses,
     )
 

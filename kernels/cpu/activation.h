@@ -22,6 +22,9 @@ struct Activation {
   template <bool kGradient, class Loop>
   PYCNN_INLINE void store(Stored* y, Loop loop) const;
 
+  // Interprets adjacent elements of y, which needs no queue.
+  void interpret(Stored* y, Index first, Index count, Real* values) const;
+
   void apply_in_place(Stored* y, Index first, Index count) const;
 };
 
@@ -44,6 +47,9 @@ PYCNN_INLINE void Activation::store(Stored* y, Loop loop) const {
     int count = 0;
     loop([&](Lanes lanes, Index at, Vec value, Vec z) {
       queue.places[count] = at, queue.lanes[count] = lanes.count, queue.values[count] = value;
+      prefetch(y + at);  // it arrives while the queue is interpreted
+      if (second) prefetch(second + at);
+      if (x[0]) prefetch(x[0] + at);
       if (kGradient) queue.z[count] = z;
       if (++count == queue.kVectors) queue.flush(*this, y, std::exchange(count, 0));
     });

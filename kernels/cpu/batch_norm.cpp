@@ -111,6 +111,17 @@ PYCNN_FLATTEN void normalise(Share share, const Stored* x, Index pixels, Index c
   Scratch scratch;
   const Cycle cycle(channels);
   const Normaliser normal(scratch, cycle, statistics);
+  if (activation.form == Form::interpreted) {
+    const Index run = std::max<Index>(1, kBlock / cycle.length) * cycle.length / channels;
+    Real* const values = scratch.take<Real>(run * channels);
+    return for_each_run(share, pixels, run, [&](Index first, Index count) {
+      cycle.for_each(first, count, [=](Lanes lanes, Index at, Index k) {
+        prefetch(y + at);
+        lanes.store(values + (at - first * channels), normal(lanes, load_ahead(lanes, x + at), k));
+      });
+      activation.interpret(y, first * channels, count * channels, values);
+    });
+  }
   const Index first = share.begin(pixels);
   activation.store<false>(y, [&](auto put) {
     cycle.for_each(first, share.end(pixels) - first, [=](Lanes lanes, Index at, Index k) {
@@ -161,7 +172,8 @@ PYCNN_FLATTEN void batch_norm_sums(Share share, const Images dy, const Stored* x
     if (dx) {
       activation.store<true>(dx, [&](auto put) {
         cycle.for_each(first, count, [=](Lanes lanes, Index at, Index k) {
-          put(lanes, at, lanes.load(dy.data + at), normal(lanes, lanes.load(x + at), k));
+          put(lanes, at, load_ahead(lanes, dy.data + at),
+              normal(lanes, load_ahead(lanes, x + at), k));
         });
       });
       gradient = dx + first * channels;

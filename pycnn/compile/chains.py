@@ -30,6 +30,12 @@ class Joined(NamedTuple):
     buffers: dict[str, Buffer]
 
 
+def join_with_reader(graph: Graph, first: Step) -> None:
+    """A Map's only reader works the result out itself."""
+    if isinstance(first.problem, Map) and len(set(first["y"].readers)) == 1:
+        recompute(graph, first)
+
+
 def recompute(graph: Graph, first: Step) -> None:
     """The Maps that read a Map's result work it out themselves, unless that moves more bytes.
 

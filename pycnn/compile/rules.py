@@ -129,6 +129,7 @@ Rule = Callable[[Graph, Step], None]
 RULES: tuple[Rule, ...] = (
     count_in_passing,
     skip_copy,
+    chains.join_with_reader,
     chains.recompute,
     backward_rules.activate_after_pool,
     chains.recompute,
@@ -146,6 +147,6 @@ RULES: tuple[Rule, ...] = (
 def fuse(graph: Graph) -> None:
     graph.drop_dead_steps()
     for rule in RULES:
-        # Whether to recompute a value depends on all its readers, so they are joined first.
+        # Whether to recompute a value depends on its readers, so they have their turn first.
         for step in graph.before(None) if rule is chains.recompute else graph:
             rule(graph, step)

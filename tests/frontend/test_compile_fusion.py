@@ -12,6 +12,7 @@ import pycnn
 import pycnn.nn.functional as F
 from pycnn import models, nn, optim
 from pycnn.compile.report import title
+from pycnn.problems import Map
 
 
 class Residual(nn.Module):
@@ -34,11 +35,25 @@ class Branches(nn.Module):
         return F.max_pool2d(x, 2) + F.avg_pool2d(x, 2)
 
 
+class Snake(nn.Module):
+    """A user's own activation."""
+
+    def forward(self, x):
+        return x + (x * 1.5).sin() ** 2 / 1.5
+
+
+class Gate(nn.Module):
+    def forward(self, x):
+        return x * x.mean(1, keepdim=True).sigmoid()
+
+
 def random_net(seed):
     choice = random.Random(seed).choice
 
     def activation():
-        return choice([nn.ReLU(), nn.ReLU(True), nn.ReLU6(), nn.Tanh(), nn.Sigmoid(), nn.GELU()])
+        rising = [nn.ReLU(), nn.ReLU(True), nn.ReLU6(), nn.Tanh(), nn.Sigmoid(), nn.LeakyReLU(0.1)]
+        others = [nn.GELU(), nn.SiLU(True), nn.ELU(), nn.Hardswish(), nn.Mish(), Snake(), Gate()]
+        return choice(rising + others)
 
     layers, widths = [], [choice([1, 3]), choice([4, 7]), choice([4, 17])]
     for c, k in pairwise(widths):
@@ -143,6 +158,35 @@ def test_plan_with_batch_norm():
     ]
 
 
+@pytest.mark.parametrize("activation", [nn.GELU, nn.SiLU, nn.ELU, nn.Hardswish, nn.Mish, Snake])
+@pytest.mark.parametrize("norm", [nn.Identity, nn.BatchNorm2d])
+@pytest.mark.parametrize("pool", [nn.Identity, nn.MaxPool2d])
+def test_any_activation_trains_in_as_few_problems_as_relu(activation, norm, pool):
+    def kinds(activation):
+        unit = nn.Conv2d(3, 4, 3), norm(4), activation(), pool(2)
+        model = nn.Sequential(*unit, nn.Conv2d(4, 2, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+        return [type(row.problem) for row in stepped(model, (2, 3, 6, 6))[0].plan().rows]
+
+    assert kinds(activation) == kinds(nn.ReLU) and Map not in kinds(activation)
+
+
+def test_a_residual_block_has_no_elementwise_pass():
+    stem = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    step, _ = stepped(nn.Sequential(*stem, Residual(4), Residual(4), *head), (2, 3, 8, 8))
+    found = titles(step)
+    assert {"BatchNorm pool+relu+counted", "ConvDgrad add+relu_grad+sums"} <= set(found)
+    assert not any(each.startswith("Map") for each in found)
+
+
+def test_gradients_that_cannot_read_a_pooled_one_share_its_unpooling():
+    depthwise = nn.Conv2d(4, 4, 3, groups=4)
+    model = nn.Sequential(nn.Conv2d(3, 4, 1), depthwise, nn.MaxPool2d(2), nn.Flatten())
+    rows = stepped(model, (2, 3, 6, 6))[0].plan().rows
+    kernels = [launch.kernel for row in rows for launch in row.plan.launches]
+    assert sum(name.startswith(("unpool", "max_pool_grad")) for name in kernels) == 1
+
+
 def test_dead_work_is_dropped():
     compiled = pycnn.compile(lambda x: (x.exp().sum(), x + 1)[1])
     compiled(pycnn.ones(3))
@@ -186,6 +230,19 @@ def changes_part_of_a_result(x, w):
     return (y,)
 
 
+def moves_beta_before_the_gradient(x, w):
+    beta = pycnn.zeros(4)
+    y = F.gelu(F.batch_norm(F.conv2d(x, w), None, None, None, beta, True))
+    beta += 1
+    return pycnn.autograd.grad((y * y).sum(), [w])
+
+
+def adds_to_a_pooled_gradient(x, w):
+    z = F.conv2d(x, w)
+    y = F.max_pool2d(z.sin(), 2)
+    return pycnn.autograd.grad(y.sum() + z.cos().sum(), [w])
+
+
 def pools_another_shape(x, w):
     return (F.max_pool2d(F.conv2d(x, w).reshape(2, 4, 2, 8), 2),)
 
@@ -204,6 +261,8 @@ def reads_in_another_order(x, w):
         changes_weights_midway,
         changes_a_copied_tensor,
         changes_part_of_a_result,
+        moves_beta_before_the_gradient,
+        adds_to_a_pooled_gradient,
         pools_another_shape,
         reads_in_another_order,
     ],

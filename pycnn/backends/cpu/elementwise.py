@@ -26,7 +26,7 @@ class MapOperand(NamedTuple):
 def plan_map(problem: Map, target: Target) -> Plan:
     if 0 in problem.shape:
         return Plan("nothing", ())
-    if problem.op == "copy" and (transposition := _transposition(problem, target)):
+    if transposition := _transposition(problem, target):
         return transposition
     named: list[tuple[str, View | float]] = [
         *zip(problem.result_names, problem.results, strict=True)
