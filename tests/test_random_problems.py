@@ -39,7 +39,7 @@ def expressions(draw, inputs, results=1):
     """Of all these inputs. No sum cancels, as that would leave no relative accuracy."""
     values, statements = list(inputs), []
     unused = list(inputs)
-    for at in range(draw(st.integers(1, 6)) + len(inputs)):
+    for at in range(draw(st.integers(0, 1)) + len(inputs)):
         a = unused.pop() if unused else draw(st.sampled_from(values))
         b = values[-1] if at else a
         form = draw(

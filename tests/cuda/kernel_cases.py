@@ -117,7 +117,7 @@ BRANCHES = {
     "pool_skips_pixels": MaxPoolGrad(pool(2, 4, (8, 9), (2, 1), (3, 2)), float32),
     "pool_of_stride_one": MaxPoolGrad(pool(2, 4, (4, 5), (3, 3), (1, 1), (1, 1)), float32),
     "split_moments": Moments((4, 20, 20, 40), float32),
-    "split_gradient_sums": BatchNormGrad((6, 21, 19, 8), float32, pooled=halving((6, 21, 19, 8))),
+    "split_gradient_sums": BatchNormGrad((22, 21, 19, 8), float32, pooled=halving((22, 21, 19, 8))),
     "split_group_sums": GroupNormGrad(1, 2500, 8, 2, float32),
     "layer_too_long_to_hold": GroupNorm(1, 1, 44_000, 1, float32),
     "one_channel": BatchNorm((3, 9, 9, 1), float32, momentum=0.1, activation="add"),

@@ -6,9 +6,11 @@ from dataclasses import replace
 import pytest
 
 from pycnn.backends.cuda import cache, conv, open_device, ops, trial
+from pycnn.backends.cuda.arch import ARCHS
+from pycnn.backends.cuda.simulated import SimulatedGpu
 from pycnn.check import verify
 from pycnn.dtypes import float32, uint8
-from pycnn.problems import Conv, ConvShape, Epilogue, Map, Operand, View
+from pycnn.problems import ActivationGrad, Conv, ConvDgrad, ConvShape, Epilogue, Map, Operand, View
 
 PROBLEM = Conv(ConvShape.checked((1, 2, 6, 6), (4, 2, 3, 3)), float32, epilogue=Epilogue(pool=True))
 HUNGRY = 100_000
@@ -241,3 +243,33 @@ def test_the_workspace_cap_removes_plans(offer, monkeypatch):
     monkeypatch.setenv("PYCNN_WORKSPACE_MIB", "0")
     with pytest.raises(ValueError, match="Raise it with PYCNN_WORKSPACE_MIB"):
         offer("roomy").plans(PROBLEM)
+
+
+_DENSE = ConvShape.dense(2, 16, 8)
+_OLD_PASS = f"shape={_DENSE}, dtype=dtype('float32'), algorithm='auto', tf32=False"
+
+
+@pytest.mark.parametrize(
+    ("stored", "problem"),
+    [
+        (
+            f"Conv({_OLD_PASS}, epilogue=Epilogue(bias=True, pool=False, activation='relu', "
+            "dropout=0.3, statistics=False))",
+            Conv(_DENSE, float32, epilogue=Epilogue(True, False, "relu", 0.3)),
+        ),
+        (f"ConvDgrad({_OLD_PASS}, pooled=False, gate=None)", ConvDgrad(_DENSE, float32)),
+        *(
+            (
+                f"ConvDgrad({_OLD_PASS}, pooled=False, gate=Gate(activation='relu', scale={by}))",
+                ConvDgrad(_DENSE, float32, activation_grad=ActivationGrad(text)),
+            )
+            for by, text in ((1.0, "relu_grad"), (2.0, "mul(relu_grad(x0, x1), 2.0)"))
+        ),
+    ],
+)
+def test_the_choices_of_an_older_run_are_restored(stored, problem):
+    device = SimulatedGpu(ARCHS["sm_80"])
+    last = device.plans(problem)[-1]
+    assert device.plan(problem) != last
+    device.tuner.restore({stored: last.name})
+    assert device.plan(problem) == last

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
@@ -14,7 +15,7 @@ from pycnn.backends.cuda import cache, compiler
 from pycnn.backends.cuda.launch import Plan
 from pycnn.backends.cuda.trial import KernelFault, Trial
 from pycnn.dtypes import float16
-from pycnn.problems import ConvPass, Problem
+from pycnn.problems import ActivationGrad, ConvPass, Problem
 from pycnn.reference import tolerance
 
 if TYPE_CHECKING:
@@ -22,6 +23,18 @@ if TYPE_CHECKING:
 
 # Rounds that differ by more were disturbed by other work, so their timings are not stored.
 _MAX_SPREAD = 1.1
+
+
+def _as_named_now(problem: str) -> str:
+    """Older runs name a pool without its key, and an activation's gradient as a Gate."""
+
+    def expression(found: re.Match[str]) -> str:
+        op, scale = f"{found[1]}_grad", float(found[2])
+        return repr(ActivationGrad(op if scale == 1 else f"mul({op}(x0, x1), {scale})"))
+
+    problem = re.sub(r"(statistics=\w+)\)", r"\1, pool_key=None)", problem)
+    problem = problem.replace(" gate=", " activation_grad=")
+    return re.sub(r"Gate\(activation='(\w+)', scale=(.+?)\)", expression, problem)
 
 
 class Tuner:
@@ -48,7 +61,7 @@ class Tuner:
 
     def restore(self, choices: Mapping[str, str]) -> None:
         """Forces an earlier run's `choices`, wherever this device offers the same plan."""
-        self._forced |= choices
+        self._forced |= {_as_named_now(problem): name for problem, name in choices.items()}
         self._device.forget_plans()
 
     def choose(self, problem: Problem) -> Plan:
