@@ -14,7 +14,15 @@ import torch
 import torch.nn.functional as F
 import torchvision
 
-MODELS = ["alexnet", "vgg11", "resnet18", "resnet50", "squeezenet1_1", "mobilenet_v2"]
+MODELS = (
+    "alexnet",
+    "vgg11",
+    "resnet18",
+    "resnet50",
+    "squeezenet1_1",
+    "mobilenet_v2",
+    "efficientnet_b0",
+)
 BACKENDS = "eager", "inductor", "pycnn"
 WARM_UP = 2
 
