@@ -47,20 +47,26 @@ PYCNN_FLATTEN PYCNN_NOINLINE void transform_patches(Transform transform, const P
   }
 }
 
-// The same layout, of the pixels as they are.
-void gather_patches(const Patches& patches, Planes<Stored> planes) {
-  for (size_t first = 0; first < patches.corners.size(); first += kDepth) {
-    for (int n = 0; n < patches.side * patches.side; ++n) {
-      const int i = n / patches.side, j = n % patches.side;
-      const auto pixel = [&](size_t patch) {
-        return patch < patches.corners.size()
-                   ? patches.data() + patches.corners[patch] + patches.bands.tap(i, j)
-                   : nullptr;
-      };
-      interleave(pixel(first), pixel(first + 1), patches.channels, planes.plane(i, j));
-    }
-    planes.data += planes.row_stride;
+// Where a run's cells lie in dy, which the last row and column of them may hang over.
+struct Overhang {
+  Index side, first_cell, first_row, band_rows, cells_across, height, width;
+
+  bool is_inside(Index cell, int i, int j) const {
+    const Index line = (first_cell + cell) / cells_across,
+                column = (first_cell + cell) % cells_across;
+    return (first_row + line % band_rows) * side + i < height && column * side + j < width;
   }
+};
+
+// One plane in the same layout, of pixel (i, j) of the chosen patches as it is.
+void gather(const Patches& patches, std::span<const Index> chosen, int i, int j, Stored* to,
+            Index row_stride) {
+  const auto pixel = [&](size_t n) {
+    return n < chosen.size() ? patches.data() + patches.corners[chosen[n]] + patches.bands.tap(i, j)
+                             : nullptr;
+  };
+  for (size_t n = 0; n < chosen.size(); n += kDepth, to += row_stride)
+    interleave(pixel(n), pixel(n + 1), patches.channels, to);
 }
 
 // What a run of cells adds to the gradient of one panel's weights for one block of channels.
@@ -77,25 +83,33 @@ class BlockGradient {
   bool by_transforms(const Planes<Quantised>& x, const Planes<Quantised>& dy, Index cells,
                      Index channels, Index columns, Lookahead& ahead) {
     for (Index n = 0; n < kProducts; ++n) {
-      multiply(product(x.plane(n), dy, dy.plane(n), products_.plane(n), cells, channels, columns),
+      multiply(product(x.plane(n), dy.plane(n), products_.plane(n), cells, channels, columns),
                ahead);
     }
     return transform(products_, channels, columns, taps_);
   }
 
-  void directly(const Patches& x, const Patches& dy, Lookahead& ahead) {
+  // It leaves out what hangs over, as even a zero there would carry a NaN of x to another tap.
+  void directly(const Patches& x, const Patches& dy, const Overhang& overhang, Lookahead& ahead) {
     const Index cells = x.corners.size(), rows = ceil_div(cells, kDepth),
                 width = products_.row_stride;
     Scratch scratch;
-    const Planes<Stored> inputs(scratch, rows, kBlock * kDepth),
-        gradients(scratch, rows, width * kDepth);
-    gather_patches(x, inputs), gather_patches(dy, gradients);
-    for (int tap = 0; tap < kTaps * kTaps; ++tap) {
-      for (int pixel = 0; pixel < dy.side * dy.side; ++pixel) {
-        const int i = pixel / dy.side, j = pixel % dy.side;
-        auto terms = product(inputs.plane(i + tap / kTaps, j + tap % kTaps), gradients,
-                             gradients.plane(i, j), taps_ + tap * kBlock * width, cells, x.channels,
-                             dy.channels);
+    Index* const chosen = scratch.take<Index>(cells);
+    Stored *const inputs = scratch.take<Stored>(rows * kDepth * kBlock), *const gradients =
+                                                                             scratch.take<Stored>(
+                                                                                 rows * kDepth *
+                                                                                 width);
+    for (int pixel = 0; pixel < dy.side * dy.side; ++pixel) {
+      const int i = pixel / dy.side, j = pixel % dy.side;
+      size_t count = 0;
+      for (Index cell = 0; cell < cells; ++cell) {
+        if (overhang.is_inside(cell, i, j)) chosen[count++] = cell;
+      }
+      gather(dy, {chosen, count}, i, j, gradients, kDepth * width);
+      for (int tap = 0; tap < kTaps * kTaps; ++tap) {
+        gather(x, {chosen, count}, i + tap / kTaps, j + tap % kTaps, inputs, kDepth * kBlock);
+        auto terms = product<Stored>(inputs, gradients, taps_ + tap * kBlock * width, count,
+                                     x.channels, dy.channels);
         terms.accumulate = pixel > 0;
         multiply(terms, ahead);
       }
@@ -121,13 +135,13 @@ class BlockGradient {
 
  private:
   template <class Factor>
-  Product<Factor> product(const Factor* x, const Planes<Factor>& planes, const Factor* dy,
-                          Real* sums, Index cells, Index channels, Index columns) const {
+  Product<Factor> product(const Factor* x, const Factor* dy, Real* sums, Index cells,
+                          Index channels, Index columns) const {
     return {.a = x,
             .rows = rows_,
             .steps = steps_,
             .b = dy,
-            .b_stride = planes.row_stride,
+            .b_stride = kDepth * products_.row_stride,
             .c = sums,
             .c_stride = products_.row_stride,
             .row_count = channels,
@@ -201,7 +215,7 @@ void winograd_wgrad(Share share, Images x, Window window, Division division, Ind
                                                      inputs.moved(c / kBlock * block_size));
     }
   };
-  const auto correlate = [&](Run run, Index number) {
+  const auto correlate = [&](const Band& band, Run run, Index number) {
     const Panel panel = panels[number];
     const Patches cells{gradients,
                         {dy_corners + run.first, size_t(run.count)},
@@ -211,6 +225,8 @@ void winograd_wgrad(Share share, Images x, Window window, Division division, Ind
     if (kNarrow) channel_quanta(cells, dy_quanta);
     transform_patches<kSide, kGradientGains<kTaps>>(kEvaluate, cells, dy_quanta, dy_planes);
     const bool tame = !survey.found_any() && (!kNarrow || all_finite(dy_quanta, panel.columns));
+    const Overhang overhang{kSide,           run.first, band.first_row, band.rows,
+                            window.cols.out, dy.height, dy.width};
     Real* const dw = partials + (split.thread * panels.count() + number) * kTaps * kTaps * matrix;
     for (Index c = 0; c < panels.channels; c += kBlock) {
       const Patches block = patches_of(run, panel, c, kBlock);
@@ -222,7 +238,7 @@ void winograd_wgrad(Share share, Images x, Window window, Division division, Ind
           (gradient.by_transforms(planes, dy_planes, run.count, block.channels, panel.columns,
                                   ahead) ||
            all_zero(dy_quanta, panel.columns) || all_zero(x_quanta + c, block.channels));
-      if (!exact) gradient.directly(block, cells, ahead);
+      if (!exact) gradient.directly(block, cells, overhang, ahead);
       gradient.add_to(dw + c * panels.width, matrix, block.channels, panel.columns,
                       begun || run.first > 0, exact ? x_quanta + c : nullptr, dy_quanta);
     }
@@ -233,7 +249,7 @@ void winograd_wgrad(Share share, Images x, Window window, Division division, Ind
     bands.request(ahead, Lookahead::kInput, next);
     gradients.request(ahead, Lookahead::kGradient, next);
     for_each_run(share.column(division.filter_splits), bands.outputs(band), cells, panels,
-                 transform, correlate);
+                 transform, [&](Run run, Index number) { correlate(band, run, number); });
     begun = true;
   });
 }

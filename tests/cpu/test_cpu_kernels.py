@@ -13,13 +13,18 @@ from pycnn.backends.cpu.conv import im2col, sparse
 from pycnn.backends.cpu.structs import Strides
 from pycnn.backends.plan import Pointer
 from pycnn.check import cases, check_case, execute, sample, variants, verify
-from pycnn.dtypes import HALVES, float32, float64, uint8
+from pycnn.dtypes import HALVES, bfloat16, float32, float64, uint8
 from pycnn.reference.elementwise import OPS
 
 
 @pytest.fixture(params=_native.instruction_sets())
 def instruction_set(request):
     return request.param
+
+
+def type_for(device):
+    """In float32, a processor with 16-bit products runs the same kernels as one without."""
+    return bfloat16 if device.target.has_bfloat16 else float32
 
 
 @pytest.fixture
@@ -31,7 +36,9 @@ def eager_threads(monkeypatch):
 @pytest.mark.parametrize("threads", [1, 3])
 def test_every_case(instruction_set, threads, eager_threads):
     device = CpuDevice(instruction_set, threads)
-    outcomes = [each for case in cases(float32).items() for each in check_case(device, *case)]
+    outcomes = [
+        each for case in cases(type_for(device)).items() for each in check_case(device, *case)
+    ]
     assert [outcome for outcome in outcomes if outcome.error] == []
 
 
@@ -76,7 +83,7 @@ def random_passes(rng, dtype):
 def test_random_convolutions(seed, eager_threads):
     rng, sets = np.random.default_rng(seed), _native.instruction_sets()
     device = CpuDevice(sets[seed % len(sets)], threads=(1, 2, 3, 8, 64)[seed % 5])
-    for problem in random_passes(rng, float64 if seed % 7 == 0 else float32):
+    for problem in random_passes(rng, float64 if seed % 7 == 0 else type_for(device)):
         for variant in variants(device, problem).values():
             verify(device, variant)
 
@@ -87,12 +94,14 @@ def test_sparse_gradients_even_where_they_would_not_be_chosen(seed, eager_thread
     device = CpuDevice(sets[seed % len(sets)], threads=1 + seed % 4)
     while not sparse.applies(shape := random_shape(rng)):
         pass
-    dgrad = p.ConvDgrad(shape, float32, pooled=True, activation_grad=p.ActivationGrad("relu_grad"))
-    wgrad = p.ConvWgrad(shape, float32, pooled=True)
+    dgrad = p.ConvDgrad(
+        shape, type_for(device), pooled=True, activation_grad=p.ActivationGrad("relu_grad")
+    )
+    wgrad = p.ConvWgrad(shape, type_for(device), pooled=True)
     for problem, planner in [(dgrad, sparse.plan), (wgrad, sparse.plan_wgrad)]:
         values = sample(problem, rng)
         values["dy"] = np.maximum(values["dy"], 0)
-        verify(device, problem, planner(problem, device.target), values)
+        verify(device, problem, planner(problem, device.target._replace(stored=problem.dtype)), values)
 
 
 @pytest.mark.parametrize("kind", [p.Conv, p.ConvDgrad, p.ConvWgrad])
@@ -108,15 +117,32 @@ def test_im2col_keeps_to_its_workspace_by_chunking(kind, monkeypatch):
 @pytest.mark.parametrize(
     "shape",
     [
-        p.ConvShape.dense(500, 300, 130),
+        p.ConvShape.dense(501, 301, 131),
         p.ConvShape.checked((1, 70, 3, 500), (5, 70, 3, 3), padding=(1, 1)),
     ],
     ids=["tall_dense", "wide_deep_image"],
 )
-def test_sizes_beyond_one_cache_block(kind, shape):
+@pytest.mark.parametrize("dtype", [float32, bfloat16], ids=str)
+def test_sizes_beyond_one_cache_block(kind, shape, dtype):
     device = CpuDevice(threads=1)
-    for variant in variants(device, kind(shape, float32)).values():
+    for variant in variants(device, kind(shape, dtype)).values():
         verify(device, variant)
+
+
+@pytest.mark.parametrize("value", [np.inf, np.nan])
+@pytest.mark.parametrize("kind", [p.Conv, p.ConvDgrad, p.ConvWgrad])
+@pytest.mark.parametrize(("c", "taps", "groups"), [(1, 3, 1), (3, 5, 1), (7, 1, 1), (3, 3, 2)])
+def test_a_16_bit_factor_without_a_partner_takes_none_from_elsewhere(
+    c, taps, groups, kind, value, rng
+):
+    x, w = (3, c * groups, 9, 9), (5 * groups, c, taps, taps)
+    device, problem = CpuDevice(), kind(p.ConvShape.checked(x, w, groups=groups), bfloat16)
+    values = sample(problem, rng)
+    images = values["dy" if kind is p.ConvDgrad else "x"]
+    images[0, 4, 4, 0] = images[1, 0, 3, -1] = images[2, 2, 2, c // 2] = value
+    with np.errstate(invalid="ignore"):
+        for variant in variants(device, problem).values():
+            verify(device, variant, values=values)
 
 
 @pytest.mark.parametrize(("rows", "groups"), [(1, 1), (3, 2), (8, 1)])

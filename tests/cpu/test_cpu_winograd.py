@@ -1,0 +1,118 @@
+"""Winograd is as exact as a direct convolution wherever its transforms or its integers would not be."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from pycnn import _native
+from pycnn import problems as p
+from pycnn.backends.cpu import CpuDevice
+from pycnn.check import execute, sample, verify
+from pycnn.dtypes import bfloat16, float32
+from pycnn.reference import solve, tolerance
+
+PASSES = [p.Conv, p.ConvDgrad, p.ConvWgrad]
+needs_bfloat16 = pytest.mark.skipif(
+    not CpuDevice().target.has_bfloat16, reason="this processor has no 16-bit products"
+)
+
+
+def layer(kind, dtype, taps=3, channels=20, size=(9, 14)):
+    x, w = (3, channels, *size), (35, channels, taps, taps)
+    shape = p.ConvShape.checked(x, w, padding=(taps // 2, taps // 2))
+    return kind(shape, dtype, "winograd")
+
+
+def images_of(problem):
+    return "dy" if isinstance(problem, p.ConvDgrad) else "x"
+
+
+def assert_close_where_unchanged(device, problem, clean, spoilt):
+    """Results that do not read the change are held to the scale that they have without it."""
+    name = problem.outputs[0].name
+    with np.errstate(all="ignore"):
+        before, expected = (solve(problem, values)[name] for values in (clean, spoilt))
+    got = execute(device, problem, spoilt)[name].astype(np.float64)
+    unchanged = np.isclose(expected, before, rtol=1e-9, atol=0)
+    assert 0 < unchanged.sum() < unchanged.size
+    allowed = tolerance(problem, problem.dtype) * np.abs(before).max()
+    assert np.abs(got[unchanged] - expected[unchanged]).max() <= allowed
+    np.testing.assert_array_equal(got[~np.isfinite(expected)], expected[~np.isfinite(expected)])
+
+
+@pytest.mark.parametrize("outlier", [np.nan, np.inf, -1e20, 1e5])
+@pytest.mark.parametrize("taps", [3, 5])
+@pytest.mark.parametrize("kind", PASSES)
+@pytest.mark.parametrize("instruction_set", _native.instruction_sets())
+def test_an_outlier_stays_in_the_windows_that_read_it(instruction_set, kind, taps, outlier, rng):
+    device = CpuDevice(instruction_set, 2)
+    problem = layer(kind, bfloat16 if device.target.has_bfloat16 else float32, taps)
+    clean = sample(problem, rng)
+    images = clean[images_of(problem)].copy()
+    images[0, 0, 0, 1] = images[1, 5, 6, 19] = images[2, 8, 13, 7] = outlier
+    assert_close_where_unchanged(device, problem, clean, clean | {images_of(problem): images})
+
+
+@pytest.mark.parametrize("dtype", [float32, bfloat16], ids=str)
+def test_zeros_around_a_huge_value_stay_zero(dtype, rng):
+    problem = layer(p.Conv, dtype)
+    values = sample(problem, rng)
+    values["x"][:] = 0
+    values["x"][0, 5, 6, 3] = 1e6
+    y = execute(CpuDevice(), problem, values)["y"]
+    assert y[0, 4:7, 5:8].all() and np.count_nonzero(y) == y[0, 4:7, 5:8].size
+
+
+@pytest.mark.parametrize("dtype", [float32, bfloat16], ids=str)
+def test_a_region_of_no_data_that_the_loss_ignores(dtype, rng):
+    """It fills whole bands, so nothing in them stands out."""
+    problem = layer(p.ConvWgrad, dtype)
+    values = sample(problem, rng)
+    values["x"][0], values["dy"][0] = -9999, 0
+    verify(CpuDevice(threads=1), problem, values=values)
+
+
+@needs_bfloat16
+@pytest.mark.parametrize("kind", PASSES)
+@pytest.mark.parametrize("scales", [(1e-30, 1), (1, 1e-25), (1e12, 1e-12), (1e-9, 1e15), (1, 0)])
+def test_any_scale_of_either_factor(kind, scales, rng):
+    problem = layer(kind, bfloat16)
+    pairs = zip(sample(problem, rng).items(), scales, strict=True)
+    values = {name: (each * float32.type(scale)).astype(bfloat16) for (name, each), scale in pairs}
+    verify(CpuDevice(), problem, values=values)
+
+
+@needs_bfloat16
+def test_small_channels_with_large_weights(rng):
+    problem = layer(p.Conv, bfloat16)
+    values, sizes = sample(problem, rng), np.geomspace(1e-3, 1e3, 20)
+    x, w = values["x"] * sizes, values["w"] / sizes
+    verify(CpuDevice(), problem, values={"x": x.astype(bfloat16), "w": w.astype(bfloat16)})
+
+
+@needs_bfloat16
+@pytest.mark.parametrize("kind", PASSES)
+@pytest.mark.parametrize("taps", [3, 5])
+@pytest.mark.parametrize("signs", [(1, 1), (1, -1), (1, 1, -1, -1)], ids=str)
+def test_integer_sums_cannot_overflow(kind, taps, signs):
+    """Factors that line up, at the frequencies that the transforms amplify most."""
+    problem, values = layer(kind, bfloat16, taps, channels=64), {}
+    for operand in problem.operands[:2]:
+        down, across = (np.resize(signs, size) for size in operand.shape[1:3])
+        pattern = np.outer(down, across)[None, :, :, None]
+        values[operand.name] = np.broadcast_to(pattern, operand.shape).astype(bfloat16)
+    verify(CpuDevice(), problem, values=values)
+
+
+@needs_bfloat16
+@pytest.mark.parametrize("kind", PASSES)
+@pytest.mark.parametrize("size", [(9, 14), (2, 1100)], ids=str)
+def test_ordinary_values_are_transformed_and_lose_little(kind, size, rng):
+    device, problem = CpuDevice(), layer(kind, bfloat16, size=size)
+    values, name = sample(problem, rng), problem.outputs[0].name
+    got, direct = (
+        execute(device, each, values)[name].astype(float32)
+        for each in (problem, replace(problem, algorithm="direct"))
+    )
+    assert 3e-4 < (got - direct).std() / direct.std() < 4e-3
