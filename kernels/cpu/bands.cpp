@@ -51,9 +51,9 @@ Bands::Bands(Scratch& scratch, const Images& source, const Window& window, const
       division_(division),
       depth_(depth),
       bands_per_image_(ceil_div(window.rows.out, division.rows)) {
-  const Index multiple = access == Access::channel_vectors          ? kLanes
-                         : access == Access::elements && depth == 1 ? kDepth
-                                                                    : 1;
+  const Index multiple = access == Access::channel_vectors ? kLanes
+                         : access == Access::elements      ? kDepth
+                                                           : 1;
   const bool overread = access == Access::elements ? source.channels % multiple : run % kLanes;
   const bool copied = overread || depth > 1 || source.mask || needs_padding(window.rows) ||
                       needs_padding(window.cols);

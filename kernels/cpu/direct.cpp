@@ -34,6 +34,13 @@ struct Pixels {
   }
 };
 
+// Where each lane of a panel finds its group's channels, if a group takes `lanes` lanes of x.
+Bits picks_of(const Panels& panels, Index lanes) {
+  Bits picks{};
+  for (int j = 0; panels.group_lanes && j < kLanes; ++j) picks[j] = j / panels.group_lanes * lanes;
+  return picks;
+}
+
 // y = epilogue(x convolved with each phase's packed weights).
 // Panels with more channels than x take a whole row of the window as one tap, so that an odd number
 // of channels wastes no half lanes.
@@ -44,7 +51,10 @@ void direct(Share share, Images x, Window window, Division division,
   const Index per_pixel = epilogue.rows_per_pixel(), side = epilogue.mask ? 2 : 1;
   Scratch scratch;
   const bool whole_rows = panels.channels > x.channels;
-  Bands bands(scratch, x, window, division, whole_rows ? Access::row_vectors : Access::elements);
+  Bands bands(scratch, x, window, division,
+              whole_rows || panels.group_lanes ? Access::row_vectors : Access::elements,
+              panels.group_lanes);
+  const Bits picks = picks_of(panels, panels.steps());
   Real* tile = scratch.take<Real>(kTileRows * panels.width);
   Pixels* pixels = scratch.take<Pixels>(phases.size());
   for (size_t i = 0; i < phases.size(); ++i)
@@ -70,7 +80,8 @@ void direct(Share share, Images x, Window window, Division division,
                         .c_stride = panels.width,
                         .row_count = rows,
                         .step_count = taps * panels.steps(),
-                        .columns = round_up(panel.columns, kLanes)},
+                        .columns = round_up(panel.columns, kLanes),
+                        .picks = panels.group_lanes ? &picks : nullptr},
                        ahead);
       epilogue.finish({tile, panels.width, pixel.places + first / per_pixel, rows / per_pixel,
                        origin, panel.channel, panel.columns});
@@ -93,7 +104,8 @@ void direct(Share share, Images x, Window window, Division division,
 void direct_wgrad(Share share, Images x, Window window, Division division, Images dy, Panels panels,
                   Real* partials) {
   Scratch scratch;
-  Bands bands(scratch, x, window, division, Access::elements, 0, kDepth);
+  Bands bands(scratch, x, window, division, Access::row_vectors, panels.group_lanes, kDepth);
+  const Bits picks = picks_of(panels, panels.channels);
   Bands gradients(scratch, dy, tiling(dy, window.rows.out, window.cols.out, 1), division,
                   Access::channel_vectors, panels.filters, kDepth);
   const Index* elements = bands.window_elements(scratch, {window.rows.taps}, {window.cols.taps},
@@ -121,7 +133,8 @@ void direct_wgrad(Share share, Images x, Window window, Division division, Image
            .row_count = rows,
            .step_count = bands.outputs(band),
            .columns = round_up(panel.columns, kLanes),
-           .accumulate = begun},
+           .accumulate = begun,
+           .picks = panels.group_lanes ? &picks : nullptr},
           ahead);
     }
     begun = true;

@@ -33,6 +33,21 @@ PYCNN_INLINE Vec broadcast_factors(const Factor* from) {
   return Native(Bits{} + lane);
 }
 
+// Lane i gets the factors of lane picks[i].
+template <class Factor>
+PYCNN_INLINE Vec picked_factors(const Factor* from, Bits picks) {
+  const Native all = load_factors(from).lanes;
+#if defined(__AVX512F__)
+  return Native(_mm512_permutexvar_ps(__m512i(picks), all));
+#elif defined(__AVX2__)
+  return Native(_mm256_permutevar8x32_ps(all, __m256i(picks)));
+#else
+  Native picked;
+  for (int i = 0; i < kLanes; ++i) picked[i] = all[picks[i]];
+  return picked;
+#endif
+}
+
 #ifdef STORED
 
 PYCNN_INLINE __mmask32 factor_mask(Index count) {

@@ -18,7 +18,7 @@ constexpr Index kProductsPerLine = 24, kMaxLinesAtOnce = 64;
 
 // The whole product for kRows rows from `first` on. The loops unroll, so the sums stay in
 // registers.
-template <class Factor, int kVectors, int kRows>
+template <class Factor, int kVectors, int kRows, bool kPicks>
 PYCNN_INLINE void multiply_tile(const Product<Factor>& p, Index first) {
   const Factor* a[kRows];
   UNROLLED for (int i = 0; i < kRows; ++i) a[i] = p.a + p.rows[first + i];
@@ -27,12 +27,13 @@ PYCNN_INLINE void multiply_tile(const Product<Factor>& p, Index first) {
 
   const Factor* b = p.b;
   const Index b_stride = p.b_stride;
+  const Bits picks = kPicks ? *p.picks : Bits{};
   for (const Index step : std::span(p.steps, p.step_count)) {
     Native right[kVectors];
     UNROLLED for (int j = 0; j < kVectors; ++j) right[j] =
         load_factors(b + j * kDepth * kLanes).lanes;
     UNROLLED for (int i = 0; i < kRows; ++i) {
-      const Vec left = broadcast_factors(a[i] + step);
+      const Vec left = kPicks ? picked_factors(a[i] + step, picks) : broadcast_factors(a[i] + step);
       UNROLLED for (int j = 0; j < kVectors; ++j)
           multiply_add<Factor>(products[i * kVectors + j], left, right[j]);
     }
@@ -52,12 +53,12 @@ PYCNN_INLINE void multiply_tile(const Product<Factor>& p, Index first) {
   UNROLLED for (int n = 0; n < kRows * kVectors; ++n) lanes(n).store(place(n), sums[n]);
 }
 
-template <class Factor, int kVectors, int kRows>
+template <class Factor, int kVectors, int kRows, bool kPicks>
 void multiply_tiles(const Product<Factor>& p, Index first, Index count, Lookahead& ahead) {
   const Index lines = std::min(kMaxLinesAtOnce, kRows * kVectors * p.step_count / kProductsPerLine);
   for (; count > 0; --count, first += kRows) {
     if (ahead.pending()) ahead.fetch(lines);
-    multiply_tile<Factor, kVectors, kRows>(p, first);
+    multiply_tile<Factor, kVectors, kRows, kPicks>(p, first);
   }
 }
 
@@ -65,16 +66,17 @@ template <class Factor>
 using Tiles = void (*)(const Product<Factor>&, Index, Index, Lookahead&);
 
 // By vectors - 1, then rows - 1.
-template <class Factor, int... n>
+template <class Factor, bool kPicks, int... n>
 constexpr auto tiles_of(std::integer_sequence<int, n...>) {
   return std::array<Tiles<Factor>, sizeof...(n)>{
       multiply_tiles<Factor, n / kMaxRows + 1,
-                     std::min(n % kMaxRows + 1, most_rows(n / kMaxRows + 1))>...};
+                     std::min(n % kMaxRows + 1, most_rows(n / kMaxRows + 1)), kPicks>...};
 }
 
 template <class Factor>
 constexpr auto kTiles =
-    tiles_of<Factor>(std::make_integer_sequence<int, kPanelVectors * kMaxRows>{});
+    tiles_of<Factor, false>(std::make_integer_sequence<int, kPanelVectors * kMaxRows>{});
+constexpr auto kPickingTiles = tiles_of<Stored, true>(std::make_integer_sequence<int, kMaxRows>{});
 
 }  // namespace
 
@@ -93,6 +95,9 @@ template <class Factor>
 void multiply(const Product<Factor>& product, Lookahead& ahead) {
   const unsigned vectors = ceil_div(product.columns, kLanes), rows = product.row_count;
   const Tiles<Factor>* tiles = &kTiles<Factor>[(vectors - 1) * kMaxRows];
+  if constexpr (std::is_same_v<Factor, Stored>) {
+    if (product.picks) tiles = kPickingTiles.data();
+  }
   // Tiles of nearly equal height, as one of a row or two would wait on its own sums.
   const unsigned count = (rows - 1) / most_rows(vectors) + 1, height = rows / count,
                  taller = rows % count;

@@ -22,6 +22,9 @@ struct Product {
   Index c_stride;
   Index row_count, step_count, columns;
   bool accumulate = false;
+  // For one vector of columns from several groups: column j reads a at picks[j] lanes further on.
+  // A whole vector is read from each place.
+  const Bits* picks = nullptr;
 };
 
 template <class Factor>

@@ -66,8 +66,10 @@ struct Packing {
       const Index matrix = block / slices, tap = matrix % taps, channel = block % slices * kSliceK;
       const Panel panel = panels[matrix / taps];
       visit((matrix * round_up(panels.channels, depth) + channel) * panels.width,
-            panel.group * group_stride + panel.first * filter_stride + tap / columns * row_stride +
-                tap % columns * column_stride + channel * channel_stride,
+            panels.true_group(panel) * group_stride +
+                (panels.group_lanes ? 0 : panel.first * filter_stride) +
+                tap / columns * row_stride + tap % columns * column_stride +
+                channel * channel_stride,
             std::min(kSliceK, panels.channels - channel), panel.columns);
     }
   }
@@ -76,6 +78,18 @@ struct Packing {
 // As the factors of products.
 void pack(Share share, const Stored* weights, Stored* packed, Packing p) {
   p.for_each_block(share, kDepth, [&](Index to, Index from, Index channels, Index filters) {
+    if (const Index lanes = p.panels.group_lanes;
+        lanes && p.group_stride != lanes * p.filter_stride) {
+      std::fill_n(packed + to, round_up(channels, kDepth) * kLanes, Stored{});
+      for (Index j = 0; j < filters; ++j) {
+        const Stored* const filter =
+            weights + from + j / lanes * p.group_stride + j % lanes * p.filter_stride;
+        for (Index c = 0; c < channels; ++c)
+          packed[to + (c / kDepth * kLanes + j) * kDepth + c % kDepth] =
+              filter[c * p.channel_stride];
+      }
+      return;
+    }
     pack_matrix(weights + from, {p.channel_stride, p.filter_stride}, channels, filters, packed + to,
                 p.panels.width);
     // Both lanes take half of that channel's weight: with a zero, an infinity would give a NaN.

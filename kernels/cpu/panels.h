@@ -13,8 +13,9 @@ struct Panel {
 };
 
 // Each of `groups` has `filters` filters, which see `channels` input channels.
+// With `group_lanes`, groups of that many filters count as one, and share panels of one vector.
 struct Panels {
-  Index groups, filters, channels, width;
+  Index groups, filters, channels, width, group_lanes;
 
   Index count() const { return groups * ceil_div(filters, width); }
 
@@ -28,7 +29,10 @@ struct Panels {
   Index steps() const { return ceil_div(channels, kDepth); }
   Index packed_size() const { return steps() * kDepth * width; }
 
-  Index first_input(const Panel& panel) const { return panel.group * channels; }
+  Index true_group(const Panel& panel) const {
+    return group_lanes ? panel.first / group_lanes : panel.group;
+  }
+  Index first_input(const Panel& panel) const { return true_group(panel) * channels; }
 };
 
 // A matrix in which rows or columns, or both, are contiguous.

@@ -101,7 +101,9 @@ def test_sparse_gradients_even_where_they_would_not_be_chosen(seed, eager_thread
     for problem, planner in [(dgrad, sparse.plan), (wgrad, sparse.plan_wgrad)]:
         values = sample(problem, rng)
         values["dy"] = np.maximum(values["dy"], 0)
-        verify(device, problem, planner(problem, device.target._replace(stored=problem.dtype)), values)
+        verify(
+            device, problem, planner(problem, device.target._replace(stored=problem.dtype)), values
+        )
 
 
 @pytest.mark.parametrize("kind", [p.Conv, p.ConvDgrad, p.ConvWgrad])
@@ -127,6 +129,20 @@ def test_sizes_beyond_one_cache_block(kind, shape, dtype):
     device = CpuDevice(threads=1)
     for variant in variants(device, kind(shape, dtype)).values():
         verify(device, variant)
+
+
+@pytest.mark.parametrize(
+    ("groups", "c", "k", "stride"), [(11, 4, 4, 1), (5, 8, 8, 2), (9, 1, 2, 1), (6, 2, 4, 2)]
+)
+def test_small_groups_share_a_vector_but_no_values(instruction_set, groups, c, k, stride, rng):
+    x, w = (3, groups * c, 9, 10), (groups * k, c, 3, 3)
+    shape = p.ConvShape.checked(x, w, (stride, stride), groups=groups)
+    device = CpuDevice(instruction_set, 2)
+    for kind in (p.Conv, p.ConvDgrad, p.ConvWgrad):
+        problem = kind(shape, type_for(device), "direct")
+        values = sample(problem, rng)
+        values["dy" if kind is p.ConvDgrad else "x"][1, 2, 2, 5] = np.nan
+        verify(device, problem, values=values)
 
 
 @pytest.mark.parametrize("value", [np.inf, np.nan])

@@ -1,4 +1,4 @@
-"""Winograd is as exact as a direct convolution wherever its transforms or its integers would not be."""
+"""Winograd multiplies directly wherever its transforms or its integers would be inexact."""
 
 from dataclasses import replace
 

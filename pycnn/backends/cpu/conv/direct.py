@@ -53,10 +53,20 @@ def _by_whole_rows(phase: Phase, window: Window, target: Target) -> Phase:
     return phase._replace(filters=merged, cols=Taps(1))
 
 
+def _sharing_lanes(filters: Filters, target: Target, depth: int) -> Filters:
+    """Small groups fill a vector together, if one vector of the input holds their channels."""
+    together, spare = divmod(target.lanes, filters.filters)
+    fits = (together - 1) * ceil_div(filters.channels, depth) < target.lanes
+    return filters._replace(shares_lanes=min(filters.groups, together) > 1 and fits and not spare)
+
+
 def plan(problem: Conv | ConvDgrad, target: Target) -> Plan:
     source, window, phases, epilogue, layout = phased_conv(problem)
     if isinstance(problem, Conv):
         phases = [_by_whole_rows(phases[0], window, target)]
+    phases = [
+        each._replace(filters=_sharing_lanes(each.filters, target, target.depth)) for each in phases
+    ]
     panels = phases[0].filters.panels(target)
     taps = sum(prod(phase.filters.taps) for phase in phases)
     work = vector_work(target, source.number * prod(window.out), taps, panels)
@@ -76,7 +86,8 @@ def plan(problem: Conv | ConvDgrad, target: Target) -> Plan:
 
 
 def plan_wgrad(problem: ConvWgrad, target: Target) -> Plan:
-    shape, filters = problem.shape, Filters.stored("dw", problem.shape)
+    shape = problem.shape
+    filters = _sharing_lanes(Filters.stored("dw", shape), target, depth=1)
     panels = filters.panels(target)
     pixels = min(
         _band_pixels(target, shape.window, shape.c * target.depth),

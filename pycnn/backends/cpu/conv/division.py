@@ -12,6 +12,7 @@ class Panels(NamedTuple):
     filters: int
     channels: int
     width: int
+    group_lanes: int = 0  # the filters of each of the groups that share a panel
 
     @classmethod
     def of(cls, target: Target, groups: int, filters: int, channels: int) -> Self:

@@ -36,6 +36,7 @@ class Filters(NamedTuple):
     channels: int
     strides: tuple[int, int, int, int, int]
     overlaps: bool = False  # see kernels/cpu/panels.cpp
+    shares_lanes: bool = False  # several groups lie in each vector
 
     @classmethod
     def stored(cls, name: str, shape: ConvShape) -> "Filters":
@@ -50,6 +51,8 @@ class Filters(NamedTuple):
     def panels(self, target: Target) -> Panels:
         if self.depthwise:  # all the filters side by side
             return Panels(1, self.groups, 1, round_up(self.groups, target.lanes))
+        if self.shares_lanes:
+            return Panels(1, self.groups * self.filters, self.channels, target.lanes, self.filters)
         return Panels.of(target, self.groups, self.filters, self.channels)
 
     def packing(self, target: Target, depth: int = 1) -> Packing:
