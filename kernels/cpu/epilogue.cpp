@@ -12,10 +12,107 @@ PYCNN_INLINE void for_each_place(const Tile& tile, Index column, Visit visit) {
   }
 }
 
-// What the inner loops use is copied first, so that the compiler knows that stores leave it alone.
-PYCNN_FLATTEN PYCNN_NOINLINE void store_tile(const Epilogue& e, const Tile tile) {
+// A few vectors of a tile's columns, of which the last may be short.
+template <int kVectors>
+struct Columns {
+  Index first;
+  Lanes last;
+
+  // Calls visit(vector's number, lanes, column).
+  template <class Visit>
+  PYCNN_INLINE void for_each(Visit visit) const {
+    UNROLLED for (int n = 0; n < kVectors; ++n)
+        visit(n, n + 1 < kVectors ? Lanes(kLanes) : last, first + n * kLanes);
+  }
+};
+
+// The compiled forms take one pass, along the rows, with each column's sums in registers. What the
+// inner loops use is copied first, so that the compiler knows that stores leave it alone.
+template <int kVectors>
+PYCNN_FLATTEN PYCNN_NOINLINE void store_forward(const Epilogue& e, const Tile tile,
+                                                const Columns<kVectors> columns) {
+  Stored* const y = e.y;
+  const Clamp clamp(e.activation);
+  Native biases[kVectors] = {}, pivots[kVectors], sums[kVectors] = {}, squares[kVectors] = {};
+  columns.for_each([&](int n, Lanes lanes, Index j) {
+    if (e.bias) biases[n] = lanes.load(e.bias + tile.channel + j).lanes;
+  });
+  const auto store_row = [&](Index i, Index at, auto then) PYCNN_ALWAYS_INLINE {
+    columns.for_each([&](int n, Lanes lanes, Index j) PYCNN_ALWAYS_INLINE {
+      const Vec sum = lanes.load(tile.values + i * tile.stride + j) + biases[n];
+      const Vec value = clamp.forward(lanes, at + j, sum);
+      lanes.store(y + at + j, value);
+      then(n, rounded(value).lanes);
+    });
+  };
+  if (!e.moments || e.key)
+    return for_each_place(tile, 0,
+                          [&](Index i, Index at) { store_row(i, at, [](int, Native) {}); });
+
+  Index count = 0;
+  for_each_place(tile, 0, [&](Index i, Index at) {
+    if (count++ == 0) return store_row(i, at, [&](int n, Native value) { pivots[n] = value; });
+    store_row(i, at, [&](int n, Native value) {
+      sums[n] += value - pivots[n];
+      squares[n] += (value - pivots[n]) * (value - pivots[n]);
+    });
+  });
+  if (count == 0) return;
+  columns.for_each([&](int n, Lanes lanes, Index j) {
+    RunningMoments::of_thread(e.moments, e.channels, 0)
+        .merge(lanes, tile.channel + j,
+               Moments<Vec>::around(pivots[n], Vec(count), sums[n], squares[n]));
+  });
+}
+
+template <int kVectors>
+PYCNN_FLATTEN PYCNN_NOINLINE void store_backward(const Epilogue& e, const Tile tile,
+                                                 const Columns<kVectors> columns) {
+  Stored* const y = e.y;
   const Stored* const x = e.x;
-  e.activation.store<true>(e.y, [&](auto put) {
+  const Clamp clamp(e.activation);
+  const auto running = RunningSums::of_thread(e.sums, e.channels, 0);
+  Native means[kVectors] = {}, scales[kVectors] = {}, betas[kVectors] = {};
+  Native sums[kVectors] = {}, products[kVectors] = {};
+  columns.for_each([&](int n, Lanes lanes, Index j) {
+    if (x) means[n] = lanes.load(e.statistics.mean + tile.channel + j).lanes;
+    if (!e.statistics.beta) return;
+    scales[n] = lanes.load(running.scales() + tile.channel + j).lanes;
+    betas[n] = lanes.load(e.statistics.beta + tile.channel + j).lanes;
+  });
+  for_each_place(tile, 0, [&](Index i, Index at) {
+    columns.for_each([&](int n, Lanes lanes, Index j) PYCNN_ALWAYS_INLINE {
+      const Vec input = x ? lanes.load(x + at + j) : Vec(0);
+      const Vec dy = clamp.backward(lanes, at + j, lanes.load(tile.values + i * tile.stride + j),
+                                    batch_norm<Vec>(input, means[n], scales[n], betas[n]));
+      lanes.store(y + at + j, dy);
+      sums[n] += rounded(dy).lanes;
+      products[n] += rounded(dy).lanes * (input.lanes - means[n]);
+    });
+  });
+  if (!e.sums) return;
+  columns.for_each([&](int n, Lanes lanes, Index j) {
+    running.add(lanes, tile.channel + j, {sums[n], products[n]});
+  });
+}
+
+void store_compiled(const Epilogue& e, const Tile& tile) {
+  constexpr Index kTogether = kVectorBytes == 64 ? 4 : 2;
+  for (Index first = 0; first < tile.columns; first += kTogether * kLanes) {
+    const Index left = tile.columns - first;
+    dispatch<kTogether>(std::min(kTogether, ceil_div(left, kLanes)) - 1, [&](auto last) {
+      const Columns<last + 1> columns{first, Lanes(left - last * kLanes)};
+      if (e.sums || e.activation.is_gradient())
+        store_backward(e, tile, columns);
+      else
+        store_forward(e, tile, columns);
+    });
+  }
+}
+
+PYCNN_FLATTEN PYCNN_NOINLINE void store_interpreted(const Epilogue& e, const Tile tile) {
+  const Stored* const x = e.x;
+  e.activation.interpret<true>(e.y, [&](auto put) PYCNN_ALWAYS_INLINE {
     for_lanes(tile.columns, [&](Lanes lanes, Index j) {
       const Index c = tile.channel + j;
       const auto row = [&](Index i) { return lanes.load(tile.values + i * tile.stride + j); };
@@ -120,11 +217,14 @@ void Epilogue::begin(Share share) {
 }
 
 void Epilogue::finish(const Tile& tile) const {
-  if (tile.values)
-    (pool_key ? store_pooled<true> : mask ? store_pooled<false> : store_tile)(*this, tile);
+  const bool compiled = tile.values && !mask && activation.form != Form::interpreted;
+  if (compiled)
+    store_compiled(*this, tile);
+  else if (tile.values)
+    (pool_key ? store_pooled<true> : mask ? store_pooled<false> : store_interpreted)(*this, tile);
   if (key) drop_out(*this, tile);
-  if (moments) gather_moments(*this, tile);
-  if (sums) gather_sums(*this, tile);
+  if (moments && (!compiled || key)) gather_moments(*this, tile);
+  if (sums && !compiled) gather_sums(*this, tile);
 }
 
 }  // namespace VARIANT

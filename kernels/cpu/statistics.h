@@ -76,7 +76,11 @@ struct RunningMoments {
       squares += (value - pivot) * (value - pivot);
     });
     if (count == 0) return;
-    const auto all = get(lanes, c).merged(Moments<Vec>::around(pivot, Vec(count), sum, squares));
+    merge(lanes, c, Moments<Vec>::around(pivot, Vec(count), sum, squares));
+  }
+
+  PYCNN_INLINE void merge(Lanes lanes, Index c, const Moments<Vec>& more) const {
+    const auto all = get(lanes, c).merged(more);
     lanes.store(rows + c, all.count);
     lanes.store(rows + channels + c, all.mean);
     lanes.store(rows + 2 * channels + c, all.m2);

@@ -91,7 +91,8 @@ def _compiled_forms(ops: tuple[str, ...], tests: tuple[str, ...]) -> dict[Expres
 @lru_cache
 def _compiled(gradient: bool) -> dict[Expression, Activation]:
     if gradient:
-        return _compiled(False) | _compiled_forms(_FORMS[3:5], ("x1", "x2", "z"))
+        plain = _compiled_forms(_FORMS[:1], ("",))
+        return plain | _compiled_forms(_FORMS[3:5], ("x1", "x2", "z"))
     return _compiled_forms(_FORMS[:3], ("",))
 
 

@@ -15,6 +15,8 @@ Pass = Conv | ConvDgrad | ConvWgrad
 # What a vector costs: to transform as one of a patch's 36; to transform as a weight, which also
 # goes to memory and back; and to add from a row of windows into an image.
 _TRANSFORM, _WEIGHT_TRANSFORM, _COL2IM = 7, 40, 10
+# A weight that was transformed once still has to come from memory.
+_WEIGHT_STREAM = 12
 # A sparse term loads each vector that it multiplies; listing it, or closing a list, costs this.
 _SPARSE_VECTOR, _SPARSE_TERM, _SPARSE_ROW = 1.3, 5, 5
 # A matrix product packs its weights again for every few hundred pixels, and cannot split its K,
@@ -124,9 +126,9 @@ def _winograd(problem: Pass, target: Target) -> float:
     vectors = shape.groups * sum(
         ceil_div(each, target.lanes) for each in (shape.group_c, shape.group_k)
     )
-    per_product = (cells + _WEIGHT_TRANSFORM) * _one_tap(
-        problem, target
-    ) + cells * vectors * _TRANSFORM
+    fixed = target.fixed_weights and not isinstance(problem, ConvWgrad)
+    weights = _WEIGHT_STREAM if fixed else _WEIGHT_TRANSFORM
+    per_product = (cells + weights) * _one_tap(problem, target) + cells * vectors * _TRANSFORM
     # Its products are short and their operands far apart, so they run a little under the peak.
     return 1.2 * winograd.POINTS**2 * per_product / (max(1, shape.n) * prod(shape.window.out))
 
