@@ -112,20 +112,21 @@ void store_compiled(const Epilogue& e, const Tile& tile) {
 
 PYCNN_FLATTEN PYCNN_NOINLINE void store_interpreted(const Epilogue& e, const Tile tile) {
   const Stored* const x = e.x;
+  const Real *const bias = e.bias, *const scales =
+                                       e.sums
+                                           ? RunningSums::of_thread(e.sums, e.channels, 0).scales()
+                                           : nullptr;
+  const Statistics norm = e.statistics;
   e.activation.interpret<true>(e.y, [&](auto put) PYCNN_ALWAYS_INLINE {
-    for_lanes(tile.columns, [&](Lanes lanes, Index j) {
-      const Index c = tile.channel + j;
-      const auto row = [&](Index i) { return lanes.load(tile.values + i * tile.stride + j); };
-      if (const Statistics& norm = e.statistics; norm.beta) {
-        const Vec mean = lanes.load(norm.mean + c), beta = lanes.load(norm.beta + c);
-        const Vec scale = lanes.load(RunningSums::of_thread(e.sums, e.channels, 0).scales() + c);
-        for_each_place(tile, j, [&](Index i, Index at) {
-          put(lanes, at, row(i), batch_norm(lanes.load(x + at), mean, scale, beta));
-        });
-      } else {
-        const Vec bias = e.bias ? lanes.load(e.bias + c) : Vec(0);
-        for_each_place(tile, j, [&](Index i, Index at) { put(lanes, at, row(i) + bias, Vec(0)); });
-      }
+    for_each_place(tile, 0, [&](Index i, Index at) PYCNN_ALWAYS_INLINE {
+      for_lanes(tile.columns, [&](Lanes lanes, Index j) PYCNN_ALWAYS_INLINE {
+        const auto own = [&](const Real* row) { return lanes.load(row + tile.channel + j); };
+        const Vec value = lanes.load(tile.values + i * tile.stride + j);
+        put(lanes, at + j, bias ? value + own(bias) : value,
+            norm.beta
+                ? batch_norm(lanes.load(x + at + j), own(norm.mean), own(scales), own(norm.beta))
+                : Vec(0));
+      });
     });
   });
 }

@@ -19,6 +19,8 @@ _TRANSFORM, _WEIGHT_TRANSFORM, _COL2IM = 7, 40, 10
 _WEIGHT_STREAM = 12
 # A sparse term loads each vector that it multiplies; listing it, or closing a list, costs this.
 _SPARSE_VECTOR, _SPARSE_TERM, _SPARSE_ROW = 1.3, 5, 5
+# Closing waits for the last list's stores if it straddles them, and a 16-bit vector is widened.
+_SPARSE_STRADDLING_ROW, _WIDENING = 15, 0.1
 # A matrix product packs its weights again for every few hundred pixels, and cannot split its K,
 # which is the pixels in a weight gradient.
 _MAX_GEMM_PIXELS = 512
@@ -135,5 +137,9 @@ def _winograd(problem: Pass, target: Target) -> float:
 
 def _sparse(problem: Pass, target: Target) -> float:
     vectors = sparse.filter_vectors(problem.shape, target)
-    terms = problem.shape.k / 4 * (vectors * _SPARSE_VECTOR + _SPARSE_TERM)
-    return terms + (vectors * _SPARSE_ROW if isinstance(problem, ConvDgrad) else 0)
+    if isinstance(problem, ConvDgrad):
+        vector = _SPARSE_VECTOR
+        row = _SPARSE_STRADDLING_ROW if problem.shape.c % target.lanes else _SPARSE_ROW
+    else:
+        vector, row = _SPARSE_VECTOR + _WIDENING * (target.depth - 1), 0
+    return problem.shape.k / 4 * (vectors * vector + _SPARSE_TERM) + vectors * row
