@@ -10,6 +10,16 @@ Padding = Pair | Literal["same"]
 MAX_DISTANCE = 2**30 - 1
 
 
+class Phases(NamedTuple):
+    """An input gradient along one axis. Inputs a stride apart form a phase: they meet the same
+    taps, so their gradient is a stride-1 convolution of dy with those taps, reversed."""
+
+    inputs: int  # the most of any phase
+    taps: int  # likewise
+    tap_step: int  # between a phase's taps in the filter
+    dilation: int  # between them in dy
+
+
 class Axis(NamedTuple):
     """One direction of a window. Output o reads `length(o)` taps from input `start(o)` on."""
 
@@ -30,6 +40,13 @@ class Axis(NamedTuple):
     @property
     def span(self) -> int:
         return (self.taps - 1) * self.dilation + 1
+
+    @property
+    def phases(self) -> Phases:
+        common = gcd(self.stride, self.dilation)
+        tap_step = self.stride // common
+        inputs, taps = -(-self.size // self.stride), -(-self.taps // tap_step)
+        return Phases(inputs, taps, tap_step, self.dilation // common)
 
     def start(self, o: int) -> int:
         return o * self.stride - self.pad if self.stride else o * self.size // self.out

@@ -1,7 +1,6 @@
 """The forward pass and the input gradient, both described as phases of one convolution."""
 
 from itertools import accumulate, product
-from math import gcd
 from typing import NamedTuple
 
 from pycnn.backends.cpu.conv.division import Panels
@@ -192,12 +191,7 @@ class _Residue(NamedTuple):
 
 
 def _reversed(axis: Axis) -> tuple[Axis, list[_Residue]]:
-    """The window over dy that gives dx along one axis, and its residues.
-
-    Inputs a stride apart meet the same weights, so each residue is a stride-1 convolution of dy
-    with some of the weights, reversed. No work is done on zeros.
-    """
-    common = gcd(axis.stride, axis.dilation)
+    """The window over dy that gives dx along one axis, and a residue for each of its Phases."""
     # For each residue, how far ahead in dy each of its weights finds its gradient.
     reaches = [
         {
@@ -211,8 +205,8 @@ def _reversed(axis: Axis) -> tuple[Axis, list[_Residue]]:
     residues = []
     for first, reach in enumerate(reaches):
         last = max(reach, default=0)
-        taps = Taps(len(reach), reach.get(last, 0) - min(offsets), axis.dilation // common)
+        taps = Taps(len(reach), reach.get(last, 0) - min(offsets), axis.phases.dilation)
         inputs = ceil_div(axis.size - first, axis.stride)
-        residues.append(_Residue(first, inputs, taps, last, -(axis.stride // common)))
+        residues.append(_Residue(first, inputs, taps, last, -axis.phases.tap_step))
     span = max(offsets) - min(offsets) + 1
-    return Axis(axis.out, residues[0].inputs, span, pad=-min(offsets)), residues
+    return Axis(axis.out, axis.phases.inputs, span, pad=-min(offsets)), residues

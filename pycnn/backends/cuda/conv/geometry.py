@@ -88,9 +88,8 @@ class ConvAxis(NamedTuple):
 
     @classmethod
     def mirrored(cls, axis: Axis) -> Self:
-        common = gcd(axis.stride, axis.dilation)
-        taps = ceil_div(axis.taps, axis.stride // common)
-        return cls(axis.stride, ceil_div(axis.size, axis.stride), taps, 1, axis.dilation // common)
+        phases = axis.phases
+        return cls(axis.stride, phases.inputs, phases.taps, 1, phases.dilation)
 
 
 @dataclass(frozen=True)
