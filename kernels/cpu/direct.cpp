@@ -62,6 +62,9 @@ void direct(Share share, Images x, Window window, Division division,
   epilogue.begin(share);
   Lookahead ahead;
 
+  const bool only_clamps = kNarrow && epilogue.activation.form <= Form::relu6 && !epilogue.mask &&
+                           !epilogue.key && !epilogue.moments && !epilogue.sums;
+
   const auto convolve = [&](const Band& band, const PackedPhase<Stored>& phase, const Pixels& pixel,
                             Index number) {
     const Panel panel = panels[number];
@@ -71,6 +74,9 @@ void direct(Share share, Images x, Window window, Division division,
     const Index origin = layout.place(band.first_image, band.first_row / side, 0);
     for (Index first = 0; first < count; first += kTileRows) {
       const Index rows = std::min(kTileRows, count - first);
+      const Destination destination{
+          epilogue.y, origin + panel.channel, pixel.places + first / per_pixel,
+          epilogue.bias ? epilogue.bias + panel.channel : nullptr, Clamp(epilogue.activation)};
       multiply<Stored>({.a = bands.data() + panels.first_input(panel),
                         .rows = pixel.corners + first,
                         .steps = pixel.steps,
@@ -80,9 +86,11 @@ void direct(Share share, Images x, Window window, Division division,
                         .c_stride = panels.width,
                         .row_count = rows,
                         .step_count = taps * panels.steps(),
-                        .columns = round_up(panel.columns, kLanes),
-                        .picks = panels.group_lanes ? &picks : nullptr},
+                        .columns = only_clamps ? panel.columns : round_up(panel.columns, kLanes),
+                        .picks = panels.group_lanes ? &picks : nullptr,
+                        .destination = only_clamps ? &destination : nullptr},
                        ahead);
+      if (only_clamps) continue;
       epilogue.finish({tile, panels.width, pixel.places + first / per_pixel, rows / per_pixel,
                        origin, panel.channel, panel.columns});
     }

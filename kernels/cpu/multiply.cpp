@@ -50,6 +50,21 @@ PYCNN_INLINE void multiply_tile(const Product<Factor>& p, Index first) {
   if (p.accumulate) {
     UNROLLED for (int n = 0; n < kRows * kVectors; ++n) sums[n] += lanes(n).load(place(n));
   }
+  if (std::is_same_v<Factor, BFloat16> && p.destination) {
+    const Destination to = *p.destination;
+    Native biases[kVectors];
+    UNROLLED for (int j = 0; j < kVectors; ++j) biases[j] =
+        to.bias ? lanes(j).load(to.bias + j * kLanes).lanes : Native{};
+    UNROLLED for (int i = 0; i < kRows; ++i) {
+      const Index row = to.origin + to.places[first + i];
+      UNROLLED for (int j = 0; j < kVectors; ++j) {
+        const Index at = row + j * kLanes;
+        lanes(j).store(to.y + at,
+                       to.clamp.forward(lanes(j), at, sums[i * kVectors + j] + biases[j]));
+      }
+    }
+    return;
+  }
   UNROLLED for (int n = 0; n < kRows * kVectors; ++n) lanes(n).store(place(n), sums[n]);
 }
 
@@ -106,6 +121,8 @@ void multiply(const Product<Factor>& product, Lookahead& ahead) {
   Index done = 0;
   do {
     slice.step_count = std::min(kDepthSlice, product.step_count - done);
+    slice.destination =
+        done + slice.step_count < product.step_count ? nullptr : product.destination;
     if (taller) tiles[height](slice, 0, taller, ahead);
     tiles[height - 1](slice, taller * (height + 1), count - taller, ahead);
     slice.steps += slice.step_count;

@@ -1,6 +1,7 @@
 // The register-tiled matrix product under every convolution and dense layer.
 #pragma once
 
+#include "activation.h"
 #include "factors.h"
 #include "lookahead.h"
 
@@ -8,6 +9,16 @@ namespace VARIANT {
 
 // A panel of b is at most this many vectors wide, which leaves registers for several rows of sums.
 constexpr int kPanelVectors = kVectorBytes == 64 ? 4 : 3;
+
+// Takes the results straight from the registers: row i, biased and clamped, goes to element
+// origin + places[i] of y. Beside a short sum of 16-bit products, another pass would cost much.
+struct Destination {
+  Stored* y;
+  Index origin;
+  const Index* places;
+  const Real* bias;
+  Clamp clamp;
+};
 
 // c[i, j] = sum over k of a[rows[i] + steps[k]] * b[k, j], where each of these is a lane's factors.
 // Tables address a, so it can be a matrix, its transpose, or the windows of an image in place.
@@ -25,6 +36,8 @@ struct Product {
   // For one vector of columns from several groups: column j reads a at picks[j] lanes further on.
   // A whole vector is read from each place.
   const Bits* picks = nullptr;
+  // Only for bfloat16 factors. c then only holds the partial sums of a long product.
+  const Destination* destination = nullptr;
 };
 
 template <class Factor>
