@@ -29,6 +29,7 @@ _SPARE_REGISTERS = 16
 # As in the kernels: the elements of a chunk, and a thread's registers for chunks on their way.
 _CHUNK, _BOX_COLS = 8, 8
 _HALO_BUDGET, _OTHER_BUDGET = 72, 32
+_MAX_UNROLLED = 20  # steps of 16 terms
 
 
 class View(NamedTuple):
@@ -117,15 +118,17 @@ class HaloTiling:
     @cached_property
     def registers(self) -> int:
         """An estimate. The next box's chunks are held while wgrad multiplies, or others store."""
-        rows, cols, _ = self.tile.warp_shape
+        rows, cols, k = self.tile.warp_shape
         tally = 3 * _CHUNK * self.geometry.fused.statistics
         multiplying = rows * cols // WARP + (rows + cols) // 2 + tally
         halo, other = (self.copy(view).registers for view in self.views)
         spare = _SPARE_REGISTERS + 3 * (self.views[0].vectors - 1)
         if self.geometry.kind == "wgrad":
-            return multiplying + halo + other + spare
+            addresses = cols // 16 + 8  # of the fragments, and of the box
+            return multiplying + halo + other + addresses + spare
         storing = EPILOGUE_REGISTERS * (1 + self.geometry.fused.statistics)
-        return max(multiplying + 24, halo + max(storing, other)) + spare
+        addresses = min(k // 16, _MAX_UNROLLED) * (self.tile.slices > 1)  # one for each step
+        return max(multiplying + 24, halo + max(storing, other)) + addresses + spare
 
     @property
     def fits(self) -> bool:
@@ -277,6 +280,8 @@ def _image_tiles(pixels: int, channels: int, depth: int, warps: int) -> Iterator
     down = min(warps, pixels // 32)
     across = min(warps // down, max(channels // 32, 1))
     slices = warps // (down * across)
+    if pixels * channels > _MAX_SUMS * WARP * down * across:
+        return
     if slices == 1 or depth >= 64 * slices:
         yield Tile(pixels, channels, round_up(depth, 16 * slices), down, across, slices, 1)
     elif pixels >= 16 * warps:
