@@ -205,14 +205,16 @@ class Replay:
         rerun: Rerun,
     ) -> Any:
         program = self.binding.program
-        homes: dict[int, Any] = {}
+        homes: dict[int, Storage] = {}
         if grads is None:
             grads = self._gradients.hand_over(inputs, program.arena, self.binding.memory)
         made = grads.copy()
         for number, shape, dtype, layout in self._results[len(grads) :]:
             if number in self._gradients.lent:  # a view of a gradient
                 home = made[[each.number for each in self._results].index(number)].root
-            elif (home := homes.get(number)) is None:
+            elif number in homes:
+                home = homes[number]
+            else:
                 home = homes[number] = Storage(program.device, self._own_memory(number, written))
             made.append(Tensor(home, shape, dtype, layout))
         for at in self._spent:

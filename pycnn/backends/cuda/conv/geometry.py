@@ -266,7 +266,7 @@ class ConvGeometry:
         grid: tuple[int, ...],
         threads: int,
         shared: int = 0,
-        **others: int,
+        **others: Any,
     ) -> Launch:
         """`kernel` is "file:function"; `others` are further fields of the Launch."""
         file, name = kernel.split(":")
