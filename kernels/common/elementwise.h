@@ -90,6 +90,24 @@ PYCNN_INLINE V relu6_grad(V dy, V y) {
 }
 
 template <class V>
+PYCNN_INLINE V hardsigmoid(V x) {
+  return relu6(x + V(3)) * V(1.0 / 6);
+}
+template <class V>
+PYCNN_INLINE V hardsigmoid_grad(V dy, V x) {
+  return select(abs(x) < V(3), dy * V(1.0 / 6), V(0));
+}
+
+template <class V>
+PYCNN_INLINE V hardswish(V x) {
+  return x * hardsigmoid(x);
+}
+template <class V>
+PYCNN_INLINE V hardswish_grad(V dy, V x) {
+  return select(x <= V(-3), V(0), select(x >= V(3), dy, dy * (x * V(1.0 / 3) + V(0.5))));
+}
+
+template <class V>
 PYCNN_INLINE V leaky_relu(V x, V slope) {
   return select(x > V(0), x, x * slope);
 }

@@ -47,10 +47,10 @@ constexpr decltype(&OP(copy)) kOps[] = {
     OP(copy), OP(neg), OP(abs), OP(sign), apply<floor>, apply<rint>, apply<round_float16>,
     apply<round_bfloat16>, apply<exp>, apply<expm1>, apply<log>, apply<log1p>, apply<sqrt>,
     apply<sin>, apply<cos>, apply<erf>, OP(relu), OP(relu6), apply<tanh>, OP(sigmoid), OP(gelu),
-    OP(gelu_tanh),
+    OP(gelu_tanh), OP(hardsigmoid), OP(hardswish),
     OP(add), OP(sub), OP(mul), OP(div), apply<fmod>, apply<pow>, OP(maximum), OP(minimum), OP(eq),
     OP(ne), OP(lt), OP(le), OP(leaky_relu), OP(bce), OP(relu_grad), OP(relu6_grad), OP(tanh_grad),
-    OP(sigmoid_grad), OP(gelu_grad), OP(gelu_tanh_grad),
+    OP(sigmoid_grad), OP(gelu_grad), OP(gelu_tanh_grad), OP(hardsigmoid_grad), OP(hardswish_grad),
     OP(muladd), OP(where), OP(leaky_relu_grad), OP(bce_grad)};
 // clang-format on
 

@@ -204,12 +204,24 @@ PYCNN_INLINE void for_each_output(Share share, const PoolShape& shape, const Win
   }
 }
 
-// Each gradient has one place to go, so this is quicker by elements than by vectors of every tap.
+// Each gradient has one place to go. But for the smallest windows, this is quicker by elements than
+// by vectors of every tap.
 template <class Mask>
 PYCNN_FLATTEN void max_pool_grad(Share share, const Stored* dy, const Mask* mask, Stored* dx,
                                  const PoolShape shape) {
   const Window window = shape.window;
   const Index channels = shape.channels, corner = pool_index(window, 0, 0, 0);
+  if (window.taps() <= 4 && 2 * channels >= kLanes) {
+    return for_each_output(share, shape, window, dx, [&](Real* image, int p, int q, Index at) {
+      for_each_tap(window, p, q, [&](int tap, Index pixel) {
+        for_lanes(channels, [&](Lanes lanes, Index c) {
+          Real* const to = image + pixel * channels + c;
+          lanes.store(
+              to, lanes.load(to) + routed(lanes.load(dy + at + c), lanes.load(mask + at + c), tap));
+        });
+      });
+    });
+  }
   Scratch scratch;
   Index* const offsets = scratch.take<Index>(window.taps());
   for (int tap = 0; tap < window.taps(); ++tap)

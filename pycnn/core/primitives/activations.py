@@ -6,7 +6,7 @@ In a gradient's formula x0 is dy, and the values that it needs follow.
 from typing import Any
 
 from pycnn.core.primitives.base import Graph
-from pycnn.core.primitives.elementwise import A, B, C, Op, Y, d, formula
+from pycnn.core.primitives.elementwise import ZEROS, A, B, C, Op, Y, d, formula
 
 
 def _elu_form(g: Graph, x: Any, alpha: Any) -> Any:
@@ -28,14 +28,17 @@ silu = Op(
 hardsigmoid = Op(
     "hardsigmoid",
     lambda g, x: g.emit("HardSigmoid", x, alpha=1 / 6),
-    d(formula(f"where(abs(x1) < 3, x0 * {1 / 6}, 0)"), A),
-    kernel=f"relu6(x0 + 3) * {1 / 6}",
+    d(lambda dy, x: hardsigmoid_grad(dy, x), A),
 )
-hardswish = Op(
-    "hardswish",
-    "HardSwish",
-    d(formula(f"where(x1 <= -3, 0, where(x1 >= 3, x0, x0 * muladd(x1, {1 / 3}, 0.5)))"), A),
-    kernel=f"x0 * (relu6(x0 + 3) * {1 / 6})",
+hardsigmoid_grad: Op = Op(
+    "hardsigmoid_grad", None, d(lambda g, x: hardsigmoid_grad(g, x), B), ZEROS
+)
+hardswish = Op("hardswish", "HardSwish", d(lambda dy, x: hardswish_grad(dy, x), A))
+hardswish_grad: Op = Op(
+    "hardswish_grad",
+    None,
+    d(lambda g, x: hardswish_grad(g, x), B),
+    d(lambda g, dy, x: hardsigmoid_grad(g * dy * 2, x), A, B),
 )
 # Of (x, lowest, highest). The result is clipped just where the input is.
 hardtanh = Op(
@@ -106,7 +109,7 @@ smooth_l1 = Op(
     d(formula("x0 * minimum(maximum((x1 - x2) / x3, -1), 1)"), A, B, C),
     d(formula("x0 * minimum(maximum((x2 - x1) / x3, -1), 1)"), A, B, C),
     None,
-    kernel="a = abs(x0 - x1); where(a < x2, a * a * 0.5 / x2, muladd(x2, -0.5, a))",
+    kernel="a = abs(x0 - x1); m = minimum(a, x2); m / x2 * muladd(m, -0.5, a)",
 )
 # Of (probability, target). As in PyTorch, the logarithms stop at -100.
 binary_cross_entropy = Op(
