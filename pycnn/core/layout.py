@@ -26,7 +26,11 @@ _CHANNELS_LAST = (0, 2, 3, 1)
 _CHANNELS_FIRST = (0, 3, 1, 2)
 # The order in which the filters (K, C, T, R, S) of a volume are those (K, T * C, R, S) of images.
 PLANES_AS_CHANNELS = (0, 3, 4, 2, 1)
-_SECOND_ORDERS = {3: [(0, 2, 1)], 4: [(0, 1, 2, 3)], 5: [(0, 2, 3, 4, 1), PLANES_AS_CHANNELS]}
+_SECOND_ORDERS: dict[int, list[Shape]] = {
+    3: [(0, 2, 1)],
+    4: [(0, 1, 2, 3)],
+    5: [(0, 2, 3, 4, 1), PLANES_AS_CHANNELS],
+}
 
 
 def order(rank: int) -> Sequence[int]:
