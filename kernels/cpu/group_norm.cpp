@@ -61,8 +61,8 @@ struct Task {
   }
 };
 
-PYCNN_FLATTEN void group_norm(Share share, const Real* x, const Real* gamma, const Real* beta,
-                              Real* y, Real* mean, Real* var, const Grouping of, Index pieces) {
+PYCNN_FLATTEN void group_norm(Share share, const Stored* x, const Real* gamma, const Real* beta,
+                              Stored* y, Real* mean, Real* var, const Grouping of, Index pieces) {
   for (const Index number : share.of(of.images * pieces)) {
     const Task task(of, number, pieces);
     Scratch scratch;
@@ -102,9 +102,10 @@ PYCNN_FLATTEN void group_norm(Share share, const Real* x, const Real* gamma, con
 }
 
 // Leaves each image's part of dgamma and dbeta.
-PYCNN_FLATTEN void group_norm_backward(Share share, const Real* dy, const Real* x, const Real* mean,
-                                       const Real* var, const Real* gamma, Real* dx, Real* dgammas,
-                                       Real* dbetas, const Grouping of, Index pieces) {
+PYCNN_FLATTEN void group_norm_backward(Share share, const Stored* dy, const Stored* x,
+                                       const Real* mean, const Real* var, const Real* gamma,
+                                       Stored* dx, Real* dgammas, Real* dbetas, const Grouping of,
+                                       Index pieces) {
   for (const Index number : share.of(of.images * pieces)) {
     const Task task(of, number, pieces);
     Scratch scratch;
@@ -181,8 +182,8 @@ PYCNN_INLINE void for_each_few(Index begin, Index end, Index channels, Visit vis
     visit(std::views::iota(first, std::min(first + few, end)));
 }
 
-PYCNN_FLATTEN void layer_norm(Share share, const Real* x, const Real* gamma, const Real* beta,
-                              Real* y, Real* mean, Real* var, const Grouping of) {
+PYCNN_FLATTEN void layer_norm(Share share, const Stored* x, const Real* gamma, const Real* beta,
+                              Stored* y, Real* mean, Real* var, const Grouping of) {
   const Index channels = of.channels;
   for_each_few(share.begin(of.images), share.end(of.images), channels, [&](auto rows) {
     const auto moments_around = [&](Index row, Real pivot) {
@@ -209,9 +210,10 @@ PYCNN_FLATTEN void layer_norm(Share share, const Real* x, const Real* gamma, con
 }
 
 // Leaves dgamma and dbeta in so many `parts`, each of some neighbouring rows.
-PYCNN_FLATTEN void layer_norm_backward(Share share, const Real* dy, const Real* x, const Real* mean,
-                                       const Real* var, const Real* gamma, Real* dx, Real* dgammas,
-                                       Real* dbetas, const Grouping of, Index parts) {
+PYCNN_FLATTEN void layer_norm_backward(Share share, const Stored* dy, const Stored* x,
+                                       const Real* mean, const Real* var, const Real* gamma,
+                                       Stored* dx, Real* dgammas, Real* dbetas, const Grouping of,
+                                       Index parts) {
   const Index channels = of.channels;
   for (const Index number : share.of(parts)) {
     Real *const products = dgammas + number * channels, *const sums = dbetas + number * channels;

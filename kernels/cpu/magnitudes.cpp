@@ -6,6 +6,23 @@ namespace {
 // A pixel dwarfs a window if it has this many times the energy of each pixel there. A window of
 // zeros counts as one of ones, as sparse images and gradients have many.
 constexpr Real kOutlierRatio = 0x1p16;
+bool dwarfs(Real energy, Real other) { return !(energy / kOutlierRatio < other); }
+
+// Of the energies that are not zero.
+struct Range {
+  Vec highs{0}, lows{kUnitEnergy};
+
+  PYCNN_INLINE void include(const Real* energies, Index count) {
+    for_lanes(count, [&](Lanes lanes, Index i) {
+      const Vec some = lanes.load(energies + i);
+      highs = fast_max(highs, some);
+      lows = select(some > Vec(0), fast_min(lows, some), lows);
+    });
+  }
+
+  PYCNN_INLINE Real peak() const { return across_lanes(highs, fast_max).lanes[0]; }
+  PYCNN_INLINE Real faintest() const { return across_lanes(lows, fast_min).lanes[0]; }
+};
 
 // Calls visit(first, count) for runs of a band's pixels that cover the patches.
 template <class Visit>
@@ -84,29 +101,28 @@ Survey::Survey(Scratch& scratch, const Bands& bands, Index max_patches, Index ta
       quanta_(scratch.take<Real>(max_patches)),
       outliers_(scratch.take<bool>(max_patches)) {}
 
-PYCNN_FLATTEN void Survey::take(const Patches& patches) {
+PYCNN_FLATTEN void Survey::take(const Patches& patches, bool with_quanta) {
   const Index across = patches.bands.tap(0, 1), down = patches.bands.tap(1, 0) / across;
   for_each_span(patches, [&](Index first, Index count) {
     pixel_energies(patches.data() + first * across, across, count, patches.channels,
                    energies_ + first);
   });
 
+  // Mostly, no pixel of any patch stands out.
+  Range all;
+  for_each_span(patches, [&](Index first, Index count) { all.include(energies_ + first, count); });
+  const bool calm = !dwarfs(all.peak(), all.faintest());
   found_any_ = false;
+  if (calm && !with_quanta) return;
+
   for (size_t i = 0; i < patches.corners.size(); ++i) {
     const Real* const patch = energies_ + patches.corners[i] / across;
-    Vec peaks(0), faintest(kUnitEnergy);
-    for_lanes(patches.side, [&](Lanes lanes, Index column) {
-      for (Index row = 0; row < patches.side; ++row) {
-        const Vec pixels = lanes.load(patch + row * down + column);
-        peaks = fast_max(peaks, pixels);
-        faintest = select(pixels > Vec(0), fast_min(faintest, pixels), faintest);
-      }
-    });
-    const Real peak = quanta_[i] = across_lanes(peaks, fast_max).lanes[0];
-    const auto dwarfs = [&](Real energy) { return !(peak / kOutlierRatio < energy); };
+    Range range;
+    for (Index row = 0; row < patches.side; ++row) range.include(patch + row * down, patches.side);
+    const Real peak = quanta_[i] = range.peak();
     // No window is fainter than the faintest pixel, which is quicker to find.
-    outliers_[i] = dwarfs(across_lanes(faintest, fast_min).lanes[0]) &&
-                   dwarfs(faintest_window(patch, down, patches.side, taps_));
+    outliers_[i] = !calm && dwarfs(peak, range.faintest()) &&
+                   dwarfs(peak, faintest_window(patch, down, patches.side, taps_));
     found_any_ |= outliers_[i];
   }
   for_lanes(patches.corners.size(), [&](Lanes lanes, Index i) {

@@ -47,13 +47,13 @@ class Survey {
  public:
   Survey(Scratch& scratch, const Bands& bands, Index max_patches, Index taps);
 
-  void take(const Patches& patches);
+  void take(const Patches& patches, bool with_quanta);
 
   // Whether a patch has a pixel that is not finite, or dwarfs one of its windows.
-  bool has_outlier(Index patch) const { return outliers_[patch]; }
+  bool has_outlier(Index patch) const { return found_any_ && outliers_[patch]; }
   bool found_any() const { return found_any_; }
 
-  // Of each patch's largest pixel, as a vector of channels.
+  // Of each patch's largest pixel, as a vector of channels, if they were asked for.
   const Real* quanta() const { return quanta_; }
 
  private:

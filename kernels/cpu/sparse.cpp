@@ -26,6 +26,17 @@ struct Slot {
   Index from, to, count;
 };
 
+// Without a mask, which GCC would keep here even when it is full.
+template <class T>
+PYCNN_INLINE Vec load_reals(const T* from) {
+#ifdef STORED
+  if constexpr (std::is_same_v<T, Stored>)
+    return from_bfloat16(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
+  else
+#endif
+    return load(from);
+}
+
 // sums[slot.to] += term.value * dense[term.offset + slot.from], over all terms and kSlots slots.
 template <int kSlots, class T>
 PYCNN_FLATTEN void add_terms(std::span<const SparseRow> rows, const T* dense, const Slot* slots) {
@@ -42,7 +53,7 @@ PYCNN_FLATTEN void add_terms(std::span<const SparseRow> rows, const T* dense, co
     unroll<kSlots>([&](auto j) { sums[j] = Vec(0); });
     for (const Term term : std::span(row.begin, row.end)) {
       unroll<kSlots>(
-          [&](auto j) { sums[j] += Vec(term.value) * Lanes(kLanes).load(from[j] + term.offset); });
+          [&](auto j) { sums[j] += Vec(term.value) * load_reals(from[j] + term.offset); });
     }
     unroll<kSlots>([&](auto j) {
       // Whole vectors, because the next row's loads would have to wait for a masked store.

@@ -45,7 +45,7 @@ PYCNN_FLATTEN PYCNN_NOINLINE void transform_patches(const Patches patches, const
   const Index down = patches.bands.tap(1, 0), across = patches.bands.tap(0, 1);
   const Stored* const data = patches.data();
   for (const Index corner : patches.corners) {
-    const Vec scale = quantising_scale(Vec(*quanta++));
+    const Vec scale = kNarrow ? quantising_scale(Vec(*quanta++)) : Vec(1);
     for (Index c = 0; c < patches.channels; c += kLanes) {
       const Stored* from = data + corner + c;
       transform_square<kPoints>(
@@ -89,8 +89,8 @@ class CellWriter {
       for (Index cell = first; cell < std::min(first + kTileCells, run.count); ++cell) {
         Real* const pixels = tile_ + (cell - first) * kPixels * panels_.width;
         if (!finite || survey.has_outlier(cell) ||
-            !transform(products.moved(cell * products.row_stride), survey.quanta()[cell], quanta,
-                       panel.columns, pixels))
+            !transform(products.moved(cell * products.row_stride),
+                       kNarrow ? survey.quanta()[cell] : 1, quanta, panel.columns, pixels))
           convolve(patches.data() + patches.corners[cell], number, pixels);
         place = epilogue_.mask ? list_places<2>(band, run.first + cell, place)
                                : list_places<1>(band, run.first + cell, place);
@@ -192,7 +192,7 @@ void winograd(Share share, Images x, Window window, Division division, Index cel
                    panels.channels};
   };
   const auto transform = [&](Run run, const Panel& panel) {
-    survey.take(patches_of(run, panel));
+    survey.take(patches_of(run, panel), kNarrow);
     transform_patches(patches_of(run, panel), survey.quanta(), inputs);
   };
   const auto convolve = [&](const Band& band, Run run, Index number) {

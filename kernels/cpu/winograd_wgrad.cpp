@@ -207,7 +207,7 @@ void winograd_wgrad(Share share, Images x, Window window, Division division, Ind
                    std::min(count, panels.channels - first)};
   };
   const auto transform = [&](Run run, const Panel& panel) {
-    survey.take(patches_of(run, panel, 0, panels.channels));
+    survey.take(patches_of(run, panel, 0, panels.channels), false);
     for (Index c = 0; c < panels.channels; c += kBlock) {
       const Patches block = patches_of(run, panel, c, kBlock);
       if (kNarrow) channel_quanta(block, x_quanta + c);

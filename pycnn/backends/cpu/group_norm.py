@@ -32,7 +32,7 @@ def _pieces(problem: GroupNorm | GroupNormGrad, threads: int) -> int:
     return min(ceil_div(threads, max(problem.images, 1)), most)
 
 
-@planner(GroupNorm)
+@planner(GroupNorm, narrow=True)
 def plan_group_norm(problem: GroupNorm, target: Target) -> Plan:
     args, work = (*pointers(problem), _grouping(problem)), 2 * prod(problem.shape)
     if problem.is_layer_norm:
@@ -41,7 +41,7 @@ def plan_group_norm(problem: GroupNorm, target: Target) -> Plan:
     return target.single("group_norm", *args, pieces, work=work)
 
 
-@planner(GroupNormGrad)
+@planner(GroupNormGrad, narrow=True)
 def plan_group_norm_grad(problem: GroupNormGrad, target: Target) -> Plan:
     threads = target.threads_for(3 * prod(problem.shape))
     if problem.is_layer_norm:
