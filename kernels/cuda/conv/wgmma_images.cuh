@@ -77,12 +77,10 @@ struct ImageTask {
   Pixel<Index> corner = geometry.pixel_at(first_pixel);
   TapRange rows{0, geometry.rows.taps}, cols{0, geometry.cols.taps};
 
-  // Phases differ in length. Rotating them keeps a block from always meeting the same one.
   PYCNN_INLINE ImageTask(const Arguments<T, Index>& args, unsigned number, int)
       : place(number / kSlices),
         first_channel(number % kRowTiles * kTile.rows),
-        geometry(args, number % kSlices / kRowTiles * Conv::kPhases +
-                           unsigned(place + place / Conv::kPhases) % Conv::kPhases) {
+        geometry(args, number % kSlices / kRowTiles * Conv::kPhases + phase(number)) {
     constexpr Axis down = Conv::kLayer.window.rows, across = Conv::kLayer.window.cols;
     if (kTile.resident) return;  // its stages are in the order of all the taps
     if (down.taps > 1 && !kTile.halo)
@@ -186,6 +184,14 @@ struct ImageTask {
   };
 
  private:
+  // Phases differ in length, and the first and last most. So each block takes them in opposite
+  // pairs, and meets all in turn. The blocks must be a multiple of kSlices * kPhases.
+  PYCNN_INLINE static int phase(unsigned number) {
+    const unsigned round = number / gridDim.x;
+    const int turned = (number / kSlices + round / 2 * 2) % Conv::kPhases;
+    return round % 2 ? Conv::kPhases - 1 - turned : turned;
+  }
+
   // A stage for every kRows taps down the window.
   template <int kRows, class Stages, class Copy>
   PYCNN_INLINE void fill(Stages& ring, Copy copy) const {

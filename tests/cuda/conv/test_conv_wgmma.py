@@ -123,9 +123,15 @@ FUSED = {
 
 
 @pytest.mark.parametrize("wanted", ["", "ping-pong"])
-@pytest.mark.parametrize(("fused", "stride"), [(name, i + 1) for i, name in enumerate(FUSED)])
-def test_a_warpgroup_merges_its_statistics_once(fused, stride, wanted):
-    problem = FUSED[fused](layer(16, 72, (9, 10), 72, (1, 3), stride))
+@pytest.mark.parametrize(
+    ("fused", "shape"),
+    [
+        ("relu_then_statistics", layer(16, 8, (9, 10), 72, (1, 3))),
+        ("gradient_sums", layer(16, 72, (9, 10), 8, (1, 3), (1, 2))),
+    ],
+)
+def test_a_warpgroup_merges_its_statistics_once(fused, shape, wanted):
+    problem = FUSED[fused](shape)
     plan, device = plan_of(problem, wanted, HOPPER._replace(sms=2)), simulator(HOPPER.name)
     launch = wgmma_launch(plan)
     assert launch.args[-1] > 2 * launch.grid[0], "each takes several tasks"
@@ -186,6 +192,14 @@ def test_taps_in_the_padding_are_skipped(kind):
     counts = counted(problem, wgmma.candidate(Tiling(geometry, 64, 64, halo=False)).plan)
     warps, pixels, taps_inside = 4, 4, 4
     assert counts.opcode("wgmma.mma_async").instructions == warps * pixels * taps_inside
+
+
+def test_a_strided_dgrad_covers_every_phase_in_every_round():
+    problem = ConvDgrad(layer(19, 8, 8, 8, 3, 2), bfloat16, "wgmma")
+    geometry = ConvGeometry.of(problem, HOPPER._replace(sms=5)).boxed(Box(4, 4, 4))
+    plan = wgmma.candidate(Tiling(geometry, 64, 64, halo=False)).plan
+    assert (wgmma_launch(plan).grid, wgmma_launch(plan).args[-1]) == ((4,), 5 * 4)
+    assert_exact(simulator(HOPPER.name), problem, plan)
 
 
 # Each is the only statement of its kind, and the text that takes its place.

@@ -98,9 +98,10 @@ class Tiling:
         return self.slices * geometry.phases * geometry.pixels // self.cols
 
     def blocks(self, splits: int = 1) -> int:
-        sms = self.geometry.arch.sms
-        if self.resident or self.geometry.fused.statistics:  # each must keep to its channels
-            sms = max(sms // self.slices, 1) * self.slices
+        """Some must keep to their channels, and the phases of a box must run together."""
+        sms, phases = self.geometry.arch.sms, self.geometry.phases
+        if self.resident or self.geometry.fused.statistics or phases > 1:
+            sms = max(sms // (self.slices * phases), 1) * self.slices * phases
         return min(self.tiles * splits, sms)
 
     @cached_property
