@@ -135,13 +135,16 @@ PYCNN_INLINE V normal_cdf(V x) {
   return V(0.5) + V(0.5) * erf(x * V(0.7071067811865476));
 }
 template <class V>
+PYCNN_INLINE V normal_density(V x) {
+  return V(0.3989422804014327) * exp(V(-0.5) * x * x);
+}
+template <class V>
 PYCNN_INLINE V gelu(V x) {
   return x * normal_cdf(x);
 }
 template <class V>
 PYCNN_INLINE V gelu_grad(V dy, V x) {
-  const V density = V(0.3989422804014327) * exp(V(-0.5) * x * x);
-  return dy * (normal_cdf(x) + x * density);
+  return dy * (normal_cdf(x) + x * normal_density(x));
 }
 
 // GELU's tanh approximation, through (1 + tanh(u)) / 2 = sigmoid(2u).

@@ -38,7 +38,7 @@ struct Moments {
 
 template <class V>
 PYCNN_INLINE V inverse_deviation(V var, V eps) {
-  return V(1) / sqrt(var + eps);
+  return rsqrt(var + eps);
 }
 
 // `scale` is gamma times the inverse deviation. The mean is subtracted first, rather than folded
@@ -75,8 +75,8 @@ struct BatchNormBackward {
                                  bool frozen)
       : mean(mean),
         scale(gamma * inverse),
-        offset(dbeta / count),
-        centred_scale(dgamma * inverse / count),
+        offset(dbeta * (V(1) / count)),
+        centred_scale(dgamma * inverse * (V(1) / count)),
         frozen(frozen) {}
 
   PYCNN_INLINE V dx(V dy, V x) const {

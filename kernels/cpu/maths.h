@@ -33,6 +33,8 @@ PYCNN_INLINE Vec sqrt(Vec x) {
 #endif
 }
 
+PYCNN_INLINE Vec rsqrt(Vec x) { return Vec(1) / sqrt(x); }
+
 PYCNN_INLINE Vec pow(Vec base, Vec exponent) {
   return lanewise([](Real a, Real b) { return std::pow(a, b); }, base, exponent);
 }

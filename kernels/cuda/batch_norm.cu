@@ -49,35 +49,53 @@ __global__ __launch_bounds__(kBlock) void moments(Lines<Index> lines, const T* x
   L::store(var + group.line * kWidth, variance);
 }
 
-// So many `threads` take turns at the rows of each pack of channels.
+// Rows are dealt out in chunks, in which so many `threads` take turns until each has had `each`.
 template <class Index>
 struct RowPartition {
-  Index rows, threads;
-  int channels;
+  Index rows;
+  int threads, each, channels;
 };
 
+// The first blocks take the last rows. Those are what the kernel before has left in L2, and the
+// kernel after then finds its first rows there.
 template <int kWidth, class Index>
 struct Share {
-  Index first_row;
+  Index first_row, end;
   int channel;
 
   PYCNN_INLINE explicit Share(const RowPartition<Index>& partition) {
-    const Index thread = thread_in_grid<Index>(), packs = partition.channels / kWidth;
-    first_row = thread / packs;
+    using Unsigned = Conditional<sizeof(Index) == 4, unsigned, unsigned long long>;
+    const Unsigned thread = Unsigned(gridDim.x - 1 - blockIdx.x) * kBlock + threadIdx.x;
+    const unsigned packs = partition.channels / kWidth, threads = partition.threads;
+    const Unsigned turn = thread / packs, start = turn / threads * threads * partition.each;
+    end = min(start + threads * partition.each, Unsigned(partition.rows));
+    first_row = start + turn % threads;
     channel = thread % packs * kWidth;
   }
 
-  // Calls use(load(pixel), pixel) for each of this thread's rows, in images of these extents.
-  template <int kAtOnce, int kHeight, int kAcross, class Load, class Use>
-  PYCNN_INLINE void for_each(const RowPartition<Index>& partition, Load load, Use use) const {
-    if (first_row >= partition.threads) return;
-    const auto pixel = [&](Index row) {
-      return pixel_of<kHeight, kAcross>(row, channel, partition.channels);
+  // Calls use(factors, load(pixel), pixel) for each of this thread's rows, in images of these
+  // extents. The first loads are in flight while `prepare` fetches and works out the factors.
+  template <int kAtOnce, int kHeight, int kAcross, class Prepare, class Load, class Use>
+  PYCNN_INLINE void for_each(const RowPartition<Index>& partition, Prepare prepare, Load load,
+                             Use use) const {
+    if (first_row >= end) return;
+    Index first = first_row;
+    const auto in_batch = [&](auto visit) {
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (const Index row = first + i * partition.threads; row < end)
+          visit(i, pixel_of<kHeight, kAcross>(row, channel, partition.channels));
+      }
     };
-    in_batches<kAtOnce>(
-        first_row, partition.threads, partition.rows,
-        [&](Index row, int) { return load(pixel(row)); },
-        [&](const auto& loaded, Index row, int) { use(loaded, pixel(row)); });
+    decltype(load(Pixel<Index>{})) loaded[kAtOnce];
+    const auto load_one = [&](int i, const Pixel<Index>& own) { loaded[i] = load(own); };
+    in_batch(load_one);
+    const auto factors = prepare();
+#pragma unroll 1
+    for (;; in_batch(load_one)) {
+      in_batch([&](int i, const Pixel<Index>& own) { use(factors, loaded[i], own); });
+      if ((first += kAtOnce * partition.threads) >= end) return;
+    }
   }
 };
 
@@ -105,17 +123,16 @@ __global__ __launch_bounds__(kBlock) void normalise(RowPartition<Index> partitio
   };
   const Share<kWidth, Index> share(partition);
   const int c = share.channel;
-  const Normaliser<Real, kWidth> normalised(statistics, c);
 
   share.template for_each<ceil_div(kBatch, kWindow.taps()), kWindow.rows.out, kWindow.cols.out>(
-      partition,
+      partition, [&] { return Normaliser<Real, kWidth>(statistics, c); },
       [&](const Pixel<Index>& own) {
         Loaded loaded;
         loaded.x.load(x, own, partition.channels);
         loaded.inputs.load(activation, own.at);
         return loaded;
       },
-      [&](const Loaded& loaded, const Pixel<Index>& own) {
+      [&](const auto& normalised, const Loaded& loaded, const Pixel<Index>& own) {
         V value = normalised(loaded.x.packs[0].values());
         if constexpr (kPool) {
           const auto best = loaded.x.template max<kKeyed>(
@@ -128,12 +145,13 @@ __global__ __launch_bounds__(kBlock) void normalise(RowPartition<Index> partitio
         activated.store_second(activation, own.at);
       });
 
-  if (running.mean && share.first_row == 0) {
-    V kept_mean = L::load(running.mean + c), kept_var = L::load(running.var + c);
-    track_statistics(kept_mean, kept_var, normalised.mean, L::load(statistics.var + c),
-                     V(running.count), V(running.momentum));
-    L::store(running.mean + c, kept_mean);
-    L::store(running.var + c, kept_var);
+  if (const Index own = thread_in_grid<Index>() * kWidth;
+      running.mean && own < partition.channels) {
+    V kept_mean = L::load(running.mean + own), kept_var = L::load(running.var + own);
+    track_statistics(kept_mean, kept_var, L::load(statistics.mean + own),
+                     L::load(statistics.var + own), V(running.count), V(running.momentum));
+    L::store(running.mean + own, kept_mean);
+    L::store(running.var + own, kept_var);
   }
   if (running.batches && thread_in_grid<Index>() == 0) ++*running.batches;
 }
@@ -218,18 +236,20 @@ __global__ __launch_bounds__(kBlock) void normalise_backward(RowPartition<Index>
   using G = Gradients<T, kWidth, kPool, kWindow>;
   const Share<kWidth, Index> share(partition);
   const int c = share.channel;
-  const BatchNormBackward<V> backward(
-      L::load(statistics.mean + c), statistics.template inverse<kWidth>(c),
-      L::load(statistics.gamma + c), L::load(dgamma + c), L::load(dbeta + c), V(count), frozen);
+  const auto prepare = [&] {
+    return BatchNormBackward<V>(
+        L::load(statistics.mean + c), statistics.template inverse<kWidth>(c),
+        L::load(statistics.gamma + c), L::load(dgamma + c), L::load(dbeta + c), V(count), frozen);
+  };
 
   share.template for_each<G::kAtOnce, G::kDown, G::kAcross>(
-      partition,
+      partition, prepare,
       [&](const Pixel<Index>& own) {
         G cell;
         cell.load(inputs, own, partition.channels);
         return cell;
       },
-      [&](const G& cell, const Pixel<Index>& own) {
+      [&](const auto& backward, const G& cell, const Pixel<Index>& own) {
         G::for_each_pixel(own, partition.channels, [&](int pixel, Index at) {
           L::store(dx + at, backward.dx(cell.gradient(pixel), cell.x[pixel].values()));
         });

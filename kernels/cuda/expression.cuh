@@ -11,12 +11,6 @@ PYCNN_INLINE void expression(const Real* x, Real z, Real* y);
 template <class Real>
 PYCNN_INLINE void pool_key(const Real* x, Real z, Real* y);
 
-// Never contracted with a sum that follows, so that fusing two ops leaves their result alone.
-PYCNN_INLINE float mul(float a, float b) { return __fmul_rn(a, b); }
-PYCNN_INLINE long long fmod(long long a, long long b) { return b == 0 || b == -1 ? 0 : a % b; }
-PYCNN_INLINE float round_float16(float x) { return rounded<half>(x); }
-PYCNN_INLINE float round_bfloat16(float x) { return rounded<bfloat16>(x); }
-
 template <class Real, int N, int kInputs, int kResults>
 PYCNN_INLINE void evaluate(const Vec<Real, N> (&x)[kInputs], const Vec<Real, N>& z,
                            Vec<Real, N> (&y)[kResults]) {

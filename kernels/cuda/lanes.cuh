@@ -38,7 +38,7 @@ PYCNN_OPERATOR(Real, +)  PYCNN_OPERATOR(Real, -)  PYCNN_OPERATOR(Real, *)  PYCNN
 PYCNN_OPERATOR(bool, <)  PYCNN_OPERATOR(bool, <=) PYCNN_OPERATOR(bool, >)  PYCNN_OPERATOR(bool, >=)
 PYCNN_OPERATOR(bool, ==) PYCNN_OPERATOR(bool, !=) PYCNN_OPERATOR(bool, |)  PYCNN_OPERATOR(bool, &)
 PYCNN_FUNCTION(exp)  PYCNN_FUNCTION(log) PYCNN_FUNCTION(log1p)
-PYCNN_FUNCTION(sqrt) PYCNN_FUNCTION(tanh)
+PYCNN_FUNCTION(sqrt) PYCNN_FUNCTION(tanh) PYCNN_FUNCTION(rsqrt)
 PYCNN_LANEWISE(Real, fmax(Vec<Real, N> a, Vec<Real, N> b), fmax(a[i], b[i]))
 PYCNN_LANEWISE(Real, operator-(Vec<Real, N> a), -a[i])
 PYCNN_LANEWISE(Real, select(Vec<bool, N> c, Vec<Real, N> a, Vec<Real, N> b), c[i] ? a[i] : b[i])

@@ -6,4 +6,5 @@
 
 #include "block.cuh"
 #include "lanes.cuh"
+#include "maths.cuh"
 #include "types.cuh"

@@ -95,11 +95,13 @@ PYCNN_INLINE Real infinity() {
   return Real(__uint_as_float(0x7f800000u));
 }
 
-// Good to about 1e-6 for x from -16 to 0, in two instructions where exp takes ten.
-PYCNN_INLINE float quick_exp(float x) {
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.442695041f));
+PYCNN_INLINE float quick_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x));
   return x;
 }
+
+// Good to about 1e-6 for x from -16 to 0, in two instructions where exp takes ten.
+PYCNN_INLINE float quick_exp(float x) { return quick_exp2(x * 1.442695041f); }
 
 template <class V>
 PYCNN_INLINE V select(bool condition, V a, V b) {

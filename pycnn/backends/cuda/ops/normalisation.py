@@ -22,8 +22,10 @@ from pycnn.problems import (
     Window,
 )
 
-# A thread's square roots and divisions cost about as much as moving this many packs.
+# Fetching a thread's factors costs little beside moving this many packs.
 _MAX_PACKS_PER_THREAD = 4 * BATCH
+# Adjacent rows go to so many threads, so that even one channel is read in whole cache lines.
+_MAX_TURN = 256
 # A wider window would no longer fit in registers.
 _MAX_UNROLLED_WINDOW = 9
 # Without a pool, each pixel is an image of its own.
@@ -60,10 +62,10 @@ def _over_rows(
     across = channels // constants[1]
     packs = rows * pixels * across
     each = min(max(BATCH, packs // (2 * arch.sms * arch.threads_per_sm)), _MAX_PACKS_PER_THREAD)
-    threads = max(1, ceil_div(rows, max(2, each // BATCH * BATCH // pixels)))
-    return flat(
-        kernel, constants, ((rows, threads, channels), *args), threads * across, definitions
-    )
+    each = max(2, each // BATCH * BATCH // pixels)
+    turn = min(_MAX_TURN, max(1, ceil_div(rows, each)))
+    threads = max(1, ceil_div(rows, each * turn)) * turn * across
+    return flat(kernel, constants, ((rows, turn, each, channels), *args), threads, definitions)
 
 
 @plan.register
