@@ -117,6 +117,7 @@ def _fused(dtype: DType) -> Named:
     )
     summed = ActivationGrad("tanh_grad(x0, tanh(z))", 1e-5)
     yield "pooled_sums", ConvDgrad(odd, dtype, pooled=True, activation_grad=summed)
+    yield "dropout", ConvDgrad(odd, dtype, activation_grad=ActivationGrad("gelu_grad"), dropout=0.3)
     keyed = Epilogue(True, True, f"{_SILU}, x0", pool_key=_SILU)
     yield "keyed_pool", Conv(odd, dtype, epilogue=keyed)
     yield "residual", Conv(odd, dtype, epilogue=Epilogue(True, activation="relu(x0 + x1)"))

@@ -232,6 +232,19 @@ def _forward_of(graph: Graph, norm: Step, until: Step) -> Step | None:
     return None
 
 
+def drop_out_in_dgrad(graph: Graph, drop: Step) -> None:
+    """On a GPU, an input gradient also applies the mask of the dropout before its layer."""
+    if not solves(drop, Dropout) or graph.device.type == "cpu":
+        return
+    first = graph.sole_maker(drop["x"], drop)
+    if first is None or not solves(first, ConvDgrad) or not graph.can_delay(first, drop):
+        return
+    if not (first.problem.activation_grad or first.problem.dropout):
+        fused = replace(first.problem, dropout=drop.problem.rate)
+        graph.remove(first)
+        graph.replace(drop, fused, first.buffers | {"key": drop["key"], "dx": drop["y"]})
+
+
 def extend_dgrad(graph: Graph, step: Step) -> None:
     """What follows an input gradient happens before that is stored."""
     problem, sums = step.problem, solves(step, BatchNormSums)

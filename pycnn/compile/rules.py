@@ -136,6 +136,7 @@ RULES: tuple[Rule, ...] = (
     backward_rules.activation_grad_before_unflattening,
     backward_rules.relu_grad_through_dropout,
     backward_rules.read_pooled_gradient,
+    backward_rules.drop_out_in_dgrad,
     backward_rules.sum_in_passing,
     backward_rules.extend_dgrad,
     chains.join_with_results,

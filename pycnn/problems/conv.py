@@ -214,6 +214,7 @@ class ConvDgrad(ConvGradient):
 
     activation_grad: ActivationGrad | None = None
     transposed: Pair | None = field(default=None, repr=False)  # dx, as Conv's y
+    dropout: float = field(default=0.0, repr=False)  # its gradient comes before the activation's
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -234,6 +235,8 @@ class ConvDgrad(ConvGradient):
         dx = Operand("dx", self.shape.x, self.dtype, "write")
         yield from self._source()
         yield Operand("w", self.shape.w, self.dtype)
+        if self.dropout:
+            yield KEY
         yield from self.sums.operands[1:] if self.sums else (*tensors_of(self.expression, dx), dx)
 
     def overwritable(self) -> tuple[str, ...]:
@@ -241,11 +244,15 @@ class ConvDgrad(ConvGradient):
         return () if self.transposed else tuple(each.name for each in tensors)
 
     def parts(self) -> tuple[Part, ...]:
-        """Peels off the pooled source first, and then the activation's gradient."""
+        """Peels off the pooled source first, and then the last stage."""
         if self.transposed and not self.pooled:
             return then_transpose(replace(self, transposed=None), *self.transposed)
-        if self.pooled or not self.expression:
+        if self.pooled or not (self.expression or self.dropout):
             return super().parts()
+        if not self.expression:
+            drop = Dropout(prod(self.shape.x), self.dtype, self.dropout)
+            rest = Part(replace(self, dropout=0.0), {"dx": "undropped"})
+            return rest, Part(drop, {"x": "undropped", "y": "dx"})
         plain = replace(self, activation_grad=None)
         if self.sums:
             return Part(plain, {"dx": "unactivated"}), Part(self.sums, {"dy": "unactivated"})

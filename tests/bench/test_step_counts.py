@@ -81,7 +81,7 @@ def test_large_nets_take_few_launches_and_bytes(monkeypatch, name, variant, earl
 @pytest.mark.parametrize("variant", ["SiLU", "ELU", "stem"])
 @pytest.mark.parametrize(("name", "batch_size"), [("lenet5", 64), ("deep-mnist", 50)])
 def test_other_small_nets_gain_alike(monkeypatch, name, batch_size, variant):
-    """An activation that needs its input keeps its gradient apart behind Flatten or dropout."""
+    """An activation that needs its input keeps its gradient apart behind Flatten."""
     assert count_variant(monkeypatch, name, variant, batch_size)["launches"] <= 18
 
 

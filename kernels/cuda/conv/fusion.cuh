@@ -1,6 +1,6 @@
 // What is computed from a convolution's sums, for N adjacent channels of one pixel.
 //   forward  bias, pool with its mask, activation, dropout
-//   dgrad    the gradient of the activation that made x
+//   dgrad    the gradients of dropout and of the activation that made x
 #pragma once
 
 #include "tensors.cuh"
@@ -73,14 +73,10 @@ class Fusion {
       found = best.result();
     }
     const Values x = kGradientSums ? loaded.x.values() : Values(0);
+    if constexpr (Conv::kDgrad) drop_out(found.value, offset);
     Result result{loaded.inputs.activate(found.value, normalised(x)), found.tap,
                   x - normalised.mean};
-    if constexpr (kLayer.dropout) {
-#pragma unroll
-      for (int i = 0; i < N; ++i)
-        result.value[i] =
-            dropout(result.value[i], key, offset + i, args.drop_threshold, args.scale);
-    }
+    if constexpr (Conv::kForward) drop_out(result.value, offset);
     if constexpr (kLayer.statistics) result.value = rounded<T>(result.value);
     return result;
   }
@@ -104,6 +100,12 @@ class Fusion {
   }
 
  private:
+  PYCNN_INLINE void drop_out(Values& values, Index offset) const {
+#pragma unroll
+    for (int i = 0; kLayer.dropout && i < N; ++i)
+      values[i] = dropout(values[i], key, offset + i, args.drop_threshold, args.scale);
+  }
+
   const Arguments<T, Index>& args;
   Values bias{0};
   Normaliser<Real, N, kLayer.activation.reads_z> normalised;

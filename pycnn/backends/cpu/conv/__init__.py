@@ -41,6 +41,8 @@ def _splits_a_lane(problem: Pass, target: Target) -> bool:
 def _fuses(algorithm: str, problem: Pass) -> bool:
     if not isinstance(problem, ConvWgrad) and problem.transposed:
         return False
+    if isinstance(problem, ConvDgrad) and problem.dropout:
+        return False
     if algorithm == "im2col":
         return im2col.fuses(problem)
     return not (algorithm == "depthwise" and is_pooled(problem))

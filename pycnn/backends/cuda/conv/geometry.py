@@ -280,6 +280,7 @@ def _fused(problem: ConvPass) -> Epilogue:
         return Epilogue(
             pool=problem.pooled,
             activation=problem.expression,
+            dropout=problem.dropout,
             statistics=problem.sums is not None,
         )
     if isinstance(problem, ConvWgrad):

@@ -31,7 +31,7 @@ def candidates(geometry: ConvGeometry) -> Iterator[Candidate]:
     shape = geometry.shape
     if geometry.kind != "dgrad" or geometry.fused.activation or shape.groups > 1:
         return
-    if geometry.transposed:
+    if geometry.transposed or geometry.fused.dropout:
         return
     if shape.c > _MAX_CHANNELS or shape.window.taps == 1 or geometry.sum_bytes > 4:
         return
