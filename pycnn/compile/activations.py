@@ -1,5 +1,7 @@
 """Maps over whole buffers of one type, rewritten as the activation of some other problem."""
 
+from math import inf
+
 from pycnn.compile.graph import Buffer, Step
 from pycnn.dtypes import FLOATS, DType
 from pycnn.problems import Map, View
@@ -71,16 +73,24 @@ def is_rising(text: str) -> bool:
     )
 
 
-def keeps_zero(text: str) -> bool:
-    """Whether it gives 0 where x0 is 0, as every gradient does of the gradient that it is given."""
+def is_linear(text: str) -> bool:
+    """Whether it is x0 times something free of x0, as a gradient is of the one that it is given."""
 
-    def is_zero(op: str, *zero: bool) -> bool:
-        if op.endswith("_grad") or op in ("neg", "div", "round_float16", "round_bfloat16"):
-            return zero[0]
+    def degree(op: str, *degrees: float | None) -> float | None:
+        """In x0. It is None for the number 0, and infinite for what is no polynomial."""
+        first, *rest = degrees
         if op == "muladd":
-            return any(zero[:2]) and zero[2]
-        return any(zero) if op == "mul" else op in ("add", "sub", "where") and all(zero[-2:])
+            return degree("add", degree("mul", first, rest[0]), rest[1])
+        if op == "mul":
+            return None if None in degrees else sum(filter(None, degrees))
+        if op in ("add", "sub") or (op == "where" and not first):
+            found = set(degrees[-2:]) - {None}
+            return inf if len(found) > 1 else next(iter(found), None)
+        scales = op.endswith("_grad") or op in ("neg", "div", "round_float16", "round_bfloat16")
+        if scales and not any(rest):
+            return first
+        return inf if any(degrees) else 0
 
     parsed = parse(text)
-    inputs = [at == 0 for at in range(parsed.arity)]
-    return all(parsed.evaluate(is_zero, inputs, lambda number: number == 0, False))
+    inputs: list[float | None] = [int(at == 0) for at in range(parsed.arity)]
+    return parsed.evaluate(degree, inputs, lambda number: 0 if number else None, 0) == [1]

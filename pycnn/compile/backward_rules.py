@@ -8,8 +8,8 @@ from pycnn.compile.activations import (
     Activation,
     inputs_of,
     is_dense,
+    is_linear,
     is_rising,
-    keeps_zero,
     text_of,
 )
 from pycnn.compile.graph import Buffer, Graph, Step, solves
@@ -83,7 +83,7 @@ def _gradient_behind(graph: Graph, unpool: Step, *saved: Buffer) -> Step | None:
     if not is_dense(backward, unpool.problem.dtype) or not graph.sole_maker(dx, backward):
         return None
     fits = not backward.problem.others and set(inputs_of(backward)) <= {dx, *saved}
-    return backward if fits and keeps_zero(text_of(backward, dx)) else None
+    return backward if fits and is_linear(text_of(backward, dx)) else None
 
 
 def activation_grad_before_unflattening(graph: Graph, backward: Step) -> None:

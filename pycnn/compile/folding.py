@@ -65,6 +65,8 @@ def fold_batch_norm(graph: Graph, norm: Step) -> None:
     if problem.pool and not problem.pool_shape(problem.pool).is_two_by_two:
         return
     conv = graph.sole_maker(norm["x"], norm)
+    if [*norm.buffers.values()].count(norm["x"]) > 1:  # its activation reads the unnormalised too
+        return
     if conv is None or not isinstance(conv.problem, Conv) or conv.problem.shape.y != problem.shape:
         return
     if conv.problem.epilogue._replace(bias=False) != Epilogue() or not graph.can_delay(conv, norm):

@@ -243,6 +243,21 @@ def adds_to_a_pooled_gradient(x, w):
     return pycnn.autograd.grad(y.sum() + z.cos().sum(), [w])
 
 
+def squares_an_unpooled_gradient(x, w):
+    z = F.conv2d(x, w).relu()
+    z.register_hook(lambda dz: dz * dz)
+    return pycnn.autograd.grad(F.max_pool2d(z, 3, 1).sum(), [w])
+
+
+_STATISTICS = pycnn.full((4,), 0.5), pycnn.full((4,), 2.0), pycnn.full((4,), 3.0), pycnn.ones(4)
+_FIXED_WEIGHTS = pycnn.linspace(-1, 1, 108).reshape(4, 3, 3, 3).clone()
+
+
+def skips_a_folded_norm(x, w):
+    z = F.conv2d(x, _FIXED_WEIGHTS)
+    return (F.batch_norm(z, *_STATISTICS) + z,)
+
+
 def pools_another_shape(x, w):
     return (F.max_pool2d(F.conv2d(x, w).reshape(2, 4, 2, 8), 2),)
 
@@ -263,6 +278,8 @@ def reads_in_another_order(x, w):
         changes_part_of_a_result,
         moves_beta_before_the_gradient,
         adds_to_a_pooled_gradient,
+        squares_an_unpooled_gradient,
+        skips_a_folded_norm,
         pools_another_shape,
         reads_in_another_order,
     ],
