@@ -17,6 +17,7 @@ from pycnn.backends.cuda.simulated import SimulatedGpu
 from pycnn.check import Mismatch, cases, execute, sample, verify
 from pycnn.dtypes import FLOATS, bfloat16, float32
 from pycnn.problems import ConvPass, CrossEntropy, Map, MaxPool, Moments, Reduce, Softmax, Update
+from pycnn.reference import solve
 
 EACH_KERNEL = each_kernel(2)
 
@@ -207,3 +208,12 @@ def test_a_planted_fault_is_caught(fault, edit_source):
     edit_source(f"cuda/{file}", old, new)
     with pytest.raises((sim.Fault, Mismatch)):
         verify(SimulatedGpu(ARCHS["sm_80"]), problem)
+
+
+@pytest.mark.parametrize("op", ["sigmoid", "gelu", "gelu_grad(1, x0)"])
+def test_the_quick_functions_keep_the_accuracy_of_float32(op):
+    far = [30, 100, 1e10, 1e30, np.inf, np.nan]
+    x = np.concatenate([np.linspace(-9, 9, 2000), far, np.negative(far)]).astype(float32)
+    problem = Map.dense(op, x.size, float32)
+    got = execute(get_device("sim"), problem, {"x0": x})["y"]
+    np.testing.assert_allclose(got, solve(problem, {"x0": x})["y"], rtol=4e-7, atol=3e-7)
