@@ -33,7 +33,7 @@ def statistics_of(problem: BatchNorm | BatchNormSums | BatchNormGrad) -> Statist
 
 
 class EpilogueArgs(NamedTuple):
-    y: Pointer
+    y: Pointer | None
     channels: int
     bias: Pointer | None = None
     mask: Pointer | None = None

@@ -83,8 +83,8 @@ def _compiled_forms(ops: tuple[str, ...], tests: tuple[str, ...]) -> dict[Expres
     sums = {"x0": None} | {each: x for x in ("x1", "x2") for each in (f"x0 + {x}", f"{x} + x0")}
     for op, (total, added), tested in product(ops, sums.items(), tests):
         text = f"{op}({total}, {tested})"
-        tensors = (Pointer(name) if name and name != "z" else None for name in (added, tested))
-        forms[parse(text)] = Activation(_FORMS.index(op), *tensors)
+        x1, x2 = (Pointer(name) if name and name != "z" else None for name in (added, tested))
+        forms[parse(text)] = Activation(_FORMS.index(op), x1, x2)
     return forms
 
 

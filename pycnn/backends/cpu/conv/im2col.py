@@ -86,10 +86,8 @@ def plan(problem: Conv | ConvDgrad | ConvWgrad, target: Target) -> Plan:
             return
         grid = best_grid(threads, rows, panels.number, _PACKING_ROWS, _SHARED_ROW)
         nothing = EpilogueArgs(c.start, columns * shape.groups)
-        if epilogue is None or (epilogue == nothing and target.stored == target.real):
-            outputs = nothing._replace(y=None), c.start
-        else:
-            outputs = epilogue, None
+        as_summed = epilogue is None or (epilogue == nothing and target.stored == target.real)
+        outputs = (nothing._replace(y=None), c.start) if as_summed else (epilogue, None)
         args = (a, b, rows, panels, grid.filter_splits, *outputs, layout, add)
         launches.append(target.launch("gemm", *args, threads=grid.threads))
 
