@@ -17,7 +17,18 @@ from pycnn.backends.cuda.tensor_map import TensorMap
 from pycnn.backends.plan import Pointer
 from pycnn.check import verify
 from pycnn.dtypes import float32
-from pycnn.problems import CrossEntropy, Draw, Map, Moments, Scatter, Softmax, Update, View
+from pycnn.problems import (
+    Conv,
+    ConvShape,
+    CrossEntropy,
+    Draw,
+    Map,
+    Moments,
+    Scatter,
+    Softmax,
+    Update,
+    View,
+)
 
 ADD = Map.dense("add", 1037, float32)
 SPLIT = Moments((4, 24, 24, 8), float32)
@@ -60,6 +71,13 @@ def test_only_the_native_launcher_overlaps_kernels_and_only_on_hopper(machine, a
         verify(gpu, Draw())
     overlaps = {each.route: each.overlap for each in machine.launches}
     assert overlaps == {name: name == "native" and arch == "sm_90a" for name in gpu.launchers}
+
+
+def test_a_gpu_that_reports_no_memory_clock_still_convolves(machine):
+    machine.arch = ARCHS["sm_80"]._replace(dram_bytes_per_cycle=0)
+    gpu = open_device("cuda:0")
+    gpu.tuner.candidates = 1
+    verify(gpu, Conv(ConvShape.checked((2, 4, 5, 5), (8, 4, 3, 3), (1, 1), (1, 1)), float32))
 
 
 def test_another_thread_can_launch(gpu):

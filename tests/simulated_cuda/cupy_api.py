@@ -155,7 +155,8 @@ class CupyApi:
             raise CUDARuntimeError(CAPTURE_INVALIDATED)
         if not graph.is_joined(stream):
             raise CUDARuntimeError(CAPTURE_UNJOINED)
-        return _handle((self.machine.gpu, graph))
+        graph.handle = _handle((self.machine.gpu, graph))
+        return graph.handle
 
     def graphInstantiate(self, graph):
         return _handle(_objects[graph])

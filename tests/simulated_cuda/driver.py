@@ -151,6 +151,7 @@ class Driver:
 
         (graph, at), new = self.nodes[node - 1], given[0]
         assert self.machine.context is not None and graph_of(executable) is graph
+        assert graph_of(graph.handle) is graph  # a node lasts only as long as the captured graph
         function, shape = self.functions[new.function - 1], (tuple(new.grid), tuple(new.block))
         assert function.compiled is graph.work[at].launch.compiled and not any(new.unused)
         launch = graph.work[at].launch

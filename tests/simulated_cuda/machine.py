@@ -49,6 +49,7 @@ class Graph:
     def __init__(self):
         self.work, self.before = [], []
         self.ends = {}  # for each stream of the capture, what its next kernel waits for
+        self.handle = None  # once the capture has ended
         self._rng = Random(0)
 
     def add(self, stream, work):

@@ -24,6 +24,8 @@ from pycnn.dtypes import Array
 
 # A call that moves no more than this takes about as long as a few launches.
 _SHORT_BYTES, _MIN_SHORT_CALLS = 16 * MIB, 6
+# A typical share in each cycle, for a driver that reports no memory clock, as Jetson Thor's does.
+_DRAM_BYTES_PER_SM = 10
 _OLDEST_CAPABILITY = 75
 _OLDEST_CUPY = "14.1.0"  # earlier ones refuse a kernel argument of 64 bytes or more
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
@@ -289,6 +291,7 @@ def _arch(properties: dict[str, Any]) -> Arch:
         properties["maxThreadsPerMultiProcessor"],
         properties["maxBlocksPerMultiProcessor"],
         properties["l2CacheSize"],
-        dram_rate // properties["ClockRate"],
+        dram_rate // properties["ClockRate"]
+        or _DRAM_BYTES_PER_SM * properties["multiProcessorCount"],
         Rates.of(10 * properties["major"] + properties["minor"], properties["name"].decode()),
     )
