@@ -43,6 +43,21 @@ def cases():
             for kind, problem in passes(shape, dtype, algorithm="implicit", **options).items():
                 name = "-".join([label, kind, str(dtype), *options])
                 found[name] = Case(kind, problem, conv.plans(problem, ARCHS[arch])[0], arch)
+    return found | rivals()
+
+
+def rivals():
+    """The best plans that split float32 or skip padding, wherever one is offered."""
+    found = {}
+    for word, suites, dtype in (
+        ("3xtf32", ("models", "resnet50"), float32),
+        ("skipping", ("speedrun", "resnet50"), bfloat16),
+    ):
+        for label, shape in (layer for suite in suites for layer in SUITES[suite].items()):
+            for kind, problem in passes(shape, dtype, algorithm="implicit").items():
+                for plan in conv.plans(problem, ARCHS[ARCH]):
+                    if word in plan.name:
+                        found.setdefault(f"{label}-{kind}-{word}", Case(kind, problem, plan, ARCH))
     return found
 
 
@@ -51,6 +66,7 @@ def features(case):
     yield tile.rows, tile.cols, tile.warps_down, case.arch
     yield case.kind, case.problem.dtype, layer.pool
     yield case.kind, layer.c % 8 == 0
+    yield case.kind, tile.mma_products, "skipping" in case.plan.name
     yield case.kind, layer.window.rows.stride > 1, tile.rows * tile.cols // tile.threads > 64
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from conv_support import passes, simulator
 
-from pycnn.backends.cuda import compiler, conv
+from pycnn.backends.cuda import conv
 from pycnn.backends.cuda.arch import ARCHS
 from pycnn.backends.cuda.simulated import SimulatedGpu
 from pycnn.bench.suites import layer
@@ -70,9 +70,3 @@ def test_it_leads_just_where_tensor_cores_are_over_three_times_as_fast(arch):
         units = [plan.name.split()[1] for plan in conv.plans(problem, ARCHS[arch])]
         assert (units[0] == "3xtf32") == ("3xtf32" in units) == (arch in ("sm_80", "sm_90a"))
         assert "fma" in units
-
-
-@pytest.mark.parametrize("kind", ["forward", "dgrad", "wgrad"])
-def test_it_spills_nothing(kind):
-    launch = plan_by("3xtf32", passes(LARGE, float32)[kind], "sm_90a").launches[0]
-    assert compiler.compile_kernel(launch.unit, "sm_90a", cubin=True).local_bytes == 0
