@@ -140,6 +140,7 @@ WHOLE = {
     "dense_on_pixels": lambda m, x: F.gelu(m.dense(m.a(x).permute(0, 2, 3, 1))).permute(0, 3, 1, 2),
     "one_gradient_for_two": lambda m, x: m.a(x).mean((0, 2, 3)) + m.gain + m.b.bias,
     "detached": lambda m, x: ((y := m.a(x)).detach() * 2, m.b(y) * y.detach()),
+    "write_to_whole_view": lambda m, x: m.b((y := m.a(x))[:, :4].mul_(2)) + y,
     "idle_dropout": lambda m, x: m.b(F.dropout(m.a(x), 0.5, False).relu_()),
 }
 

@@ -90,7 +90,7 @@ class Partition:
         if op.in_place:
             if not is_ours:
                 raise Unsupported("it changes a view, or a tensor that PyTorch made")
-        elif is_ours and example(first) is example(node):
+        elif is_ours and op.name != "detach" and self._is_whole_view(node, first):
             self._same[node] = first
             return
         elif self._aliases.is_view(node):
@@ -115,6 +115,12 @@ class Partition:
         # Its gradient is whole only if PyTorch sees each use of it.
         if self._aliases.completes_shown(node):
             self._close(after_this_node=True)
+
+    def _is_whole_view(self, node: Node, base: Node) -> bool:
+        """Such as `x[:, :]`, or `contiguous` where it has nothing to do."""
+        is_alias = self._aliases.of(node) == self._aliases.of(base)
+        is_tensor = isinstance(example(node), torch.Tensor)
+        return is_alias and is_tensor and [*self._facts.forms(node)] == [*self._facts.forms(base)]
 
     def _copy_inside(self, region: _OpenRegion, node: Node, op: Op) -> Node:
         copy = region.graph.node_copy(node, lambda each: self._inside(region, each))
