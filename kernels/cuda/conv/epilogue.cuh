@@ -229,11 +229,13 @@ class ImageEpilogue {
             return Item::of_all(children);
         });
     if (!last || col >= Tile::kCols || first_column + col >= Conv::kResultChannels) return;
+    // Knowing that a lone channel's item is aligned, the compiler would read its neighbour's too.
+    const Item total = items[opaque(col)];
     if constexpr (Fused::kGradientSums) {
-      Fused::store_sums(geometry.args, channel(col), items[col].dy, items[col].dy_centred);
+      Fused::store_sums(geometry.args, channel(col), total.dy, total.dy_centred);
     } else {
-      geometry.args.data.mean[channel(col)] = items[col].mean;
-      geometry.args.data.var[channel(col)] = items[col].variance();
+      geometry.args.data.mean[channel(col)] = total.mean;
+      geometry.args.data.var[channel(col)] = total.variance();
     }
   }
 };

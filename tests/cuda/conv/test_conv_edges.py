@@ -141,6 +141,11 @@ def test_statistics_of_many_tiles_do_not_cancel(sim):
     np.testing.assert_allclose(got["var"], [1, 0], rtol=1e-5)
 
 
+def test_statistics_of_a_single_filter(sim):
+    problem = Conv(ConvShape.dense(600, 3, 1), float32, epilogue=Epilogue(statistics=True))
+    verify(sim, problem)
+
+
 def test_statistics_of_more_tiles_than_tickets_take_a_second_kernel():
     problem = Conv(layer(2049, 8, 1024, 8, 3), float32, epilogue=Epilogue(statistics=True))
     (plan,) = conv.plans(problem, AMPERE)
