@@ -99,7 +99,8 @@ PYCNN_INLINE Vec select(Bits condition, Vec a, Vec b) { return condition ? a.lan
 PYCNN_INLINE Vec fast_max(Vec a, Vec b) { return a.lanes > b.lanes ? a.lanes : b.lanes; }
 PYCNN_INLINE Vec fast_min(Vec a, Vec b) { return a.lanes < b.lanes ? a.lanes : b.lanes; }
 
-using Unaligned = Real __attribute__((vector_size(kVectorBytes), aligned(sizeof(Real))));
+// A typedef, because in an alias Clang ignores the alignment.
+typedef Real Unaligned __attribute__((vector_size(kVectorBytes), aligned(sizeof(Real))));
 PYCNN_INLINE Vec load(const Real* from) {
   return Native(*reinterpret_cast<const Unaligned*>(from));
 }
