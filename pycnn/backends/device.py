@@ -11,7 +11,7 @@ import numpy as np
 from pycnn.backends.plan import Plan
 from pycnn.dtypes import Array, DType
 from pycnn.problems import Problem, Shape
-from pycnn.problems.base import FAULT
+from pycnn.problems.base import BAD_PROBABILITY, FAULT
 
 # Constants are part of a problem, so a long run can meet any number of them.
 _MAX_PREPARED = 4096
@@ -144,6 +144,11 @@ class Device(ABC):
         bound, index = self.fetch(fault).view(FAULT.dtype).tolist()
         if bound:
             self.write(fault, np.zeros(FAULT.shape, FAULT.dtype))
+            if index == BAD_PROBABILITY:
+                raise RuntimeError(
+                    "binary_cross_entropy: an input or a target is NaN or not from 0 to 1. "
+                    "For logits, use binary_cross_entropy_with_logits."
+                )
             raise IndexError(
                 f"The label or index {index} is out of range: it must be from 0 to {bound - 1}."
             )

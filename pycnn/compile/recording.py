@@ -146,8 +146,8 @@ class Recording:
         try:
             with self.observer.paused():
                 raise_bad_index(trace, problem, numbers)
-        except IndexError:
-            self.doubt = "it met a bad index"
+        except (IndexError, RuntimeError):
+            self.doubt = "it met a bad index or probability"
             raise
 
     def live_fakes(self) -> list[Fake]:

@@ -134,7 +134,7 @@ GRADIENT_CHECKS: dict[str, tuple[Callable[..., Any], *tuple[tuple[int, ...], ...
             F.smooth_l1_loss(a, b),
             F.kl_div(a, b.exp()),
             F.kl_div(a, b, reduction="batchmean", log_target=True),
-            F.binary_cross_entropy(a.sigmoid(), b),
+            F.binary_cross_entropy(a.sigmoid(), b.sigmoid()),
         ),
         _ROWS,
         _ROWS,

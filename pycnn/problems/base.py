@@ -32,6 +32,8 @@ class Operand(NamedTuple):
 KEY = Operand("key", (), int64)
 # A record of the first out-of-range index: (bound, index), or zeros.
 FAULT = Operand("fault", (2,), int64, "update")
+# The index by which a loss records a probability that is out of range.
+BAD_PROBABILITY = -(3 << 60)
 
 
 class Part(NamedTuple):

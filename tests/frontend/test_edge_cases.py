@@ -249,6 +249,44 @@ def test_binary_loss_does_not_overflow(lanes):
     lanes.check(x.grad, [1, -1])
 
 
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_binary_loss_refuses_what_is_no_probability(device, reduction, weighted):
+    def loss(p, target):
+        p, target = (pycnn.tensor([0.5, each], device=device) for each in (p, target))
+        weight = pycnn.ones_like(p) if weighted else None
+        return F.binary_cross_entropy(p, target, weight, reduction=reduction).mean().item()
+
+    for pair in [(1.0000001, 1), (-1e-30, 0), (nan, 1), (inf, 1), (0.5, 2), (0.5, -1), (0.5, nan)]:
+        with pytest.raises(RuntimeError, match="not from 0 to 1"):
+            loss(*pair)
+    for pair, expected in {(0, 0): 0, (1, 1): 0, (-0.0, 1): 100, (1, 0): 100}.items():
+        assert loss(*pair) == pytest.approx((np.log(2) + expected) / 2)
+    nothing = pycnn.zeros(0, device=device)
+    assert F.binary_cross_entropy(nothing, nothing).isnan()
+
+
+def test_a_bad_probability_leaves_a_compiled_step_undone(device):
+    p, ones = pycnn.full((3,), 0.5, device=device), pycnn.ones(3, device=device)
+    optimiser = pycnn.optim.SGD([p.requires_grad_()], lr=0.01)
+
+    @pycnn.compile
+    def step(scale):
+        optimiser.zero_grad()
+        loss = F.binary_cross_entropy(p * scale, ones)
+        loss.backward()
+        optimiser.step()
+        return loss
+
+    for _ in range(4):
+        before = p.tolist()
+        with pytest.raises(RuntimeError, match="not from 0 to 1"):
+            step(ones * 3).item()
+        assert p.tolist() == before
+        assert step(ones).item() == pytest.approx(-np.log(before[0]))
+        step(ones)
+
+
 @pytest.mark.parametrize("loss", [F.mse_loss, F.l1_loss, F.binary_cross_entropy_with_logits])
 def test_losses_never_broadcast(loss):
     with pytest.raises(ValueError, match=r"\(2, 1\) but the target is \(2,\)"):

@@ -111,13 +111,15 @@ smooth_l1 = Op(
     None,
     kernel="a = abs(x0 - x1); m = minimum(a, x2); m / x2 * muladd(m, -0.5, a)",
 )
-# Of (probability, target). As in PyTorch, the logarithms stop at -100.
+# Of (probability, target). As in PyTorch, the logarithms stop at -100. It is NaN if either is
+# outside 0 to 1.
 binary_cross_entropy = Op(
     "binary_cross_entropy",
     None,
     d(formula("x0 * (x1 - x2) / maximum((1 - x1) * x1, 1e-12)"), A, B),
     d(formula("x0 * (log1p(-x1) - log(x1))"), A),
-    kernel="(x1 - 1) * maximum(log1p(-x0), -100) - x1 * maximum(log(x0), -100)",
+    kernel="p = where(x1 * (1 - x1) < 0, 2, x0); "
+    "(x1 - 1) * maximum(log1p(-p), -100) - x1 * maximum(log(x0), -100)",
 )
 # Of (log-probability, target, scale). As in PyTorch, a target of 0 has a gradient of NaN.
 kl_div = Op(

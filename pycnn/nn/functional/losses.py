@@ -19,7 +19,7 @@ from pycnn.core.storage import CACHED
 from pycnn.dtypes import accumulator, int64
 from pycnn.nn.functional.arguments import require_tensor
 from pycnn.problems import Shape
-from pycnn.problems.base import require_float
+from pycnn.problems.base import BAD_PROBABILITY, require_float
 
 _total = lru_cache(CACHED)(Total)
 
@@ -186,12 +186,22 @@ def kl_div(
 def binary_cross_entropy(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
 ) -> Tensor:
-    """Of probabilities. One outside 0 to 1 gives NaN."""
+    """Of probabilities. One outside 0 to 1 raises, when a bad label would."""
     op = "binary_cross_entropy"
     if weight is None:
-        return _of_pairs(op, activations.binary_cross_entropy, reduction, input, target)
-    losses = activations.binary_cross_entropy(_paired(op, input, target), target)
+        losses = _of_pairs(op, activations.binary_cross_entropy, reduction, input, target)
+        return _checked(losses, input)
+    losses = _checked(activations.binary_cross_entropy(_paired(op, input, target), target), input)
     return _reduced(_weighted(op, losses, weight, input), reduction, input, target)
+
+
+def _checked(losses: Tensor, input: Tensor) -> Tensor:
+    """Only a bad probability makes a loss NaN. As a bad index, the host need not wait for it."""
+    if input.numel():
+        total = losses.detach().sum() if losses.shape else losses.detach()
+        index = where(total.isnan().reshape(1), BAD_PROBABILITY, 0)
+        index.gather(0, index)
+    return losses
 
 
 def _weighted(op: str, losses: Tensor, weight: Tensor | None, input: Tensor) -> Tensor:
