@@ -83,12 +83,13 @@ class CellWriter {
                             const Survey& survey, const Band& band, Run run, Index number) {
     const Panel panel = panels_[number];
     const Real* const quanta = kNarrow ? weights_.quanta + number * panels_.width : nullptr;
-    const bool finite = !kNarrow || all_finite(quanta, panel.columns);
+    const bool usable = !kNarrow || (all_finite(quanta, panel.columns) &&
+                                     are_all_heard(products, survey, run, quanta, panel.columns));
     for (Index first = 0; first < run.count; first += kTileCells) {
       Index* place = places_;
       for (Index cell = first; cell < std::min(first + kTileCells, run.count); ++cell) {
         Real* const pixels = tile_ + (cell - first) * kPixels * panels_.width;
-        if (!finite || survey.has_outlier(cell) ||
+        if (!usable || survey.has_outlier(cell) ||
             !transform(products.moved(cell * products.row_stride),
                        kNarrow ? survey.quanta()[cell] : 1, quanta, panel.columns, pixels))
           convolve(patches.data() + patches.corners[cell], number, pixels);
@@ -102,10 +103,36 @@ class CellWriter {
 
  private:
   static constexpr Index kSide = side_of(kTaps), kPixels = kSide * kSide, kTileCells = 64 / kPixels;
+  static constexpr auto kOutput = [](const auto& values) PYCNN_ALWAYS_INLINE {
+    return sum_powers<kSide>(values, kOutputScales<kTaps>);
+  };
 
   // A cell's pixels are in order of 2x2 windows, as pooling needs.
   static constexpr int position(int i, int j) {
     return (i / 2 * (kSide / 2) + j / 2) * 4 + i % 2 * 2 + j % 2;
+  }
+
+  // A filter's outputs can all be lost in the noise beside its neighbours' clear ones, as when its
+  // largest weight meets a dead channel. Almost always, the first cell settles that none is.
+  PYCNN_FLATTEN PYCNN_NOINLINE static bool are_all_heard(const Planes<Real> products,
+                                                         const Survey& survey, Run run,
+                                                         const Real* quanta, Index columns) {
+    constexpr Real kMargin = 60, kEnough = kMargin * kMargin * kNoise<kTaps> * kNoise<kTaps>;
+    for (Index c = 0; c < columns; c += kLanes) {
+      // A filter of zeros, as in a spare lane, has no noise; nor has a patch of them.
+      Vec peak = select(load(quanta + c) == Vec(0), Vec(kEnough), Vec(0));
+      bool heard = true;
+      for (Index cell = 0; cell < run.count; ++cell) {
+        if (survey.has_outlier(cell) || survey.quanta()[cell] == 0) continue;
+        const Planes<Real> sums = products.moved(cell * products.row_stride + c);
+        transform_square<kPoints>(
+            kOutput, [&](int i, int j) { return load(sums.plane(i, j)); },
+            [&](int, int, Vec value) { peak = fast_max(peak, value * value); });
+        if ((heard = across_lanes(peak, fast_min).lanes[0] >= kEnough)) break;
+      }
+      if (!heard) return false;
+    }
+    return true;
   }
 
   // Returns whether the pixels are exact enough.
@@ -116,9 +143,7 @@ class CellWriter {
     for (Index c = 0; c < columns; c += kLanes) {
       const Vec scale = kNarrow ? Vec(patch_quantum) * load(quanta + c) : Vec(1);
       transform_square<kPoints>(
-          [](const auto& values)
-              PYCNN_ALWAYS_INLINE { return sum_powers<kSide>(values, kOutputScales<kTaps>); },
-          [&](int i, int j) { return load(products.plane(i, j) + c); },
+          kOutput, [&](int i, int j) { return load(products.plane(i, j) + c); },
           [&](int i, int j, Vec value) {
             clarity.consider(value);
             store(pixels + position(i, j) * products.row_stride + c, value * scale);

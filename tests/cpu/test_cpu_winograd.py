@@ -116,3 +116,22 @@ def test_ordinary_values_are_transformed_and_lose_little(kind, size, rng):
         for each in (problem, replace(problem, algorithm="direct"))
     )
     assert 3e-4 < (got - direct).std() / direct.std() < 4e-3
+
+
+@needs_bfloat16
+@pytest.mark.parametrize("taps", [3, 5])
+@pytest.mark.parametrize("cause", ["a huge weight on a dead channel", "only small channels"])
+def test_one_filter_is_not_lost_in_the_noise(taps, cause, rng):
+    problem = layer(p.Conv, bfloat16, taps)
+    values = sample(problem, rng)
+    x, w = values["x"], values["w"]
+    if cause == "only small channels":
+        x[..., :10] *= 1e-3
+        w[33, ..., 10:] = 0
+    else:
+        x[..., 0], w[33, 1, 1, 0] = 0, 1e4 * w.astype(float32).std()
+    got, direct = (
+        execute(CpuDevice(), each, values)["y"].astype(float32)[..., 33]
+        for each in (problem, replace(problem, algorithm="direct"))
+    )
+    assert (got - direct).std() < 0.01 * direct.std()
