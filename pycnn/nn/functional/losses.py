@@ -1,11 +1,12 @@
 """Losses. Those of 16-bit inputs are worked out in float32."""
 
 from functools import lru_cache
-from math import inf, prod
+from math import inf, isnan, prod
 from typing import Any
 
 from pycnn import problems
 from pycnn.core import Tensor
+from pycnn.core.context import context
 from pycnn.core.creation import arange
 from pycnn.core.elementwise import cast, where
 from pycnn.core.mapping import result_type
@@ -197,8 +198,9 @@ def binary_cross_entropy(
 
 def _checked(losses: Tensor, input: Tensor) -> Tensor:
     """Only a bad probability makes a loss NaN. As a bad index, the host need not wait for it."""
-    if input.numel():
-        total = losses.detach().sum() if losses.shape else losses.detach()
+    total = losses.detach().sum() if losses.shape else losses
+    is_at_hand = total.device.type == "cpu" and context.recorder is context.tracer is None
+    if input.numel() and (not is_at_hand or isnan(total.item())):
         index = where(total.isnan().reshape(1), BAD_PROBABILITY, 0)
         index.gather(0, index)
     return losses
