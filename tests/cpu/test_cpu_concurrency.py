@@ -81,7 +81,7 @@ while threads() > before:
 
 
 def test_pytorchs_threads_are_used_once_it_is_loaded():
-    optional("torch")
+    assert optional("torch").ones  # skips without it
     run_counting_threads("""
 import torch
 torch.set_num_threads(3)
