@@ -13,6 +13,8 @@ from pycnn.nn.stateless import Stateless, layer
 
 @layer
 class _Activation(Stateless):
+    """A subclass looks its `_function` up at each call, so that a patch of it takes effect."""
+
     inplace: bool = False
 
     def forward(self, input: Tensor) -> Tensor:
@@ -20,27 +22,27 @@ class _Activation(Stateless):
 
 
 class ReLU(_Activation):
-    _function = staticmethod(F.relu)
+    _function = property(lambda _: F.relu)
 
 
 class ReLU6(_Activation):
-    _function = staticmethod(F.relu6)
+    _function = property(lambda _: F.relu6)
 
 
 class SiLU(_Activation):
-    _function = staticmethod(F.silu)
+    _function = property(lambda _: F.silu)
 
 
 class Mish(_Activation):
-    _function = staticmethod(F.mish)
+    _function = property(lambda _: F.mish)
 
 
 class Hardswish(_Activation):
-    _function = staticmethod(F.hardswish)
+    _function = property(lambda _: F.hardswish)
 
 
 class Hardsigmoid(_Activation):
-    _function = staticmethod(F.hardsigmoid)
+    _function = property(lambda _: F.hardsigmoid)
 
 
 @layer

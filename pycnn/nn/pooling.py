@@ -36,15 +36,15 @@ class _MaxPool(_Pool):
 
 
 class MaxPool1d(_MaxPool):
-    _function = staticmethod(F.max_pool1d)
+    _function = property(lambda _: F.max_pool1d)
 
 
 class MaxPool2d(_MaxPool):
-    _function = staticmethod(F.max_pool2d)
+    _function = property(lambda _: F.max_pool2d)
 
 
 class MaxPool3d(_MaxPool):
-    _function = staticmethod(F.max_pool3d)
+    _function = property(lambda _: F.max_pool3d)
 
 
 @layer
@@ -68,11 +68,11 @@ class _AvgPool(_Pool):
 
 
 class AvgPool2d(_AvgPool):
-    _function = staticmethod(F.avg_pool2d)
+    _function = property(lambda _: F.avg_pool2d)
 
 
 class AvgPool3d(_AvgPool):
-    _function = staticmethod(F.avg_pool3d)
+    _function = property(lambda _: F.avg_pool3d)
 
 
 @layer
@@ -102,15 +102,15 @@ class _AdaptiveAvgPool(Stateless):
 
 
 class AdaptiveAvgPool1d(_AdaptiveAvgPool):
-    _function = staticmethod(F.adaptive_avg_pool1d)
+    _function = property(lambda _: F.adaptive_avg_pool1d)
 
 
 class AdaptiveAvgPool2d(_AdaptiveAvgPool):
-    _function = staticmethod(F.adaptive_avg_pool2d)
+    _function = property(lambda _: F.adaptive_avg_pool2d)
 
 
 class AdaptiveAvgPool3d(_AdaptiveAvgPool):
-    _function = staticmethod(F.adaptive_avg_pool3d)
+    _function = property(lambda _: F.adaptive_avg_pool3d)
 
 
 @layer
@@ -123,12 +123,12 @@ class _AdaptiveMaxPool(Stateless):
 
 
 class AdaptiveMaxPool1d(_AdaptiveMaxPool):
-    _function = staticmethod(F.adaptive_max_pool1d)
+    _function = property(lambda _: F.adaptive_max_pool1d)
 
 
 class AdaptiveMaxPool2d(_AdaptiveMaxPool):
-    _function = staticmethod(F.adaptive_max_pool2d)
+    _function = property(lambda _: F.adaptive_max_pool2d)
 
 
 class AdaptiveMaxPool3d(_AdaptiveMaxPool):
-    _function = staticmethod(F.adaptive_max_pool3d)
+    _function = property(lambda _: F.adaptive_max_pool3d)

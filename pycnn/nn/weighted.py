@@ -153,15 +153,15 @@ class _Conv(_ConvNd):
 
 
 class Conv1d(_Conv):
-    _count, _function, output_padding = 1, staticmethod(F.conv1d), (0,)
+    _count, _function, output_padding = 1, property(lambda _: F.conv1d), (0,)
 
 
 class Conv2d(_Conv):
-    _count, _function, output_padding = 2, staticmethod(F.conv2d), (0, 0)
+    _count, _function, output_padding = 2, property(lambda _: F.conv2d), (0, 0)
 
 
 class Conv3d(_Conv):
-    _count, _function, output_padding = 3, staticmethod(F.conv3d), (0, 0, 0)
+    _count, _function, output_padding = 3, property(lambda _: F.conv3d), (0, 0, 0)
 
 
 class _ConvTranspose(_ConvNd):
@@ -209,15 +209,15 @@ class _ConvTranspose(_ConvNd):
 
 
 class ConvTranspose1d(_ConvTranspose):
-    _count, _function = 1, staticmethod(F.conv_transpose1d)
+    _count, _function = 1, property(lambda _: F.conv_transpose1d)
 
 
 class ConvTranspose2d(_ConvTranspose):
-    _count, _function = 2, staticmethod(F.conv_transpose2d)
+    _count, _function = 2, property(lambda _: F.conv_transpose2d)
 
 
 class ConvTranspose3d(_ConvTranspose):
-    _count, _function = 3, staticmethod(F.conv_transpose3d)
+    _count, _function = 3, property(lambda _: F.conv_transpose3d)
 
 
 class Embedding(Module):
