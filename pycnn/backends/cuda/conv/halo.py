@@ -123,6 +123,7 @@ class HaloTiling:
         multiplying = rows * cols // WARP + (rows + cols) // 2 + tally
         halo, other = (self.copy(view).registers for view in self.views)
         spare = _SPARE_REGISTERS + 3 * (self.views[0].vectors - 1)
+        spare += 24 * any(view.pooled for view in self.views)  # to place each round's window
         if self.geometry.kind == "wgrad":
             addresses = cols // 16 + 8  # of the fragments, and of the box
             return multiplying + halo + other + addresses + spare
