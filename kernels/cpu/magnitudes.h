@@ -17,16 +17,23 @@ struct Patches {
 };
 
 // A square times 2^80, as gradients can be far too small to square. From about 2^24 it is infinite.
+// For quantising, it is at least the value's size, so that only zeros have none. That makes the
+// quantum of tinier values so coarse that their results are unclear, and computed directly.
 constexpr Real kUnitEnergy = 0x1p80;
-PYCNN_INLINE Vec energy(Vec value) { return value * (value * Vec(kUnitEnergy)); }
+PYCNN_INLINE Vec energy(Vec value) {
+  if constexpr (!kNarrow) return value * (value * Vec(kUnitEnergy));
+  const Vec size = Native(Bits(value.lanes) & 0x7fffffff);
+  return size * fast_max(size * Vec(kUnitEnergy), Vec(1));
+}
 
 // Adds the energies of each lane's factors.
 PYCNN_INLINE void add_energies(Native& sums, Vec factors) {
 #ifdef STORED
   // Adding to the exponent saturates at a NaN.
   const __m512i sizes = __m512i(Bits(factors.lanes) & 0x7fff7fff);
+  const __m512i scaled = _mm512_adds_epi16(sizes, _mm512_set1_epi16(80 << 7));
   multiply_add<Stored>(sums, Native(sizes),
-                       Native(_mm512_adds_epi16(sizes, _mm512_set1_epi16(80 << 7))));
+                       Native(_mm512_max_epi16(scaled, _mm512_set1_epi16(127 << 7))));
 #else
   sums += energy(factors).lanes;
 #endif

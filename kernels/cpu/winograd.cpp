@@ -65,7 +65,7 @@ class CellWriter {
   // The output's size and layout count pooled pixels if the epilogue pools.
   CellWriter(Scratch& scratch, const Bands& bands, const Weights& weights, const Panels& panels,
              const Epilogue& epilogue, const Layout& layout, Index cells_across, Index height,
-             Index width)
+             Index width, Index cells)
       : weights_(weights),
         panels_(panels),
         epilogue_(epilogue),
@@ -74,7 +74,8 @@ class CellWriter {
         height_(height),
         width_(width),
         steps_(bands.window_elements(scratch, {kTaps}, {kTaps}, panels.channels)),
-        tile_(scratch.take<Real>(kTileCells * kPixels * panels.width)) {
+        tile_(scratch.take<Real>(kTileCells * kPixels * panels.width)),
+        cell_weights_(scratch.take<Real>(round_up(cells, kLanes))) {
     for (int n = 0; n < kPixels; ++n)
       windows_[position(n / kSide, n % kSide)] = bands.tap(n / kSide, n % kSide);
   }
@@ -83,15 +84,20 @@ class CellWriter {
                             const Survey& survey, const Band& band, Run run, Index number) {
     const Panel panel = panels_[number];
     const Real* const quanta = kNarrow ? weights_.quanta + number * panels_.width : nullptr;
-    const bool usable = !kNarrow || (all_finite(quanta, panel.columns) &&
-                                     are_all_heard(products, survey, run, quanta, panel.columns));
+    const bool usable =
+        !kNarrow || (all_finite(quanta, panel.columns) &&
+                     are_all_heard(products, survey, band, run, quanta, panel.columns));
+    const Extremes extremes = kNarrow ? extremes_of(quanta, panel.columns) : Extremes{};
     for (Index first = 0; first < run.count; first += kTileCells) {
       Index* place = places_;
       for (Index cell = first; cell < std::min(first + kTileCells, run.count); ++cell) {
         Real* const pixels = tile_ + (cell - first) * kPixels * panels_.width;
+        const Real quantum = kNarrow ? survey.quanta()[cell] : 1;
         if (!usable || survey.has_outlier(cell) ||
-            !transform(products.moved(cell * products.row_stride),
-                       kNarrow ? survey.quanta()[cell] : 1, quanta, panel.columns, pixels))
+            !transform(products.moved(cell * products.row_stride), quantum, quanta, panel.columns,
+                       pixels) ||
+            (kNarrow &&
+             !is_heard(pixels, inside(band, run.first + cell), panel.columns, quantum, extremes)))
           convolve(patches.data() + patches.corners[cell], number, pixels);
         place = epilogue_.mask ? list_places<2>(band, run.first + cell, place)
                                : list_places<1>(band, run.first + cell, place);
@@ -112,25 +118,67 @@ class CellWriter {
     return (i / 2 * (kSide / 2) + j / 2) * 4 + i % 2 * 2 + j % 2;
   }
 
+  // How much of a cell lies in the output. What hangs over must not vouch for the rest.
+  struct Extent {
+    Index rows, columns;
+  };
+
+  PYCNN_INLINE Extent inside(const Band& band, unsigned cell) const {
+    const unsigned across = cells_across_, row = cell / across % unsigned(band.rows);
+    const Index pool = epilogue_.mask ? 2 : 1;
+    return {std::min(kSide, height_ * pool - (band.first_row + row) * kSide),
+            std::min(kSide, width_ * pool - cell % across * kSide)};
+  }
+
+  // Whether a cell stands clear of the largest filter's noise, and none of its scales underflows.
+  // Almost always, the first pixel settles it.
+  PYCNN_INLINE bool is_heard(const Real* pixels, Extent extent, Index columns, Real patch_quantum,
+                             Extremes filters) const {
+    constexpr Real kMargin = 125;
+    if (patch_quantum == 0) return true;
+    if (patch_quantum * filters.least < std::numeric_limits<Real>::min()) return false;
+    const Real enough = kMargin * kNoise<kTaps> * patch_quantum * filters.largest;
+    for (int i = 0; i < extent.rows; ++i) {
+      for (int j = 0; j < extent.columns; ++j) {
+        Vec peak(0);
+        for (Index c = 0; c < columns; c += kLanes) {
+          const Vec value = load(pixels + position(i, j) * panels_.width + c);
+          peak = fast_max(peak, fast_max(value, -value));
+        }
+        if (across_lanes(peak, fast_max).lanes[0] >= enough) return true;
+      }
+    }
+    return false;
+  }
+
   // A filter's outputs can all be lost in the noise beside its neighbours' clear ones, as when its
-  // largest weight meets a dead channel. Almost always, the first cell settles that none is.
-  PYCNN_FLATTEN PYCNN_NOINLINE static bool are_all_heard(const Planes<Real> products,
-                                                         const Survey& survey, Run run,
-                                                         const Real* quanta, Index columns) {
-    constexpr Real kMargin = 60, kEnough = kMargin * kMargin * kNoise<kTaps> * kNoise<kTaps>;
+  // largest weight meets a dead channel. Almost always, the loudest cell settles that none is.
+  PYCNN_FLATTEN PYCNN_NOINLINE bool are_all_heard(const Planes<Real> products, const Survey& survey,
+                                                  const Band& band, Run run, const Real* quanta,
+                                                  Index columns) {
+    Real* const weights = cell_weights_;
+    for (Index cell = 0; cell < run.count; ++cell)
+      weights[cell] = survey.has_outlier(cell) ? 0 : survey.quanta()[cell];
+    const Real enough =
+        weigh(weights, run.count, weights) * kAudible * kPixels * kNoise<kTaps> * kNoise<kTaps>;
+    const Index loudest = std::max_element(weights, weights + run.count) - weights;
     for (Index c = 0; c < columns; c += kLanes) {
-      // A filter of zeros, as in a spare lane, has no noise; nor has a patch of them.
-      Vec peak = select(load(quanta + c) == Vec(0), Vec(kEnough), Vec(0));
-      bool heard = true;
-      for (Index cell = 0; cell < run.count; ++cell) {
-        if (survey.has_outlier(cell) || survey.quanta()[cell] == 0) continue;
+      // A filter of zeros, as in a spare lane, has no noise.
+      Vec heard = select(load(quanta + c) == Vec(0), Vec(enough), Vec(0));
+      for (Index n = 0; across_lanes(heard, fast_min).lanes[0] < enough; ++n) {
+        if (n == run.count) return false;
+        const Index cell = (loudest + n) % run.count;
+        if (weights[cell] == 0) continue;
         const Planes<Real> sums = products.moved(cell * products.row_stride + c);
+        const Extent extent = inside(band, run.first + cell);
+        Vec squares(0);
         transform_square<kPoints>(
             kOutput, [&](int i, int j) { return load(sums.plane(i, j)); },
-            [&](int, int, Vec value) { peak = fast_max(peak, value * value); });
-        if ((heard = across_lanes(peak, fast_min).lanes[0] >= kEnough)) break;
+            [&](int i, int j, Vec value) {
+              if (i < extent.rows && j < extent.columns) squares += value * value;
+            });
+        heard += squares * Vec(weights[cell]);
       }
-      if (!heard) return false;
     }
     return true;
   }
@@ -189,7 +237,7 @@ class CellWriter {
   Layout layout_;
   Index cells_across_, height_, width_;
   const Index* steps_;
-  Real* tile_;
+  Real *tile_, *cell_weights_;
   Index windows_[kPixels], places_[kTileCells * kPixels];
 };
 
@@ -206,7 +254,7 @@ void winograd(Share share, Images x, Window window, Division division, Index cel
   const Index* steps = multiples(scratch, panels.steps(), kDepth);
   epilogue.begin(share);
   CellWriter<kTaps> writer(scratch, bands, weights, panels, epilogue, layout, window.cols.out,
-                           height, width);
+                           height, width, cells);
   Lookahead ahead;
 
   const auto patches_of = [&](Run run, const Panel& panel) {

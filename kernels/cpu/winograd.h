@@ -81,6 +81,41 @@ struct Clarity {
   }
 };
 
+// The results of each channel and each filter must have this many times the energy of their noise.
+constexpr Real kAudible = 32 * 32;
+
+PYCNN_INLINE Real total(Vec values) {
+  return across_lanes(values, [](Vec a, Vec b) { return a + b; }).lanes[0];
+}
+
+// Of the quanta that are not zero.
+struct Extremes {
+  Real least, largest;
+};
+
+PYCNN_INLINE Extremes extremes_of(const Real* quanta, Index count) {
+  Vec least(kInfinity), largest(0);
+  for_lanes(count, [&](Lanes lanes, Index i) {
+    const Vec some = lanes.load(quanta + i);
+    least = select(some > Vec(0), fast_min(least, some), least);
+    largest = fast_max(largest, some);
+  });
+  return {across_lanes(least, fast_min).lanes[0], across_lanes(largest, fast_max).lanes[0]};
+}
+
+// Writes the square of each quantum over the largest, in whole vectors: its share of the noise.
+// Returns their sum.
+PYCNN_INLINE Real weigh(const Real* quanta, Index count, Real* weights) {
+  const Vec scale = quantising_scale(Vec(extremes_of(quanta, count).largest));
+  Vec sum(0);
+  for_lanes(count, [&](Lanes lanes, Index i) {
+    const Vec ratio = lanes.load(quanta + i) * scale;
+    store(weights + i, ratio * ratio);
+    sum += ratio * ratio;
+  });
+  return total(sum);
+}
+
 #define FOR_BOTH_SIZES(name) KERNEL_AS(#name "_3", name<3>), KERNEL_AS(#name "_5", name<5>)
 
 }  // namespace VARIANT

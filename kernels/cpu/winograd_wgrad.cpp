@@ -77,7 +77,8 @@ class BlockGradient {
       : products_(scratch, kBlock, width),
         rows_(multiples(scratch, kBlock, kDepth)),
         steps_(multiples(scratch, ceil_div(cells, kDepth), kBlock * kDepth)),
-        taps_(scratch.take<Real>(kTaps * kTaps * kBlock * width)) {}
+        taps_(scratch.take<Real>(kTaps * kTaps * kBlock * width)),
+        dy_weights_(scratch.take<Real>(width)) {}
 
   // Returns whether the result is exact enough.
   bool by_transforms(const Planes<Quantised>& x, const Planes<Quantised>& dy, Index cells,
@@ -87,6 +88,51 @@ class BlockGradient {
                ahead);
     }
     return transform(products_, channels, columns, taps_);
+  }
+
+  // A channel or a filter is lost in the noise if x and dy are large in different places, as nearly
+  // dead ones often are. What earlier runs left in dw, unless that is null, counts towards it.
+  // Recomputes those that are lost, or returns false if they are too many.
+  PYCNN_FLATTEN PYCNN_NOINLINE bool recover(const Patches& x, const Patches& dy,
+                                            const Real* x_quanta, const Real* dy_quanta,
+                                            const Real* dw, Index tap_stride) {
+    const Index channels = x.channels, columns = dy.channels;
+    int budget = 12;
+    constexpr Real kEnough = kAudible * kTaps * kTaps * kNoise<kTaps> * kNoise<kTaps>;
+    const Index width = products_.row_stride;
+    Real x_weights[kBlock];
+    const Real for_filter = kEnough * weigh(x_quanta, channels, x_weights),
+               for_channel = kEnough * weigh(dy_quanta, columns, dy_weights_);
+    Vec by_channel[kBlock] = {};
+    for (Index j = 0; j < columns; j += kLanes) {
+      // Zeros have no noise.
+      Vec by_filter = select(load(dy_quanta + j) == Vec(0), Vec(for_filter), Vec(0));
+      const Vec dy_scale = quantising_scale(load(dy_quanta + j));
+      for (Index c = 0; c < channels; ++c) {
+        const Vec x_scale = quantising_scale(Vec(x_quanta[c]));
+        Vec squares(0);
+        for (Index tap = 0, at = c * width + j; tap < kTaps * kTaps; ++tap) {
+          Vec value = load(taps_ + tap * kBlock * width + at);
+          if (dw) value += load(dw + tap * tap_stride + at) * x_scale * dy_scale;
+          squares += value * value;
+        }
+        squares = fast_min(squares, Vec(1e30));  // finite, as a weight may be zero
+        by_filter += squares * Vec(x_weights[c]);
+        by_channel[c] += squares * load(dy_weights_ + j);
+      }
+      if (across_lanes(by_filter, fast_min).lanes[0] >= for_filter) continue;
+      for (Index k = j; k < std::min(j + kLanes, columns); ++k) {
+        if (by_filter.lanes[k - j] >= for_filter) continue;
+        if (--budget < 0) return false;
+        correlate_one<1>(dy, k, dy_quanta[k], x, x_quanta, taps_ + k, width);
+      }
+    }
+    for (Index c = 0; c < channels; ++c) {
+      if (x_quanta[c] == 0 || total(by_channel[c]) >= for_channel) continue;
+      if (--budget < 0) return false;
+      correlate_one<-1>(x, c, x_quanta[c], dy, dy_quanta, taps_ + c * width, 1);
+    }
+    return true;
   }
 
   // It leaves out what hangs over, as even a zero there would carry a NaN of x to another tap.
@@ -134,6 +180,39 @@ class BlockGradient {
   }
 
  private:
+  // The taps of one channel of x or dy with every channel of the other, in quanta. A tap leads
+  // forwards from dy to x, and backwards from x to dy.
+  template <int kDirection>
+  PYCNN_FLATTEN PYCNN_NOINLINE void correlate_one(const Patches& one, Index channel, Real quantum,
+                                                  const Patches& other, const Real* quanta,
+                                                  Real* taps, Index stride) const {
+    const Real scale = quantising_scale(Vec(quantum)).lanes[0];
+    for (Index c = 0; c < other.channels; c += kLanes) {
+      const Lanes lanes(other.channels - c);
+      Native sums[kTaps * kTaps] = {};
+      for (size_t cell = 0; cell < one.corners.size(); ++cell) {
+        const Stored *const values = one.data() + one.corners[cell] + channel,
+                            *const others = other.data() + other.corners[cell] + c;
+        for (Index i = 0; i < one.side; ++i) {
+          for (Index j = 0; j < one.side; ++j) {
+            const Real value = values[one.bands.tap(i, j)] * scale;
+            if (value == 0) continue;
+            for (int tap = 0; tap < kTaps * kTaps; ++tap) {
+              const Index h = i + kDirection * (tap / kTaps), w = j + kDirection * (tap % kTaps);
+              if (std::min(h, w) >= 0 && std::max(h, w) < other.side)
+                sums[tap] += value * lanes.load(others + other.bands.tap(h, w)).lanes;
+            }
+          }
+        }
+      }
+      for (int tap = 0; tap < kTaps * kTaps; ++tap) {
+        const Vec sum = Vec(sums[tap]) * quantising_scale(load(quanta + c));
+        for (int n = 0; n < lanes.count; ++n)
+          taps[tap * kBlock * products_.row_stride + (c + n) * stride] = sum.lanes[n];
+      }
+    }
+  }
+
   template <class Factor>
   Product<Factor> product(const Factor* x, const Factor* dy, Real* sums, Index cells,
                           Index channels, Index columns) const {
@@ -170,7 +249,8 @@ class BlockGradient {
 
   Planes<Real> products_;
   const Index *rows_, *steps_;
-  Real* taps_;  // [tap][channel of the block][width]
+  Real* taps_;        // [tap][channel of the block][width]
+  Real* dy_weights_;  // [width]
 };
 
 bool all_zero(const Real* values, Index count) {
@@ -233,14 +313,17 @@ void winograd_wgrad(Share share, Images x, Window window, Division division, Ind
       const auto planes = inputs.moved(c / kBlock * block_size);
       ahead.request(Lookahead::kWeights, dw + c * panels.width, block.channels * panels.width,
                     kTaps * kTaps, matrix);
+      const bool adding = begun || run.first > 0;
       const bool exact =
           tame && (!kNarrow || all_finite(x_quanta + c, block.channels)) &&
           (gradient.by_transforms(planes, dy_planes, run.count, block.channels, panel.columns,
                                   ahead) ||
-           all_zero(dy_quanta, panel.columns) || all_zero(x_quanta + c, block.channels));
+           all_zero(dy_quanta, panel.columns) || all_zero(x_quanta + c, block.channels)) &&
+          (!kNarrow || gradient.recover(block, cells, x_quanta + c, dy_quanta,
+                                        adding ? dw + c * panels.width : nullptr, matrix));
       if (!exact) gradient.directly(block, cells, overhang, ahead);
-      gradient.add_to(dw + c * panels.width, matrix, block.channels, panel.columns,
-                      begun || run.first > 0, exact ? x_quanta + c : nullptr, dy_quanta);
+      gradient.add_to(dw + c * panels.width, matrix, block.channels, panel.columns, adding,
+                      exact ? x_quanta + c : nullptr, dy_quanta);
     }
   };
 

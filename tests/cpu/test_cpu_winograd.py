@@ -75,7 +75,19 @@ def test_a_region_of_no_data_that_the_loss_ignores(dtype, rng):
 
 @needs_bfloat16
 @pytest.mark.parametrize("kind", PASSES)
-@pytest.mark.parametrize("scales", [(1e-30, 1), (1, 1e-25), (1e12, 1e-12), (1e-9, 1e15), (1, 0)])
+@pytest.mark.parametrize(
+    "scales",
+    [
+        (1e-30, 1),
+        (1, 1e-25),
+        (1e12, 1e-12),
+        (1e-9, 1e15),
+        (1, 0),
+        (1e-33, 1e4),
+        (1e4, 1e-32),
+        (1e-17, 1e-17),
+    ],
+)
 def test_any_scale_of_either_factor(kind, scales, rng):
     problem = layer(kind, bfloat16)
     pairs = zip(sample(problem, rng).items(), scales, strict=True)
@@ -135,3 +147,32 @@ def test_one_filter_is_not_lost_in_the_noise(taps, cause, rng):
         for each in (problem, replace(problem, algorithm="direct"))
     )
     assert (got - direct).std() < 0.01 * direct.std()
+
+
+def extreme(values, how, rng):
+    values = values.astype(float32)
+    if how == "sparse":
+        values *= rng.random(values.shape) < 0.02
+    elif how == "outlier":
+        values.flat[rng.integers(values.size)] = 1e4 * values.std()
+    else:
+        values *= 10 ** rng.uniform(-4, 4, values.shape[-1])
+    return values.astype(bfloat16)
+
+
+@needs_bfloat16
+@pytest.mark.parametrize("kind", PASSES)
+@pytest.mark.parametrize("taps", [3, 5])
+@pytest.mark.parametrize("first", ["sparse", "outlier", "uneven channels"])
+@pytest.mark.parametrize("second", ["sparse", "outlier", "uneven channels"])
+def test_two_extreme_factors_spoil_no_channel_or_image(kind, taps, first, second, rng):
+    device, problem = CpuDevice(), layer(kind, bfloat16, taps, size=(7, 4))
+    for _ in range(10):
+        pairs = zip(sample(problem, rng).items(), (first, second), strict=True)
+        values = {name: extreme(each, how, rng) for (name, each), how in pairs}
+        got, direct = (
+            execute(device, each, values)[problem.outputs[0].name].astype(np.float64)
+            for each in (problem, replace(problem, algorithm="direct"))
+        )
+        for axes in (0, 1, 2), (1, 2, 3):
+            assert (((got - direct) ** 2).sum(axes) <= 0.05**2 * (direct**2).sum(axes)).all()
