@@ -9,6 +9,7 @@ from pycnn.problems import (
     AvgPoolGrad,
     BatchNorm,
     BatchNormGrad,
+    BatchNormSums,
     CrossEntropy,
     Draw,
     Dropout,
@@ -111,6 +112,7 @@ def _normalisation(shape: PoolShape, dtype: DType) -> Rows:
         "moments": Moments(shape.x, dtype),
         "batch_norm": BatchNorm(shape.x, dtype),
         "batch_norm_grad": BatchNormGrad(shape.x, dtype),
+        "batch_norm_sums": BatchNormSums(shape.x, dtype),
         "lrn": LocalResponse(shape.x, dtype, 5, alpha=0.5),
         "lrn_grad": LocalResponseGrad(shape.x, dtype, 5, alpha=0.5),
     }

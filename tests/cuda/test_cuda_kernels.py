@@ -185,7 +185,7 @@ PLANTED = {  # file, old, new, problem
         "real ? lines.length + 1 :",
         _SPLIT,
     ),
-    "tap_off_by_one": ("small_pool.cu", "inside(left + s)", "inside(left + s + 1)", _POOL),
+    "tap_off_by_one": ("small_window.cuh", "axis.input(o, step)", "axis.input(o, step + 1)", _POOL),
     "held_slot_shared": (
         "lines.cuh",
         "[place.slot]",

@@ -40,12 +40,19 @@ def test_a_checkpoint_resumes_to_the_same_end(case, capsys):
     assert "Resuming after step 4" in capsys.readouterr().err
     assert json.loads(description.read_text())["format"] == 2
     resumed = Run.load("run", model=module(case))
+    # A bias ahead of batch norm has no gradient, so Adam moves it by rounding alone. The running
+    # mean follows it, and the two together move the test loss.
+    adrift = ("0.bias", "1.running_mean") if module(case) else ()
+    unscored = {"test_loss": 0} if adrift else {}
     for ours, theirs in zip(resumed.history, unbroken.history, strict=True):
-        assert ours == pytest.approx(theirs, abs=1e-4)
-    for name, expected in unbroken.model.state_dict().items():
-        if name != "0.bias" or module(case) is None:  # ahead of batch norm, Adam follows rounding
-            np.testing.assert_allclose(resumed.model.state_dict()[name], expected, atol=1e-3)
-    assert evaluate(resumed, data).confusion.sum() == unbroken.results["test_images"]
+        assert ours | unscored == pytest.approx(theirs | unscored, abs=1e-4)
+    state, expected = resumed.model.state_dict(), unbroken.model.state_dict()
+    for name in expected.keys() - adrift[:1]:
+        np.testing.assert_allclose(state[name], expected[name], atol=1e-3)
+    resumed.model.load_state_dict(state | {name: expected[name] for name in adrift})
+    evaluation = evaluate(resumed, data)
+    assert evaluation.loss == pytest.approx(unbroken.results["test_loss"], abs=1e-4)
+    assert evaluation.confusion.sum() == unbroken.results["test_images"]
     assert fit(module(case), data, out="run", resume=True).results == resumed.results
 
 

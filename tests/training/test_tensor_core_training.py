@@ -1,5 +1,6 @@
 """`fit` with default options, through the real CuPy over the simulator, and what `auto` spares."""
 
+import re
 from typing import ClassVar
 
 import pytest
@@ -12,6 +13,10 @@ from pycnn.backends.cuda.arch import ARCHS
 
 DATA = (*bars(12, side=16), *bars(3, side=16, seed=1))
 STEPS = 4
+
+
+def lenet5_on(device, **options):
+    return fit("lenet5", DATA, steps=STEPS, batch_size=6, device=device, **options)
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -30,11 +35,13 @@ def test_the_default_run_is_on_tensor_cores(
     machine.arch = ARCHS[arch]
     if not tuned:
         monkeypatch.setenv("PYCNN_TUNE", "1")
-    gpu, cpu = (fit("lenet5", DATA, steps=STEPS, batch_size=6, device=d) for d in (None, "cpu"))
+    gpu, cpu = lenet5_on(None), lenet5_on("cpu", precision="float32")
     assert (gpu.results["device"], gpu.settings.precision) == ("cuda:0", precision)
 
     # The tuner also runs the direct kernel, and the tests are forward passes in float32.
-    products = [each for each in machine.launches if "conv_gemm" in each.compiled.entry]
+    products = [
+        each for each in machine.launches if re.search("conv_(gemm|halo)", each.compiled.entry)
+    ]
     narrow = [each for each in products if "conv_gemmIf" not in each.compiled.entry]
     assert all("Pass0" in each.compiled.entry for each in products if each not in narrow)
     assert sum(each.runs for each in narrow) >= 14 * STEPS, "five layers; the first has no dgrad"
@@ -49,7 +56,7 @@ def test_the_default_run_is_on_tensor_cores(
 def test_the_default_run_on_a_real_gpu_follows_the_cpu():
     if not pycnn.cuda.is_available():
         pytest.skip("needs a GPU")
-    gpu, cpu = (fit("lenet5", DATA, steps=STEPS, batch_size=6, device=d) for d in ("cuda", "cpu"))
+    gpu, cpu = lenet5_on("cuda"), lenet5_on("cpu", precision="float32")
     assert gpu.settings.precision in ("bfloat16", "float16")
     ours, theirs = ([entry["loss"] for entry in run.history] for run in (gpu, cpu))
     assert ours == pytest.approx(theirs, rel=2e-2)
@@ -98,8 +105,9 @@ def test_frozen_layers_are_on_tensor_cores_too(tmp_path):
     with get_device("sim").counting(traffic=False) as activity:
         fit(model(), DATA, weights=weights, freeze=True, steps=1, device="sim")
     convolutions = [
-        bool(counts.mix.get("mma"))
+        (launch.constants[0].name, bool(counts.mix.get("mma")))
         for launch, counts in activity.kernels
-        if launch.kernel == "conv_gemm" and launch.constants[2].k == 2
+        if launch.kernel in ("conv_gemm", "conv_halo") and launch.constants[2].k == 2
     ]
-    assert convolutions == [True, False], "on the training images, and then on the test images"
+    training, (scoring, _) = convolutions
+    assert (training, scoring) == (("bfloat16", True), "float32")
