@@ -85,7 +85,9 @@ class Runner:
         lineup = list(implementations.lineup(case, peers, self._torch_modes))
         workers = list(map(self._worker, lineup))  # they start side by side
         values, expected = case.prepare()
-        standard = Standard("the reference", expected) if expected else None
+        reference = Standard("the reference", expected) if expected else None
+        # A deep net's first steps differ between precisions, so each has a standard of its own.
+        firsts: dict[bool, Standard] = {}
         for implementation, worker in zip(lineup, workers, strict=True):
             try:
                 results = worker.call(implementations.start, implementation, case, values)
@@ -93,7 +95,9 @@ class Runner:
                 yield implementation, str(error)
                 continue
             if results is not None:
-                standard = standard or Standard.set_by(implementation, results)
+                own = Standard.set_by(implementation, results)
+                wide = implementation.in_float32 or (implementation.is_default and True in firsts)
+                standard = reference or firsts.setdefault(wide, own)
                 yield implementation, standard.mismatch(case, implementation, results)
 
     def _measure(self, case: Case, sound: list[Implementation]) -> list[Row]:

@@ -41,8 +41,13 @@ class Implementation(NamedTuple):
         """Whether this is PyTorch with no settings, which keeps to its own precision."""
         return self.mode == "default"
 
+    @property
+    def in_float32(self) -> bool:
+        """Whether it keeps to float32, whatever the case's precision."""
+        return self.mode.endswith(_IN_FLOAT32)
+
     def setup(self, case: Case) -> Setup:
-        if self.mode.endswith(_IN_FLOAT32):
+        if self.in_float32:
             return case.setup._replace(precision="float32")
         return case.setup.torch_default if self.is_default else case.setup
 
