@@ -14,7 +14,7 @@ from peers import optional
 from pycnn import problems as p
 from pycnn.backends.cpu import CpuDevice
 from pycnn.backends.cpu.cores import cpu_quotas, default_threads, usable_cores
-from pycnn.check import execute, sample
+from pycnn.check import execute, sample, verify
 from pycnn.dtypes import float32
 
 CONV = p.Conv(p.ConvShape.checked((8, 16, 20, 20), (32, 16, 3, 3)), float32)
@@ -24,6 +24,17 @@ def convolved(seed):
     device = CpuDevice(threads=2)
     assert device.plan(CONV).launches[-1].threads == 2
     return execute(device, CONV, sample(CONV, np.random.default_rng(seed)))["y"].tobytes()
+
+
+@pytest.mark.parametrize("threads", [2, 3, 16])
+def test_threads_share_a_pixel_shuffle_by_its_outermost_dimension(threads):
+    shape, size = (96, 16, 4, 2, 2), 96 * 256
+    source = p.View(float32, size, (256, 8, 1, 128, 4))
+    problem = p.Map("copy", shape, (source,), p.View(float32, size, (256, 16, 4, 2, 1)))
+    device = CpuDevice(threads=threads)
+    verify(device, problem)
+    *_, sizes, strides, _ = device.plan(problem).launches[0].args
+    assert (sizes[0], strides[0]) == (threads, size // threads)
 
 
 def test_python_threads_get_their_own_results():

@@ -1,6 +1,6 @@
 """Plans for Map."""
 
-from math import prod
+from math import gcd, prod
 from typing import NamedTuple
 
 from pycnn.backends.cpu.expression import as_real, assembled
@@ -22,6 +22,12 @@ class MapOperand(NamedTuple):
     constant: float = 0
 
 
+class _Loop(NamedTuple):
+    size: int
+    dim: int
+    step: int = 1  # along that dimension
+
+
 @planner(Map)
 def plan_map(problem: Map, target: Target) -> Plan:
     if 0 in problem.shape:
@@ -38,31 +44,35 @@ def plan_map(problem: Map, target: Target) -> Plan:
         else MapOperand(None, 0, as_real(arg, target.real))
         for name, arg in named
     )
-    missing, dims = max(0, 2 - len(problem.shape)), _loop_order(problem.shape)
-    strides = (0,) * missing * len(named) + tuple(
-        arg.strides[dim] if isinstance(arg, View) else 0 for dim in dims for _, arg in named
+    loops = _loops(problem.shape, target.threads)
+    strides = tuple(
+        arg.strides[dim] * step if isinstance(arg, View) and step else 0
+        for _, dim, step in loops
+        for _, arg in named
     )
     parsed = parse(problem.op)
     ops = max(len(parsed.nodes), 1) + len(parsed.numbers) + len(problem.others)
     return target.single(
         "map",
         *(assembled(problem.op, target.real), ops > 1, len(problem.results), operands),
-        *(
-            (1,) * missing + tuple(problem.shape[dim] for dim in dims),
-            strides,
-            pointer_to(problem, "fault"),
-        ),
+        *(tuple(loop.size for loop in loops), strides, pointer_to(problem, "fault")),
         work=prod(problem.shape) * (1 + (ops - 1) / 2),
     )
 
 
-def _loop_order(shape: Shape) -> list[int]:
-    """The kernel's blocks span the last two dimensions, so short ones give way to longer."""
-    dims = list(range(len(shape)))
-    if len(shape) > 2 and shape[-2] * shape[-1] < _MIN_BLOCK:
-        inner = sorted(dims, key=lambda dim: (min(shape[dim], _MIN_SIDE), dim))[-2:]
-        return [dim for dim in dims if dim not in inner] + sorted(inner)
-    return dims
+def _loops(shape: Shape, threads: int) -> list[_Loop]:
+    """The kernel's blocks span the last two loops, so short dimensions give way to longer."""
+    loops = [_Loop(size, dim) for dim, size in enumerate(shape)]
+    if len(shape) <= 2 or shape[-2] * shape[-1] >= _MIN_BLOCK:
+        return [_Loop(1, 0, 0)] * (2 - len(shape)) + loops
+    longest = sorted(loops, key=lambda loop: (min(loop.size, _MIN_SIDE), loop.dim))[-2:]
+    outer = [loop for loop in loops if loop not in longest]
+    first, second = sorted(longest, key=lambda loop: loop.dim)
+    if first.dim == 0:  # threads that shared out a short dimension would share cache lines too
+        parts = gcd(first.size, threads)
+        first = first._replace(size=first.size // parts)
+        outer.insert(0, _Loop(parts, 0, first.size))
+    return [*outer, first, second]
 
 
 def _transposition(problem: Map, target: Target) -> Plan | None:
