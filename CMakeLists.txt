@@ -14,6 +14,8 @@ file(GLOB bindings CONFIGURE_DEPENDS kernels/bindings/*.cpp)
 file(GLOB cpu_kernels CONFIGURE_DEPENDS kernels/cpu/*.cpp)
 
 # The CUDA launcher needs only the driver's headers: it loads the driver itself at run time.
+# pip fetches them to a new folder for each build, so the last build's answer is no use.
+unset(CUDA_HEADERS CACHE)
 find_path(CUDA_HEADERS cudaTypedefs.h HINTS ${WHEEL_HEADERS} PATHS ENV CUDA_HOME /usr/local/cuda
           PATH_SUFFIXES include)
 if(NOT CUDA_HEADERS)
