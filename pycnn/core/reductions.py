@@ -218,7 +218,7 @@ def norm(input: Tensor, p: Any = "fro", dim: Dims = None, keepdim: bool = False)
 @takes_axis
 def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
     x = widened(input) if input.dtype in FLOATS else input.float()
-    peak = reduce("max", x.detach(), dim)
+    peak = reduce("max" if x.numel() else "sum", x.detach(), dim)
     shift = where(peak.isinf(), 0.0, peak)
     total = reduce("sum", (x - shift).exp(), dim).log() + shift
     return _finish(narrowed(total, input.dtype), dim, keepdim)

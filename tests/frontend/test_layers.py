@@ -203,3 +203,14 @@ def test_interpolate_places_pixels_as_torch_does(mode, rng):
             options |= {"align_corners": rng.random() < 0.5, "antialias": rng.random() < 0.3}
         expected = torch.nn.functional.interpolate(torch.tensor(values), mode=mode, **options)
         assert_close(interpolate(pycnn.tensor(values), mode=mode, **options), expected, 1e-4)
+
+
+@pytest.mark.parametrize("odd", [np.nan, np.inf])
+@pytest.mark.parametrize("antialias", [False, True])
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+@pytest.mark.parametrize("size", [(8, 10), (7, 4), (4, 8), (4, 5), (2, 2)])
+def test_interpolate_spreads_a_nan_as_torch_does(size, mode, antialias, odd):
+    values = np.where(np.eye(20), odd, 1).astype(np.float32).reshape(20, 1, 4, 5)
+    options = {"size": size, "mode": mode, "antialias": antialias}
+    expected = torch.nn.functional.interpolate(torch.tensor(values), **options)
+    assert_close(interpolate(pycnn.tensor(values), **options), expected, 1e-4)

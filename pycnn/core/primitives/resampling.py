@@ -95,8 +95,11 @@ class Resample(Primitive):
             if blend.picks:
                 x = x if blend.is_identity else graph.emit("Gather", x, blend.sources, axis=dim)
                 continue
-            sources = blend.sources.reshape(blend.out, -1).T
-            weights = blend.weights.astype(graph.dtype).reshape(blend.out, -1).T
+            # An output with fewer entries than others repeats its last, and splits that weight.
+            counts = np.bincount(blend.targets)
+            entries = counts.cumsum() - np.maximum(counts - np.arange(counts.max())[:, None], 1)
+            sources = blend.sources[entries]
+            weights = (blend.weights / np.bincount(entries.ravel()))[entries].astype(graph.dtype)
             terms = [
                 graph.emit(
                     "Mul", graph.emit("Gather", x, at, axis=dim), w[:, None] if dim == 2 else w

@@ -1,8 +1,8 @@
 """Padding, and the windows of images as the columns of a matrix."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
-from math import prod
+from math import inf, prod
 
 import numpy as np
 
@@ -20,12 +20,7 @@ from pycnn.nn.functional.resampling import resampled
 from pycnn.problems import Window
 from pycnn.problems.window import Pair
 
-# For each mode of padding, the element that stands at a position, which may lie outside.
-EDGES: dict[str, Callable[[Array, int], Array]] = {
-    "reflect": lambda at, size: size - 1 - abs(size - 1 - abs(at)),
-    "replicate": lambda at, size: at.clip(0, size - 1),
-    "circular": lambda at, size: at % size,
-}
+EDGES = "reflect", "replicate", "circular"  # the modes that pad with an image's own pixels
 
 
 def pad(
@@ -42,17 +37,15 @@ def pad(
     if mode == "constant":
         return padded(input, ends, value or 0)
     if mode not in EDGES or value:
-        raise ValueError(f"pad: the mode is 'constant', or one of {tuple(EDGES)} with no value.")
+        raise ValueError(f"pad: the mode is 'constant', or one of {EDGES} with no value.")
     if not 1 <= len(counts) // 2 <= 3:
         raise ValueError(f"pad: {mode} padding is for one to three dimensions, not {counts}.")
     before, blends = input.shape[kept:], []
     for size, pads in zip(before, ends[kept:], strict=True):
         if size < 1 or size + sum(pads) < 1:
             raise ValueError(f"pad: {counts} leaves nothing of {input.shape}.")
-        if mode != "replicate" and max(pads) > size - (mode == "reflect"):
+        if max(pads) > {"reflect": size - 1, "circular": size + min(*pads, 0)}.get(mode, inf):
             raise ValueError(f"pad: {counts} is too much {mode} padding for {input.shape}.")
-        if mode == "circular" and min(pads) < 0:
-            raise ValueError(f"pad: circular padding cannot crop, as {counts} would.")
         blends.append(_edged(size, *pads, mode))
     if kept == 2:
         return resampled(input, blends)
@@ -62,7 +55,15 @@ def pad(
 
 @lru_cache(CACHED)
 def _edged(size: int, before: int, after: int, mode: str) -> Blend:
-    return Blend.of(size, EDGES[mode](np.arange(-before, size + after), size))
+    at = np.arange(-before, size + after)
+    if mode == "circular":  # it wraps around what is left after cropping
+        first, kept = max(-before, 0), size + min(before, 0) + min(after, 0)
+        return Blend.of(size, first + (at - first) % kept)
+    return Blend.of(size, at.clip(0, size - 1) if mode == "replicate" else _reflected(at, size - 1))
+
+
+def _reflected(at: Array, last: int) -> Array:
+    return last - abs(last - abs(at))
 
 
 def _window(op: str, image: Pair, *geometry: Size) -> Window:

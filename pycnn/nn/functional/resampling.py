@@ -116,20 +116,29 @@ def _blend(
     cubic = mode == "bicubic"
     reach = 2 if cubic else 1
     if antialias:
-        width = max(step, 1)
-        first = np.maximum((centres - reach * width + 0.5).astype(int), 0)
-        sources = first[:, None] + np.arange(2 * int(np.ceil(reach * width)) + 1)
-        distances = abs(sources + 0.5 - centres[:, None]) / width
-        weights = (_cubic(distances, -0.5) if cubic else (1 - distances).clip(0)) * (sources < size)
-        return Blend.of(size, sources.clip(0, size - 1), weights / weights.sum(1, keepdims=True))
+        return identity(size) if out == size else _antialiased(size, centres, max(step, 1), cubic)
+    # Taps whose weight is 0 are kept, so that a NaN or an infinity spreads as far as in PyTorch.
     if out == size and not cubic:
-        return identity(size)
-    places = at * step if align else centres - 0.5
+        return Blend.of(size, np.arange(size)[:, None].repeat(2, 1), np.array([1, 0]))
+    places = at * step if align else ((at + 0.5) * float64.type(step) - 0.5).astype(real)  # an FMA
     places = places if cubic else places.clip(0)
     sources = np.floor(places).astype(int)[:, None] + np.arange(1 - reach, 1 + reach)
     distances = abs(sources - places[:, None])
     weights = _cubic(distances, -0.75) if cubic else 1 - distances
     return Blend.of(size, sources.clip(0, size - 1), weights)
+
+
+def _antialiased(size: int, centres: Array, width: Any, cubic: bool) -> Blend:
+    """The filter is stretched to `width` inputs, and each output reads only those under it."""
+    reach = width * (2 if cubic else 1)
+    first, end = ((centres + side + 0.5).astype(int).clip(0, size) for side in (-reach, reach))
+    targets, taps = np.nonzero(np.arange((end - first).max()) < (end - first)[:, None])
+    sources = first[targets] + taps
+    distances = abs(sources + 0.5 - centres[targets]) / width
+    weights = _cubic(distances, -0.5) if cubic else (1 - distances).clip(0)
+    return Blend(
+        size, len(centres), targets, sources, weights / np.bincount(targets, weights)[targets]
+    )
 
 
 def _cubic(d: Array, a: float) -> Array:
