@@ -17,7 +17,7 @@ from pycnn.core import Tensor
 from pycnn.core.context import context
 from pycnn.core.precision import WeightCopy
 from pycnn.core.recorder import eagerly
-from pycnn.core.storage import Storage
+from pycnn.core.storage import Storage, refresh_mirrors
 from pycnn.problems import Operand, Problem
 from pycnn.problems.base import FAULT
 
@@ -198,6 +198,7 @@ class Recording:
                 except BaseException:
                     self.discard(fakes)
                     raise
+                refresh_mirrors(storages[number] for number in trace.written)
 
     def settle(self, fakes: Sequence[Fake]) -> None:
         """Ends the trace. The caller gives the fakes their memory."""

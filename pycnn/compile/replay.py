@@ -18,7 +18,7 @@ from pycnn.compile.recording import Recording
 from pycnn.compile.results import Result, Templates
 from pycnn.compile.trace import Trace
 from pycnn.core import Tensor
-from pycnn.core.storage import Storage
+from pycnn.core.storage import Storage, refresh_mirrors
 
 _ROOT = attrgetter("root")
 Inputs = tuple[list[Tensor], list[Span]]
@@ -187,6 +187,8 @@ class Replay:
         for at in self._changed_inputs:
             root, dtype, *_ = spans[at]
             copy(root.device, memory[self._buffers[at]], root.memory, dtype)
+            refresh_mirrors([root])
+        refresh_mirrors(self._changed)
         return written
 
     def _own_memory(self, number: int, written: dict[int, Memory]) -> Memory:

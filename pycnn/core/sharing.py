@@ -6,16 +6,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from pycnn import core
 from pycnn.backends import Device, Memory, get_device
 from pycnn.backends.plan import ALIGNMENT
-from pycnn.core import creation, host, layout
+from pycnn.core import creation, host, layout, views
 from pycnn.core.context import context
 from pycnn.core.layout import Layout, Strided
-from pycnn.core.recorder import interrupt_recording
+from pycnn.core.recorder import eagerly, interrupt_recording
 from pycnn.core.storage import CACHED, Storage
 from pycnn.dtypes import Array, bfloat16, uint8
 from pycnn.problems import Shape
@@ -54,6 +55,28 @@ class _Lease:
         self.storage.release()
 
 
+class Mirror(_Lease):
+    """The owner of a copy of a view that no strides describe. Each write to its root renews it."""
+
+    def __init__(self, x: Tensor, place: Layout) -> None:
+        x.root.share()
+        super().__init__(x.root, x.device.allocate(x.numel() * x.dtype.itemsize))
+        self.place, self.values = place, self.memory.view(x.dtype).reshape(x.shape)
+
+    def refresh(self) -> None:
+        with eagerly():
+            dense: Any = views.copy_out(self.storage, self.place, self.values.dtype).memory
+        stored = layout.to_stored(self.values)
+        stored[...] = dense.view(stored.dtype).reshape(stored.shape)
+
+
+def _mirrored(x: Tensor, place: Layout) -> Array:
+    mirrors = x.root.mirrors = x.root.mirrors or WeakValueDictionary()
+    mirror = mirrors[place] = mirrors.get(place) or Mirror(x, place)
+    mirror.refresh()  # another array may have written to the root
+    return np.ndarray(x.shape, x.dtype, np.asarray(mirror))
+
+
 class _Reordered(np.ndarray[Any, Any]):
     """An array on channels-last memory. NumPy copies to reshape it where, for PyTorch's array, it
     would not. Such a copy is read-only, so that a write to it cannot be lost."""
@@ -86,15 +109,20 @@ class _Reordered(np.ndarray[Any, Any]):
         return repr(np.asarray(self))
 
 
+def _read_only(array: Array) -> Array:
+    array.flags.writeable = False
+    return array
+
+
 def numpy(x: Tensor) -> Array:
     """On the CPU, an array on the same memory. Where there can be none, a read-only copy."""
     place, reordered = _in_bytes(x.shape, x.layout, x.dtype.itemsize)
-    if x.device.type != "cpu" or place is None:
-        array = host.read(x)
-        array.flags.writeable = False
-        return array
+    if x.device.type != "cpu":
+        return _read_only(host.read(x))
     host.announce_read(x)
     x.device.raise_faults()
+    if place is None:
+        return _read_only(_mirrored(x, x.layout or layout.plain(x.shape)))
     whole = np.asarray(_Lease(x.root, x.root.share()))
     array = np.ndarray(x.shape, x.dtype, whole, place.offset, place.strides)
     if x.root.read_only:
@@ -218,7 +246,8 @@ def from_dlpack(ext_tensor: Any) -> Tensor:
 
 def _borrowed(array: Any, device: Device) -> Tensor | None:
     dtype = creation.as_dtype(array.dtype)
-    found = _from_bytes(array.shape, array.strides, dtype.itemsize)
+    lead = 0 if device.type == "cpu" else array.data.ptr % ALIGNMENT
+    found = _from_bytes(array.shape, array.strides, lead, dtype.itemsize)
     if dtype != array.dtype or found is None:
         return None
     place, nbytes = found
@@ -235,19 +264,21 @@ def _borrowed(array: Any, device: Device) -> Tensor | None:
     else:
         from pycnn.backends.cuda.gpu import GpuMemory
 
-        if array.data.ptr % ALIGNMENT:
-            return None
-        storage = Storage(device, GpuMemory(array, array.data.ptr, nbytes))
+        # A storage starts at an aligned address, as every allocation on a GPU does.
+        storage = Storage(device, GpuMemory(array, array.data.ptr - lead, nbytes))
     storage.sharers += 1
     return core.Tensor(storage, array.shape, dtype, place)
 
 
 @lru_cache(CACHED)
-def _from_bytes(shape: Shape, strides: Shape, size: int) -> tuple[Layout | None, int] | None:
-    """The layout of an array and the bytes that it spans, if a tensor can have those strides."""
+def _from_bytes(
+    shape: Shape, strides: Shape, lead: int, size: int
+) -> tuple[Layout | None, int] | None:
+    """The layout of an array that starts `lead` bytes into a storage, and that storage's size."""
     steps = [stride if length > 1 else 0 for length, stride in zip(shape, strides, strict=True)]
-    if 0 in shape or any(step < 0 or step % size for step in steps):
+    if 0 in shape or any(step < 0 or step % size for step in (lead, *steps)):
         return None
-    own = Strided(shape, tuple(step // size for step in steps))
-    span = 1 + sum((length - 1) * step for length, step in zip(shape, own.strides, strict=True))
+    own = Strided(shape, tuple(step // size for step in steps), lead // size)
+    reach = sum((length - 1) * step for length, step in zip(shape, own.strides, strict=True))
+    span = own.offset + reach + 1
     return layout.simplest(own, Strided.contiguous((span,))), span * size

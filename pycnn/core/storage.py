@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import lru_cache, partial
 from operator import attrgetter
 from typing import TYPE_CHECKING
-from weakref import ref
+from weakref import WeakValueDictionary, ref
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from pycnn.problems import Map, Problem, Shape, View
 
 if TYPE_CHECKING:
     from pycnn.core.precision import WeightCopy
+    from pycnn.core.sharing import Mirror
     from pycnn.core.tape import Saved
     from pycnn.core.views import WriteBack
 
@@ -31,6 +33,7 @@ class Storage:
         "data_writes",
         "device",
         "memory",
+        "mirrors",
         "read_only",
         "releases",
         "saved",
@@ -52,6 +55,7 @@ class Storage:
         self.saved: ref[Saved] | None = None  # alive while a gradient needs these values
         self.weight_copy: WeightCopy | None = None
         self.write_back: WriteBack | None = None  # of the dense copy of a view
+        self.mirrors: WeakValueDictionary[object, Mirror] | None = None
 
     @property
     def is_shared(self) -> bool:
@@ -88,6 +92,8 @@ class Storage:
         self.version += 1
         if self.write_back is not None:
             self.write_back(self)
+        if self.mirrors:
+            refresh_mirrors([self])
 
     def read(self, shape: Shape, dtype: DType) -> Array:
         interrupt_recording("reading a tensor's value on the host")
@@ -98,6 +104,13 @@ class Storage:
         self.require_writable()
         self.device.write(self.memory, array)
         self.written()
+
+
+def refresh_mirrors(changed: Iterable[Storage]) -> None:
+    for storage in changed:
+        if storage.mirrors:
+            for mirror in list(storage.mirrors.values()):
+                mirror.refresh()
 
 
 def allocate(device: Device, nbytes: int) -> Storage:

@@ -45,9 +45,10 @@ def test_channels_first_memory_is_shared(cupy):
     np.testing.assert_array_equal(flat.numpy(), values().ravel() * 2)
 
 
-def test_misaligned_memory_gives_a_read_only_copy(cupy):
-    theirs = cupy.from_dlpack(pycnn.tensor(values().ravel(), device="cuda"))[1:]
-    ours = pycnn.from_dlpack(theirs)
-    np.testing.assert_array_equal(ours.numpy(), values().ravel()[1:])
-    with pytest.raises(RuntimeError, match="cannot share"):
-        ours.zero_()
+def test_misaligned_memory_is_shared(cupy):
+    whole = pycnn.tensor(values().ravel(), device="cuda")
+    ours = pycnn.from_dlpack(cupy.from_dlpack(whole)[1:])
+    whole *= 2
+    assert ours.sum().item() == 2 * values().sum()
+    ours.fill_(1)
+    assert whole.tolist() == [0] + [1] * len(ours)

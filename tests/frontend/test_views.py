@@ -281,6 +281,22 @@ def test_a_write_that_cannot_be_shared_raises(device, monkeypatch):
     assert nn.Parameter(y).data.zero_().sum().item() == 0
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("as_argument", [False, True])
+def test_the_array_of_a_flattened_image_follows_it(compiled, as_argument):
+    start = np.arange(24.0).reshape(2, 3, 2, 2)
+    x = pycnn.tensor(start)
+    flat, part = x.view(2, -1).numpy(), x.view(-1)[1:6].numpy()
+    add, args = ((lambda y: y.add_(1)), [x]) if as_argument else ((lambda: x.add_(1)), [])
+    add = pycnn.compile(add) if compiled else add
+    for count in range(1, 5):
+        add(*args)
+        np.testing.assert_array_equal(flat, start.reshape(2, -1) + count)
+        np.testing.assert_array_equal(part, start.ravel()[1:6] + count)
+    del flat, part
+    assert not x.root.is_shared
+
+
 def test_a_reshaped_array_is_shared_or_read_only():
     w = pycnn.ones(2, 3, 2, 2)
     w.numpy().reshape(2, 3, 4)[0] = 0
