@@ -184,7 +184,7 @@ def sum_in_passing(graph: Graph, norm: Step) -> None:
         fused = BatchNormSums(problem.shape, problem.dtype, problem.eps, text)
     else:
         return
-    graph.replace(first, fused, buffers | read | sums)
+    graph.replace(first, fused, read | buffers | sums)
     graph.replace(norm, replace(problem, summed=True), norm.buffers)
 
 
@@ -207,12 +207,33 @@ def _from_normalised(
     gradient = Activation(others[0], norm.problem.dtype)
     buffers = {"dy": others[0], "dx": backward["y"]}
     if forward:
-        gradient.values[forward["y"]], buffers["beta"] = "z", forward["beta"]
+        gradient.values[forward["y"]] = "z"
     for maker in again.values():
         if maker and maker is not forward:
             gradient.add(maker)
     text = gradient.text(*gradient.add(backward))
-    return (text, buffers | gradient.tensors) if is_fusable(text) else None
+    if not is_fusable(text):
+        return None
+    if forward:
+        buffers["beta"] = forward["beta"]
+        if graph.are_apart(forward, backward) and "z" in parse(text).names:
+            buffers |= _kept_affine(graph, forward)
+    return text, buffers | gradient.tensors
+
+
+def _kept_affine(graph: Graph, forward: Step) -> dict[str, Buffer]:
+    """Copies of a batch norm's weight and bias, which may be changed between the passes."""
+    vector = forward.problem.operand("gamma")
+    view, gamma, beta = (
+        View(vector.dtype, vector.size, (1,)),
+        Buffer(vector.nbytes),
+        Buffer(vector.nbytes),
+    )
+    both = Map("x0, x1", (vector.size,), (view, view), view, others=(view,))
+    graph.insert(
+        forward.at, both, {"x0": forward["gamma"], "x1": forward["beta"], "y": gamma, "y1": beta}
+    )
+    return {"gamma": gamma, "beta": beta}
 
 
 def _reads_only(step: Step | None, first: Step | None) -> bool:

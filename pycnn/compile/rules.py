@@ -29,7 +29,8 @@ def skip_copy(graph: Graph, copy: Step) -> None:
     if problem != Map.dense("copy", problem.result.size, problem.result.dtype):
         return
     source, twin = copy["x0"], copy["y"]
-    if source.outside and any(graph.are_apart(copy, reader) for reader in twin.readers):
+    is_exposed = source.outside or source in graph.inputs
+    if is_exposed and any(graph.are_apart(copy, reader) for reader in twin.readers):
         return
     if graph.sole_maker(twin, *twin.readers) and all(w.at < copy.at for w in source.writers):
         for reader in set(twin.readers):

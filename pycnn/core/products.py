@@ -31,11 +31,11 @@ def convolve(
     bias: Tensor | None,
     out: Shape,
     algorithm: str = "auto",
+    order: Shape | None = None,
 ) -> Tensor:
     """The forward pass, as a tensor of shape `out`."""
-    passes = _passes(
-        op, shape, (x.shape, w.shape, out), arithmetic(op, x, w), resolve_algorithm(algorithm)
-    )
+    shapes = x.shape, w.shape, out
+    passes = _passes(op, shape, shapes, arithmetic(op, x, w), resolve_algorithm(algorithm), order)
     x = cast(x, passes.dtype)
     if bias is None:
         return passes.conv[False].apply(x, w, None)[0]
@@ -45,12 +45,17 @@ def convolve(
 
 
 def convolve_transposed(
-    op: str, shape: ConvShape, x: Tensor, w: Tensor, out: Shape, algorithm: str = "auto"
+    op: str,
+    shape: ConvShape,
+    x: Tensor,
+    w: Tensor,
+    out: Shape,
+    algorithm: str = "auto",
+    order: Shape | None = None,
 ) -> Tensor:
     """The input gradient of `shape`, as a forward pass that takes x for dy."""
-    passes = _passes(
-        op, shape, (out, w.shape, x.shape), arithmetic(op, x, w), resolve_algorithm(algorithm)
-    )
+    shapes = out, w.shape, x.shape
+    passes = _passes(op, shape, shapes, arithmetic(op, x, w), resolve_algorithm(algorithm), order)
     return passes.dgrad(cast(x, passes.dtype), w)
 
 

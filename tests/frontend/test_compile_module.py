@@ -289,3 +289,19 @@ def test_a_function_passes_gradients_to_its_arguments():
         product(a, b * 2).backward()
         assert (a.grad.item(), b.grad.item()) == (2 * value, 0)
     assert product.traces == 2
+
+
+def test_a_write_through_data_between_the_passes_acts_as_it_does_eagerly():
+    found, model = [], small_net(nn)
+    model.insert(6, nn.Conv2d(8, 8, 1))
+    for each in (copy.deepcopy(model), pycnn.compile(model)):
+        for x, y in small_batches(4):
+            each.zero_grad()
+            loss = F.cross_entropy(each(pycnn.tensor(x)), pycnn.tensor(y))
+            for parameter in each.parameters():
+                parameter.data.neg_().add_(0.1)
+            loss.backward()
+        found.append([parameter.grad for parameter in each.parameters()])
+    assert each.traces == 2
+    for got, expected in zip(*found, strict=True):
+        assert_close(got, expected, 1e-4)

@@ -306,13 +306,46 @@ def test_frozen_layers_and_unused_results_get_no_gradient():
     assert model.up.weight.grad is model.norm.weight.grad is None and report().regions == 1
 
 
-def test_a_changed_weight_is_noticed():
-    model = Net(resnet)
-    y = torch.compile(model, backend=backend)(images())
+def changed_before_backward(change, run):
+    y = run(x := images().requires_grad_())
     with torch.no_grad():
-        model.dense.weight.add_(1)
+        for each in run.parameters():
+            change(each)
+    loss_of(y).backward()
+    return [y, x.grad]
+
+
+def copied_weights(m, x):
+    filters = m.b.weight.transpose(2, 3).contiguous()
+    return F.conv2d(F.conv2d(x, m.a.weight.clone()), filters, groups=2) * m.gain[:2].clone()
+
+
+@pytest.mark.parametrize("layer", ["a", "norm", "b", "dense"])
+def test_a_changed_weight_is_noticed(layer):
+    model = Net(resnet)
+    y = torch.compile(model, backend=backend)(images().requires_grad_())
+    with torch.no_grad():
+        getattr(model, layer).weight.add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
+
+
+def test_a_weight_may_change_once_it_is_copied():
+    assert_same(Net(copied_weights), partial(changed_before_backward, torch.Tensor.neg_))
+
+
+@pytest.mark.parametrize("name", ["resnet", "unet", "signals", "volumes", "normed"])
+def test_a_change_to_a_weights_data_reaches_the_gradients(name):
+    function = WHOLE.get(name, lambda m, x: m.b(m.norm(m.a(x)).relu()))
+    for change in (lambda w: w.data.neg_().add_(0.5), lambda w: setattr(w, "data", 0.5 - w)):
+        assert_same(Net(function), partial(changed_before_backward, change))
+
+
+def test_a_tied_weight_cannot_be_given_other_data():
+    model = Net(lambda m, x: m.dense(m.a(x)[..., :4]) @ m.dense.weight)
+    with pytest.raises(RuntimeError, match="given other"):
+        run = torch.compile(model, backend=backend)
+        changed_before_backward(lambda w: setattr(w, "data", -w), run)
 
 
 def test_backward_lets_go_of_the_input():

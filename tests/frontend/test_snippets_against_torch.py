@@ -44,6 +44,11 @@ lib.zeros(3, 4).scatter_(1, y[:, None], 1), G(lambda a, b: a.scatter(1, y[:, Non
 G(lambda a, b: a.index_add(0, T([0, 0]), b), m, m[:2]), m[0].scatter_add(0, T([0, 0]), m[1])
 lib.cat([T([]), m]), m[:0].chunk(2), x[:1, :1].squeeze((0, 1)), x.unflatten(2, (2, -1))
 [G(lambda a: F.pad(a, (1, 2, 2, 1), mode), x) for mode in ("reflect", "replicate", "circular")]
+[G(lambda a: F.pad(a, pads, "circular"), x) for pads in [(-1, 4, 2, -1), (-1, -1, -2, 1)]]
+G(lambda a: a.logsumexp(1), m[:, :0]), m[:0].logsumexp(1), m[:0].logsumexp((0, 1), True)
+n = lib.nn.BatchNorm2d(3); a = G(n, x[:0]); a, n.weight.grad, [*n.state_dict().values()]
+G(lib.nn.BatchNorm1d(3), x[:, :, 0, :0]), G(lib.nn.BatchNorm1d(4).eval(), m[:0])
+F.gelu(T([inf, -inf]).double()), F.gelu(T([inf])), F.gelu(T([inf, 3e38]), approximate="tanh")
 h = w * 2; h.retain_grad(); h.mul_(3); (h * h).sum().backward(); h.grad, w.grad
 s = []; h = -w; h.register_hook(s.append); w.register_hook(lambda g: -g); h.backward(m); s, w.grad
 h = w * 2; h.register_hook(lambda g: g * 0).remove(); h.backward(m); w.grad
@@ -64,6 +69,8 @@ h = w.sigmoid(); a = h.detach().numpy(); h.data.mul_(0.5); grad(h.sum(), w)
 h = F.linear(m.requires_grad_(), w); w.data.neg_(); grad(h.sum(), m)
 h = F.linear(m.requires_grad_(), w); w.data = -w.data; grad(h.sum(), m)
 k = x.clone(); h = F.conv2d(x.requires_grad_(), k); k.data = -k; grad(h.sum(), x)
+k = x[0].clone(); h = F.conv1d(a := x[1].requires_grad_(), k); k.data.neg_(); grad(h.sum(), a)
+k = x[None] * 1; h = F.conv3d(a := (k * 1).requires_grad_(), k); k.data = -k; grad(h.sum(), a)
 p = lib.nn.Parameter(m); a, b = deepcopy([p, p.data[0]]); b.zero_(); a
 w.backward(m); del w.grad; w.grad, +m, i[0].int().sum_to_size(()), i.int().sum_to_size(4)
 F.dropout(lib.full((99,), inf)).isnan().any(), F.dropout(T([inf, 1]), 1.0), G(F.elu, T([nan]))

@@ -7,9 +7,12 @@ from math import prod
 from typing import TYPE_CHECKING, Any
 
 from pycnn import core, problems
+from pycnn.core import layout
 from pycnn.core.context import context
+from pycnn.core.layout import Strided
 from pycnn.core.precision import weights_as
 from pycnn.core.primitives.base import Gradients, Graph, Outputs, Primitive, Wanted
+from pycnn.core.primitives.orders import storage_in
 from pycnn.core.primitives.pooling import window_attributes
 from pycnn.core.storage import Storage, run
 from pycnn.dtypes import DType, accumulator
@@ -20,7 +23,10 @@ if TYPE_CHECKING:
 
 
 class Passes:
-    """The primitives of one convolution, between tensors of the shapes (x, w, y)."""
+    """The primitives of one convolution, between tensors of the shapes (x, w, y).
+
+    Filters of signals and volumes are those of images when their dimensions lie in `order`.
+    """
 
     def __init__(
         self,
@@ -29,9 +35,11 @@ class Passes:
         shapes: tuple[Shape, Shape, Shape],
         arithmetic: tuple[DType, bool],
         algorithm: str,
+        order: Shape | None,
     ) -> None:
         self.name, self.shape, (self.x, self.w, self.y) = name, shape, shapes
-        self.dtype, tf32 = arithmetic
+        self.order, (self.dtype, tf32) = order, arithmetic
+        self.place = layout.stored_in(Strided.contiguous(self.w), order) if order else None
         self.real = accumulator(self.dtype)
         common = shape, self.dtype, algorithm, tf32
         # Without and with a bias.
@@ -54,8 +62,10 @@ class _WithWeights(_Pass):
     """Its by-product is the weights in the type that is multiplied, for the gradient to reuse."""
 
     def forward(self, *inputs: Any) -> Outputs:
-        x, dtype = inputs[0], self.problem.dtype
-        weights = weights_as(inputs[1], dtype)
+        x, w, dtype = inputs[0], inputs[1], self.problem.dtype
+        if order := self.passes.order:
+            w = core.Tensor(storage_in(w, order), (w.numel(),), w.dtype)
+        weights = weights_as(w, dtype)
         if inputs[-1] is not None and len(inputs) == 3:
             (y,) = run(self.problem, x.device, x.storage, weights, inputs[2].storage)
         else:
@@ -74,7 +84,7 @@ class _WithWeights(_Pass):
         else:
             reusable = self.name == "linear"  # PyTorch saves a view, which keeps the former data
         if reusable and not context.grad_enabled:
-            return core.Tensor(storage, w.shape, dtype)
+            return core.Tensor(storage, w.shape, dtype, self.passes.place)
         return saved
 
 
@@ -135,7 +145,7 @@ class Wgrad(_Pass):
         (dy, x), real = inputs, self.passes.real
         dw, *db = run(self.problem, x.device, dy.storage, x.storage)
         sums = [core.Tensor(each, (self.problem.shape.k,), real) for each in db]
-        return core.Tensor(dw, self.result, real), *sums
+        return core.Tensor(dw, self.result, real, self.passes.place), *sums
 
     def save(self, wanted: Wanted, inputs: Sequence[Any], outputs: Outputs) -> Sequence[Any]:
         return inputs

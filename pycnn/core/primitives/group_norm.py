@@ -11,7 +11,8 @@ import numpy as np
 from pycnn import core, problems
 from pycnn.core.context import context
 from pycnn.core.primitives.base import Gradients, Graph, Outputs, Primitive, Wanted
-from pycnn.core.storage import constant, run
+from pycnn.core.primitives.normalisation import channel_vector
+from pycnn.core.storage import run
 from pycnn.dtypes import DType, accumulator
 from pycnn.problems import Shape
 
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class GroupNorm(Primitive):
-    """Of a matrix or images, and a weight and bias in the accumulator's type, each perhaps None.
+    """Of a matrix or images, and a weight and bias, each perhaps None.
 
     Its by-products are the mean and biased variance of each image's groups.
     """
@@ -34,14 +35,9 @@ class GroupNorm(Primitive):
         self.shape, self.real = shape, accumulator(dtype)
         self.per_channel = (shape[1], *[1] * (len(shape) - 2))
 
-    def _vector(self, given: Tensor | None, default: float, x: Tensor) -> Any:
-        if given is None:
-            return constant(default, self.shape[1], self.real, x.device)
-        return given.storage
-
     def forward(self, *inputs: Any) -> Outputs:
         x, weight, bias = inputs
-        affine = self._vector(weight, 1, x), self._vector(bias, 0, x)
+        affine = channel_vector(weight, 1, x), channel_vector(bias, 0, x)
         y, mean, var = run(self.problem, x.device, x.storage, *affine)
         return x.like(y), mean, var
 
@@ -51,7 +47,7 @@ class GroupNorm(Primitive):
     def backward(self, dy: Tensor, wanted: Wanted, *saved: Any) -> Gradients:
         x, weight, *statistics = saved
         if not context.grad_enabled:
-            gamma = self._vector(weight, 1, x)
+            gamma = channel_vector(weight, 1, x)
             dx, *sums = run(self.gradient, x.device, dy.storage, x.storage, *statistics, gamma)
             return [dy.like(dx), *[core.Tensor(each, self.shape[1:2], self.real) for each in sums]]
         dy, grouped = dy.to(self.real), (self.shape[0], self.problem.groups, -1)

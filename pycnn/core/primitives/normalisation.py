@@ -15,8 +15,9 @@ import numpy as np
 from pycnn import core, problems
 from pycnn.core import layout, shaping
 from pycnn.core.context import context
+from pycnn.core.mapping import compute
 from pycnn.core.primitives.base import Gradients, Graph, Outputs, Primitive, Wanted
-from pycnn.core.storage import constant, copying, run
+from pycnn.core.storage import Storage, constant, copying, run
 from pycnn.dtypes import DType, accumulator
 from pycnn.problems import Shape
 
@@ -31,8 +32,16 @@ def _stored(shape: Shape) -> Shape:
     return (shape[0], 1, 1, shape[1]) if len(shape) == 2 else layout.stored_shape(shape)
 
 
+def channel_vector(given: Tensor | None, default: float, x: Tensor) -> Storage:
+    """A norm's weight or bias, in the type in which x is summed."""
+    real = accumulator(x.dtype)
+    if given is None:
+        return constant(default, x.shape[1], real, x.device)
+    return (given if given.dtype == real else compute("copy", given, dtype=real)).storage
+
+
 class BatchNorm(Primitive):
-    """Of (x, weight, bias, running mean, running variance), all but x in the accumulator's type.
+    """Of (x, weight, bias, running mean, running variance), the last two in the accumulator's type.
 
     In training it normalises by the batch's statistics, and moves the running ones if they are
     given. Its by-products are the statistics that it used.
@@ -57,18 +66,13 @@ class BatchNorm(Primitive):
         self.problem = problems.BatchNorm(stored, dtype, eps, momentum)
         self.gradient = problems.BatchNormGrad(stored, dtype, eps, frozen=not training)
 
-    def _vector(self, given: Tensor | None, default: float, x: Tensor) -> Any:
-        if given is None:
-            return constant(default, self.channels, self.real, x.device)
-        return given.storage
-
     def forward(self, *inputs: Any) -> Outputs:
         x, weight, bias, *running = inputs
         values, kept = x.storage, list(map(_STORAGE, running))
         statistics, moved = (
             (run(self.moments, x.device, values), kept) if self.training else (kept, [])
         )
-        affine = self._vector(weight, 1, x), self._vector(bias, 0, x)
+        affine = channel_vector(weight, 1, x), channel_vector(bias, 0, x)
         (y,) = run(self.problem, x.device, values, *statistics, *affine, *moved)
         return x.like(y), *statistics
 
@@ -82,7 +86,7 @@ class BatchNorm(Primitive):
         x, weight, *statistics = saved
         unused = [None] * (len(wanted) - 3)
         if not context.grad_enabled:
-            gamma = self._vector(weight, 1, x)
+            gamma = channel_vector(weight, 1, x)
             dx, *sums = run(self.gradient, x.device, dy.storage, x.storage, *statistics, gamma)
             vectors = [core.Tensor(each, (self.channels,), self.real) for each in sums]
             return [dy.like(dx), *vectors, *unused]
@@ -108,8 +112,9 @@ class BatchNorm(Primitive):
             centred = graph.emit("Sub", x, graph.emit("ReduceMean", x, axes))
             squares = graph.emit("Mul", centred, centred)
             statistics = [graph.emit("ReduceMean", v, axes, keepdims=0) for v in (x, squares)]
-        weight = np.ones(self.channels, self.real) if weight is None else weight
-        bias = np.zeros(self.channels, self.real) if bias is None else bias
+        real = self.real
+        weight = np.ones(self.channels, real) if weight is None else graph.cast(weight, real)
+        bias = np.zeros(self.channels, real) if bias is None else graph.cast(bias, real)
         return graph.emit("BatchNormalization", x, weight, bias, *statistics, epsilon=self.eps)
 
 

@@ -44,12 +44,16 @@ _METHODS = names("""
 """)
 _OPERATORS = {"add", "sub", "mul", "truediv", "pow", "neg", "matmul", "getitem"}
 DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d"}
-_CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16"}
+CONVERSIONS = names("to type type_as float double half bfloat16 contiguous")
 
 
 def _unchanged(input: Tensor, *args: Any, **options: Any) -> Tensor:
     """Strides matter only at a region's edge, and every result is given PyTorch's type."""
     return input
+
+
+def clone(input: Tensor, *args: Any, **hints: Any) -> Tensor:
+    return input.clone()
 
 
 def _hardtanh(input: Tensor, min_val: float = -1, max_val: float = 1, inplace: bool = False) -> Any:
@@ -58,8 +62,8 @@ def _hardtanh(input: Tensor, min_val: float = -1, max_val: float = 1, inplace: b
 
 
 _METHODS_SPELT_OTHERWISE: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys((*_CASTS, "contiguous"), _unchanged),
-    "clone": lambda input, **hints: input.clone(),
+    **dict.fromkeys(CONVERSIONS, _unchanged),
+    "clone": clone,
     "view": Tensor.reshape,
     "view_as": Tensor.reshape_as,
     "cat": shaping.cat,

@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 from pycnn.interop.dynamo.aliases import FACTORIES, Aliases
 from pycnn.interop.dynamo.facts import Facts, Unsupported, example, subgraphs, tensors_of
-from pycnn.interop.dynamo.ops import HEAVY, Op, is_idle_dropout, name_of, names
+from pycnn.interop.dynamo.ops import CONVERSIONS, HEAVY, Op, clone, is_idle_dropout, name_of, names
 from pycnn.interop.dynamo.region import Region
 from pycnn.interop.dynamo.reports import Report
 from pycnn.interop.dynamo.trial import lower
@@ -53,6 +53,7 @@ class Partition:
         nodes = list(module.graph.nodes)
         self._doubt = next(filter(None, map(_doubt, nodes)), None)
         self._aliases = Aliases(nodes, facts)
+        self._staying = set().union(*map(self._aliases.of, filter(_stays, nodes)))  # storages
         for self._at, node in enumerate(nodes):
             self._add(node)
         self.module = GraphModule(module, self._outer)
@@ -105,6 +106,8 @@ class Partition:
             self._close()
         if not self._open and op.name not in HEAVY:
             raise Unsupported("no convolution or dense layer leads to it")
+        if op.name in CONVERSIONS and self._aliases.of(first) <= self._staying:
+            op = op._replace(function=clone)  # a later change to the weight must not reach it
         region = self._open = self._open or _OpenRegion(op.result.device)
         value = self._copy_inside(region, node, op)
         if op.in_place:
@@ -127,6 +130,8 @@ class Partition:
         copy.meta = {"op": op}
         for each in region.inputs.keys() & op.statistics:
             region.inputs[each].meta["statistic"] = True
+        if node in self._views or op.name == "linear":  # which transposes its weight
+            copy.meta["is_view"] = True
         return copy
 
     def _inside(self, region: _OpenRegion, node: Node) -> Any:
@@ -140,7 +145,7 @@ class Partition:
         if node not in region.inputs:
             with region.graph.inserting_before(None):
                 given = region.inputs[node] = region.graph.placeholder(node.name)
-            given.meta = {"stays": _stays(node), "statistic": False}
+            given.meta = {"stays": _stays(node) or _is_trained(node), "statistic": False}
         return region.inputs[node]
 
     def _close(self, after_this_node: bool = False) -> None:
@@ -212,6 +217,11 @@ def _stays(node: Node) -> bool:
     value = example(node)
     is_vector = node.op == "placeholder" and isinstance(value, torch.Tensor) and value.ndim == 1
     return is_vector or isinstance(value, torch.nn.Parameter)
+
+
+def _is_trained(node: Node) -> bool:
+    """As the weights of a model that is written as a function are."""
+    return node.op == "placeholder" and example(node).is_leaf and example(node).requires_grad
 
 
 def _doubt(node: Node) -> str | None:

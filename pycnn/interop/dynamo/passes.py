@@ -70,8 +70,8 @@ class Passes:
         self.recorded = recorded
         self._forward, self._backward = _Pass(recorded, FORWARD), _Pass(recorded, BACKWARD)
 
-    def forward(self, inputs: Sequence[torch.Tensor]) -> tuple[list[Any], list[Any]]:
-        """The results, and the tensors that `backward` needs."""
+    def forward(self, inputs: Sequence[torch.Tensor]) -> tuple[list[Any], torch.Tensor]:
+        """The results, and the block that `backward` needs beside the `saved` inputs."""
         recorded = self.recorded
         blocks = self._allocate(SAVED, SCRATCH)
         blocks |= {at: self._usable(at, inputs[at]) for at in recorded.staying}
@@ -82,7 +82,7 @@ class Passes:
             if blocks[at] is not inputs[at]:
                 inputs[at].data.copy_(blocks[at])
         outputs = [_empty(slot.form).copy_(self._view(slot, blocks)) for slot in recorded.outputs]
-        return outputs, [blocks[SAVED], *(inputs[at] for at in recorded.saved)]
+        return outputs, blocks[SAVED]
 
     def backward(self, saved: Sequence[torch.Tensor], seeds: Sequence[Any]) -> list[Any]:
         recorded, reached = self.recorded, set[int]()

@@ -112,6 +112,9 @@ class Recorded:
                 for y, form in zip(outputs, results, strict=True)
             ]
             backward_from = len(recorder.trace.steps)
+            # The backward pass reads the weights as they are by then, and not a reordered copy.
+            roots, copies = {given[at].root for at in staying}, recorder.dense_copies
+            recorder.dense_copies = {key: copies[key] for key in copies if key[0] not in roots}
             self._record_backward(recorder, given, outputs)
         self._place(recorder, given, backward_from)
 

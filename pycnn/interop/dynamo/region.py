@@ -25,6 +25,8 @@ class Region:
         self._graph, self._results = graph, results
         self._inputs = [node for node in graph.nodes if node.op == "placeholder"]
         self._passes: Passes | None = None
+        # For each input, whether PyTorch would save a view of it; both, if its users differ.
+        self.is_viewed = [{"is_view" in user.meta for user in node.users} for node in self._inputs]
 
         def region(*inputs: torch.Tensor) -> Sequence[torch.Tensor]:  # FX calls only functions
             passes = self._passes = self._passes or self._record(inputs)
@@ -79,8 +81,11 @@ class Region:
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, region: Region, passes: Passes, *inputs: torch.Tensor) -> Any:
-        outputs, saved = passes.forward(inputs)
-        ctx.save_for_backward(*saved)
+        outputs, block = passes.forward(inputs)
+        # After an assignment to a tensor's `.data`, its views keep the former values.
+        saved = [(inputs[at], region.is_viewed[at]) for at in passes.recorded.saved]
+        ctx.save_for_backward(block, *(x.detach() if True in viewed else x for x, viewed in saved))
+        ctx.tied = [(x, x.untyped_storage()) for x, viewed in saved if len(viewed) > 1]
         ctx.set_materialize_grads(False)
         tracked = passes.recorded.seeds
         ctx.mark_non_differentiable(*(y for at, y in enumerate(outputs) if at not in tracked))
@@ -95,6 +100,11 @@ class _Differentiable(torch.autograd.Function):
     @torch.compiler.disable  # `backward` may be called from a compiled function
     def backward(ctx: Any, *seeds: torch.Tensor | None) -> Any:
         saved = ctx.saved_tensors  # raises if they have been freed or changed
+        if any(x.untyped_storage() is not storage for x, storage in ctx.tied):
+            raise RuntimeError(
+                "A weight that a compiled model uses in several ways was given other .data after "
+                "the forward pass. Use .data.copy_(), or call backward first."
+            )
         if all(seed is None for seed in seeds):
             gradients = [None] * len(ctx.inputs)
         elif torch.is_grad_enabled():

@@ -43,13 +43,15 @@ class _Layer(NamedTuple):
     def of_images(self, n: int, taps: int, window: Window) -> ConvShape:
         return ConvShape(n, taps * self.c, self.k, window, self.groups)
 
-    def convolve(self, shape: ConvShape, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+    def convolve(
+        self, shape: ConvShape, x: Tensor, w: Tensor, bias: Tensor | None, order: Shape = ()
+    ) -> Tensor:
         out = (shape.n, shape.k, *shape.window.out)
-        return convolve(self.op, shape, x, w, bias, out, self.algorithm)
+        return convolve(self.op, shape, x, w, bias, out, self.algorithm, order or _order(w, shape))
 
     def transposed(self, shape: ConvShape, x: Tensor, w: Tensor) -> Tensor:
         out = (shape.n, shape.c, *shape.window.image)
-        return convolve_transposed(self.op, shape, x, w, out, self.algorithm)
+        return convolve_transposed(self.op, shape, x, w, out, self.algorithm, _order(w, shape))
 
     @property
     def flat(self) -> ConvShape | None:
@@ -83,11 +85,10 @@ def _images(x: Tensor, n: int, c: int, size: tuple[int, int]) -> Tensor:
     return as_maps(x, (n, c, *size))
 
 
-def _filters(w: Tensor, shape: ConvShape) -> Tensor:
-    flat = (shape.k, shape.group_c, *shape.window.kernel)
-    if w.numel() != w.shape[0] * w.shape[1] * shape.window.taps:
-        return reinterpreting(w.shape, PLANES_AS_CHANNELS, flat, channels_last(4))(w)
-    return as_maps(w, flat)
+def _order(w: Tensor, shape: ConvShape) -> Shape:
+    """Of the dimensions of w, in which it is the filters of that convolution of images."""
+    is_flat = w.numel() == w.shape[0] * w.shape[1] * shape.window.taps
+    return channels_last(w.ndim) if is_flat else PLANES_AS_CHANNELS
 
 
 class _Exported(Primitive):
@@ -128,7 +129,7 @@ def _convolved(layer: _Layer, x: Tensor, w: Tensor, bias: Tensor | None) -> Tens
     out = (layer.n, layer.k, *(axis.out for axis in layer.axes))
     if shape := layer.flat:
         x = _images(x, shape.n, shape.c, shape.window.image)
-        return as_maps(layer.convolve(shape, x, _filters(w, shape), bias), out)
+        return as_maps(layer.convolve(shape, x, w, bias), out)
     depth, window = layer.axes[0], Window(*layer.axes[1:])
     planes = reinterpreted(x, layer.planes, channels_last, row_major)
     if any(layer.depth_padding):
@@ -138,12 +139,11 @@ def _convolved(layer: _Layer, x: Tensor, w: Tensor, bias: Tensor | None) -> Tens
     images, last = (shape.n, shape.c, *window.image), channels_last(4)
     if not layer.c == layer.k == layer.groups > 1:
         x = reinterpreting(stacked.shape, (0, 1, 2, 3, 5, 4), images, last)(stacked)
-        return as_maps(layer.convolve(shape, x, _filters(w, shape), bias), out)
+        return as_maps(layer.convolve(shape, x, w, bias), out)
     # Groups of a few channels are slow. So each plane stays depthwise, and they are then added.
     shape = shape._replace(k=shape.c, groups=shape.c)
     x = reinterpreting(stacked.shape, (0, 1, 2, 5, 3, 4), images, last)(stacked)
-    w = reinterpreting(w.shape, (2, 0, 1, 3, 4), (shape.k, 1, *window.kernel), last)(w)
-    y = layer.convolve(shape, x, w, None)
+    y = layer.convolve(shape, x, w, None, order=(2, 0, 1, 3, 4))
     terms = (shape.n * window.rows.out * window.cols.out, depth.taps, layer.k)
     total = reinterpreted(y, terms, channels_last, row_major).sum(1).to(y.dtype)
     return add_bias(layer.op, as_maps(total, out), bias)
@@ -152,13 +152,11 @@ def _convolved(layer: _Layer, x: Tensor, w: Tensor, bias: Tensor | None) -> Tens
 def _transposed(layer: _Layer, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
     out = (layer.n, layer.c, *(axis.size for axis in layer.axes))
     if shape := layer.flat:
-        y = layer.transposed(
-            shape, _images(x, shape.n, shape.k, shape.window.out), _filters(w, shape)
-        )
+        y = layer.transposed(shape, _images(x, shape.n, shape.k, shape.window.out), w)
         return add_bias(layer.op, as_maps(y, out), bias)
     depth, window = layer.axes[0], Window(*layer.axes[1:])
     shape = layer.of_images(layer.n * depth.out, depth.taps, window)
-    y = layer.transposed(shape, images_of(x), _filters(w, shape))
+    y = layer.transposed(shape, images_of(x), w)
     n, _, *rest = layer.planes
     unfold = unfolding((n, depth.size + sum(layer.depth_padding), *rest), 1, depth)
     stacked = reinterpreting(y.shape, channels_last(4), unfold.shape, (0, 1, 2, 3, 5, 4))(y)

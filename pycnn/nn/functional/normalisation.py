@@ -40,6 +40,11 @@ def _require_per_channel(op: str, x: Tensor, *vectors: Tensor | None) -> None:
             )
 
 
+def _empty_result(x: Tensor, *parameters: Tensor | None) -> Tensor:
+    """Each parameter still gets a gradient, of zeros."""
+    return x + sum(each.sum().to(x.dtype) for each in parameters if each is not None)
+
+
 def batch_norm(
     input: Tensor,
     running_mean: Tensor | None,
@@ -58,14 +63,13 @@ def batch_norm(
     if running and (running[0]._requires_grad or running[1]._requires_grad) and tracks(*running):
         raise ValueError("batch_norm: the running statistics cannot require gradients.")
     x = _channels_innermost("batch_norm", input)
+    if 0 in x.shape:
+        return _empty_result(input, weight, bias)
     op = _batch_norm(x.shape, x.dtype, eps, momentum if training and running else None, training)
-    vectors = [weight, bias, *running]
-    for at, vector in enumerate(vectors):
-        if vector is not None and vector.dtype != op.real:
-            vectors[at] = cast(vector, op.real)
-    y = op(x, *vectors)
-    for at, narrow in enumerate(running if training else (), 2):
-        if (moved := vectors[at]) is not None and moved is not narrow:
+    wide = [cast(each, op.real) for each in running]
+    y = op(x, weight, bias, *wide)
+    for narrow, moved in zip(running, wide, strict=True):
+        if training and moved is not narrow:
             narrow.copy_(moved)
     return y if x is input else as_maps(y, input.shape)
 
@@ -82,11 +86,10 @@ def local_response_norm(
 def _normalised(x: Tensor, groups: int, weight: Any, bias: Any, eps: float) -> tuple[Any, ...]:
     """Also gives the storages of the groups' means and biased variances, unless x is empty."""
     shape = x.shape
-    if 0 in shape:  # each parameter still gets a gradient, of zeros
-        return (x + sum(each.sum().to(x.dtype) for each in (weight, bias) if each is not None),)
+    if 0 in shape:
+        return (_empty_result(x, weight, bias),)
     images = x if len(shape) in (2, 4) else as_maps(x, (*shape[:2], 1, prod(shape[2:])))
     op = _group_norm(images.shape, x.dtype, groups, eps)
-    weight, bias = (each if each is None else cast(each, op.real) for each in (weight, bias))
     y, mean, var = op.apply(images, weight, bias)
     return y if images is x else as_maps(y, shape), mean, var, op.real
 
