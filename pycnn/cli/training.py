@@ -168,19 +168,22 @@ def predict(
 
     if len(paths) < 2:
         raise ValueError("Give a run, and then the images to classify.")
-    count = 1 + len([*takewhile(lambda p: RunFolder.named(p).description.exists(), paths[1:-1])])
+    folders = map(RunFolder.named, paths[1:-1])
+    count = 1 + len([*takewhile(lambda each: each.description.exists() or each.folds, folders)])
     shape = _shape("--row-shape", row_shape, (2, 3))
     options: dict[str, Any] = {"ten_crop": ten_crop, "row_shape": shape, "top_k": top_k}
     predictions = predict(paths[:count], paths[count:], device=device, out=out, **options)
-    lines = (
-        printable("  ".join([str(each.input), *(f"{label}  {p:.1%}" for label, p in each.top)]))
-        for each in predictions
-    )
-    text = printable(f"Wrote {len(predictions)} predictions to {out}") if out else "\n".join(lines)
-    rows = [each._asdict() for each in predictions]
-    for row, each in zip(rows, predictions, strict=True) if top_k > 1 else ():
-        row["top"] = [{"label": label, "probability": p} for label, p in each.top]
-    emit({"predictions": rows}, as_json, text)
+    if as_json:
+        rows = [each._asdict() for each in predictions]
+        for row, each in zip(rows, predictions, strict=True) if top_k > 1 else ():
+            row["top"] = [{"label": label, "probability": p} for label, p in each.top]
+        emit({"predictions": rows}, as_json)
+    elif out:
+        print(printable(f"Wrote {len(predictions)} predictions to {out}"))
+    else:
+        tops = ((f"{label}  {p:.1%}" for label, p in each.top) for each in predictions)
+        pairs = zip(predictions, tops, strict=True)
+        print("\n".join(printable("  ".join([str(each.input), *top])) for each, top in pairs))
 
 
 def _shape(option: str, text: str | None, lengths: tuple[int, ...]) -> tuple[int, ...] | None:

@@ -14,9 +14,10 @@ from typing import IO
 import numpy as np
 
 from pycnn.data.dataset import Dataset, Split
-from pycnn.data.images import ArrayImages
+from pycnn.data.images import BLOCK_BYTES, ArrayImages
 from pycnn.data.names import is_emnist, listed, part_of, without_part, words
-from pycnn.data.tree import File, naming_damage, spool
+from pycnn.data.reading import UNREAD, Reading
+from pycnn.data.tree import File, naming_damage, release, spool
 from pycnn.dtypes import Array, DType
 from pycnn.problems import Shape
 
@@ -63,7 +64,7 @@ def has_images(npz: File) -> bool:
         return any(_array_name(name)[0] in _IMAGE_WORDS for name in names)
 
 
-def read_npz(file: File, row_shape: Shape | None) -> dict[str, Split]:
+def read_npz(file: File, reading: Reading) -> dict[str, Split]:
     # zipfile raises these for a bad offset, an unknown compression method and encryption.
     damage = naming_damage(file, OSError, RuntimeError, UnicodeError)
     with file.open() as stream, damage, zipfile.ZipFile(stream) as archive:
@@ -79,12 +80,15 @@ def read_npz(file: File, row_shape: Shape | None) -> dict[str, Split]:
                     return _read_member(file, archive, members[found[0]])
             return None
 
-        parts = {}
+        parts: dict[str, Split] = {}
+        stored = {part for kind, part in map(_array_name, names) if kind in _IMAGE_WORDS and part}
         for part in ("train", "test", "val", "unlabelled", ""):
-            if part or "train" not in parts:
+            if part in stored and reading.skips(part, stored):
+                parts[part] = UNREAD
+            elif part or "train" not in parts:
                 origin = f"{file} ({part} part)" if part else file
                 if (pixels := array(_IMAGE_WORDS, part)) is not None:
-                    images = ArrayImages(pixels, origin, row_shape)
+                    images = ArrayImages(pixels, origin, reading.row_shape)
                     parts[part or "train"] = Split.of(images, array(_LABEL_WORDS, part), origin)
     if not parts:
         raise ValueError(
@@ -94,12 +98,11 @@ def read_npz(file: File, row_shape: Shape | None) -> dict[str, Split]:
     return parts
 
 
-def read_cifar(name: object, files: Sequence[File]) -> Dataset:
-    parts = {}
-    for part, prefix in (("train", "data"), ("test", "test")):
-        batches = [e for e in files if e.kind == "cifar" and e.name.lower().startswith(prefix)]
-        if batches:
-            parts[part] = _cifar_split(sorted(batches, key=str))
+def read_cifar(name: object, files: Sequence[File], reading: Reading) -> Dataset:
+    batches: dict[str, list[File]] = {}
+    for file in sorted((each for each in files if each.kind == "cifar"), key=str):
+        batches.setdefault(part_of(file.name) or "train", []).append(file)
+    parts = {p: UNREAD if reading.skips(p, batches) else _cifar_split(batches[p]) for p in batches}
     dataset = Dataset.of(name, parts)
     for file in files:
         if file.kind == "cifar_names":
@@ -157,7 +160,11 @@ def _read_member(file: File, archive: zipfile.ZipFile, member: zipfile.ZipInfo) 
             whole = header[30 + sum(struct.unpack_from("<HH", header.data, 26)) :][
                 : member.file_size
             ]
-            if zlib.crc32(whole.data) != member.CRC:
+            checksum = 0
+            for start in range(0, len(whole), BLOCK_BYTES):
+                release(whole)
+                checksum = zlib.crc32(whole[start : start + BLOCK_BYTES].data, checksum)
+            if checksum != member.CRC:
                 raise zipfile.BadZipFile(f"{member.filename} has the wrong checksum")
         return _read_npy(stream, whole, f"{file} ({member.filename})")
 

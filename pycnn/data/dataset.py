@@ -60,7 +60,24 @@ class Split:
     @property
     def digests(self) -> Array:
         """A number for each example, which copies of a picture share."""
-        return self.images.digests[self.rows]
+        return self.images.digests(self.rows)
+
+    @property
+    def all_digests(self) -> Array:
+        """What a list must hold for `among` to know these pictures in any form."""
+        stored, digests = self.images.stored_digests[self.rows], self.digests
+        return np.concatenate([digests, stored[stored != digests]])
+
+    def among(self, digests: Array) -> Array:
+        """For each example, whether that list has its picture."""
+        stored = self.images.stored_digests[self.rows]
+        found = np.isin(stored, digests)
+        if len(digests):
+            rest = np.flatnonzero(~found)
+            decoded = self.take(rest).digests
+            differ = decoded != stored[rest]
+            found[rest[differ]] = np.isin(decoded[differ], digests)
+        return found
 
     def counts(self) -> dict[str, int]:
         """The number of examples of each class."""
@@ -179,7 +196,7 @@ class Dataset:
         return self.train.classes
 
     def labelled(self) -> Self:
-        if self.train.labels is None:
+        if self.train and self.train.labels is None:
             raise ValueError(
                 f"{self.name} has no labels. A CSV file needs a label column, and images need a "
                 "folder for each class or a table of their names and labels; `pycnn predict` "
@@ -195,8 +212,9 @@ class Dataset:
         return replace(self, train=self.train.take(~held), test=self.train.take(held))
 
     def named(self, classes: Sequence[str]) -> Self:
-        test, val = (part and part.named(classes) for part in (self.test, self.val))
-        return replace(self, train=self.train.named(classes), test=test, val=val)
+        parts = {"train": self.train, "test": self.test, "val": self.val}
+        named: dict[str, Any] = {key: part.named(classes) for key, part in parts.items() if part}
+        return replace(self, **named)
 
     def fingerprint(self) -> str:
         """The same for the same images and labels in the same parts, wherever they lie."""
@@ -204,7 +222,8 @@ class Dataset:
         for part in (self.train, self.val, self.test):
             state.update(len(part or ()).to_bytes(8))
             if part:  # a digest is the same for bytes and for bytes / 255, but a range is not
-                for array in (part.digests, part.images.ranges[part.rows], part.labels):
+                images, rows = part.images, part.rows
+                for array in (images.stored_digests[rows], images.ranges[rows], part.labels):
                     state.update(b"" if array is None else array.tobytes())
         return state.hexdigest()[:16]
 

@@ -19,16 +19,24 @@ def digest(*pieces: bytes | memoryview) -> int:
 def digests_of(pixels: Array) -> list[int]:
     """For images of (N, H, W, C). Grey saved as colour counts as grey."""
     shape = np.array(pixels.shape[1:3], "<i4").tobytes()
-    images = _as_bytes_if_exact(pixels)
-    if pixels.shape[3] == 3:
-        images = [each[..., 0] if is_grey(each) else each for each in images]
+    images = _as_bytes_if_exact(pixels := interleaved(pixels))
+    if pixels.shape[3] == 3:  # the middle row settles it for nearly every colour image
+        for i in np.flatnonzero(are_grey(pixels[:, pixels.shape[1] // 2, None])).tolist():
+            images[i] = images[i][..., 0] if are_grey(images[i]) else images[i]
     return [digest(shape, np.ascontiguousarray(each).data) for each in images]
 
 
-def is_grey(image: Array) -> bool:
-    """The middle row settles it for nearly every colour image."""
-    middle = image[len(image) // 2]
-    return all((each == each[..., :1]).all() for each in (middle, image))
+def are_grey(pixels: Array) -> Array:
+    """For one RGB image, or for each of several."""
+    red, green, blue = pixels[..., 0], pixels[..., 1], pixels[..., 2]
+    return np.asarray(((red == green) & (red == blue)).all(axis=(-2, -1)))
+
+
+def interleaved(pixels: Array) -> Array:
+    """(N, H, W, C) in C order. Colour planes are copied three times as fast one by one."""
+    if pixels.strides[-1] == pixels.itemsize or pixels.shape[-1] == 1:
+        return np.ascontiguousarray(pixels)
+    return np.stack(np.unstack(pixels, axis=-1), -1, out=np.empty(pixels.shape, pixels.dtype))
 
 
 def _as_bytes_if_exact(pixels: Array) -> list[Array]:

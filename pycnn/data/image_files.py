@@ -1,4 +1,4 @@
-"""Images that are held as files. All of them are checked first, and none is decoded twice."""
+"""Images that are held as files. All are checked first, and only JPEG is decoded more than once."""
 
 import os
 import shutil
@@ -16,7 +16,7 @@ from pycnn.backends.cpu.cores import usable_cores
 from pycnn.data import jpeg
 from pycnn.data.dataset import Skipped
 from pycnn.data.decoding import DAMAGE, decode, eight_bit, orientation, unreadable
-from pycnn.data.digests import digest, digests_of, is_grey
+from pycnn.data.digests import are_grey, digest, digests_of
 from pycnn.data.images import Form, Images, cover, fit, ranges_of, spread
 from pycnn.data.scale import BYTES, Scale, are_bytes, type_of
 from pycnn.data.tree import File, spool
@@ -64,20 +64,32 @@ class FileImages(Images):
     def channels(self) -> int:
         """One if every image is grey, even where it was saved as colour."""
         rows = [row for row, each in enumerate(self._checked) if each.shape[2] == 3]
-        greys = _each(lambda row: is_grey(self._pixels(row)), rows, self.files)
+        greys = _each(lambda row: are_grey(self._pixels(row)), rows, self.files)
         return 1 if all(greys) else 3
 
     @cached_property
     def dtype(self) -> DType:
         return uint8 if self._are_bytes(range(len(self))) else float32
 
+    def digests(self, rows: Array) -> Array:
+        """A JPEG is decoded in full for this, so only those that are asked for are."""
+        digests, known = self._digests
+        new = rows[~known[rows]].tolist()
+        made = _each(lambda row: digests_of(self._pixels(row)[None])[0], new, self.files)
+        digests[new], known[new] = np.fromiter(made, np.uint64), True
+        return digests[rows]
+
     @cached_property
-    def digests(self) -> Array:
+    def _digests(self) -> tuple[Array, Array]:
+        return self.stored_digests.copy(), np.array([not e.photo for e in self._checked], bool)
+
+    @cached_property
+    def stored_digests(self) -> Array:
         def digest_of(row: int) -> int:
             photo, turn = self._checked[row].photo, self._checked[row].turn
             if photo is None:
                 return digests_of(self._pixels(row)[None])[0]
-            data = memoryview(self.files[row].read_bytes())  # decoders of JPEG differ
+            data = memoryview(self.files[row].read_bytes())
             return digest(bytes([turn]), *(data[start:end] for start, end in photo.picture))
 
         return np.fromiter(_each(digest_of, range(len(self)), self.files), np.uint64)
@@ -139,7 +151,10 @@ class FileImages(Images):
         return fit(pixels[None], type_of(pixels.dtype), form, lambda _: self.name(row))[0]
 
     def _pixels(self, row: int, least_side: int | None = None) -> Array:
-        kept = self._checked[row].pixels
+        _, _, photo, turn, kept = self._checked[row]
+        if photo and turn == 1:
+            image = self._decoded(row, lambda data: photo.decode(data, least_side))
+            return np.atleast_3d(np.asarray(image))
         return self._decoded(row, lambda data: decode(data, least_side)) if kept is None else kept
 
     def _decoded(self, row: int, decoder: Callable[[bytes], T]) -> T:

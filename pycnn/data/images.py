@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from functools import cached_property
+from itertools import chain
 from math import isqrt, prod
 from pathlib import Path
 from typing import NamedTuple
@@ -11,8 +12,9 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from pycnn.data.decoding import DAMAGE, decode, eight_bit, unreadable
-from pycnn.data.digests import digests_of
+from pycnn.data.digests import digests_of, interleaved
 from pycnn.data.scale import BYTES, Scale, are_bytes, type_of
+from pycnn.data.tree import release
 from pycnn.dtypes import Array, DType, float32, uint8
 from pycnn.problems import Shape
 from pycnn.problems.window import Pair
@@ -89,9 +91,15 @@ class Images(ABC):
         """The scale for a model that is trained on those images."""
         return Scale()
 
+    def digests(self, rows: Array) -> Array:
+        """Of those images' pixels."""
+        return self.stored_digests[rows]
+
     @cached_property
-    def digests(self) -> Array:
-        return np.array([each for block in self.blocks() for each in digests_of(block)], np.uint64)
+    def stored_digests(self) -> Array:
+        """The same, save that a JPEG's is of its compressed picture. That is quick to make, and
+        does not depend on the decoder."""
+        return np.fromiter(chain.from_iterable(map(digests_of, self.blocks())), np.uint64)
 
     @cached_property
     def ranges(self) -> Array:
@@ -145,9 +153,10 @@ class ArrayImages(Images):
         return f"{self.origin}, image {row + 1}"
 
     def blocks(self) -> Iterator[Array]:
-        return (
-            self.pixels[first : first + self._step] for first in range(0, len(self), self._step)
-        )
+        for number, first in enumerate(range(0, len(self), self._step), 1):
+            yield self.pixels[first : first + self._step]
+            if number % (BLOCK_BYTES // _CACHED_VALUES) == 0:
+                release(self.pixels)
 
     def scale(self, rows: Array) -> Scale:
         bytewise = self.dtype == uint8
@@ -155,14 +164,13 @@ class ArrayImages(Images):
 
     def read(self, rows: Array, form: Form) -> Array:
         source = self.stored if form.is_format_1 else self.pixels
-        in_order = len(rows) > 0 and rows[0] >= 0 and (np.diff(rows) == 1).all()
+        steps = np.diff(rows)
+        if (steps > 0).all():  # a pass in order does not come back to what it has read
+            release(source)
+        in_order = len(rows) > 0 and rows[0] >= 0 and (steps == 1).all()
         same = (*form.size, form.channels) == source.shape[1:] and source.dtype == uint8
         if same and form.is_of_bytes and self.type != "float":
-            chosen = source[rows[0] : rows[-1] + 1] if in_order else source[rows]
-            if chosen.strides[-1] == 1:
-                return np.ascontiguousarray(chosen)
-            # Colour planes are interleaved three times as fast one by one.
-            return np.stack(np.unstack(chosen, axis=-1), -1, out=np.empty(chosen.shape, uint8))
+            return interleaved(source[rows[0] : rows[-1] + 1] if in_order else source[rows])
         fitted = np.empty((len(rows), *form.size, form.channels), form.dtype(self))
         for first in range(0, len(rows), self._step):
             chosen = rows[first : first + self._step]

@@ -2,6 +2,7 @@
 
 import re
 import struct
+from functools import lru_cache
 from typing import NamedTuple
 
 from PIL import Image
@@ -60,8 +61,15 @@ def inspect(data: bytes) -> Jpeg | None:
     height, width, mode = frame[0], frame[1], _MODES[frame[2]]
     if not 0 < height * width <= (Image.MAX_IMAGE_PIXELS or 2**32) or max(frame) > 65_500:
         return None
-    try:  # libjpeg checks every table, for a picture of one pixel
-        Image.frombytes(mode, (1, 1), b"".join([*headers, _END]), "jpeg", mode, "")
+    sound = _are_sound(b"".join([*headers, _END]), mode)
+    return Jpeg(mode, (width, height), has_exif, picture) if sound else None
+
+
+@lru_cache(maxsize=64)  # files from one source have the same tables
+def _are_sound(headers: bytes, mode: str) -> bool:
+    """libjpeg checks every table, for a picture of one pixel."""
+    try:
+        Image.frombytes(mode, (1, 1), headers, "jpeg", mode, "")
     except ValueError:
-        return None
-    return Jpeg(mode, (width, height), has_exif, picture)
+        return False
+    return True

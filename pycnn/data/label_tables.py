@@ -11,7 +11,7 @@ from itertools import compress, takewhile
 
 import numpy as np
 
-from pycnn.data import text
+from pycnn.data import part_columns, text
 from pycnn.data.dataset import Skipped, from_one_hot
 from pycnn.data.folders import Examples, is_storage
 from pycnn.data.names import last_part, part_of, without_part, words
@@ -21,6 +21,7 @@ from pycnn.data.tree import IMAGE_SUFFIX, File, Folder, naming_damage
 _SUFFIX = re.compile(rf"{IMAGE_SUFFIX}$", re.IGNORECASE)
 _NAMES_FILES = re.compile(r"\b(ids?|file|img|image|name|path|fname|photo|picture)|(name|path)\b")
 _OUTPUT = re.compile("submission|predictions?")
+PREDICTED = ["ImageId", "Label"]  # how the header of `predict`'s file begins
 
 
 class Finder:
@@ -71,18 +72,34 @@ class Table:
         return [cells[number] if number < len(cells) else "" for _, cells in self.rows]
 
     @cached_property
-    def part_column(self) -> int | None:
-        named = (i for i, name in enumerate(self.header) if text.names_parts(name))
-        return max(named, key=lambda i: any(map(part_of, set(self.column(i)))), default=None)
+    def titles(self) -> list[str]:
+        [(width, _)] = Counter(len(row.cells) for row in self.rows).most_common(1)
+        return self.header or [f"column {i + 1}" for i in range(width)]
+
+    @cached_property
+    def dividing(self) -> dict[int, list[str]]:
+        """The columns that give each row's part."""
+        candidates = part_columns.candidates(self.titles, self.rows[0].cells)
+        columns = {i: self.column(i) for i in candidates if i != self.names}
+        return {i: columns[i] for i in part_columns.dividing(self.titles, columns)}
 
     @cached_property
     def parts(self) -> list[str | None]:
         parts = np.full(len(self.rows), last_part(self.finder.root.steps_to(self.file)), object)
-        if (column := self.part_column) is not None:
-            rows = text.rows_by_part(self.file, self.header[column], self.column(column)) or {}
-            for part, chosen in rows.items():
-                parts[chosen] = part
+        for part, rows in part_columns.rows_by_part(self.file, self.titles, self.dividing).items():
+            parts[rows] = part
         return list(parts)
+
+    @property
+    def is_predicted(self) -> bool:
+        """Whether `predict` could have written it, which gives each file's path as it was typed.
+        A table of true labels with that header mostly has bare names, or is called train.csv."""
+        if self.header[:2] != PREDICTED or re.match(r"(?i)train(ing)?(.labels)?\.", self.file.name):
+            return False
+        names, image = self.column(self.names), next(filter(None, self.images))
+        part = last_part(self.finder.root.steps_to(image)[:-1])
+        typed = "/" in names[0] or image.place == self.file.place or part in ("test", "unlabelled")
+        return "Label2" in self.header or (typed and all(map(_SUFFIX.search, names)))
 
     @cached_property
     def images(self) -> list[File | None]:
@@ -107,6 +124,13 @@ class Listing:
 def is_output(file: File) -> bool:
     """A sample submission, or a file of predictions, has labels that are not the truth."""
     return bool(_OUTPUT.search(file.name.lower()))
+
+
+def not_the_truth(file: File) -> str:
+    return (
+        f"{file} looks like a file of `pycnn predict`, so its labels are not used. If they are "
+        "the true ones, rename its column Label to class."
+    )
 
 
 def open_table(file: File, finder: Finder) -> Table | None:
@@ -218,11 +242,10 @@ def _images(table: Table) -> list[File | None]:
         plain = any(part_of(step) and not without_part(step) for step in steps)
         return not image.path.startswith(beside), last_part(steps) != part, not plain
 
-    names = table.column(table.names)
-    for (line, _), cell, part in zip(table.rows, names, table.parts, strict=True):
-        found = finder.find(cell) if cell else []
+    for row, cell in enumerate(table.column(table.names)):
+        found, line = finder.find(cell) if cell else [], table.rows[row].line
         if len(found) > 1:
-            distances = [distance(each, part or "train") for each in found]
+            distances = [distance(each, table.parts[row] or "train") for each in found]
             found = list(compress(found, map(min(distances).__eq__, distances)))
         if len(found) > 1:
             raise ValueError(
@@ -234,16 +257,14 @@ def _images(table: Table) -> list[File | None]:
 
 
 def _labels(table: Table) -> list[str]:
-    [(width, _)] = Counter(len(row.cells) for row in table.rows).most_common(1)
-    width = len(table.header) or width
+    titles, width = table.titles, len(table.titles)
     for line, cells in table.rows:
         if any(cells[width:]):
             raise ValueError(f"{table.file}, line {line}: {len(cells)} values, not {width}.")
-    titles = table.header or [f"column {i + 1}" for i in range(width)]
     columns = {
         i: list(map(cache(text.label_text), table.column(i)))
         for i in range(width)
-        if i not in (table.names, table.part_column) and titles[i]
+        if i not in (table.names, *table.dividing) and titles[i]
     }
     columns = {i: cells for i, cells in columns.items() if any(cells)}
     numbered = all(map(str.isdigit, table.column(table.names))) and not any(table.parts)

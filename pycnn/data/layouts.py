@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from os.path import commonpath
 from pathlib import Path
 
@@ -10,10 +11,10 @@ from pycnn.data.archives import Allowance, unpack
 from pycnn.data.dataset import Dataset, Skipped, Split
 from pycnn.data.folders import Examples
 from pycnn.data.image_files import FileImages
-from pycnn.data.label_tables import Finder, Listing, Table
+from pycnn.data.label_tables import PREDICTED, Finder, Listing, Table
 from pycnn.data.names import is_emnist, last_part, listed, part_of
+from pycnn.data.reading import UNREAD, Reading
 from pycnn.data.tree import File, Folder, list_folder
-from pycnn.problems import Shape
 
 _DATA_KINDS = ("csv", "npz", "npy", "idx", "cifar")
 _DEEPEST_ARCHIVE = 3
@@ -40,23 +41,25 @@ def with_archives(root: Folder, allowance: Allowance | None = None, depth: int =
     return Folder(root.path, list(map(opened, root.entries)))
 
 
-def read_folder(root: Folder, row_shape: Shape | None) -> Dataset:
+def read_folder(root: Folder, reading: Reading) -> Dataset:
     data = _data_files(root)
     if not root.images and not data:
         raise ValueError(f"{root} holds no images, nor any IDX, CSV, npz or CIFAR-10 files.")
     if not root.images:
-        return _read_data_files(root, data, row_shape)
+        return _read_data_files(root, data, reading)
     by_folder: dict[str, Examples] = {}
     with suppress(ValueError):  # raised again below, unless something else gives the labels
         by_folder = folders.examples_by_part(root)
-    listing, unread = _read_tables(root, data, by_folder)
-    if listing.parts:
-        return _read_listing(root, listing, by_folder)
+    tables, predicted, unread = _open_tables(root, data, by_folder)
+    notes = tuple(map(label_tables.not_the_truth, predicted))
+    if (listing := label_tables.read_tables(tables)).parts:
+        dataset = _read_listing(root, listing, by_folder, reading)
+        return replace(dataset, notes=dataset.notes + notes)
     pixels = [file for file in data if _holds_pixels(file)]
     pictured = {file.place for file in root.images}
     pictured = {path for path in pictured if not folders.is_aside(path.rpartition("/")[2])}
     if pixels and len(pictured - {root.path}) < 2:
-        return _read_data_files(root, data, row_shape)
+        return _read_data_files(root, data, reading)
     if pixels:
         raise ValueError(
             f"{root} can be read in two ways: as the image files in its folders; or as "
@@ -64,24 +67,30 @@ def read_folder(root: Folder, row_shape: Shape | None) -> Dataset:
         )
     if unread:  # it may hold the labels
         raise unread[0]
-    return _read_images(root, by_folder or folders.examples_by_part(root))
+    if notes and not any(by_folder.get("train", {}).values()):
+        raise ValueError(notes[0])
+    dataset = _read_images(root, by_folder or folders.examples_by_part(root), reading)
+    return replace(dataset, notes=dataset.notes + notes)
 
 
-def read_file(file: File, row_shape: Shape | None) -> Dataset:
+def read_file(file: File, reading: Reading) -> Dataset:
     """A file that was named by itself, with whatever beside it belongs to it."""
     if file.kind == "archive":
-        return read_folder(open_archive(file), row_shape)
+        return read_folder(open_archive(file), reading)
     if file.kind not in _DATA_KINDS:
         raise ValueError(f"{file} is not named as an IDX, CSV, npz, CIFAR-10, zip or tar file is.")
     if file.kind == "csv" and (found := as_label_table(file)):
+        if found.is_predicted:
+            raise ValueError(label_tables.not_the_truth(file))
         listing = label_tables.read_tables([found])
         if not listing.parts:
             raise ValueError(f"{file} names image files, but has no column of labels.")
-        return _read_images(found.finder.root, listing.parts, listing.missing, [file], whole=False)
+        root = found.finder.root
+        return _read_images(root, listing.parts, reading, listing.missing, [file], whole=False)
     beside = [file, *companions(file)]
     if file.kind == "cifar":
-        return binary.read_cifar(file, beside)
-    return Dataset.of(file, _read_parts(file, beside, row_shape), _notes([file]))
+        return binary.read_cifar(file, beside, reading)
+    return Dataset.of(file, _read_parts(file, beside, reading), _notes([file]))
 
 
 def as_label_table(file: File) -> Table | None:
@@ -117,12 +126,12 @@ def _holds_pixels(file: File) -> bool:
     return file.kind in ("idx", "cifar")
 
 
-def _read_data_files(root: Folder, files: list[File], row_shape: Shape | None) -> Dataset:
+def _read_data_files(root: Folder, files: list[File], reading: Reading) -> Dataset:
     if any(file.kind == "cifar" for file in files):
         places = sorted({file.place for file in files if file.kind == "cifar"})
         if len(places) > 1:
             raise ValueError(f"CIFAR-10's batches are in {listed(places)}. Give the path of one.")
-        return binary.read_cifar(root, root.files)
+        return binary.read_cifar(root, root.files, reading)
     wide = [file for file in files if file.kind != "csv" or _holds_pixels(file)]
     candidates = wide or [file for file in files if not label_tables.is_output(file)] or files
     # The folder's own files come before others for the same part, which are often copies.
@@ -134,7 +143,7 @@ def _read_data_files(root: Folder, files: list[File], row_shape: Shape | None) -
         if file.place == top or (last_part(root.steps_to(file)) or "train") not in taken
     ]
     if len(candidates) == 1:
-        used, parts = candidates, _read_parts(candidates[0], root.files, row_shape)
+        used, parts = candidates, _read_parts(candidates[0], root.files, reading)
     else:
         steps = [root.steps_to(file) for file in candidates]
         names = [next(filter(part_of, reversed(each)), each[-1]) for each in steps]
@@ -146,7 +155,8 @@ def _read_data_files(root: Folder, files: list[File], row_shape: Shape | None) -
                 "nothing that is named as the training part. Name one 'train', or give its path."
             )
         for part, file in chosen.items():
-            own = _read_parts(file, root.files, row_shape)
+            skipped = reading.skips(part, chosen)
+            own = {part: UNREAD} if skipped else _read_parts(file, root.files, reading)
             # A file's own division holds within the part that its name gives.
             for inner, split in ({part: own.popitem()[1]} if len(own) == 1 else own).items():
                 if parts.setdefault(inner, split) is not split:
@@ -159,16 +169,16 @@ def _read_data_files(root: Folder, files: list[File], row_shape: Shape | None) -
     return Dataset.of(root, parts, notes)
 
 
-def _read_parts(file: File, others: Sequence[File], row_shape: Shape | None) -> dict[str, Split]:
+def _read_parts(file: File, others: Sequence[File], reading: Reading) -> dict[str, Split]:
     if file.kind == "npz":
-        return binary.read_npz(file, row_shape)
+        return binary.read_npz(file, reading)
     if file.kind == "csv":
-        return table.read_csv(file, row_shape)
+        return table.read_csv(file, reading)
     siblings = [each for each in others if each.place == file.place]
     # Some archives give each file a folder of its own.
     elsewhere = [each for each in others if part_of(each.name) or file.place.endswith(file.name)]
     labels = binary.labels_beside(file, [*siblings, *elsewhere])
-    return {"train": binary.read_array_file(file, labels, row_shape)}
+    return {"train": binary.read_array_file(file, labels, reading.row_shape)}
 
 
 def _notes(files: Sequence[File]) -> list[str]:
@@ -176,30 +186,32 @@ def _notes(files: Sequence[File]) -> list[str]:
     return ["EMNIST's files hold each image transposed, so they are turned upright."] * emnist
 
 
-def _read_tables(
+def _open_tables(
     root: Folder, data: Sequence[File], by_folder: Mapping[str, Examples]
-) -> tuple[Listing, list[ValueError]]:
-    """What the tables of file names say, and why any could not be opened. Where the folders give
-    every image a class, a table that says nothing clear is about something else."""
+) -> tuple[list[Table], list[File], list[ValueError]]:
+    """The tables of file names and labels, those of predictions, and why any could not be opened.
+    Where the folders give every image a class, a table that says nothing clear is about something
+    else."""
     labelled = [all(examples.values()) for examples in by_folder.values()]
     settled = all(labelled) and label_tables.folders_could_be_classes(by_folder.get("train", {}))
     lists = [] if labelled and all(labelled) else [f for f in root.files if f.kind == "list"]
-    finder, tables, unread = Finder(_innermost(root)), [], []
+    finder, tables, predicted, unread = Finder(_innermost(root)), [], [], []
     for file in (*(each for each in data if each.kind == "csv"), *lists):
         if label_tables.is_output(file) or any(map(folders.is_aside, root.steps_to(file)[:-1])):
             continue
         found = None
         try:
             found = label_tables.open_table(file, finder)
-            predicted = settled and found and found.header[:2] == ["ImageId", "Label"]
-            if found and not predicted and found.labels:
+            if found and ((settled and found.header[:2] == PREDICTED) or found.is_predicted):
+                predicted.append(file)
+            elif found and found.labels:
                 tables.append(found)
         except ValueError as error:
             if found and text.label_columns(found.header):
                 raise
             if not settled and file.kind == "csv":
                 unread.append(error)
-    return label_tables.read_tables(tables), unread
+    return tables, predicted, unread
 
 
 def _innermost(folder: Folder) -> Folder:
@@ -208,7 +220,9 @@ def _innermost(folder: Folder) -> Folder:
     return _innermost(used[0]) if len(used) == 1 and isinstance(used[0], Folder) else folder
 
 
-def _read_listing(root: Folder, listing: Listing, by_folder: Mapping[str, Examples]) -> Dataset:
+def _read_listing(
+    root: Folder, listing: Listing, by_folder: Mapping[str, Examples], reading: Reading
+) -> Dataset:
     labelled = {part: each for part, each in by_folder.items() if any(each.values())}
     in_tables = {image for examples in listing.parts.values() for image in examples}
     train = listing.parts.get("train") or next(iter(listing.parts.values()))
@@ -226,15 +240,16 @@ def _read_listing(root: Folder, listing: Listing, by_folder: Mapping[str, Exampl
     divided = set(labelled) != {"train"} or in_tables == in_folders
     same_parts = not listing.divides or (divided and set(listing.parts) <= set(labelled))
     if agrees and in_tables <= in_folders and same_parts:
-        return _read_images(root, by_folder)
+        return _read_images(root, by_folder, reading)
     # A part that no table covers, such as train/CLASS beside a table for test/, keeps its folders.
     kept = {part: each for part, each in labelled.items() if in_tables.isdisjoint(each)}
-    return _read_images(root, kept | listing.parts, listing.missing, listing.tables)
+    return _read_images(root, kept | listing.parts, reading, listing.missing, listing.tables)
 
 
 def _read_images(
     root: Folder,
     parts: Mapping[str, Examples],
+    reading: Reading,
     missing: Sequence[Skipped] = (),
     tables: Sequence[File] = (),
     whole: bool = True,
@@ -256,6 +271,9 @@ def _read_images(
         notes.append(f"These folders hold no images, so they are no classes: {listed(empty)}.")
     splits, skipped = {}, list(missing)
     for part, examples in parts.items():
+        if reading.skips(part, parts):
+            splits[part] = UNREAD
+            continue
         if not any(examples.values()):
             splits[part] = Split.of(FileImages(list(examples)))
             continue

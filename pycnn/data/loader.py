@@ -15,6 +15,7 @@ from pycnn.core.random import draw_key
 from pycnn.core.solve import solve
 from pycnn.core.tensor import Tensor
 from pycnn.data.dataset import Split
+from pycnn.data.images import BLOCK_BYTES
 from pycnn.data.preprocessing import Preprocessing
 from pycnn.dtypes import Array, DType, float32, int64
 from pycnn.problems import Augment, GatherBatch
@@ -53,7 +54,7 @@ class BatchLoader:
         self._fixed_key = tensor(0, int64, device)
         self._indices = cache(lambda length: empty(length, dtype=int64, device=device))
         # A block at a time, so that the host holds no second copy.
-        block = round_up(max(1, CHUNK_BYTES // image_bytes), ALIGNMENT)
+        block = round_up(max(1, BLOCK_BYTES // image_bytes), ALIGNMENT)
         for first in range(0, 0 if self.streams else len(split), block):
             self._store(first, *self._read(np.arange(first, min(first + block, len(split)))))
 

@@ -5,14 +5,15 @@ from PIL import Image, ImageDraw
 
 from pycnn.data.dataset import Dataset, Split
 from pycnn.data.images import ArrayImages
+from pycnn.data.reading import UNREAD
 
 CLASSES = ("circle", "rectangle", "triangle")
 SIDE = 72
 _SMALLEST = 12  # in fewer pixels than this, a circle is hardly round
 
 
-def shapes(train: int = 30_000, test: int = 3_000) -> Dataset:
-    return Dataset("shapes", _draw(train, seed=0), _draw(test, seed=1))
+def shapes(train: int = 30_000, test: int = 3_000, training: bool = True) -> Dataset:
+    return Dataset("shapes", _draw(train, seed=0) if training else UNREAD, _draw(test, seed=1))
 
 
 def _draw(count: int, seed: int) -> Split:

@@ -14,6 +14,7 @@ from pycnn.data.image_files import FileImages
 from pycnn.data.images import ArrayImages
 from pycnn.data.label_tables import is_output, named_images
 from pycnn.data.preprocessing import Preprocessing
+from pycnn.data.reading import Reading
 from pycnn.data.shapes import shapes
 from pycnn.data.tree import File, list_folder
 from pycnn.dtypes import Array
@@ -34,25 +35,29 @@ def load(
 
     `row_shape` is an image's shape, where it is stored as one row and is not square and grey.
     """
+    return _load(name_or_path, Reading(row_shape), say)
+
+
+def _load(name_or_path: str | Path, reading: Reading, say: Callable[[str], None]) -> Dataset:
     name, path = str(name_or_path), Path(name_or_path)
     # A folder of that name comes first, unless it is only a run that was named after its data.
     if name in ("shapes", *download.SOURCES) and (
         not path.exists() or (path / "run.json").exists()
     ):
-        return shapes() if name == "shapes" else _read_public(name, say)
+        return _read_public(name, reading._replace(row_shape=None), say)
     path = _existing(name_or_path, f", and is none of shapes, {', '.join(download.SOURCES)}")
     with collector_paused():
-        return replace(_read(path.absolute(), row_shape), name=str(path.absolute()))
+        return replace(_read(path.absolute(), reading), name=str(path.absolute()))
 
 
-def as_dataset(data: Source | None, row_shape: Shape | None, say: Callable[[str], None]) -> Dataset:
+def as_dataset(data: Source | None, reading: Reading, say: Callable[[str], None]) -> Dataset:
     """Labelled data, from any form in which `fit` and `evaluate` take it."""
     if data is None:
         data = shapes()
     elif isinstance(data, tuple):
-        data = Dataset.from_arrays(*data, row_shape=row_shape)
+        data = Dataset.from_arrays(*data, row_shape=reading.row_shape)
     elif not isinstance(data, Dataset):
-        data = load(data, row_shape=row_shape, say=say)
+        data = _load(data, reading, say)
     for note in data.notes:
         say(note)
     return data.labelled()
@@ -70,8 +75,10 @@ def read_inputs(
         named = list(group)
         if not are_images:
             for path, _ in named:
-                dataset = _read(path.absolute(), row_shape)
-                yield None, dataset.unlabelled or dataset.test or dataset.train
+                dataset = _read(path.absolute(), Reading(row_shape, training=False, divides=False))
+                if other := dataset.unlabelled or dataset.test:
+                    say(f"{path} has several parts. Classifying its {len(other)} test images.")
+                yield None, other or dataset.train
             continue
         images, skipped = FileImages.intact([file for _, files in named for file in files])
         given = {str(path) for path, _ in named}
@@ -117,14 +124,16 @@ def files_of(name_or_path: str | Path) -> Iterator[Path]:
     return (Path(file.path) for file in files)
 
 
-def _read(path: Path, row_shape: Shape | None) -> Dataset:
+def _read(path: Path, reading: Reading) -> Dataset:
     if path.is_dir():
-        return layouts.read_folder(layouts.with_archives(list_folder(path)), row_shape)
-    return layouts.read_file(File(path), row_shape)
+        return layouts.read_folder(layouts.with_archives(list_folder(path)), reading)
+    return layouts.read_file(File(path), reading)
 
 
-def _read_public(name: str, say: Callable[[str], None]) -> Dataset:
-    dataset = replace(_read(download.fetch(name, say), None), name=name)
+def _read_public(name: str, reading: Reading, say: Callable[[str], None]) -> Dataset:
+    if name == "shapes":
+        return shapes(training=reading.training)
+    dataset = replace(_read(download.fetch(name, say), reading), name=name)
     classes = download.SOURCES[name].classes
     return dataset.named(classes) if classes else dataset
 

@@ -14,10 +14,11 @@ from typing import Any
 import numpy as np
 
 from pycnn.backends.cpu.cores import usable_cores
-from pycnn.data import text
+from pycnn.data import part_columns, text
 from pycnn.data.dataset import Split
 from pycnn.data.images import BLOCK_BYTES, ArrayImages, is_image_length
 from pycnn.data.names import is_emnist
+from pycnn.data.reading import Reading
 from pycnn.data.text import Row, number
 from pycnn.data.tree import File, naming_damage, spool
 from pycnn.dtypes import Array, DType, float32, uint8
@@ -38,7 +39,7 @@ class _Layout:
     width: int
     pixels: list[int]
     label: int | None
-    part: int | None = None
+    parts: Sequence[int] = ()  # the columns that may divide the rows
     names: Sequence[str] = ()
 
     @property
@@ -52,16 +53,16 @@ def holds_pixels(file: File) -> bool:
         return bool(_MANY_NUMBERS.search(stream.read(2**20).decode("latin-1")))
 
 
-def read_csv(file: File, row_shape: Shape | None) -> dict[str, Split]:
+def read_csv(file: File, reading: Reading) -> dict[str, Split]:
     """Each part that a column names, or else all of the rows as `train`."""
+    row_shape = reading.row_shape
     layout = _find_layout(file, row_shape)
     pixels, cells = _parse(file, layout)
     type_ = "integer" if pixels.dtype == uint8 or not (pixels % 1).any() else "float"
     labels = [] if layout.label is None else list(map(cache(text.label_text), cells[layout.label]))
     text.require_classes(file, labels)
-    parts = None
-    if layout.part is not None:
-        parts = text.rows_by_part(file, layout.names[layout.part], cells[layout.part])
+    columns = {i: cells[i] for i in layout.parts if reading.divides}
+    parts = part_columns.rows_by_part(file, layout.names, columns)
     images = ArrayImages(pixels, file, row_shape, type_=type_, transposed=is_emnist(file.name))
     whole = Split.of(images, labels or None, file)
     return {part: whole.take(rows) for part, rows in parts.items()} if parts else {"train": whole}
@@ -92,7 +93,7 @@ def _find_layout(file: File, row_shape: Shape | None) -> _Layout:
         )
     names, skipped = [name.lower() for name in header], body[0].line - 1
     columns = [i for i, cells in enumerate(zip(*sample, strict=True)) if any(cells)]
-    part = _part_column(header)
+    parts = part_columns.candidates(header, sample[0])
 
     def is_image(length: int) -> bool:
         return is_image_length(length) if row_shape is None else length == prod(row_shape)
@@ -100,7 +101,7 @@ def _find_layout(file: File, row_shape: Shape | None) -> _Layout:
     label = None
     if names:
         # An empty column under a name is kept, so that its missing values are reported.
-        named = [i for i, name in enumerate(names) if name not in _ID_NAMES and i != part]
+        named = [i for i, name in enumerate(names) if name not in _ID_NAMES and i not in parts]
         labelled = _label_column(file, header)
         label = labelled if labelled in columns else None
         columns = [i for i in named if i != labelled]
@@ -115,7 +116,7 @@ def _find_layout(file: File, row_shape: Shape | None) -> _Layout:
         label = _label_end(file, names, columns, ends)
     pixels = [column for column in columns if column != label]
     commas = separator != "," and any("," in row[i] for row in sample for i in pixels)
-    return _Layout(separator, "," if commas else ".", skipped, width, pixels, label, part, header)
+    return _Layout(separator, "," if commas else ".", skipped, width, pixels, label, parts, header)
 
 
 def _layout_with_cell(file: File, rows: Sequence[Row], separator: str) -> _Layout | None:
@@ -130,13 +131,13 @@ def _layout_with_cell(file: File, rows: Sequence[Row], separator: str) -> _Layou
     worded = (row for row in above if all(number(cell) is None for cell in row.cells))
     full = (row for row in worded if 2 * sum(map(bool, row.cells)) > len(cells))
     skipped, header = next(full, Row(line - 1, []))
-    part, label = _part_column(header), _label_column(file, header)
-    others = [i for i, cell in enumerate(cells) if cell and i not in (pixels, part)]
+    parts, label = part_columns.candidates(header, cells), _label_column(file, header)
+    others = [i for i, cell in enumerate(cells) if cell and i not in (pixels, *parts)]
     others = [i for i in others if not header or header[i].lower() not in _ID_NAMES]
     if label is None and len(others) > 1:
         raise text.unnamed_label(file, [header[i] if header else f"column {i + 1}" for i in others])
     label = others[0] if label is None and others else label
-    return _Layout(separator, ".", skipped, len(cells), [pixels], label, part, header)
+    return _Layout(separator, ".", skipped, len(cells), [pixels], label, parts, header)
 
 
 def _starts_table(cells: list[str], widest: int) -> bool:
@@ -158,10 +159,6 @@ def _label_column(file: File, header: Sequence[str]) -> int | None:
     if len(found) > 1:
         raise text.unnamed_label(file, [header[i] for i in found])
     return found[0] if found else None
-
-
-def _part_column(header: Sequence[str]) -> int | None:
-    return next((i for i, n in enumerate(header) if n[-1:].isalpha() and text.names_parts(n)), None)
 
 
 def _numbered_columns(names: list[str]) -> list[int]:
@@ -213,7 +210,8 @@ def _parse(file: File, layout: _Layout) -> tuple[Array, dict[int, list[str]]]:
     """The pixels, and the cells of the label's and the part's columns. Most files hold bytes,
     which parse three times as fast."""
     for dtype in (uint8, float32):
-        cells: dict[int, list[str]] = {i: [] for i in (layout.label, layout.part) if i is not None}
+        kept = (i for i in (layout.label, *layout.parts) if i is not None)
+        cells: dict[int, list[str]] = {i: [] for i in kept}
         lengths: list[int] = []
         with text.open_text(file) as stream:
             try:
@@ -257,7 +255,7 @@ def _blocks(
             block = np.concatenate([table[name] for name in runs], axis=1)
         for column, found in cells.items():
             found += (stripped := [cell.strip() for cell in table[str(column)]])
-            if not all(stripped):
+            if column == layout.label and not all(stripped):
                 raise ValueError("a value is missing")
         lengths.append(block.shape[1])
         if lengths[-1] != lengths[0] or (dtype != uint8 and not np.isfinite(block).all()):
@@ -315,9 +313,8 @@ def _first_fault(file: File, layout: _Layout) -> str | None:
                 continue
             if len(row) != layout.width:
                 return f", line {line}: {len(row)} values, where other rows have {layout.width}."
-            for what, column in (("label", layout.label), ("part", layout.part)):
-                if column is not None and not row[column]:
-                    return f", line {line}: the {what} is missing."
+            if layout.label is not None and not row[layout.label]:
+                return f", line {line}: the label is missing."
             pixels = [(column, row[column]) for column in layout.pixels]
             if layout.has_pixel_cell:
                 pixels = [(layout.pixels[0], each) for each in _spaced(pixels[0][1]).split()]

@@ -9,11 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-import numpy as np
-
-from pycnn.data.names import listed, part_of, words
+from pycnn.data.names import listed, words
 from pycnn.data.tree import File, naming_damage
-from pycnn.dtypes import Array
 
 MAX_COLUMNS = 2**20
 _SEPARATORS = ",;\t|"
@@ -21,9 +18,6 @@ _SAMPLE_LINES, _SAMPLE_CHARACTERS = 200, 2**21
 _LONGEST_LINE = 32 * MAX_COLUMNS
 _LABEL_WORDS = (
     "labels?|class(es)?|targets?|y|digit|category|emotion|breed|species|diagnosis|dx|character"
-)
-_PART_COLUMNS = (
-    "usage|split|set|part|partition|subset|phase|mode|data ?sets?|is (train|val|test)\\w*"
 )
 _NO_VALUE = re.compile(r"NaN|nan|[Nn]/[Aa]|NULL|#N/A|#[A-Z/0]+[!?]")
 _TOTALS = {"total", "totals", "sum", "grand total"}
@@ -109,25 +103,6 @@ def unnamed_label(file: File, candidates: Iterable[str]) -> ValueError:
     )
 
 
-def names_parts(column: str) -> bool:
-    return bool(re.fullmatch(_PART_COLUMNS, " ".join(words(column))))
-
-
-def rows_by_part(file: File, column: str, cells: Sequence[str]) -> dict[str, Array] | None:
-    """The rows of each part. None if the column, whatever its name, tells of something else."""
-    parts = {cell: part_of(cell) for cell in set(cells)}
-    if words(column)[0] == "is":
-        flagged = part_of(column)
-        other = "test" if flagged == "train" else "train"
-        parts = {c: flagged if c.lower() in ("1", "1.0", "true", "yes") else other for c in parts}
-    if not any(parts.values()):
-        return None
-    for cell in sorted(cell for cell, part in parts.items() if part is None):
-        raise ValueError(f"{file}: {cell!r} in the column {column} is none of train, val and test.")
-    each_row = np.array([parts[cell] for cell in cells])
-    return {part: np.flatnonzero(each_row == part) for part in np.unique(each_row).tolist()}
-
-
 def require_classes(file: File, labels: Sequence[str]) -> None:
     """Refuses the slips in a column of labels that would otherwise become classes."""
     counts = Counter(filter(None, labels))
@@ -143,7 +118,9 @@ def require_classes(file: File, labels: Sequence[str]) -> None:
             )
     pieces = {label: re.split(r"[\s,;|]+", label) for label in counts}
     lists = [label for label, own in pieces.items() if own[1:] and all(map(counts.get, own))]
-    if 4 * len(lists) > len(counts):  # "baseball bat" may be one class among many
+    if 4 * len(lists) <= len(counts):  # "baseball bat" may be one class among many
+        lists = [label for label in lists if re.search("[,;|]", label)]
+    if lists:
         raise ValueError(
             f"{file}: image {labels.index(lists[0]) + 1} has the label {lists[0]!r}, which lists "
             "several classes. Each image needs one class; multi-label data is not supported."

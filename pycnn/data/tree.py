@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import mmap
 import os
 import re
 import struct
@@ -178,7 +179,22 @@ def spool(blocks: Iterable[Any]) -> Array:
 
 def map_bytes(stream: IO[bytes]) -> Array:
     empty = not os.fstat(stream.fileno()).st_size
-    return np.empty(0, uint8) if empty else np.asarray(np.memmap(stream, uint8, "r"))
+    content = b"" if empty else _Mapping(stream.fileno(), 0, access=mmap.ACCESS_READ)
+    return np.ndarray(len(content), uint8, content)
+
+
+def release(array: Array) -> None:
+    """If it is a view of a file that was mapped here, leaves the pages to the system's cache, so
+    that a pass over the file does not keep all of it resident."""
+    owner: Any = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    if isinstance(owner, _Mapping):
+        owner.madvise(mmap.MADV_DONTNEED)
+
+
+class _Mapping(mmap.mmap):
+    """Read-only, unlike a map of the user's, which may hold changes that `release` would lose."""
 
 
 class _ArrayStream(io.RawIOBase):

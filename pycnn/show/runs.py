@@ -17,7 +17,6 @@ from pycnn.show import charts, class_maps, dreaming, insides, misclassified
 from pycnn.show.grids import as_pixels
 from pycnn.train import Run
 from pycnn.train.ensemble import unseen
-from pycnn.train.migration import data_of
 from pycnn.train.monitor import Monitor
 
 _TAKES = {
@@ -85,9 +84,8 @@ def _inputs(run: Run, image: Path | None, count: int) -> Tensor:
     if image:
         (_, split), *_ = read_inputs([image], run.preprocessing.row_shape)
     else:
-        quiet = Monitor(False)
         try:
-            split = unseen(data_of(run.settings, None, None, quiet.say), [run], quiet)
+            split = unseen([run], None, None, Monitor(False))
         except (OSError, ValueError) as error:
             message = f"Name an image, as the run's own test images are not at hand: {error}"
             raise ValueError(message) from error

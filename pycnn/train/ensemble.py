@@ -3,6 +3,8 @@
 import csv
 import re
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,15 +13,18 @@ import numpy as np
 from pycnn.backends import Device
 from pycnn.data import Dataset, Split
 from pycnn.data.dataset import are_numbers
-from pycnn.data.sources import Source, read_array, read_inputs
+from pycnn.data.label_tables import PREDICTED
+from pycnn.data.reading import Reading
+from pycnn.data.sources import Source, as_dataset, read_array, read_inputs
 from pycnn.dtypes import Array
 from pycnn.files import replacing
+from pycnn.garbage import collector_paused
 from pycnn.problems import Shape
 from pycnn.train.folder import RunFolder
 from pycnn.train.inference import Evaluation, Outputs, mean_log_probabilities
-from pycnn.train.migration import data_of, recovered_seen
+from pycnn.train.migration import data_of
 from pycnn.train.monitor import Monitor
-from pycnn.train.run import Run
+from pycnn.train.run import Run, seen_by
 from pycnn.train.seen import Seen, without
 
 Runs = Run | str | Path | Sequence[Run | str | Path]
@@ -70,7 +75,7 @@ def scored(
     """The images that `evaluate` scores, and the log of each class's probability for each."""
     members, monitor = _open(runs, device), Monitor(progress)
     first = members[0]
-    split = unseen(data_of(first.settings, data, row_shape, monitor.say), members, monitor)
+    split = unseen(members, data, row_shape, monitor)
     if are_numbers(split.classes) and not any(map(str.isdigit, first.classes)):
         monitor.say(f"The labels are numbers, so 0 is taken to mean {first.classes[0]}, and so on.")
         split = split.named(first.classes)
@@ -112,10 +117,12 @@ def predict(
         scores = _log_probabilities(members, split, ten_crop, monitor)
         numbers = range(len(predictions) + 1, len(predictions) + len(split) + 1)
         ranking = np.argsort(-scores, axis=1, kind="stable")[:, :top_k]
-        labels = np.array(members[0].classes, object)[ranking].tolist()
-        probabilities = np.exp(np.take_along_axis(scores, ranking, axis=1)).tolist()
-        tops = (list(zip(*row, strict=True)) for row in zip(labels, probabilities, strict=True))
-        predictions += map(Prediction.of, names or numbers, tops)
+        labels = np.array(members[0].classes, object)[ranking].ravel().tolist()
+        probabilities = np.exp(np.take_along_axis(scores, ranking, axis=1)).ravel().tolist()
+        pairs = zip(labels, probabilities, strict=True)
+        tops = map(list, zip(*[pairs] * ranking.shape[1], strict=True))
+        with collector_paused():
+            predictions += map(Prediction.of, names or numbers, tops)
     if out is not None:
         _write_csv(predictions, Path(out), min(top_k, len(members[0].classes)))
     return predictions
@@ -138,11 +145,12 @@ def _open(runs: Runs, device: str | Device | None) -> list[Run]:
     return members
 
 
-def unseen(dataset: Dataset, runs: Sequence[Run], monitor: Monitor) -> Split:
-    """The images of the data that can test those runs."""
-    seen = Seen.union(
-        run.seen or recovered_seen(run.settings, dataset, monitor.say) for run in runs
-    )
+def unseen(
+    runs: Sequence[Run], data: Source | None, row_shape: Shape | None, monitor: Monitor
+) -> Split:
+    """The images of the data, by default the first run's, that can test those runs."""
+    dataset = _to_score(runs, data, row_shape, monitor)
+    seen = Seen.union(run.seen or seen_by(run.settings, dataset, monitor.say) for run in runs)
     for part in filter(None, (dataset.test, dataset.val, dataset.train)):
         if split := seen.testable(part):
             if len(split) < len(part) or (dataset.test and part is not dataset.test):
@@ -154,6 +162,21 @@ def unseen(dataset: Dataset, runs: Sequence[Run], monitor: Monitor) -> Split:
         f"Every image of {dataset.name} was trained on, so none can test "
         f"{'these runs together' if runs[1:] else 'the run'}. Give --data with other images."
     )
+
+
+def _to_score(
+    runs: Sequence[Run], data: Source | None, row_shape: Shape | None, monitor: Monitor
+) -> Dataset:
+    """The training part, which takes longest to read, is left unread if the test part will do."""
+    read = partial(data_of, runs[0].settings, data, row_shape)
+    seen = Seen.union(run.seen or Seen() for run in runs)
+    if all(run.seen for run in runs) and (data is not None or not len(seen.held_out)):
+        with suppress(ValueError):  # raised again below, if it holds for all of the data
+            dataset = read(lambda note: None, training=False)
+            test = dataset.test if dataset.test and len(dataset.test.classes) > 1 else None
+            if dataset.train or (test and without(seen.testable(test), seen.validated)):
+                return as_dataset(dataset, Reading(), monitor.say)
+    return read(monitor.say)
 
 
 def _log_probabilities(
@@ -170,17 +193,22 @@ def _log_probabilities(
 
 def _write_csv(predictions: Sequence[Prediction], path: Path, top_k: int) -> None:
     ranked = [f"{name}{n}" for n in range(2, top_k + 1) for name in ("Label", "Probability")]
-    header = ["ImageId", "Label", *(["Probability", *ranked] if ranked else [])]
+    header = [*PREDICTED, *(["Probability", *ranked] if ranked else [])]
     path.parent.mkdir(parents=True, exist_ok=True)
     with (
-        replacing(path) as partial,
-        partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+        replacing(path) as written,
+        written.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):
         writer = csv.writer(file)
         writer.writerow(header)
+        shown = cache(_as_text)
         for each in predictions:
-            cells = [cell for label, p in each.top for cell in (_as_text(label), f"{p:.6g}")]
-            writer.writerow([_as_text(str(each.input)), *cells][: len(header)])
+            name = each.input if isinstance(each.input, int) else _as_text(each.input)
+            if ranked:
+                cells = (cell for label, p in each.top for cell in (shown(label), f"{p:.6g}"))
+                writer.writerow([name, *cells])
+            else:
+                writer.writerow([name, shown(each.label)])
 
 
 def _as_text(cell: str) -> str:

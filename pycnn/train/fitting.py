@@ -12,6 +12,7 @@ from pycnn.core.precision import resolve_precision, tensor_core_types
 from pycnn.core.random import seeded
 from pycnn.data import Dataset
 from pycnn.data.loader import MEMORY_LIMIT
+from pycnn.data.reading import Reading
 from pycnn.data.sources import Source, as_dataset
 from pycnn.models.weights import Weights
 from pycnn.saving import load, save
@@ -22,7 +23,7 @@ from pycnn.train.interruption import deferred_signals
 from pycnn.train.monitor import Monitor
 from pycnn.train.parts import Parts, divide
 from pycnn.train.ranks import Ranks, current_ranks
-from pycnn.train.run import Run, build_model, device_of
+from pycnn.train.run import Run, build_model, device_of, seen_by
 from pycnn.train.seen import Seen
 from pycnn.train.settings import OPTIONS, Settings
 from pycnn.train.trainer import Trainer
@@ -172,7 +173,7 @@ def _dataset(
     data: Source | None, given: dict[str, Any], saved: Settings | None, monitor: Monitor
 ) -> Dataset:
     if saved is None:
-        dataset = as_dataset(data, given.get("row_shape"), monitor.say)
+        dataset = as_dataset(data, Reading(given.get("row_shape")), monitor.say)
         defaults.require_classes(dataset)
         return dataset
     saved.require_unchanged(given)
@@ -200,7 +201,7 @@ def _start(
     weights = Weights.open(source)
     parent, seen = RunFolder(weights.path.parent).settings(), Seen.read(weights.path)
     if parent and not seen:
-        seen = migration.recovered_seen(parent, dataset, monitor.say)
+        seen = seen_by(parent, dataset, monitor.say)
     return _Start(weights, parent, seen or Seen())
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from pycnn import nn
 from pycnn.data import Fold
+from pycnn.data.reading import Reading
 from pycnn.data.sources import Source, as_dataset
 from pycnn.train.fitting import RESUME_NEEDS_OUT, fit
 from pycnn.train.folder import RunFolder
@@ -43,7 +44,7 @@ def cross_validate(
         else:
             if out is not None:
                 ranks.on_rank_zero(RunFolder(Path(out)).require_unused)
-            dataset = as_dataset(data, options.get("row_shape"), say)
+            dataset = as_dataset(data, Reading(options.get("row_shape")), say)
         dataset = replace(dataset, notes=())
         if out is None and runs is not None:
             out = ranks.on_rank_zero(lambda: RunFolder.numbered(Path(runs)).path)

@@ -8,6 +8,7 @@ from typing import Any
 from pycnn.data import Dataset, Split, format1
 from pycnn.data.image_files import FileImages
 from pycnn.data.names import part_of
+from pycnn.data.reading import Reading
 from pycnn.data.sources import Source, as_dataset
 from pycnn.data.tree import Folder, list_folder
 from pycnn.problems import Shape
@@ -24,27 +25,37 @@ def upgraded(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def data_of(
-    settings: Settings, data: Source | None, row_shape: Shape | None, say: Callable[[str], None]
+    settings: Settings,
+    data: Source | None,
+    row_shape: Shape | None,
+    say: Callable[[str], None],
+    training: bool = True,
 ) -> Dataset:
-    """Data for a run, by default its own. The folder that a run of format 1 trained on is read as
-    it was then, if today's rules refuse it or read it another way."""
+    """Data for a run, by default its own. What a run of format 1 trained on is read as it was
+    then, if today's rules refuse it or read it another way."""
     data = settings.data if data is None else data
-    row_shape, then = row_shape or settings.preprocessing.row_shape, None
-    if settings.fingerprint.startswith(_MARK) and isinstance(data, str | Path):
-        then = _as_read_then(settings, Path(data).expanduser().absolute())
-    if then is None:
-        return as_dataset(data, row_shape, say)
+    reading = Reading(row_shape or settings.preprocessing.row_shape, training)
+    if not settings.fingerprint.startswith(_MARK) or not isinstance(data, str | Path):
+        return as_dataset(data, reading, say)
+    reading, now = reading._replace(training=True), None  # the fingerprint is of the training part
     with suppress(ValueError):
-        if recovered_parts(settings, now := as_dataset(data, row_shape, lambda note: None)):
-            return as_dataset(now, row_shape, say)
-    return then
+        now = as_dataset(data, reading, lambda note: None)
+    if now and recovered_parts(settings, now):
+        return as_dataset(now, reading, say)
+    then = _as_read_then(settings, Path(data).expanduser().absolute(), reading)
+    return then or as_dataset(now or data, reading, say)
 
 
-def _as_read_then(settings: Settings, path: Path) -> Dataset | None:
-    """Format 1 took the outer folders for the classes, in the data or in each of its parts."""
-    if not path.is_dir():
+def _as_read_then(settings: Settings, path: Path, reading: Reading) -> Dataset | None:
+    """Format 1 knew no column of parts. It took the outer folders for the classes, in the data or
+    in each of its parts."""
+    if not path.exists():
         return None
-    root = _unwrapped(list_folder(path))
+    if not path.is_dir() or not (root := _unwrapped(list_folder(path))).images:
+        with suppress(ValueError):
+            undivided = as_dataset(path, reading._replace(divides=False), lambda note: None)
+            return undivided if _is_own(settings, undivided) else None
+        return None
     named = {part_of(each.name): _unwrapped(each) for each in root.image_folders}
     parts = {"train": named.get("train"), "test": named.get("test") or named.get("val")}
     for folders in (parts, {"train": root}):
@@ -74,11 +85,11 @@ def recovered_parts(settings: Settings, dataset: Dataset) -> Parts | None:
     if not _is_own(settings, dataset):
         return None
     train, test = dataset.train, dataset.test
-    seen = Seen(train.digests)
+    seen = Seen(train.all_digests)
     if settings.fold:
         held = format1.in_fold(train, settings.fold)
         train, test = train.take(~held), train.take(held)
-        seen = Seen(train.digests, held_out=test.digests)
+        seen = Seen(train.all_digests, held_out=test.all_digests)
     return Parts(train, None, seen.testable(test) or test, seen) if test else None
 
 

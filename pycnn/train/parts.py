@@ -55,7 +55,7 @@ def divide(dataset: Dataset, fold: Fold | None, validates: bool, before: Seen) -
                 f"{dataset.name} has no training image of {listed(untrained)}, only images to "
                 "score. Add some, remove the class, or spell its name alike in each part."
             )
-    trained = Seen.union([before, Seen(train.digests)])
+    trained = Seen.union([before, Seen(train.all_digests)])
     test = None if fold or not dataset.test else trained.testable(dataset.test)
     if dataset.test and test is not None and (repeated := len(dataset.test) - len(test)):
         notes.append(f"{repeated} test images are left out, as they are also training images.")
@@ -72,9 +72,9 @@ def divide(dataset: Dataset, fold: Fold | None, validates: bool, before: Seen) -
         train, test = _hold_out(dataset.name, "test", train, fold or _TENTH, barred, earlier)
         reason = f"For fold {fold.held + 1}" if fold else "As the data has no test part"
         notes.append(f"{reason}, {len(test)} of the training images are held out to test on.")
-        held_out = test.digests
+        held_out = test.all_digests
     val = dataset.val and without(
-        dataset.val, np.concatenate([before.trained, train.digests, test.digests])
+        dataset.val, np.concatenate([before.trained, train.all_digests, test.all_digests])
     )
     if dataset.val and val is not None and (repeated := len(dataset.val) - len(val)):
         notes.append(f"{repeated} validation images are left out, as other parts have them too.")
@@ -84,7 +84,7 @@ def divide(dataset: Dataset, fold: Fold | None, validates: bool, before: Seen) -
         notes.append(f"{len(val)} of the training images are held out to validate on.")
     if untested := _lacking(test, train):
         notes.append(f"The accuracy says nothing of {listed(untested)}, with no test image.")
-    own = Seen(train.digests, val.digests if val else Seen().validated, held_out)
+    own = Seen(train.all_digests, val.all_digests if val else Seen().validated, held_out)
     return Parts(train, val or None, test, Seen.union([before, own]), tuple(notes))
 
 
@@ -100,8 +100,8 @@ def _hold_out(
     """The rest, and what is held out: the `earlier` images and a fold of the new ones, but none
     that is `barred`."""
     assert split.labels is not None
-    free = ~np.isin(split.digests, barred)
-    held = free & np.isin(split.digests, earlier)
+    free = ~split.among(barred)
+    held = free & split.among(earlier)
     if not np.isin(split.labels, split.labels[~held]).all():  # a class would not be trained on
         held[:] = False
     if (new := free & ~held).any():

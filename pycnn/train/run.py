@@ -1,6 +1,6 @@
 """A trained model, with all that is needed to use it and to tell how it was made."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -10,8 +10,9 @@ import numpy as np
 from pycnn import nn
 from pycnn.backends import Device, default_device, get_device
 from pycnn.core.creation import tensor
+from pycnn.core.random import seeded
 from pycnn.core.tensor import Tensor
-from pycnn.data import Split
+from pycnn.data import Dataset, Split
 from pycnn.data.loader import BatchLoader
 from pycnn.data.preprocessing import Preprocessing
 from pycnn.data.sources import files_of, read_inputs
@@ -21,6 +22,7 @@ from pycnn.models import architecture
 from pycnn.models.weights import Weights
 from pycnn.train.folder import RunFolder, require_no_run_file
 from pycnn.train.inference import by_preprocessing
+from pycnn.train.migration import recovered_seen
 from pycnn.train.seen import Seen
 from pycnn.train.settings import Settings
 
@@ -35,7 +37,7 @@ class Run:
 
     def __post_init__(self) -> None:
         if self.seen:
-            self.seen.remember_for(self.model)
+            self.seen.remember_for(self.model[-1] if self.settings.freeze else self.model)
 
     @classmethod
     def load(
@@ -47,7 +49,8 @@ class Run:
         if results is None:
             raise ValueError(f"This run has not finished: pycnn train --resume --out {folder.path}")
         target = get_device(device)
-        model = build_model(settings, target) if model is None else model
+        with seeded(0):  # the weights that it is built with are not drawn from the user's generator
+            model = build_model(settings, target) if model is None else model
         Weights.open(folder.weights).load_into(model, keep_head=True)
         return cls(
             model.to(target).eval(), settings, results, folder.path, Seen.read(folder.weights)
@@ -121,6 +124,19 @@ class Run:
         for what, files in kept.items():
             if any(file.exists() and real.samefile(file) for file in files):
                 raise ValueError(f"{out} is {what}. Choose another --out.")
+
+
+def seen_by(settings: Settings, dataset: Dataset, say: Callable[[str], None]) -> Seen:
+    """What a run with no list of its images has seen, with the runs that it descends from."""
+    lists, sources = [recovered_seen(settings, dataset, say)], set()
+    while settings.weights and settings.weights not in sources:
+        sources.add(settings.weights)  # a run may have been moved to where its parent was
+        parent = RunFolder.named(Path(settings.weights))
+        if (earlier := parent.settings()) is None:
+            break
+        settings = earlier
+        lists.append(recovered_seen(settings, dataset, say))
+    return Seen.union(lists)
 
 
 def _is_image(path: Path) -> bool:

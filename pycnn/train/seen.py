@@ -5,17 +5,18 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from pycnn import nn
 from pycnn.data import Split
+from pycnn.data.digests import digest
 from pycnn.dtypes import Array
 from pycnn.saving import load_metadata
 
 _DIGEST = np.dtype("<u8")
 _PREFIX = "pycnn.images."
+_MARKED_VALUES = 4096  # of a layer's weights, by which it is known again
 
 
 def _none() -> Array:
@@ -51,12 +52,15 @@ class Seen:
 
     @staticmethod
     def by(module: nn.Module) -> "Seen":
-        """What a run's model has seen, unless its weights have since been replaced."""
-        mark, seen = _MODELS.get(module, (None, Seen()))
-        return seen if mark == _mark(module) else Seen()
+        """What was seen by the runs whose layers it has, whether as their model or as a copy. Its
+        other layers are noted as having seen nothing, which holds until they change."""
+        nothing, marks = Seen(), map(_mark, _matrices(module))
+        return Seen.union({nothing, *(_BY_WEIGHTS.setdefault(mark, nothing) for mark in marks)})
 
     def remember_for(self, module: nn.Module) -> None:
-        _MODELS[module] = _mark(module), self
+        for weight in _matrices(module):
+            if weight.requires_grad:
+                _BY_WEIGHTS.setdefault(_mark(weight), self)
 
     def metadata(self) -> dict[str, str]:
         return {
@@ -71,13 +75,18 @@ class Seen:
         return without(untrained, self.validated) or untrained
 
 
-_MODELS: WeakKeyDictionary[nn.Module, tuple[int, Seen]] = WeakKeyDictionary()
+_BY_WEIGHTS: dict[int, Seen] = {}
 
 
-def _mark(module: nn.Module) -> int:
-    *_, last = module.parameters()
-    return hash(last.detach().numpy().tobytes())
+def _matrices(module: nn.Module) -> list[nn.Parameter]:
+    """A bias may stay at zero, which tells of no run."""
+    return [each for each in module.parameters() if each.ndim > 1]
+
+
+def _mark(weight: nn.Parameter) -> int:
+    values = weight.detach().numpy()
+    return digest(values.flat[:: 1 + values.size // _MARKED_VALUES].tobytes())
 
 
 def without(split: Split, digests: Array) -> Split:
-    return split.take(~np.isin(split.digests, digests))
+    return split.take(~split.among(digests))

@@ -1,4 +1,5 @@
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from sample_data import (
     write_tree,
 )
 
+from pycnn import fit, predict
 from pycnn.data import Dataset, load
 from pycnn.data.sources import files_of, read_inputs
 
@@ -167,6 +169,7 @@ def write_named(root, header, row, path="images/{i}.png", table="labels.csv"):
         hot = ",".join(str(int(name == each)) for each in ("cat", "dog", "007"))
         cells = {"i": i, "name": name, "half": i // 6, "number": LABELS[i], "hot": hot}
         cells |= {"part": ("train", "test")[i // 6], "tags": ("a", "b", "a b")[i % 3]}
+        cells["rare"] = ("a", "b", "c", "d", "e", "a;b")[i % 6]
         (file := root / path.format(**cells)).parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).save(file)
         lines.append(row.format(**cells))
@@ -176,6 +179,7 @@ def write_named(root, header, row, path="images/{i}.png", table="labels.csv"):
 
 TABLES = {
     "ids": ("id,label", "{i},{name}"),
+    "kaggle_s_header": ("ImageId,Label", "{i}.png,{name}"),
     "no_header": ("", "{i}.png,{name}"),
     "label_first": ("kind;file", "{name};images/{i}.PNG"),
     "windows_paths": ("path,class", r"C:\data\images\{i}.png,{name}"),
@@ -222,6 +226,73 @@ def test_a_competition_has_an_unlabelled_test_part(tmp_path):
 )
 def test_a_table_s_images_are_divided(form, tmp_path):
     assert summary(load(write_named(tmp_path, *form))) == ("007 cat dog", 6, 0, 6, 0)
+
+
+def write_divided(root, kind, header, cells):
+    """Twelve images, with `cells` for the first six, the next four and the last two."""
+    more = np.repeat(cells.split(" "), (6, 4, 2))
+    starts = [f"{i}.png" for i in range(12)]
+    if kind == "files":
+        write_named(root, "", "")
+    else:
+        starts = [(" " if kind == "cell" else ",").join(map(str, each.flat)) for each in IMAGES]
+    first = {"files": "file", "cell": "pixels"}.get(kind, ",".join(csv_rows(IMAGES)[0]))
+    rows = zip([first, *starts], ["label", *NAMES], [header, *more], strict=True)
+    (root / "labels.csv").write_text(csv_text(rows))
+    return root / "labels.csv"
+
+
+DIVISIONS = {  # the sizes of train, val and test, or the error
+    ("type", "train val test"): (6, 4, 2),
+    ("data_split", "Training Training Test"): (10, 0, 2),
+    ("is_train", "Y Y N"): (10, 0, 2),
+    ("is_training_img", "1 1 0"): (10, 0, 2),
+    ("test", "False False True"): (10, 0, 2),
+    ("is_valid,is_test", "0,0 1,0 0,1"): (6, 4, 2),
+    ("is_train,is_test", "1,0 0,0 0,1"): (6, 4, 2),
+    ("is_test", "  x"): (10, 0, 2),
+    ("mode", "RGB L L"): (12, 0, 0),
+    ("test", "PCR PCR none"): (12, 0, 0),
+    ("split", "1 1 1"): (12, 0, 0),
+    ("split", "0 0 1"): "'0' in the column split is none of train, val and test",
+    ("partition", "0 1 2"): "'0' in the column partition",
+    ("set", "True True False"): "'False' in the column set",
+    ("split", "tr tr te"): "'te' in the column split",
+    ("is_test", "0 0 2"): "'2' in the column is_test is neither 0 nor 1",
+    ("is_valid", "1 1 0"): "is_valid marks most rows",
+    ("is_train,is_test", "1,0 1,1 0,1"): "do not put image 7 in one part",
+}
+
+
+@pytest.mark.parametrize("kind", ["files", "columns", "cell"])
+@pytest.mark.parametrize("division", DIVISIONS, ids=" ".join)
+def test_a_column_of_parts_is_understood_or_refused(division, kind, tmp_path):
+    path, expected = write_divided(tmp_path, kind, *division), DIVISIONS[division]
+    if isinstance(expected, str):
+        with pytest.raises(ValueError, match=expected):
+            load(tmp_path)
+    else:
+        assert summary(load(tmp_path)) == ("007 cat dog", *expected, 0)
+    assert [len(split) for _, split in read_inputs([path])] == [12]
+
+
+@pytest.mark.parametrize("top_k", [1, 2])
+@pytest.mark.parametrize("layout", ["folders", "table"])
+def test_predictions_are_never_labels(layout, top_k, tmp_path, monkeypatch):
+    run = fit("lenet5", (IMAGES, NAMES), steps=1)
+    write_named(tmp_path, "id", "b{i}", "test/b{i}.png", "test.csv")
+    if layout == "table":
+        write_named(tmp_path, "ImageId,Label", "a{i}.png,{name}", "train/a{i}.png", "train.csv")
+    else:
+        write_folders(tmp_path / "train", IMAGES, LABELS, ["cat", "dog", "007"])
+    monkeypatch.chdir(tmp_path / "test")
+    predict(run, ".", top_k=top_k, out="../labels.csv")
+    predict(run, sorted(Path().iterdir()), top_k=top_k, out="../bare.csv")
+    predict(run, ".", top_k=top_k, out="own.csv")
+    assert summary(load(tmp_path)) == ("007 cat dog", 12, 0, 0, 12)
+    for path in ("../labels.csv", "own.csv", "."):
+        with pytest.raises(ValueError, match="looks like a file of `pycnn predict`"):
+            load(path)
 
 
 def test_a_text_file_labels_what_the_folders_do_not(tmp_path):
@@ -275,6 +346,7 @@ BAD_TABLES = {
     ),
     "flags": (("file,a,b", "{i}.png,1,{half}"), "image 7 .* multi-label"),
     "tags": (("file,label", "{i}.png,{tags}"), "'a b', which lists several classes"),
+    "one_list": (("file,label", "{i}.png,{rare}"), "'a;b', which lists several classes"),
     "against_numbered_folders": (
         ("file,source", "{i}.png,{half}", "class_{number}/{i}.png"),
         "two ways: .* class_0, class_1, class_2",

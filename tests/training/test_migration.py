@@ -7,8 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from format_1_runs import CASES, FOLDER, module, new_inputs, pictures, training_data
+from sample_data import csv_rows, csv_text
 
 from pycnn import evaluate, fit, predict
+from pycnn.data import format1, load
 from pycnn.train import Run
 
 
@@ -67,6 +69,39 @@ def test_the_training_images_are_found_for_as_long_as_the_data_is_unchanged(case
         evaluate("run")
     evaluate("run", pictures(case, 6, seed=1))
     assert "no list of its training images" in capsys.readouterr().err
+
+
+def described(folder, **changes):
+    description = json.loads((path := Path(folder, "run.json")).read_text())
+    path.write_text(json.dumps(description | {"settings": description["settings"] | changes}))
+
+
+@pytest.mark.parametrize("case", ["byte-files"], indirect=True)
+def test_the_images_of_a_run_s_parent_are_found_too(case):
+    training_data(case)
+    np.savez("later.npz", **dict(zip("xy", pictures(case, 12, seed=1), strict=True)))
+    fingerprint = format1.fingerprint(load("later.npz"))
+    child = shutil.copytree("run", "child")
+    described(child, data="later.npz", fingerprint=fingerprint, weights="run")
+    held_out = Run.load("run").results["test_images"]
+    assert evaluate(child, pictures(case, 48, seed=0)).confusion.sum() == held_out
+
+
+@pytest.mark.parametrize("parts", [("0", "1"), ("train", "test")])
+@pytest.mark.parametrize("case", ["byte-files"], indirect=True)
+def test_a_table_is_not_divided_by_a_column_that_was_ignored(case, parts):
+    images, labels = pictures(case, 48, seed=0)
+    rows = csv_rows(images, labels)
+    Path("a.csv").write_text(csv_text(rows))
+    shape = list(images.shape[1:])
+    preprocessing = json.loads(Path("run/run.json").read_text())["settings"]["preprocessing"]
+    fingerprint = format1.fingerprint(load("a.csv", row_shape=tuple(shape)))
+    preprocessing["row_shape"] = shape
+    described("run", data="a.csv", fingerprint=fingerprint, preprocessing=preprocessing)
+    expected = evaluate("run").confusion
+    cells = ["split", *parts * 24]
+    Path("a.csv").write_text(csv_text([*row, cell] for row, cell in zip(rows, cells, strict=True)))
+    np.testing.assert_array_equal(evaluate("run").confusion, expected)
 
 
 @pytest.mark.parametrize("case", ["byte-files"], indirect=True)

@@ -1,15 +1,18 @@
 """No image that was trained on is scored, and the validation part alone steers a run."""
 
+import copy
 import shutil
 import signal
 
 import numpy as np
 import pytest
-from sample_data import bars, same_weights, write_folders
+from PIL import Image
+from sample_data import bars, same_weights, write_folders, write_idx
 from test_fit import at_step, interrupt, linear
 
-from pycnn import evaluate, fit
-from pycnn.data import Dataset
+import pycnn
+from pycnn import evaluate, fit, nn
+from pycnn.data import Dataset, Split, jpeg
 from pycnn.train import Run, cross_validate
 from pycnn.train.ensemble import scored
 from pycnn.train.trainer import Trainer
@@ -36,6 +39,68 @@ def test_a_changed_folder_is_scored_on_what_was_held_out(tmp_path):
     (photos / "b" / "1.png").unlink()
     assert len(held_out - digests_scored(run.path)) <= 1 and digests_scored(run.path) <= held_out
     assert digests_scored(run.path, (IMAGES[::-1], LABELS[::-1])) == held_out
+
+
+def as_photos(folder, rows=slice(None), **options):
+    """Writes JPEG files, and gives the pixels that they hold."""
+    pixels = []
+    for number in np.arange(120)[rows]:
+        (place := folder / str(LABELS[number])).mkdir(parents=True, exist_ok=True)
+        colour = np.stack([IMAGES[number], IMAGES[number].T, IMAGES[number]], -1)
+        Image.fromarray(colour).save(place / f"{number}.jpg", **options)
+        pixels.append(np.asarray(Image.open(place / f"{number}.jpg")))
+    return np.stack(pixels)
+
+
+@pytest.mark.parametrize("trained_on", ["jpeg", "arrays"])
+def test_a_jpeg_is_known_in_every_form_that_keeps_its_pixels(trained_on, tmp_path):
+    pixels = as_photos(tmp_path / "jpeg")
+    as_photos(tmp_path / "progressive", progressive=True)
+    write_folders(tmp_path / "png", pixels, LABELS, "012")
+    forms = {each.name: each for each in tmp_path.iterdir()} | {"arrays": (pixels, LABELS)}
+    run = fit("lenet5", forms[trained_on], steps=1, out=tmp_path / "run")
+    held_out = digests_scored(run.path, forms[trained_on])
+    assert len(held_out) == 12
+    assert all(digests_scored(run.path, data) == held_out for data in forms.values())
+
+
+def test_a_png_of_a_training_jpeg_is_no_test_image(tmp_path):
+    pixels = as_photos(tmp_path / "train", slice(60))
+    as_photos(tmp_path / "test", slice(60, 69))
+    write_folders(tmp_path / "test", pixels[:20], LABELS[:20], "012")
+    run = fit("lenet5", tmp_path, steps=1)
+    assert run.results["test_images"] == evaluate(run).confusion.sum() == 9
+
+
+def test_a_jpeg_file_is_known_to_another_decoder(tmp_path, monkeypatch):
+    as_photos(tmp_path)
+    run, decode = fit("lenet5", tmp_path, steps=1), jpeg.Jpeg.decode
+    monkeypatch.setattr(jpeg.Jpeg, "decode", lambda *a: decode(*a).point(lambda value: value ^ 1))
+    assert evaluate(run).confusion.sum() == 12
+
+
+@pytest.mark.parametrize("form", ["folders", "idx", "npz"])
+def test_the_training_part_is_read_only_if_the_test_part_will_not_do(form, tmp_path, monkeypatch):
+    def write(test):
+        shutil.rmtree(data := tmp_path / "data", ignore_errors=True)
+        data.mkdir()
+        parts = {"train": (IMAGES[30:90], LABELS[30:90]), "test": (IMAGES[test], LABELS[test])}
+        arrays = {f"{k}_{p}": a for p in parts for k, a in zip("xy", parts[p], strict=True)}
+        for part, pair in parts.items():
+            match form:
+                case "folders":
+                    write_folders(data / part, *pair, "012")
+                case "idx":
+                    write_idx(data, part, *pair)
+                case "npz":
+                    np.savez(data / "a.npz", **arrays)
+        return data
+
+    run, sizes = fit(linear(), (IMAGES[:60], LABELS[:60], *bars(9, seed=1)), steps=1), []
+    of = Split.of
+    monkeypatch.setattr(Split, "of", lambda images, *a: sizes.append(len(images)) or of(images, *a))
+    assert evaluate(run, write(slice(99, 120))).confusion.sum() == 21 and sizes == [21]
+    assert evaluate(run, write(slice(21))).confusion.sum() == 30
 
 
 def test_data_that_was_all_trained_on_gets_no_score():
@@ -172,6 +237,35 @@ def test_a_model_that_trains_on_remembers_until_its_weights_are_replaced(tmp_pat
     assert fit(opened, (IMAGES, LABELS), steps=1).results["test_images"] == 2
     model.load_state_dict(linear().state_dict())
     assert fit(model, data, steps=1).results["test_images"] == 10
+
+
+def test_the_layers_of_a_run_remember_in_any_module():
+    data = IMAGES[:100], LABELS[:100]
+    run = fit("lenet5", (*data, *bars(9, seed=1)), steps=1)
+    twin = copy.deepcopy(run.model)
+    rebuilt = pycnn.models.create("lenet5", num_classes=3, image_size=12)
+    rebuilt.load_state_dict(run.model.state_dict())
+    run.model[-1] = nn.Linear(run.model[-1].in_features, 3)
+    for model in (twin, rebuilt, run.model):
+        assert fit(model, (IMAGES, LABELS), steps=1).results["test_images"] == 2
+
+
+def test_a_layer_that_did_not_learn_has_seen_nothing():
+    def with_idle_layer():
+        model = linear()
+        model[0].idle = nn.Linear(2, 2)
+        return model
+
+    fit(with_idle_layer(), (IMAGES, LABELS, *bars(9, seed=1)), steps=1)
+    assert fit(with_idle_layer(), (IMAGES, LABELS), steps=1).results["test_images"] == 12
+
+
+def test_opening_a_run_leaves_the_generator_alone(parent):
+    pycnn.manual_seed(3)
+    expected = nn.Linear(2, 2)
+    pycnn.manual_seed(3)
+    Run.load(parent.path)
+    assert same_weights(nn.Linear(2, 2), expected)
 
 
 def test_a_checkpoint_needs_neither_its_starting_run_nor_the_datas_place(tmp_path, monkeypatch):
