@@ -14,7 +14,7 @@ from typing import Any, Literal
 from pycnn.compile.names import names
 
 # Code that depends only on its arguments, or that tells the recorder what else it depends on.
-_OWN_LAYERS = "autograd backends check compile core dtypes nn optim problems reference sim"
+_OWN_LAYERS = "amp autograd backends check compile core dtypes nn optim problems reference sim"
 _TRUSTED = {"abc", "collections.abc", "_collections_abc"}
 _TRUSTED |= {f"numpy._core.{name}" for name in ("fromnumeric", "multiarray", "numeric", "_methods")}
 _DEPENDENCIES = {"cuda", "cupy", "ml_dtypes", "numpy", *sys.stdlib_module_names}

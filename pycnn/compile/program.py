@@ -93,8 +93,8 @@ class Program:
 
     def is_movable(self, buffer: Buffer) -> bool:
         """Whether a replay can use an input or a result where it lies, at any address."""
-        if (self.device.type == "cpu" and self.can_fault) or buffer in self.saved:
-            return False  # the CPU runs the first in stages, and a backward pass reads the arena
+        if buffer in self.saved:
+            return False  # a backward pass reads the arena
         return bool(
             buffer.readers and not buffer.writers if buffer in self.graph.inputs else buffer.writers
         )
@@ -180,7 +180,7 @@ class Binding:
             movable = [_slots(stage, buffer) for buffer in self.movable if part == FORWARD]
             actions.append(device.branched_sequence(program.calls(stage, self.memory), movable))
             if device.type == "cpu" and any(faults.can_fault(step.problem) for step in stage):
-                actions.append(device.raise_faults)
+                actions.append(lambda *moved: device.raise_faults())
         return actions
 
 

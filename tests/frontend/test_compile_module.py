@@ -305,3 +305,18 @@ def test_a_write_through_data_between_the_passes_acts_as_it_does_eagerly():
     assert each.traces == 2
     for got, expected in zip(*found, strict=True):
         assert_close(got, expected, 1e-4)
+
+
+@pytest.mark.parametrize("autocast", [lambda: pycnn.autocast("cpu"), pycnn.cuda.amp.autocast])
+def test_a_step_that_uses_autocast_is_replayed(autocast):
+    model, x = nn.Linear(4, 3), pycnn.randn(2, 4)
+
+    def forward():
+        with autocast(), pycnn.no_grad():
+            return model(x)
+
+    compiled = pycnn.compile(forward)
+    for _ in range(4):
+        assert compiled().dtype == forward().dtype
+        assert_close(compiled(), forward(), 1e-2)
+    assert compiled.traces == 2
