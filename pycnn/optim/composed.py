@@ -6,6 +6,7 @@ from typing import Any
 from pycnn.core import Tensor
 from pycnn.core.context import enable_grad, no_grad
 from pycnn.core.creation import full, zeros_like
+from pycnn.core.mapping import compute
 from pycnn.core.recorder import eagerly
 from pycnn.dtypes import accumulator, int64
 from pycnn.optim.optimizer import (
@@ -45,8 +46,10 @@ class ComposedOptimizer(Optimizer):
                 state[name] = zeros_like(param, dtype=accumulator(param.dtype))
         return state[name]
 
-    def _average(self, param: Tensor, name: str, value: Tensor, decay: float) -> Tensor:
-        return self._kept(param, name).mul_(decay).add_(value, alpha=1 - decay)
+    def _average(self, param: Tensor, name: str, term: str, x: Tensor, decay: float) -> Tensor:
+        """Moves the running mean of a term, which is an expression of x as `x1`."""
+        kept = self._kept(param, name)
+        return compute(f"x0 * x2 + {term} * x3", kept, x, decay, 1 - decay, out=kept)
 
     def step(self, closure: Closure | None = None) -> Any:
         loss = None if closure is None else enable_grad()(closure)()
@@ -58,8 +61,9 @@ class ComposedOptimizer(Optimizer):
                         self._count_step(param)
                         grad = grad.to(accumulator(param.dtype))
                         if group["weight_decay"]:
-                            grad = grad + param * group["weight_decay"]
-                        param.sub_(self._direction(param, grad, group) * group["lr"])
+                            grad = compute("muladd", param, group["weight_decay"], grad)
+                        direction = self._direction(param, grad, group)
+                        compute("x0 - x1 * x2", param, direction, group["lr"], out=param)
         return loss
 
 
@@ -82,10 +86,10 @@ class RMSprop(ComposedOptimizer):
         super().__init__(params, defaults | {"momentum": momentum, "centered": centered})
 
     def _direction(self, param: Tensor, grad: Tensor, group: Group) -> Tensor:
-        spread = self._average(param, "square_avg", grad * grad, group["alpha"])
+        spread = self._average(param, "square_avg", "x1 * x1", grad, group["alpha"])
         if group["centered"]:
-            spread = spread - self._average(param, "grad_avg", grad, group["alpha"]).square()
-        scaled = grad / (spread.sqrt() + group["eps"])
+            spread = spread - self._average(param, "grad_avg", "x1", grad, group["alpha"]).square()
+        scaled = compute("x0 / (sqrt(x1) + x2)", grad, spread, group["eps"])
         if not group["momentum"]:
             return scaled
         return self._kept(param, "momentum_buffer").mul_(group["momentum"]).add_(scaled)
@@ -107,8 +111,8 @@ class Adadelta(ComposedOptimizer):
         super().__init__(params, {"lr": lr, "rho": rho, "eps": eps, "weight_decay": weight_decay})
 
     def _direction(self, param: Tensor, grad: Tensor, group: Group) -> Tensor:
-        squares = self._average(param, "square_avg", grad * grad, group["rho"])
-        ratio = (self._kept(param, "acc_delta") + group["eps"]) / (squares + group["eps"])
-        delta = ratio.sqrt() * grad
-        self._average(param, "acc_delta", delta * delta, group["rho"])
+        squares = self._average(param, "square_avg", "x1 * x1", grad, group["rho"])
+        moves = self._kept(param, "acc_delta")
+        delta = compute("sqrt((x0 + x3) / (x1 + x3)) * x2", moves, squares, grad, group["eps"])
+        self._average(param, "acc_delta", "x1 * x1", delta, group["rho"])
         return delta

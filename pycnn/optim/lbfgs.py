@@ -6,6 +6,7 @@ from typing import Any
 from pycnn.core import Tensor
 from pycnn.core.context import enable_grad, no_grad
 from pycnn.core.creation import zeros_like
+from pycnn.core.mapping import compute
 from pycnn.core.recorder import interrupt_recording
 from pycnn.core.shaping import cat
 from pycnn.dtypes import accumulator
@@ -140,10 +141,11 @@ def _direction(state: dict[str, Any], gradient: Tensor, size: int) -> Tensor:
     direction, weights, triples = -gradient, [], list(zip(*history, strict=True))
     for move, change, inverse in reversed(triples):
         weights.append((move * direction).sum() * inverse)
-        direction -= change * weights[-1]
+        compute("x0 - x1 * x2", direction, change, weights[-1], out=direction)
     direction *= state.setdefault("H_diag", 1)
     for (move, change, inverse), weight in zip(triples, reversed(weights), strict=True):
-        direction += move * (weight - (change * direction).sum() * inverse)
+        weight = weight - (change * direction).sum() * inverse
+        compute("muladd", move, weight, direction, out=direction)
     return direction
 
 

@@ -53,7 +53,7 @@ def _from_rows(rows: list[Array], device: Device) -> Tensor:
     # For images, pooled memory spares page faults, and our kernel puts channels last sooner.
     memory: Any = device.allocate(len(rows) * rows[0].nbytes)
     images = memory.view(rows[0].dtype).reshape(len(rows), *rows[0].shape)
-    images[...] = rows
+    np.stack(rows, out=images)
     return from_array(images, device).clone()
 
 
