@@ -37,15 +37,18 @@ def training_step(name: str, backend: str, options: argparse.Namespace) -> Step:
     x = x.to(options.device, memory_format=arranged)
     y = torch.randint(1000, (options.batch_size,), device=options.device)
     optimiser = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
+    model.train(not options.inference)
     if backend != "eager":
         model = torch.compile(model, backend=backend)
 
+    @torch.set_grad_enabled(not options.inference)
     def step() -> torch.Tensor:
         optimiser.zero_grad()
         with torch.autocast(x.device.type, torch.bfloat16, enabled=options.autocast):
             loss = F.cross_entropy(model(x), y)
-        loss.backward()
-        optimiser.step()
+        if loss.requires_grad:
+            loss.backward()
+            optimiser.step()
         return loss
 
     return step
@@ -84,6 +87,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--autocast", action="store_true", help="in bfloat16")
+    parser.add_argument("--inference", action="store_true", help="in eval mode, with no gradients")
     parser.add_argument("--channels-last", action="store_true")
     options = parser.parse_args()
     # The first compilation imports much of PyTorch, which neither back end should pay for.

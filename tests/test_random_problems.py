@@ -105,7 +105,8 @@ def rows(draw):
 def sorts(draw):
     extent = draw(st.integers(0, 5)), draw(st.just(0) | lengths), draw(st.just(1) | widths)
     assume(prod(extent) < 25_000)
-    return p.Sort(*extent, draw(dtypes | st.just(int64)), draw(flags))
+    first = draw(st.none() | st.integers(0, extent[1]))
+    return p.Sort(*extent, draw(dtypes | st.just(int64)), draw(flags), first)
 
 
 @st.composite
@@ -115,7 +116,7 @@ def indexing(draw):
     common = n, c, size, draw(st.sampled_from([count, count, 1, 0])), draw(dtypes), draw(flags)
     if draw(st.integers(0, 3)) == 0:
         return p.Take(*common, wraps=draw(flags))
-    return p.Scatter(*common, draw(flags), wraps=draw(flags))
+    return p.Scatter(*common, draw(flags), wraps=draw(flags), in_place=draw(flags))
 
 
 def losses():

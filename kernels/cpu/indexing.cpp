@@ -14,57 +14,71 @@ struct Indexing {
   Index images, channels, size, count, lowest;
   bool shared;  // one line of indices serves all
 
-  // Calls visit(c, whether its index is in range, the element named) for some channels of a row of
-  // indices. A shared index is checked once, which leaves a loop over adjacent elements.
+  // Calls visit(a channel, the element that its index names or else -1, how many channels from
+  // there on have that index) over a row of indices.
   template <class Visit>
-  PYCNN_INLINE void for_each(Index image, Index j, Index begin, Index end, Visit visit) const {
-    const auto row = [&](Index index) {
+  PYCNN_INLINE void for_each(Index image, Index j, Visit visit) const {
+    const auto element = [&](Index index, Index c) {
       index = wrapped(index, lowest);
-      return fault->in_range(index, size) ? (image * size + index) * channels : -1;
+      return fault->in_range(index, size) ? (image * size + index) * channels + c : -1;
     };
-    if (!shared) {
-      for (Index c = begin; c < end; ++c) {
-        const Index first = row(indices[(image * count + j) * channels + c]);
-        visit(c, first >= 0, first + c);
-      }
-    } else if (const Index first = row(indices[j]); first >= 0) {
-      for (Index c = begin; c < end; ++c) visit(c, true, first + c);
-    } else {
-      for (Index c = begin; c < end; ++c) visit(c, false, 0);
-    }
+    if (shared) return visit(0, element(indices[j], 0), channels);
+    const Index* const row = indices + (image * count + j) * channels;
+    for (Index c = 0; c < channels; ++c) visit(c, element(row[c], c), 1);
+  }
+
+  bool has_fault() const {
+    for (const Index index : std::span(indices, shared ? count : images * count * channels))
+      fault->in_range(wrapped(index, lowest), size);
+    return fault->bound;
   }
 };
+
+// From this length on the C library's copy is quicker than a loop, as it need not read its target.
+constexpr Index kLongRow = 256;
+
+PYCNN_INLINE void copy_row(const Real* __restrict from, Index length, Real* __restrict to) {
+  if (length == 1)
+    *to = *from;
+  else if (length >= kLongRow)
+    std::copy_n(from, length, to);
+  else
+    for_lanes(length, [&](Lanes lanes, Index c) { lanes.store(to + c, lanes.load(from + c)); });
+}
 
 PYCNN_FLATTEN void take(Share share, const Real* x, Real* y, const Indexing by) {
   const Index first = share.begin(by.images * by.count);
   Index image = first / by.count, j = first % by.count;
   for (const Index row : share.of(by.images * by.count)) {
     Real* const to = y + row * by.channels;
-    by.for_each(image, j, 0, by.channels,
-                [&](Index c, bool valid, Index from) { to[c] = valid ? x[from] : 0; });
+    by.for_each(image, j, [&](Index c, Index from, Index length) {
+      if (from >= 0)
+        copy_row(x + from, length, to + c);
+      else
+        std::fill_n(to + c, length, Real(0));
+    });
     if (++j == by.count) j = 0, ++image;
   }
 }
 
-// Each line belongs to one thread, which fixes the order of its sums. Threads take whole images,
-// or else one of several `pieces` of an image's channels.
+// Each element of y belongs to one thread, which fixes the order of its sums. Threads take whole
+// images, or else one of several `pieces` of an image's rows, and skip the indices into the others.
 template <bool kAccumulate>
-PYCNN_FLATTEN void scatter(Share share, const Real* x, Real* y, const Indexing by, Index pieces) {
+PYCNN_FLATTEN void scatter(Share share, const Real* x, Real* y, const Indexing by, Index pieces,
+                           bool in_place) {
+  if (in_place && by.has_fault()) return;
   for (const Index task : share.of(by.images * pieces)) {
     const Share piece{task % pieces, pieces};
-    const Index image = task / pieces, begin = piece.begin(by.channels),
-                end = piece.end(by.channels);
-    Real* const plane = y + image * by.size * by.channels;
-    if (pieces == 1) {
-      std::fill_n(plane, by.size * by.channels, Real(0));
-    } else {
-      for (Index i = 0; i < by.size; ++i)
-        std::fill_n(plane + i * by.channels + begin, end - begin, Real(0));
-    }
+    const Index image = task / pieces;
+    const Index begin = (image * by.size + piece.begin(by.size)) * by.channels;
+    const Index end = (image * by.size + piece.end(by.size)) * by.channels;
+    if (!in_place) std::fill(y + begin, y + end, Real(0));
     for (Index j = 0; j < by.count; ++j) {
       const Real* const from = x + (image * by.count + j) * by.channels;
-      by.for_each(image, j, begin, end, [&](Index c, bool valid, Index to) {
-        if (valid) y[to] = kAccumulate ? y[to] + from[c] : from[c];
+      by.for_each(image, j, [&](Index c, Index to, Index length) {
+        if (to < begin || to >= end) return;
+        if (!kAccumulate) return copy_row(from + c, length, y + to);
+        for (Index i = 0; i < length; ++i) y[to + i] += from[c + i];
       });
     }
   }

@@ -51,7 +51,23 @@ Item* radix_sort(const Key* keys, Index length, Item* items, Item* spare) {
   return items;
 }
 
-void sort(Share share, const Real* x, Real* y, Index* indices, Extent e, bool descending) {
+// If so few are wanted, and a small part of the line, most keys cost one comparison.
+constexpr Index kMaxInserted = 32;
+
+void insert_least(const Key* keys, Index length, Index wanted, Item* least) {
+  const auto insert = [&](Index i, Index at) {
+    for (; at > 0 && keys[i] < least[at - 1].key; --at) least[at] = least[at - 1];
+    least[at] = {keys[i], i};
+  };
+  for (Index i = 0; i < wanted; ++i) insert(i, i);
+  for (Index i = wanted; i < length; ++i) {
+    if (keys[i] < least[wanted - 1].key) insert(i, wanted - 1);
+  }
+}
+
+// Gives the first `wanted` of each sorted line.
+void sort(Share share, const Real* x, Real* y, Index* indices, Extent e, Index wanted,
+          bool descending) {
   Scratch scratch;
   Key* const keys = scratch.take<Key>(e.length);
   Item* const items = scratch.take<Item>(2 * e.length);
@@ -60,13 +76,16 @@ void sort(Share share, const Real* x, Real* y, Index* indices, Extent e, bool de
     const Index first = line / e.inner * e.length * e.inner + line % e.inner;
     for (Index i = 0; i < e.length; ++i) keys[i] = key_of(x[first + i * e.inner]) ^ flip;
     const Item* sorted = items;
-    if (e.length <= kMaxCounted)
+    if (wanted <= std::min(kMaxInserted, e.length / 8))
+      insert_least(keys, e.length, wanted, items);
+    else if (e.length <= kMaxCounted)
       sort_by_counting(keys, e.length, items);
     else
       sorted = radix_sort(keys, e.length, items, items + e.length);
-    for (Index i = 0; i < e.length; ++i) {
-      indices[first + i * e.inner] = sorted[i].position;
-      y[first + i * e.inner] = x[first + sorted[i].position * e.inner];
+    const Index out = line / e.inner * wanted * e.inner + line % e.inner;
+    for (Index i = 0; i < wanted; ++i) {
+      indices[out + i * e.inner] = sorted[i].position;
+      y[out + i * e.inner] = x[first + sorted[i].position * e.inner];
     }
   }
 }

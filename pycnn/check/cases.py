@@ -159,6 +159,9 @@ def _indexing(dtype: DType) -> Named:
     yield "shared", Take(2, 24, 12, 7, dtype, shared=True, wraps=True)
     yield "clashes", Scatter(2, 5, 12, 7, dtype)
     yield "shared", Scatter(2, 24, 12, 7, dtype, shared=True, wraps=True)
+    yield "top", Sort(2, 70, 3, dtype, descending=True, first=5)
+    yield "in_place", Scatter(2, 24, 12, 7, dtype, shared=True, in_place=True)
+    yield "added_in_place", Scatter(1, 5, 12, 19, dtype, accumulate=True, in_place=True)
     yield "sums", Scatter(2, 5, 12, 19, dtype, accumulate=True, wraps=True)
     yield "shared_sums", Scatter(2, 136, 9, 100, dtype, shared=True, accumulate=True)
 

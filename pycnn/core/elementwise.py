@@ -134,9 +134,16 @@ def ceil(input: Tensor) -> Tensor:
     return -ops.floor(-input) if input.dtype in FLOATS else input.clone()
 
 
+def is_range(x: Tensor, low: Any, high: Any) -> bool:
+    """Whether a clamp is one op. In other types, its bounds would have to be converted first."""
+    return x.dtype in (float32, float64) and {type(low), type(high)} <= {int, float}
+
+
 def clamp(input: Tensor, min: Value | None = None, max: Value | None = None) -> Tensor:
     if min is None and max is None:
         raise ValueError("clamp: give min, max or both.")
+    if is_range(input, min, max):
+        return ops.clamp(input, min, max)
     x = input if min is None else ops.clamp_min(input, min)
     return x if max is None else ops.clamp_max(x, max)
 

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from operator import index as as_integer
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from pycnn import core
-from pycnn.core import creation, host, layout
-from pycnn.core.elementwise import cast, where
-from pycnn.core.primitives.indexing import Scatter, Sort, Take
+from pycnn.core import creation, host, in_place, layout
+from pycnn.core.context import context
+from pycnn.core.elementwise import cast
+from pycnn.core.mapping import may_share
+from pycnn.core.primitives.indexing import Flip, Scatter, Sort, Take
 from pycnn.core.primitives.views import repacked
 from pycnn.core.spellings import takes_axis
+from pycnn.core.tape import tracks
 from pycnn.dtypes import FLOATS, int32, int64
 
 if TYPE_CHECKING:
@@ -39,17 +43,21 @@ def take(x: Tensor, dim: int, line: Tensor, wraps: bool = True) -> Tensor:
     return op(x, line) if Take.moves(x, dim) else cast(op(cast(x, int64), line), x.dtype)
 
 
-def put(x: Tensor, dim: int, indices: Tensor, values: Tensor, shared: bool = True) -> Tensor:
-    """A copy of x with the values at the indices along `dim`."""
-    _require_choice(x, dim, indices)
-    scatter = Scatter(dim, shared, x.shape[dim], wraps=shared)
-    line = (-1, *[1] * (x.ndim - dim - 1))
-    ones = creation.ones(indices.shape, device=x.device)
-    if shared:
-        hits = Scatter(0, True, x.shape[dim], wraps=True)(ones, indices).reshape(line)
-    else:
-        hits = scatter(ones, indices)
-    return where(hits != 0, cast(scatter(_movable(values), indices), x.dtype), x)
+def put(x: Tensor, op: Scatter, indices: Tensor, values: Tensor) -> Tensor:
+    """A copy of x, with the values placed or added at the indices."""
+    _require_choice(x, op.dim, indices)
+    return cast(op(_movable(values), indices, _movable(x)), x.dtype)
+
+
+def put_(x: Tensor, op: Scatter, indices: Tensor, values: Tensor) -> Tensor:
+    """Unless it needs a history, this touches only the chosen elements."""
+    is_plain = x.dtype in FLOATS or x.dtype == int64
+    if not is_plain or tracks(x, values) or context.tracer is not None:
+        return x.copy_(put(x, op, indices, values))
+    _require_choice(x, op.dim, indices)
+    values, indices = (each.clone() if may_share(each, x) else each for each in (values, indices))
+    op.solve(values, indices, x.storage)
+    return in_place.counted(x)
 
 
 def _line(op: str, index: Tensor) -> Tensor:
@@ -63,16 +71,27 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     return take(input, axis, _line("index_select", index), wraps=False)
 
 
+def _adding_lines(
+    x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: float
+) -> tuple[Scatter, Tensor, Tensor]:
+    axis, line = layout.checked_dim("index_add", dim, x.ndim), _line("index_add", index)
+    shape = (*x.shape[:axis], len(line), *x.shape[axis + 1 :])
+    if (source.shape, source.dtype) != (shape, x.dtype):
+        raise ValueError(f"index_add: the source must be {x.dtype} of shape {shape}.")
+    scaled = source if alpha == 1 else cast(source * alpha, x.dtype)
+    return Scatter(axis, True, x.shape[axis], accumulate=True), line, scaled
+
+
 def index_add(
     input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1
 ) -> Tensor:
-    axis, line = layout.checked_dim("index_add", dim, input.ndim), _line("index_add", index)
-    shape = (*input.shape[:axis], len(line), *input.shape[axis + 1 :])
-    if (source.shape, source.dtype) != (shape, input.dtype):
-        raise ValueError(f"index_add: the source must be {input.dtype} of shape {shape}.")
-    _require_choice(input, axis, line)
-    sums = Scatter(axis, True, input.shape[axis], accumulate=True)(_movable(source), line)
-    return input.add(cast(sums, input.dtype), alpha=alpha)
+    return put(input, *_adding_lines(input, dim, index, source, alpha))
+
+
+def index_add_(
+    self: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1
+) -> Tensor:
+    return put_(self, *_adding_lines(self, dim, index, source, alpha))
 
 
 def _matched(op: str, x: Tensor, dim: int, index: Tensor) -> tuple[int, Any]:
@@ -106,15 +125,17 @@ def _source(op: str, x: Tensor, index: Tensor, src: Any) -> Tensor:
     raise ValueError(f"{op}: src must be {x.dtype}, and at least as large as {index.shape}.")
 
 
+def _scattered(op: str, x: Tensor, dim: int, index: Tensor, src: Any) -> Tensor:
+    axis, part = _matched(op, x, dim, index)
+    scatter = Scatter(axis, False, x.shape[axis], accumulate=op == "scatter_add")
+    put_(x if part is ... else x[part], scatter, cast(index, int64), _source(op, x, index, src))
+    return x
+
+
 def scatter_(
     self: Tensor, dim: int, index: Tensor, src: Any = None, *, value: Any = None
 ) -> Tensor:
-    axis, part = _matched("scatter", self, dim, index)
-    values = _source("scatter", self, index, value if src is None else src)
-    self[part] = put(
-        self if part is ... else self[part], axis, cast(index, int64), values, shared=False
-    )
-    return self
+    return _scattered("scatter", self, dim, index, value if src is None else src)
 
 
 def scatter(
@@ -124,11 +145,7 @@ def scatter(
 
 
 def scatter_add_(self: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
-    axis, part = _matched("scatter_add", self, dim, index)
-    values = _movable(_source("scatter_add", self, index, src))
-    sums = Scatter(axis, False, self.shape[axis], accumulate=True)(values, cast(index, int64))
-    self[part].add_(cast(sums, self.dtype))
-    return self
+    return _scattered("scatter_add", self, dim, index, src)
 
 
 def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
@@ -141,7 +158,8 @@ def flip(input: Tensor, *order: Any, dims: Any = ()) -> Tensor:
         raise ValueError(f"flip: a dimension appears twice in {axes}.")
     x = input
     for axis in axes if input.ndim else ():
-        x = take(x, axis, creation.arange(x.shape[axis] - 1, -1, -1, device=x.device))
+        line = creation.arange(x.shape[axis] - 1, -1, -1, device=x.device)
+        x = Flip(axis, True)(x, line) if x.dtype in FLOATS else take(x, axis, line)
     return x.clone() if x is input else x
 
 
@@ -166,17 +184,21 @@ def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
     return result.unbind(1) if as_tuple else result
 
 
+def _sorted(op: str, x: Tensor, dim: int, descending: bool, count: int | None = None) -> Extremes:
+    if not x.ndim:
+        return Extremes(*(repacked(y, ()) for y in _sorted(op, x.reshape(1), dim, descending)))
+    axis = layout.checked_dim(op, dim, x.ndim)
+    sorting = Sort(axis, bool(descending), x.shape[axis] if count is None else count)
+    values, indices = sorting.apply(_movable(x))
+    return Extremes(cast(values, x.dtype), indices)
+
+
 @takes_axis
 def sort(
     input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False
 ) -> Extremes:
     """Always stable."""
-    axis = layout.checked_dim("sort", dim, input.ndim)
-    x = _movable(input) if input.ndim else _movable(input).reshape(1)
-    values, indices = Sort(axis, bool(descending)).apply(x)
-    return Extremes(
-        repacked(cast(values, input.dtype), input.shape), repacked(indices, input.shape)
-    )
+    return _sorted("sort", input, dim, descending)
 
 
 @takes_axis
@@ -193,5 +215,4 @@ def topk(
     """Always in order, which `sorted=False` allows too."""
     if not 0 <= k <= input.size(dim):
         raise ValueError(f"topk: dimension {dim} of {input.shape} does not have {k} elements.")
-    indices = argsort(input, dim, largest).narrow(dim, 0, k).contiguous()
-    return Extremes(gather(input, dim, indices), indices)
+    return _sorted("topk", input, dim, largest, as_integer(k))

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from pycnn import core
+from pycnn.core import elementwise
 from pycnn.core.context import context
 from pycnn.core.mapping import Value
 from pycnn.core.primitives import elementwise as ops
@@ -65,6 +66,11 @@ def _is_hooked(source: Source, base: Tensor) -> bool:
 
 def _write(op: ops.Op, args: tuple[Value, ...], x: Tensor) -> Tensor:
     op.forward(*args, out=x)
+    return counted(x)
+
+
+def counted(x: Tensor) -> Tensor:
+    """Follows each write. Autograd overlooks one that is made through `.data`."""
     if x._data_writes is not None:
         x._data_writes[0] += 1
         x.root.data_writes += 1
@@ -97,6 +103,12 @@ def add_(self: Tensor, other: Value, *, alpha: float = 1) -> Tensor:
 
 def sub_(self: Tensor, other: Value, *, alpha: float = 1) -> Tensor:
     return apply(ops.sub, self, other if alpha == 1 else other * alpha)
+
+
+def clamp_(self: Tensor, min: Value | None = None, max: Value | None = None) -> Tensor:
+    if elementwise.is_range(self, min, max):
+        return apply(ops.clamp, self, min, max)  # type: ignore[arg-type]
+    return composed(elementwise.clamp)(self, min, max)
 
 
 def copy_(self: Tensor, src: Value, non_blocking: bool = False) -> Tensor:

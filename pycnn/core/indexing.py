@@ -12,7 +12,7 @@ import numpy as np
 from pycnn import core
 from pycnn.core import creation, gathering, host
 from pycnn.core.context import context
-from pycnn.core.primitives.indexing import multiples
+from pycnn.core.primitives.indexing import Scatter, multiples
 from pycnn.core.primitives.views import Slice, repacked
 from pycnn.core.storage import CACHED
 from pycnn.dtypes import INTEGERS, bool_, int64, uint8
@@ -43,6 +43,8 @@ class _Choice(NamedTuple):
 
 
 def get(x: Tensor, index: Any) -> Tensor:
+    if type(index) is int:  # as a data set is read
+        return _slicing(x.shape, index)[0].apply(x)[0]
     op, lists = _parsed(x, index)
     if not lists:
         return op(x)
@@ -69,8 +71,12 @@ def assign(x: Tensor, index: Any, value: Any) -> None:
         choice = _chosen(view, lists)
         values = _fitted(creation.as_tensor(value, x.dtype, x.device), choice.shape)
         values = values.expand(choice.shape).reshape(choice.taken)
-        changed = gathering.put(choice.source, choice.dim, choice.positions, values)
-        choice.view.copy_(changed.reshape(choice.view.shape))
+        source, dim = choice.source, choice.dim
+        gathering.put_(
+            source, Scatter(dim, True, source.shape[dim], wraps=True), choice.positions, values
+        )
+        if source.root is not x.root:
+            choice.view.copy_(source.reshape(choice.view.shape))
 
 
 def _fitted(value: Any, shape: Shape) -> Any:

@@ -28,6 +28,10 @@ _Form: TypeAlias = _Array | float
 
 def compute(op: str, *args: Value, dtype: DType | None = None, out: Tensor | None = None) -> Tensor:
     """The op without any history. It is stored as `dtype`, or in `out`, if either is given."""
+    if out is not None and out.layout is not None and _are_flattened_alike(out, args):
+        whole = [_whole(arg) if isinstance(arg, core.Tensor) and arg.shape else arg for arg in args]
+        compute(op, *whole, out=_whole(out))
+        return out
     storages = []
     forms: list[_Form] = []
     for arg in args:
@@ -48,6 +52,18 @@ def compute(op: str, *args: Value, dtype: DType | None = None, out: Tensor | Non
     return core.Tensor(storage, shape, problem.result.dtype, place)
 
 
+def _are_flattened_alike(out: Tensor, args: Sequence[Value]) -> bool:
+    """Whether the op can be done on whole storages, though no strides describe its views."""
+    place = out.layout
+    if place is None or place.strided or not place.fills:
+        return False
+    return all(not isinstance(x, core.Tensor) or not x.shape or x.layout == place for x in args)
+
+
+def _whole(x: Tensor) -> Tensor:
+    return core.Tensor(x.root, (x.numel(),), x.dtype)
+
+
 def _store(op: str, out: Tensor, storages: list[Storage], forms: list[_Form]) -> None:
     shape, dtype, place = out.shape, out.dtype, out.layout
     if place is not None and place.repeats:
@@ -66,7 +82,11 @@ def _overlaps(arg: Tensor, out: Tensor) -> bool:
     """Whether writing an element of `out` could change another element of `arg`."""
     if arg.root is out.root:
         return (arg.shape, arg.layout) != (out.shape, out.layout)
-    return arg.root.is_shared and out.root.is_shared
+    return may_share(arg, out)
+
+
+def may_share(a: Tensor, b: Tensor) -> bool:
+    return a.root is b.root or bool(a.root.sharers and b.root.sharers)
 
 
 def number(value: Any) -> float:

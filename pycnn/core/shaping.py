@@ -204,9 +204,11 @@ def repeat(input: Tensor, *repeats: Any) -> Tensor:
     x = reshape(input, (1,) * (len(counts) - input.ndim) + input.shape)
     for dim, count in enumerate(counts):
         if count != 1:
-            before, size, after = x.shape[:dim], x.shape[dim], x.shape[dim + 1 :]
-            copies = expand(unsqueeze(x, dim), *before, count, size, *after)
-            x = reshape(copies, *before, count * size, *after)
+            order, (outer, size, inner) = tuple(layout.order(x.ndim)), layout.around(x.shape, dim)
+            rows = reinterpreting(x.shape, order, (outer, 1, size * inner), (0, 1, 2))(x)
+            copies = expand(rows, -1, count, -1)
+            shape = (*x.shape[:dim], count * size, *x.shape[dim + 1 :])
+            x = reinterpreting(copies.shape, (0, 1, 2), shape, order)(copies)
     return clone(x, memory_format="contiguous_format") if x.root is input.root else x
 
 
@@ -254,7 +256,8 @@ def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
 
 
 def select(input: Tensor, dim: int, index: int) -> Tensor:
-    return input[(*[_ALL] * checked_dim("select", dim, input.ndim), as_integer(index))]
+    at, index = checked_dim("select", dim, len(input.shape)), as_integer(index)
+    return input[(*[_ALL] * at, index) if at else index]
 
 
 def split(

@@ -130,6 +130,16 @@ class Saved:
         return tensor
 
 
+class Deferred:
+    """A gradient that others are cheaply added to before it is made a tensor."""
+
+    def __add__(self, other: Any) -> Deferred:
+        raise NotImplementedError
+
+    def total(self) -> Tensor:
+        raise NotImplementedError
+
+
 def with_history(tensor: Tensor, node: Node) -> Tensor:
     """A saved result as the result of its op again, for a gradient of a gradient."""
     result = tensor.alias()
@@ -268,7 +278,9 @@ def propagate(
                 if source is None or gradient is None or (useful and source not in useful):
                     continue
                 if source in found:
-                    gradient = found.pop(source) + gradient  # so leaves end in order of completion
+                    earlier = found.pop(source)  # so leaves end in order of completion
+                    is_deferred = isinstance(gradient, Deferred)
+                    gradient = gradient + earlier if is_deferred else earlier + gradient
                 elif isinstance(source, Node):
                     heappush(queue, (source.rank, source))
                 found[source] = gradient
@@ -276,7 +288,7 @@ def propagate(
                 break
             node = heappop(queue)[1]
             gradient, sources = found.pop(node), node.sources
-            arrived = gradient
+            arrived = gradient = gradient.total() if isinstance(gradient, Deferred) else gradient
             if node._hooks:
                 if deliver:
                     oldest = oldest or _oldest_users(source for source, _ in seeds)
@@ -302,6 +314,8 @@ def propagate(
 def _settle(sources: list[Any], found: dict[Any, Any], deliver: Any, shared: bool) -> None:
     for leaf in sources:
         if not isinstance(leaf, Node):
+            if isinstance(found[leaf], Deferred):
+                found[leaf] = found[leaf].total()
             if leaf._hooks:
                 found[leaf] = _hooked(leaf, found[leaf].clone())
             if deliver:

@@ -360,13 +360,13 @@ class Tensor:
     remainder_ = __imod__ = composed(remainder)
     floor_, clamp_min_, clamp_max_ = map(composed, (floor, clamp_min, clamp_max))
     pow_ = __ipow__ = composed(pow)
-    clamp_ = clip_ = composed(clamp)
+    clamp_ = clip_ = in_place.clamp_
     copy_, fill_, zero_ = in_place.copy_, in_place.fill_, in_place.zero_
     neg_, abs_, sign_, exp_, log_ = map(method, (ops.neg, ops.abs, ops.sign, ops.exp, ops.log))
     sqrt_, relu_, tanh_, sigmoid_ = map(method, (ops.sqrt, ops.relu, ops.tanh, ops.sigmoid))
     __iand__, __ior__, __ixor__, round_ = map(composed, (__and__, __or__, __xor__, round))
     addcmul_, addcdiv_, lerp_, masked_fill_ = map(composed, (addcmul, addcdiv, lerp, masked_fill))
-    index_add_ = composed(gathering.index_add)
+    index_add_ = gathering.index_add_
     scatter_, scatter_add_ = gathering.scatter_, gathering.scatter_add_
     uniform_, normal_, random_ = map(_random, ("uniform_", "normal_", "random_"))
     bernoulli, bernoulli_ = map(_random, ("bernoulli", "bernoulli_"))

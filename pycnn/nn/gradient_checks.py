@@ -74,6 +74,7 @@ GRADIENT_CHECKS: dict[str, tuple[Callable[..., Any], *tuple[tuple[int, ...], ...
         _ROWS,
         _ROWS,
     ),
+    "bounds": (lambda a, b: (a.clamp(min=b), a.clamp(max=b)), _ROWS, _ROWS),
     "relu": (lambda x: (x.relu(), F.relu6(x * 5), F.leaky_relu(x)), _ROWS),
     "composed": (lambda a, b: (F.elu(a), F.silu(a), a.lerp(b, a), a.logsumexp(1)), _ROWS, _ROWS),
     "waves": (
@@ -92,6 +93,7 @@ GRADIENT_CHECKS: dict[str, tuple[Callable[..., Any], *tuple[tuple[int, ...], ...
     "rearranging": (lambda x: (x.flatten(1), x.permute(3, 0, 2, 1), x[1, :, ::2]), _IMAGES),
     "rows": (lambda x: x[[2, 0, 2]], _ROWS),
     "indexing": (lambda x: (x[[1, 1], :, [0, -1]], x.sort(1).values, x.flip(3)), _IMAGES),
+    "pieces": (lambda x: (cat(x.chunk(2, 1)[::-1], 1), x[1:] * x[:-1] * x[0]), _ROWS),
     "views": (_written_through, _IMAGES, _CHANNELS),
     "joining": (lambda a, b: (cat([a, b], 1), stack([a, b]), F.pad(a, (2, -1))), _ROWS, _ROWS),
     "assignment": (_assigned, _ROWS, _CHANNELS),

@@ -1,10 +1,11 @@
 """Reading and writing by index, along the middle axis of an (n, length, c) array."""
 
 from collections.abc import Iterator
-from dataclasses import field
+from dataclasses import field, replace
 
 from pycnn.dtypes import DType, int64
-from pycnn.problems.base import FAULT, Operand, Problem, problem, require_float
+from pycnn.problems.base import FAULT, Operand, Part, Problem, problem, require_float
+from pycnn.problems.elementwise import Map, View
 
 
 @problem
@@ -49,9 +50,34 @@ class Scatter(_Indexed):
     """y[n, indices[n, j, c], c] = x[n, j, c], else 0. Of equal indices, the last j wins.
 
     With `accumulate` they are summed in the order of j; this and Take are each other's gradient.
+    With `in_place`, y starts from its own values rather than 0, and a fault leaves it as it was.
     """
 
     accumulate: bool = False
+    in_place: bool = field(default=False, kw_only=True, repr=False)
 
     def declare(self) -> Iterator[Operand]:
-        return self._declare(self.count, self.size)
+        x, indices, fault, y = self._declare(self.count, self.size)
+        yield from (x, indices)
+        yield from (y._replace(access="update"), fault) if self.in_place else (fault, y)
+
+    def parts(self) -> tuple[Part, ...]:
+        if not self.in_place:
+            return ()
+        plain = replace(self, in_place=False)
+        placed = Part(plain, {"y": "placed"})
+        if self.accumulate:
+            add = replace(Map.dense("add", self.operand("y").size, self.dtype), checked=True)
+            return placed, Part(add, {"x0": "y", "x1": "placed"})
+        # Ones, scattered likewise, mark the elements that change.
+        n, _, c = self.operand("indices").shape
+        marks, ones = replace(plain, n=n, c=c), n * self.count * c
+        whole = View(self.dtype, self.n * self.size * self.c, (self.size * self.c, self.c, 1))
+        hit = View(self.dtype, n * self.size * c, (0, 1, 0) if self.shared else whole.strides)
+        choose = Map.strided("where", (self.n, self.size, self.c), [hit, whole, whole], whole)
+        return (
+            Part(Map("copy", (ones,), (1.0,), View(self.dtype, ones, (1,))), {"y": "ones"}),
+            Part(marks, {"x": "ones", "y": "hit"}),
+            placed,
+            Part(replace(choose, checked=True), {"x0": "hit", "x1": "placed", "x2": "y"}),
+        )

@@ -1,10 +1,12 @@
 """Problems that work along one axis: reductions, sorting, softmax and cross-entropy."""
 
 from collections.abc import Iterator
+from dataclasses import field, replace
 from typing import Literal
 
 from pycnn.dtypes import DType, accumulator, int64
-from pycnn.problems.base import FAULT, Operand, Problem, Shape, problem, require_float
+from pycnn.problems.base import FAULT, Operand, Part, Problem, Shape, problem, require_float
+from pycnn.problems.elementwise import Map, View
 
 ReduceOp = Literal["sum", "mean", "sum_squares", "max", "argmax"]
 Reduction = Literal["mean", "sum", "none"]
@@ -47,6 +49,7 @@ class Sort(_AlongAxis):
     """Of floats or int64: y = x[indices]. NaN is the largest, and equal values keep their order."""
 
     descending: bool = False
+    first: int | None = field(default=None, repr=False)  # if only so many of each line are wanted
 
     def __post_init__(self) -> None:
         if self.dtype != int64:
@@ -54,8 +57,20 @@ class Sort(_AlongAxis):
 
     def declare(self) -> Iterator[Operand]:
         yield Operand("x", self.shape, self.dtype)
-        yield Operand("y", self.shape, self.dtype, "write")
-        yield Operand("indices", self.shape, int64, "write")
+        shape = self.shape if self.first is None else (self.outer, self.first, self.inner)
+        yield Operand("y", shape, self.dtype, "write")
+        yield Operand("indices", shape, int64, "write")
+
+    def parts(self) -> tuple[Part, ...]:
+        if self.first is None:
+            return ()
+        parts = [Part(replace(self, first=None), {"y": "all_y", "indices": "all_indices"})]
+        kept, line = self.first * self.inner, self.length * self.inner
+        for name, _, dtype, _ in self.outputs:
+            source, result = (View(dtype, self.outer * size, (size, 1)) for size in (line, kept))
+            copy = Map.strided("copy", (self.outer, kept), [source], result)
+            parts.append(Part(copy, {"x0": f"all_{name}", "y": name}))
+        return tuple(parts)
 
 
 @problem

@@ -42,6 +42,17 @@ b = m > 0; c = b; c &= m < 1; c |= m < -1; d = m; d **= 2; b, m
 F.dropout2d(x, 0.0).add_(1); F.pad(x, (0, 0)).add_(1); x
 lib.zeros(3, 4).scatter_(1, y[:, None], 1), G(lambda a, b: a.scatter(1, y[:, None], b), m, m[:, :1])
 G(lambda a, b: a.index_add(0, T([0, 0]), b), m, m[:2]), m[0].scatter_add(0, T([0, 0]), m[1])
+G(lambda a, b: a.scatter_add(1, y[:, None], b), m, m[:, :1]), i.int().index_add(0, y, y.int())
+x[[1, 0]] = x * 1; x[:, [2, 0], 1:, [0, -1]] = 5; x.view(2, -1)[:, [7, 31]] = m[0, :2]; x
+m.t().index_add_(0, y, x[0, 0, :3, :3], alpha=2); m[1:].scatter_add_(1, y[:2, None], m * 1); m
+h = w * m.requires_grad_(); w.data.scatter_(1, y[:, None], 9.0); w.data[[1]] = 3; grad(h.sum(), m)
+G(lambda a: a.topk(2, 2)[0], x), x.view(-1).topk(7), x.view(2, -1).topk(3, 1, False), m.topk(0)
+G(lambda a: a.flip(1, 3).roll((1, 2), (2, 3)).repeat(2, 2, 1, 3), x), i.repeat(2, 0), y.tile(2)
+G(lambda a: lib.stack(a.unbind()[::-1]) + a, x), G(lambda a: lib.cat(a.split(2, 1)[::-1], 1), x)
+G(lambda a: a[1:] * a[:-1] + a[:2] + a[0] + a.sum(0), m), G(lambda a: a[:, ::2] * a[:, 1::2], m)
+a, b = w.chunk(2, 1); (g,) = grad((a * b * a).sum(), w, create_graph=True); grad(g[1:].norm(), w)
+(g,) = grad((w[1:] * w[:2]).sum() + w.norm(), w, create_graph=True); grad((g * m).sum(), w)
+f = x.view(2, -1); f.mul_(x.neg().view(2, -1)).sub_(f[0, 0] * 1).clamp_(-1, 0.5); x, F.one_hot(y)
 lib.cat([T([]), m]), m[:0].chunk(2), x[:1, :1].squeeze((0, 1)), x.unflatten(2, (2, -1))
 [G(lambda a: F.pad(a, (1, 2, 2, 1), mode), x) for mode in ("reflect", "replicate", "circular")]
 [G(lambda a: F.pad(a, pads, "circular"), x) for pads in [(-1, 4, 2, -1), (-1, -1, -2, 1)]]

@@ -383,3 +383,12 @@ def test_parameters_pickle_with_their_ties_and_attributes():
     twin = copy.copy(w)
     twin.data.zero_()
     assert type(twin) is nn.Parameter and twin.fast == 3 and not w.any()
+
+
+def test_a_bad_index_leaves_the_tensor_as_it_was(device):
+    x, rows = pycnn.ones(3, 2, device=device), pycnn.tensor([0, 3], device=device)
+    for write in (lambda: x.__setitem__(rows, 5), lambda: x.index_add_(0, rows, x[:2])):
+        with pytest.raises(IndexError, match="index 3"):
+            write()
+            x.tolist()
+        assert x.tolist() == [[1, 1]] * 3

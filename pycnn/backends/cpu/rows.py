@@ -79,7 +79,12 @@ def plan_sort(problem: Sort, target: Target) -> Plan:
     threads = min(
         problem.outer * problem.inner, target.threads_for(prod(problem.shape) * _SORT_COST)
     )
-    args = (*pointers(problem), Extent(*problem.shape), problem.descending)
+    args = (
+        *pointers(problem),
+        Extent(*problem.shape),
+        problem.outputs[0].shape[1],
+        problem.descending,
+    )
     return Plan("sort", (target.launch("sort", *args, threads=threads),))
 
 

@@ -102,6 +102,13 @@ unit = Op(
     kernel="x0 / maximum(sqrt(x1), x2)",
 )
 
+squared_error = Op(
+    "squared_error",
+    None,
+    d(formula("x0 * ((x1 - x2) * 2)"), A, B),
+    d(formula("x0 * ((x2 - x1) * 2)"), A, B),
+    kernel="gap = x0 - x1; gap * gap",
+)
 # Of (x, target, beta).
 smooth_l1 = Op(
     "smooth_l1",

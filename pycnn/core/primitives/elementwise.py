@@ -228,6 +228,14 @@ clamp_max: Op = Op(
     d(lambda dy, a, b: where(lt(b, a), dy, 0.0), A, B),
     kernel="minimum",
 )
+clamp: Op = Op(
+    "clamp",
+    "Clip",
+    d(formula("where(x2 <= x1, where(x1 <= x3, x0, 0), 0)"), A, B, C),
+    None,
+    None,
+    kernel="minimum(maximum(x0, x1), x2)",
+)
 where: Op = Op(
     "where",
     _where_form,

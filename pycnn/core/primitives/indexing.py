@@ -14,6 +14,7 @@ from pycnn.backends import Device
 from pycnn.core import layout, views
 from pycnn.core.layout import Layout, Strided
 from pycnn.core.primitives.base import Gradients, Graph, Outputs, Primitive, Wanted
+from pycnn.core.primitives.views import repack
 from pycnn.core.storage import CACHED, Storage, run, run_checked
 from pycnn.dtypes import FLOATS, float32, int64
 from pycnn.problems import Shape
@@ -27,6 +28,7 @@ def _resized(shape: Shape, dim: int, size: int) -> Shape:
 
 
 _taking, _scattering = lru_cache(CACHED)(problems.Take), lru_cache(CACHED)(problems.Scatter)
+_sorting = lru_cache(CACHED)(problems.Sort)
 
 
 @lru_cache(64)
@@ -100,8 +102,18 @@ class Take(Primitive):
         return graph.emit("Gather" if self.shared else "GatherElements", *inputs, axis=self.dim)
 
 
+class Flip(Take):
+    """Its indices run backwards, so it is its own gradient."""
+
+    def backward(self, dy: Tensor, wanted: Wanted, *saved: Any) -> Gradients:
+        return [self(dy, saved[0]), None]
+
+
 class Scatter(Primitive):
-    """x placed at the indices among zeros. Clashes are summed in order, or the last one wins."""
+    """x placed at the indices, among zeros or in a copy of a third input, the base.
+
+    Clashes are summed in order, or the last one wins.
+    """
 
     name = "scatter"
 
@@ -112,54 +124,66 @@ class Scatter(Primitive):
         self.accumulate, self.wraps = accumulate, wraps
 
     def forward(self, *inputs: Tensor) -> Outputs:
-        (x, indices), dim = inputs, self.dim
-        shape, (outer, count, inner) = (
-            _resized(x.shape, dim, self.size),
-            layout.around(x.shape, dim),
-        )
-        options = x.dtype, self.shared, self.accumulate
-        problem = _scattering(outer, inner, self.size, count, *options, wraps=self.wraps)
-        (y,) = run_checked(problem, x.device, x.storage, indices.storage)
+        x, indices, *base = inputs
+        shape = _resized(x.shape, self.dim, self.size)
+        copies = [repack(shape, shape, True).forward(each)[0].root for each in base]
+        (y,) = self.solve(x, indices, *copies) or copies
         return (core.Tensor(y, shape, x.dtype),)
 
+    def solve(self, x: Tensor, indices: Tensor, *base: Storage) -> list[Storage]:
+        """Changes the base if there is one, and otherwise makes the result."""
+        outer, count, inner = layout.around(x.shape, self.dim)
+        options = self.size, count, x.dtype, self.shared, self.accumulate
+        problem = _scattering(outer, inner, *options, wraps=self.wraps, in_place=bool(base))
+        return run_checked(problem, x.device, x.storage, indices.storage, *base)
+
     def save(self, wanted: Wanted, inputs: Sequence[Any], outputs: Outputs) -> Sequence[Any]:
-        return inputs[1:]
+        return inputs[1:2]
 
     def backward(self, dy: Tensor, wanted: Wanted, *saved: Any) -> Gradients:
-        return [Take(self.dim, self.shared, self.wraps)(dy, *saved), None]
+        taken = Take(self.dim, self.shared, self.wraps)(dy, *saved)
+        if len(wanted) == 2:
+            return [taken, None]
+        is_kept = self.accumulate or not wanted[2]
+        return [taken, None, dy if is_kept else self(taken.new_zeros(taken.shape), *saved, dy)]
 
     def onnx(self, graph: Graph, *inputs: Any) -> Any:
-        x, indices = inputs
+        x, indices, *base = inputs
         own, rank = graph.emit("Shape", x), len(x.shape)
         if self.shared:
             line = graph.emit("Reshape", indices, np.array([-1] + [1] * (rank - self.dim - 1)))
             indices = graph.emit("Expand", line, own)
-        size = graph.sizes(lambda op: [op.size])
-        zeros = graph.emit("Expand", 0, graph.emit("Where", np.arange(rank) == self.dim, size, own))
+        if not base:
+            size = graph.sizes(lambda op: [op.size])
+            shape = graph.emit("Where", np.arange(rank) == self.dim, size, own)
+            base = [graph.emit("Expand", 0, shape)]
         reduction = "add" if self.accumulate else "none"
-        return graph.emit("ScatterElements", zeros, indices, x, axis=self.dim, reduction=reduction)
+        return graph.emit("ScatterElements", *base, indices, x, axis=self.dim, reduction=reduction)
 
 
 class Sort(Primitive):
-    """The values in order, and their indices. Ties keep their order; NaN is the largest."""
+    """The first `count` in order, and their indices. Ties keep their order; NaN is the largest."""
 
     name = "sort"
 
-    def __init__(self, dim: int, descending: bool) -> None:
-        self.dim, self.descending = dim, descending
+    def __init__(self, dim: int, descending: bool, count: int) -> None:
+        self.dim, self.descending, self.count = dim, descending, count
 
     def forward(self, *inputs: Tensor) -> Outputs:
         (x,) = inputs
-        problem = problems.Sort(*layout.around(x.shape, self.dim), x.dtype, self.descending)
+        shape = _resized(x.shape, self.dim, self.count)
+        first = None if shape == x.shape else self.count
+        problem = _sorting(*layout.around(x.shape, self.dim), x.dtype, self.descending, first)
         y, indices = run(problem, x.device, x.storage)
-        return x.like(y), core.Tensor(indices, x.shape, int64)
+        return core.Tensor(y, shape, x.dtype), core.Tensor(indices, shape, int64)
 
     def save(self, wanted: Wanted, inputs: Sequence[Any], outputs: Outputs) -> Sequence[Any]:
-        return outputs[1:]
+        return outputs[1], inputs[0].shape[self.dim]
 
     def backward(self, dy: Tensor, wanted: Wanted, *saved: Any) -> Gradients:
-        return [Scatter(self.dim, False, dy.shape[self.dim])(dy, *saved)]
+        indices, size = saved
+        return [Scatter(self.dim, False, size)(dy, indices)]
 
     def onnx(self, graph: Graph, *inputs: Any) -> Any:
-        count = graph.emit("Shape", *inputs, start=self.dim, end=self.dim + 1)
+        count = graph.sizes(lambda op: [op.count])
         return graph.emit_pair("TopK", *inputs, count, axis=self.dim, largest=int(self.descending))

@@ -17,7 +17,7 @@ from pycnn.core.layout import Layout, Strided
 from pycnn.core.mapping import compute
 from pycnn.core.primitives.base import Gradients, Graph, Outputs, Primitive, Wanted, unexportable
 from pycnn.core.storage import CACHED, Storage, allocate, filling, run
-from pycnn.core.tape import Node
+from pycnn.core.tape import Deferred, Node
 from pycnn.dtypes import DType, int64
 from pycnn.problems import Shape
 
@@ -152,7 +152,12 @@ class Reshape(View):
         assert moved is not None
         return moved
 
-    backward, onnx = Repack.backward, Repack.onnx
+    def backward(self, dy: Tensor, wanted: Wanted, *saved: Any) -> Gradients:
+        """One image of a batch stays channels-last."""
+        is_image = len(self.shape) == 4 and self.shape == (1, *self.before)
+        return [dy.reshape(self.before) if is_image else repacked(dy, self.before)]
+
+    onnx = Repack.onnx
 
     def onnx_inverse(self, graph: Graph, changed: Any, original: Any) -> Any:
         return graph.emit("Reshape", changed, graph.emit("Shape", original))
@@ -214,7 +219,7 @@ class Slice(View):
         return part if self.shape == self.sliced else Reshape(self.sliced, self.shape).moved(part)
 
     def backward(self, dy: Tensor, wanted: Wanted, *saved: Any) -> Gradients:
-        return [Embed(self, self.before)(dy)]
+        return [Pieces(self, dy)]  # type: ignore[list-item]
 
     def onnx(self, graph: Graph, *inputs: Any) -> Any:
         starts = graph.sizes(lambda op: [each.start or 0 for each in op.slices])
@@ -224,6 +229,52 @@ class Slice(View):
         if self.shape == self.sliced:
             return y
         return graph.emit("Reshape", y, graph.sizes(lambda op: op.shape), allowzero=1)
+
+
+class Pieces(Deferred):
+    """The gradients of slices of one tensor. Padding each with zeros would cost a whole pass."""
+
+    def __init__(self, part: Slice, dy: Tensor) -> None:
+        self.shape, self.dtype = part.before, dy.dtype
+        self.pieces, self.size = [(part, dy)], dy.numel()
+        self.rest: Tensor | None = None  # the sum of any whole gradients
+
+    def __add__(self, other: Pieces | Tensor) -> Pieces:
+        if not isinstance(other, Pieces):
+            self.rest = other if self.rest is None else self.rest + other
+            return self
+        other.pieces += self.pieces  # the new one has one piece, and no rest
+        other.size += self.size
+        if other.size > prod(self.shape):  # overlapping pieces must not pile up
+            other.rest, other.pieces, other.size = other.total(), [], 0
+        return other
+
+    def total(self) -> Tensor:
+        if (total := self.rest) is not None:
+            total, pieces = total.clone() if self.pieces else total, self.pieces
+        elif joining := _tiling(self.dtype, *(part for part, _ in self.pieces)):
+            return joining(*(dy for _, dy in self.pieces))
+        else:
+            (part, dy), *pieces = self.pieces
+            total = Embed(part, self.shape)(dy)
+        for part, dy in pieces:
+            part(total).add_(dy)
+        return total
+
+
+@lru_cache(64)
+def _tiling(dtype: DType, *parts: Slice) -> Concatenate | None:
+    """If the slices cut one dimension up, as `split` does, the op that joins them again."""
+    shape = parts[0].before
+    cut = {dim for part in parts for dim, size in enumerate(part.sliced) if size != shape[dim]}
+    if len(cut) != 1:
+        return None
+    (dim,), reached = cut, 0
+    for chosen in sorted((part.ranges[dim] for part in parts), key=lambda each: each.start):
+        if (chosen.start, chosen.step) != (reached, 1):
+            return None
+        reached += len(chosen)
+    return Concatenate(shape, dtype, dim, parts) if reached == shape[dim] else None
 
 
 class AsStrided(View):
@@ -349,7 +400,9 @@ class Concatenate(Primitive):
 
     def forward(self, *inputs: Tensor) -> Outputs:
         storage = allocate(inputs[0].device, prod(self.shape) * self.dtype.itemsize)
-        place = layout.inherited(self.shape, [x.layout for x in inputs])
+        place = layout.inherited(
+            self.shape, [x.layout for x in inputs if x.ndim == len(self.shape)]
+        )
         result = core.Tensor(storage, self.shape, self.dtype, place)
         for x, part in zip(inputs, self.parts, strict=True):
             compute("copy", x, out=part.of(result))

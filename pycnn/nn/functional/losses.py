@@ -7,12 +7,13 @@ from typing import Any
 from pycnn import problems
 from pycnn.core import Tensor
 from pycnn.core.context import context
-from pycnn.core.creation import arange
+from pycnn.core.creation import ones_like
 from pycnn.core.elementwise import cast, where
 from pycnn.core.mapping import result_type
 from pycnn.core.precision import narrowed
 from pycnn.core.primitives import activations
 from pycnn.core.primitives.elementwise import Op, bce
+from pycnn.core.primitives.indexing import Scatter
 from pycnn.core.primitives.orders import as_maps
 from pycnn.core.primitives.reductions import CrossEntropy, Total
 from pycnn.core.primitives.views import repacked
@@ -107,9 +108,11 @@ def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     if tensor.dtype != int64:
         raise TypeError(f"one_hot: labels must be int64, not {tensor.dtype}. Use .long().")
     classes = int(tensor.max()) + 1 if num_classes == -1 else num_classes
-    numbers = arange(classes, device=tensor.device)
-    checked = numbers.gather(0, tensor.flatten())  # raises for a label that is out of range
-    return (checked.reshape(*tensor.shape, 1) == numbers).long()
+    labels = tensor.reshape(tensor.numel(), 1)
+    if classes < 1:
+        raise ValueError(f"one_hot: the number of classes must be positive, not {classes}.")
+    rows = Scatter(1, False, classes)(ones_like(labels), labels)
+    return repacked(rows, (*tensor.shape, classes))
 
 
 def _widened(op: str, x: Tensor) -> Tensor:
@@ -146,8 +149,7 @@ def _of_pairs(
 
 
 def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
-    gap = _paired("mse_loss", input, target) - target
-    return _reduced(gap * gap, reduction, input, target)
+    return _of_pairs("mse_loss", activations.squared_error, reduction, input, target)
 
 
 def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:

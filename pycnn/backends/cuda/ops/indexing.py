@@ -15,6 +15,8 @@ def _take(problem: Take, arch: Arch) -> Plan:
 
 @plan.register
 def _scatter(problem: Scatter, arch: Arch) -> Plan:
+    if problem.parts():
+        return composed(problem, lambda part: plan(part, arch))
     if problem.accumulate and problem.count > 1:
         return _sorted_sum(problem, arch)
     index, indices = index_type(problem, arch), problem.operand("indices")

@@ -5,7 +5,7 @@ from math import prod
 from pycnn.backends.cuda.arch import Arch
 from pycnn.backends.cuda.launch import Plan
 from pycnn.backends.cuda.ops.base import BLOCK, flat, launch, plan, pointers
-from pycnn.backends.plan import ceil_div, round_up
+from pycnn.backends.plan import ceil_div, composed, round_up
 from pycnn.problems import Sort
 
 _MAX_TILE = 1024
@@ -13,6 +13,8 @@ _MAX_TILE = 1024
 
 @plan.register
 def _sort(problem: Sort, arch: Arch) -> Plan:
+    if problem.parts():
+        return composed(problem, lambda part: plan(part, arch))
     outer, length, inner = problem.shape
     lines, padded = (outer * inner, length, inner), 1 << max(0, length - 1).bit_length()
     tile = min(padded, _MAX_TILE)
