@@ -151,11 +151,13 @@ def test_a_run_of_format_1(tmp_path, monkeypatch, case):
     assert_agrees(run, images.astype(run.preprocessing.scale.dtype), tmp_path, inputs)
 
 
-@pytest.mark.parametrize("own", [(40, 40), (12, 12)], ids=["cropped", "enlarged"])
+@pytest.mark.parametrize(
+    "own", [(40, 40, 3), (12, 12, 3), (40, 40)], ids=["cropped", "enlarged", "grey"]
+)
 def test_the_manuals_client_agrees_on_a_large_sideways_jpeg(tmp_path, monkeypatch, own):
     pytest.importorskip("onnxruntime")
     monkeypatch.chdir(tmp_path)
-    run = trained("lenet5", pictures((*own, 3)), image_size=20, crop=0.8)
+    run = trained("lenet5", pictures(own), image_size=20, crop=0.8)
     export(run, "pets.onnx")
     exif = Image.Exif()
     exif[0x0112] = 6
