@@ -50,8 +50,10 @@ COMMANDS = {
 def write_data(folder: Path, scale: int) -> None:
     split, rows = shapes().train, np.arange(10_000)
     images, labels = split.read(rows, Form((28, 28), 1))[..., 0], np.asarray(split.labels)[rows]
-    parts = {"train": np.tile(rows, 6 * scale), "test": np.tile(rows, scale)}
-    arrays = {"x": images, "y": labels}
+    arrays = {"x": np.tile(images, (7 * scale, 1, 1)), "y": np.tile(labels, 7 * scale)}
+    # Each image gets its number in a corner, as pycnn would not score copies of training images.
+    arrays["x"][:, 0, :4] = np.arange(70_000 * scale, dtype="<u4")[:, None].view(np.uint8)
+    parts = {"train": slice(60_000 * scale), "test": slice(60_000 * scale, None)}
     np.savez(
         folder / "data.npz", **{f"{k}_{p}": arrays[k][parts[p]] for k in arrays for p in parts}
     )

@@ -214,7 +214,7 @@ def compare(format_: Format, path: Path, clock: Callable[[], float]) -> str:
     def ours(path: Path, digests: bool = False) -> np.ndarray:
         dataset = pycnn.data.load(path)
         if digests:
-            dataset.fingerprint()
+            dataset.fingerprint(), dataset.train.all_digests
         return dataset.train.read(np.arange(len(dataset.train)), format_.form)
 
     tracemalloc.start()

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from pycnn.data.digests import are_among
 from pycnn.data.images import ArrayImages, Form, Images
 from pycnn.data.names import listed, natural_order
 from pycnn.dtypes import Array, int64
@@ -71,12 +72,12 @@ class Split:
     def among(self, digests: Array) -> Array:
         """For each example, whether that list has its picture."""
         stored = self.images.stored_digests[self.rows]
-        found = np.isin(stored, digests)
+        found = are_among(stored, digests)
         if len(digests):
             rest = np.flatnonzero(~found)
             decoded = self.take(rest).digests
             differ = decoded != stored[rest]
-            found[rest[differ]] = np.isin(decoded[differ], digests)
+            found[rest[differ]] = are_among(decoded[differ], digests)
         return found
 
     def counts(self) -> dict[str, int]:

@@ -22,8 +22,22 @@ def digests_of(pixels: Array) -> list[int]:
     images = _as_bytes_if_exact(pixels := interleaved(pixels))
     if pixels.shape[3] == 3:  # the middle row settles it for nearly every colour image
         for i in np.flatnonzero(are_grey(pixels[:, pixels.shape[1] // 2, None])).tolist():
-            images[i] = images[i][..., 0] if are_grey(images[i]) else images[i]
-    return [digest(shape, np.ascontiguousarray(each).data) for each in images]
+            images[i] = images[i][..., 0].copy() if are_grey(images[i]) else images[i]
+    return [digest(shape, each.data) for each in images]
+
+
+def distinct(digests: Array) -> Array:
+    """As np.unique, which takes many times as long as this sort."""
+    ordered = np.sort(digests)
+    return np.concatenate([ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]])
+
+
+def are_among(digests: Array, others: Array) -> Array:
+    """As np.isin, likewise."""
+    ordered, order, found = np.sort(others), np.argsort(digests), np.empty(len(digests), bool)
+    sought = digests[order]  # searches in order stay in the cache
+    found[order] = ordered.searchsorted(sought) != ordered.searchsorted(sought, "right")
+    return found
 
 
 def are_grey(pixels: Array) -> Array:

@@ -79,7 +79,8 @@ class Table:
     @cached_property
     def dividing(self) -> dict[int, list[str]]:
         """The columns that give each row's part."""
-        candidates = part_columns.candidates(self.titles, self.rows[0].cells)
+        whole = [cells for _, cells in self.rows if len(cells) >= len(self.titles)]
+        candidates = part_columns.candidates(self.titles, whole or [self.titles])
         columns = {i: self.column(i) for i in candidates if i != self.names}
         return {i: columns[i] for i in part_columns.dividing(self.titles, columns)}
 

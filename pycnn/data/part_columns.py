@@ -1,6 +1,7 @@
 """The columns of a table that say which part of the data each row is in."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -18,29 +19,34 @@ _FLAG_WORDS = {"is", "in", "for", "set", "image", "img"}  # as in is_training_im
 _YES, _NO = {"1", "true", "t", "yes", "y", "x"}, {"0", "false", "f", "no", "n", ""}
 
 
-def candidates(header: Sequence[str], first: Sequence[str]) -> list[int]:
-    """Judged by their names and the first row, which is all that is needed to parse a table."""
+def candidates(header: Sequence[str], sample: Sequence[Sequence[str]]) -> list[int]:
+    """Judged by their names and two rows, as a table of pixels is parsed only once."""
     labels = text.label_columns(header)
 
-    def could_divide(name: str, cell: str) -> bool:
-        if _is_part(cell) or not name[-1:].isalpha():
-            return _is_part(cell)
+    def could_divide(name: str, *cells: str) -> bool:
+        if (worded := any(map(_is_part, cells))) or not name[-1:].isalpha():
+            return worded
         # Without a column of labels, `train` may be one of the classes in one-hot columns.
         return _is_named(name) or (_is_flag(name) and bool(labels or without_part(name)))
 
-    pairs = enumerate(zip(header, first, strict=False))
-    return [i for i, (name, cell) in pairs if i not in labels and could_divide(name, cell)]
+    columns = enumerate(zip(header, sample[0], sample[-1], strict=False))
+    return [i for i, column in columns if i not in labels and could_divide(*column)]
 
 
 def dividing(header: Sequence[str], columns: Columns) -> list[int]:
     """Those of the candidates that do divide the rows. One such as `mode` may tell of other
     things, and more than three values are folds or groups."""
-    values = {i: set(cells) for i, cells in columns.items()}
+    values = {i: Counter(cells) for i, cells in columns.items()}
 
     def has_codes(i: int) -> bool:
         codes = all(text.number(v) is not None or v.lower() in _YES | _NO for v in values[i])
         sure = _SURE_NAME.fullmatch(" ".join(words(header[i])))
         return _is_named(header[i]) and 2 <= len(values[i]) <= 3 and bool(codes or sure)
+
+    def has_parts(i: int) -> bool:
+        parts = list(filter(_is_part, values[i]))
+        most = 2 * sum(values[i][part] for part in parts) > values[i].total()
+        return most and len(set(map(part_of, parts))) > 1
 
     def has_flags(i: int) -> bool:  # a bare `val` or `test` may hold anything
         flags = all(_spelt(value) in _YES | _NO for value in values[i])
@@ -48,7 +54,7 @@ def dividing(header: Sequence[str], columns: Columns) -> list[int]:
 
     return (
         [i for i in columns if _is_named(header[i]) and any(map(part_of, values[i]))]
-        or [i for i in columns if all(map(_is_part, values[i] - {""})) and any(values[i])]
+        or list(filter(has_parts, columns))
         or list(filter(has_flags, columns))
         or list(filter(has_codes, columns))
     )

@@ -93,7 +93,7 @@ def _find_layout(file: File, row_shape: Shape | None) -> _Layout:
         )
     names, skipped = [name.lower() for name in header], body[0].line - 1
     columns = [i for i, cells in enumerate(zip(*sample, strict=True)) if any(cells)]
-    parts = part_columns.candidates(header, sample[0])
+    parts = part_columns.candidates(header, sample)
 
     def is_image(length: int) -> bool:
         return is_image_length(length) if row_shape is None else length == prod(row_shape)
@@ -131,7 +131,8 @@ def _layout_with_cell(file: File, rows: Sequence[Row], separator: str) -> _Layou
     worded = (row for row in above if all(number(cell) is None for cell in row.cells))
     full = (row for row in worded if 2 * sum(map(bool, row.cells)) > len(cells))
     skipped, header = next(full, Row(line - 1, []))
-    parts, label = part_columns.candidates(header, cells), _label_column(file, header)
+    parts = part_columns.candidates(header, [cells, max(rows[-1].cells, cells, key=len)])
+    label = _label_column(file, header)
     others = [i for i, cell in enumerate(cells) if cell and i not in (pixels, *parts)]
     others = [i for i in others if not header or header[i].lower() not in _ID_NAMES]
     if label is None and len(others) > 1:

@@ -78,8 +78,8 @@ def number(cell: str, decimal: str = ",") -> float | None:
 
 
 def label_text(cell: str) -> str:
-    """A spreadsheet or NumPy may have written 7 as 7.0 or 7.0e+00."""
-    value = number(cell) if re.search(r"\d[.,]\d", cell) else None
+    """A spreadsheet or NumPy may have written 7 as 7.0 or 7E+00."""
+    value = number(cell) if re.search(r"\d([.,]|[eE][+-])\d", cell) else None
     whole = value is not None and value.is_integer()
     return f"{value:.0f}" if whole else unicodedata.normalize("NFC", cell.strip())
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -114,7 +114,7 @@ def predict(
         groups = list(read_inputs(paths, row_shape, say=monitor.say))
     predictions: list[Prediction] = []
     for names, split in groups:
-        scores = _log_probabilities(members, split, ten_crop, monitor)
+        scores = _log_probabilities(members, split, ten_crop, monitor, once=True)
         numbers = range(len(predictions) + 1, len(predictions) + len(split) + 1)
         ranking = np.argsort(-scores, axis=1, kind="stable")[:, :top_k]
         labels = np.array(members[0].classes, object)[ranking].ravel().tolist()
@@ -180,13 +180,14 @@ def _to_score(
 
 
 def _log_probabilities(
-    runs: Sequence[Run], split: Split, ten_crop: bool, monitor: Monitor
+    runs: Sequence[Run], split: Split, ten_crop: bool, monitor: Monitor, once: bool = False
 ) -> Array:
     logits = []
     with monitor.bar("Classifying", len(runs) * len(split)):
         for run in runs:
             model = run.model.eval()
-            outputs = Outputs(model, split, run.preprocessing, run.device, ten_crop=ten_crop)
+            options: dict[str, Any] = {"ten_crop": ten_crop, "once": once}
+            outputs = Outputs(model, split, run.preprocessing, run.device, **options)
             logits.append(outputs.compute(monitor.advance))
     return mean_log_probabilities(np.concatenate(logits))
 

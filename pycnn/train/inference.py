@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import chain
 from math import prod
 from typing import Any
@@ -14,10 +13,10 @@ from pycnn.compile import compile
 from pycnn.core.context import no_grad
 from pycnn.core.tensor import Tensor
 from pycnn.data import Split
-from pycnn.data.loader import CHUNK_BYTES, BatchLoader
+from pycnn.data.images import BLOCK_BYTES
+from pycnn.data.loader import BatchLoader
 from pycnn.data.preprocessing import Preprocessing
 from pycnn.dtypes import Array
-from pycnn.problems import Augment
 from pycnn.train.ranks import Ranks
 
 _BATCH_PIXELS = 2**19
@@ -44,7 +43,9 @@ def by_preprocessing(
 class Outputs:
     """A model's outputs for a split, in float32. It can be asked again as the model learns.
 
-    By default all but the smallest splits stream, which is quickest if they are used once.
+    By default all but the smallest splits stream, which is quickest if they are used once. A
+    single batch that is asked for only `once` is not worth compiling for, though it then
+    rounds otherwise than a run's own scores did.
     """
 
     def __init__(
@@ -53,13 +54,14 @@ class Outputs:
         split: Split,
         preprocessing: Preprocessing,
         device: Device,
-        memory_limit: int = CHUNK_BYTES,
+        memory_limit: int = BLOCK_BYTES,
         ten_crop: bool = False,
+        once: bool = False,
     ) -> None:
         groups = by_preprocessing(split, preprocessing)
         self._places = np.argsort(np.concatenate([chosen for chosen, _ in groups]))
         self._passes = [
-            _batched(model, split.take(chosen), needed, device, memory_limit, ten_crop)
+            _batched(model, split.take(chosen), needed, device, memory_limit, ten_crop, once)
             for chosen, needed in groups
         ]
 
@@ -79,6 +81,7 @@ def _batched(
     device: Device,
     memory_limit: int,
     ten_crop: bool,
+    once: bool,
 ) -> Callable[[], Iterator[Array]]:
     """A function that goes through the split, and gives (crop, image, output) for each batch."""
     batch = max(1, min(_LARGEST_BATCH, _BATCH_PIXELS // prod(preprocessing.size), len(split)))
@@ -87,13 +90,14 @@ def _batched(
     border = -(-min(preprocessing.stored) // 32) if ten_crop and preprocessing.crop == 1 else 0
     loader = BatchLoader(split, preprocessing, device, batch, memory_limit, border)
 
-    def forward(crop: Augment, indices: Tensor) -> Tensor:
+    def forward(x: Tensor) -> Tensor:
         with no_grad():
-            return model(loader.gather(indices, crop)[0]).float()
+            return model(x).float()
 
-    forwards = [compile(partial(forward, crop)) for crop in preprocessing.crops(ten_crop)]
+    crops = preprocessing.crops(ten_crop)
+    net = forward if once and len(batches) * len(crops) == 1 else compile(forward)
     return lambda: (
-        np.stack([each(indices).numpy().copy() for each in forwards])
+        np.stack([net(loader.gather(indices, crop)[0]).numpy().copy() for crop in crops])
         for indices in loader.load(batches)
     )
 
@@ -104,7 +108,7 @@ def shared_outputs(
     preprocessing: Preprocessing,
     device: Device,
     ranks: Ranks,
-    memory_limit: int = CHUNK_BYTES,
+    memory_limit: int = BLOCK_BYTES,
 ) -> Callable[..., Array]:
     """`Outputs.compute`, with each rank doing its share."""
     count, padded = len(split), max(len(split), ranks.size)

@@ -64,7 +64,7 @@ def divide(dataset: Dataset, fold: Fold | None, validates: bool, before: Seen) -
     if not test:
         # Folds share out all that is unseen. Else an image keeps the part that it had.
         earlier = held_out if fold else before.held_out
-        barred = np.union1d(before.trained, before.validated)
+        barred = np.concatenate([before.trained, before.validated])
         if fold:  # the last fold is the smallest, so the first can fail before it trains
             _hold_out(
                 dataset.name, "test", train, fold._replace(held=fold.shares - 1), barred, earlier

@@ -10,7 +10,7 @@ import numpy as np
 
 from pycnn import nn
 from pycnn.data import Split
-from pycnn.data.digests import digest
+from pycnn.data.digests import digest, distinct
 from pycnn.dtypes import Array
 from pycnn.saving import load_metadata
 
@@ -34,7 +34,7 @@ class Seen:
     @classmethod
     def union(cls, members: Iterable["Seen"]) -> Self:
         parts = zip(*(vars(each).values() for each in members), strict=True)
-        return cls(*(np.unique(np.concatenate(digests)) for digests in parts))
+        return cls(*(distinct(np.concatenate(digests)) for digests in parts))
 
     @classmethod
     def read(cls, weights: Path) -> Self | None:

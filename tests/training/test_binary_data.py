@@ -1,12 +1,15 @@
 import gzip
 import hashlib
 import io
+import re
 import struct
+import sys
 import tarfile
 import threading
 import zipfile
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -240,3 +243,24 @@ def test_folds_share_out_every_class_evenly():
 
 def test_numeric_classes_are_in_numeric_order():
     assert Dataset.from_arrays(IMAGES[:3], ["10", "9", "9"]).classes == ("9", "10")
+
+
+def resident_kib(path):
+    maps = Path("/proc/self/smaps").read_text()
+    return sum(map(int, re.findall(rf"{re.escape(str(path))}\n(?s:.*?)Rss: +(\d+)", maps)))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_a_pass_over_a_mapped_file_keeps_little_of_it_resident(tmp_path):
+    np.savez(path := tmp_path / "a.npz", x=np.ones((1000, 256, 256), np.uint8), y=[0, 1] * 500)
+    dataset, half = load(path), path.stat().st_size // 2048
+    assert 0 < resident_kib(path) < half
+    dataset.fingerprint()
+    assert 0 < resident_kib(path) < half
+
+
+def test_a_user_s_own_map_keeps_its_changes(tmp_path):
+    np.save(tmp_path / "a.npy", np.zeros((4, 8, 8), np.uint8))
+    changed = np.load(tmp_path / "a.npy", mmap_mode="c")
+    changed += 7
+    assert (pixels_of(Dataset.from_arrays(changed, [0, 1] * 2).train) == 7).all()

@@ -1,6 +1,7 @@
 """No image that was trained on is scored, and the validation part alone steers a run."""
 
 import copy
+import json
 import shutil
 import signal
 
@@ -9,9 +10,11 @@ import pytest
 from PIL import Image
 from sample_data import bars, same_weights, write_folders, write_idx
 from test_fit import at_step, interrupt, linear
+from typer.testing import CliRunner
 
 import pycnn
 from pycnn import evaluate, fit, nn
+from pycnn.cli import app
 from pycnn.data import Dataset, Split, jpeg
 from pycnn.train import Run, cross_validate
 from pycnn.train.ensemble import scored
@@ -303,3 +306,8 @@ def test_a_cross_validation_is_an_ensemble_of_its_folds(tmp_path):
     runs = cross_validate("lenet5", (IMAGES, LABELS), 2, steps=1, out=tmp_path)
     new = bars(9, seed=1)
     assert evaluate(tmp_path, new).loss == pytest.approx(evaluate(runs, new).loss)
+    np.save(images := tmp_path / "new.npy", new[0])
+    arguments = ["predict", *map(str, (runs[0].path, tmp_path, images)), "--json"]
+    found = json.loads(CliRunner().invoke(app, arguments).stdout)["predictions"]
+    expected = pycnn.predict([runs[0], *runs], images)
+    assert [each["probability"] for each in found] == [each.probability for each in expected]
