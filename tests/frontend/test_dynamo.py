@@ -182,6 +182,11 @@ def stochastic_depth(m, x):
     return y + z * z.new_empty(z.shape[0], 1, 1, 1).bernoulli_(0.5).div_(0.5)
 
 
+def rolled(m, x):
+    """Dynamo takes the result of `roll` for a contiguous one, which it is not."""
+    return m.norm(m.b(m.a(x).contiguous(memory_format=torch.channels_last).roll(1, 2)))
+
+
 PARTLY = {  # with the number of regions, and the ops that are left
     "unknown": (lambda m, x: m.b((y := m.a(x)).cumsum(1)) + y, 2, {"cumsum"}),
     "dropout": (lambda m, x: m.b(F.dropout(m.a(x), 0.5)), 2, {"dropout"}),
@@ -192,8 +197,11 @@ PARTLY = {  # with the number of regions, and the ops that are left
     "write_to_input": (write_to_input, 2, None),
     "modes": (modes, 3, set()),
     "reshaped_in_place": (lambda m, x: m.b(m.a(x).transpose_(2, 3)), 0, {"conv2d", "transpose_"}),
-    "permuted_norm": (lambda m, x: m.norm(m.a(x).transpose(2, 3)), 1, {"batch_norm"}),
-    "grouped_pixels": (lambda m, x: F.group_norm(m.a(x).permute(0, 3, 1, 2), 2), 1, {"group_norm"}),
+    "permuted_norm": (lambda m, x: m.norm(m.a(x).transpose(2, 3)), 1, set()),
+    "grouped_pixels": (lambda m, x: F.group_norm(m.a(x).permute(0, 3, 1, 2), 2), 1, set()),
+    "rolled": (rolled, 2, {"roll"}),
+    "rolled_contiguous": (lambda m, x: rolled(m, x).contiguous(), 2, {"roll"}),
+    "rolled_flat": (lambda m, x: rolled(m, x).contiguous().view(4, -1) * 2, 2, {"roll"}),
     "shaped_like": (lambda m, x: x[:, :1].expand_as(m.a(x)).cumsum(1), 1, {"cumsum"}),
     "empty": (lambda m, x: m.a(x[:0]), 0, set()),
 }

@@ -22,7 +22,7 @@ from pycnn.interop.dynamo.facts import Facts, Unsupported, example, subgraphs, t
 from pycnn.interop.dynamo.ops import CONVERSIONS, HEAVY, Op, clone, is_idle_dropout, name_of, names
 from pycnn.interop.dynamo.region import Region
 from pycnn.interop.dynamo.reports import Report
-from pycnn.interop.dynamo.trial import lower
+from pycnn.interop.dynamo.trial import has_doubtful_strides, lower
 
 # Dynamo's fake tensors show only the last shape that these gave them.
 _RESHAPING = names("""
@@ -39,6 +39,7 @@ class _OpenRegion:
         self.inputs: dict[Node, Node] = {}  # from the original graph's nodes to this one's
         self.made: dict[Node, Node] = {}  # likewise, each with its latest value
         self.storages: set[int] = set()  # all that it touches
+        self.has_doubtful_strides = False
 
 
 class Partition:
@@ -49,6 +50,8 @@ class Partition:
         self._same: dict[Node, Node] = {}  # nodes that give their first argument back
         self._views: dict[Node, Op] = {}  # those put off
         self._open: _OpenRegion | None = None
+        # Dynamo's strides are wrong for a few ops, such as `roll`, and so for all that follows.
+        self._knows_strides = True
 
         nodes = list(module.graph.nodes)
         self._doubt = next(filter(None, map(_doubt, nodes)), None)
@@ -91,7 +94,7 @@ class Partition:
         if op.in_place:
             if not is_ours:
                 raise Unsupported("it changes a view, or a tensor that PyTorch made")
-        elif is_ours and op.name != "detach" and self._is_whole_view(node, first):
+        elif is_ours and self._is_whole_view(node, op, first):
             self._same[node] = first
             return
         elif self._aliases.is_view(node):
@@ -109,6 +112,8 @@ class Partition:
         if op.name in CONVERSIONS and self._aliases.of(first) <= self._staying:
             op = op._replace(function=clone)  # a later change to the weight must not reach it
         region = self._open = self._open or _OpenRegion(op.result.device)
+        if op.name.endswith("_norm") and has_doubtful_strides(op.name, *self._facts.forms(first)):
+            region.has_doubtful_strides, self._knows_strides = True, False
         value = self._copy_inside(region, node, op)
         if op.in_place:
             self._same[node] = first
@@ -119,8 +124,11 @@ class Partition:
         if self._aliases.completes_shown(node):
             self._close(after_this_node=True)
 
-    def _is_whole_view(self, node: Node, base: Node) -> bool:
+    def _is_whole_view(self, node: Node, op: Op, base: Node) -> bool:
         """Such as `x[:, :]`, or `contiguous` where it has nothing to do."""
+        may_copy = op.name == "contiguous" or "memory_format" in node.kwargs
+        if op.name == "detach" or (may_copy and not self._knows_strides):
+            return False
         is_alias = self._aliases.of(node) == self._aliases.of(base)
         is_tensor = isinstance(example(node), torch.Tensor)
         return is_alias and is_tensor and [*self._facts.forms(node)] == [*self._facts.forms(base)]
@@ -145,7 +153,8 @@ class Partition:
         if node not in region.inputs:
             with region.graph.inserting_before(None):
                 given = region.inputs[node] = region.graph.placeholder(node.name)
-            given.meta = {"stays": _stays(node) or _is_trained(node), "statistic": False}
+            stays, form = _stays(node) or _is_trained(node), self._facts.form(example(node))
+            given.meta = {"stays": stays, "statistic": False, "form": form}
         return region.inputs[node]
 
     def _close(self, after_this_node: bool = False) -> None:
@@ -158,7 +167,8 @@ class Partition:
         region.graph.output([region.made[node] for node in wanted])
         inputs = [self._outside(node) for node in reversed(region.inputs)]
         forms = [self._facts.form(example(node)) for node in wanted]
-        results = self._outer.call_function(Region(region.graph, forms).run, tuple(inputs))
+        run = Region(region.graph, forms, region.has_doubtful_strides).run
+        results = self._outer.call_function(run, tuple(inputs))
         for at, node in enumerate(wanted):
             self._placed[node] = self._outer.call_function(operator.getitem, (results, at))
         self.report.regions += 1
@@ -181,11 +191,13 @@ class Partition:
                     self._outside(view)
         elif self._open and self._may_touch(self._open, node):
             self._close()
+        self._knows_strides &= all(each.ndim < 2 for each in tensors_of(node))
         self._placed[node] = self._outer.node_copy(node, self._outside)
 
     def _checkpoint(self, node: Node) -> None:
         """Dynamo's own op would draw other random numbers when it runs the graph again."""
         self._close()
+        self._knows_strides = False
         inner = Partition(subgraphs(node)[0], self._facts, self.report).module
 
         def checkpointed(*args: Any) -> Any:

@@ -11,6 +11,7 @@ from torch.fx import Graph, GraphModule
 from torch.fx.node import map_arg
 
 from pycnn.core import Tensor
+from pycnn.core.layout import Strided
 from pycnn.garbage import collector_paused
 from pycnn.interop import torch_memory
 from pycnn.interop.dynamo.facts import Form
@@ -21,8 +22,9 @@ from pycnn.interop.dynamo.recording import Recorded
 class Region:
     """Dynamo's guards and the partition's sizes hold all that it depends on, so it records once."""
 
-    def __init__(self, graph: Graph, results: list[Form]) -> None:
+    def __init__(self, graph: Graph, results: list[Form], has_doubtful_strides: bool) -> None:
         self._graph, self._results = graph, results
+        self._has_doubtful_strides = has_doubtful_strides
         self._inputs = [node for node in graph.nodes if node.op == "placeholder"]
         self._passes: Passes | None = None
         # For each input, whether PyTorch would save a view of it; both, if its users differ.
@@ -41,8 +43,19 @@ class Region:
             at: node.meta["statistic"] for at, node in enumerate(self._inputs) if node.meta["stays"]
         }
         device = torch_memory.device_of(inputs[0].device)
+        results = self._true_results(inputs)
         with collector_paused(), torch_memory.on_current_stream(device):
-            return Passes(Recorded(self._in_pycnn, device, inputs, staying, self._results))
+            return Passes(Recorded(self._in_pycnn, device, inputs, staying, results))
+
+    @torch.no_grad()
+    def _true_results(self, inputs: Sequence[torch.Tensor]) -> list[Form]:
+        """If Dynamo's strides are in doubt, PyTorch runs the region once to show the real ones."""
+        pairs = [(node.meta, x) for node, x in zip(self._inputs, inputs, strict=True)]
+        foreseen = (Strided(*meta["form"][:2]).steps_like(x.stride()) for meta, x in pairs)
+        if all(foreseen) and not self._has_doubtful_strides:
+            return self._results
+        outputs = self._in_pytorch(*(x.clone() if meta["statistic"] else x for meta, x in pairs))
+        return [Form(tuple(y.shape), y.stride(), y.dtype, y.device) for y in outputs]
 
     def _in_pycnn(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         values: dict[Any, Any] = dict(zip(self._inputs, inputs, strict=True))

@@ -12,7 +12,7 @@ from pycnn.core import Tensor, layout
 from pycnn.core.layout import Strided
 from pycnn.interop import torch_memory
 from pycnn.interop.dynamo.facts import Facts, Form, Unsupported, example, tensors_of
-from pycnn.interop.dynamo.ops import DROPOUTS, PRODUCTS, Op, arguments_of, look_up, name_of
+from pycnn.interop.dynamo.ops import DROPOUTS, Op, arguments_of, look_up
 from pycnn.interop.dynamo.recording import Recorder
 
 
@@ -25,23 +25,13 @@ def _statistics(node: Node) -> list[Node]:
     return found
 
 
-def _has_doubtful_strides(name: str, x: Form) -> bool:
+def has_doubtful_strides(name: str, x: Form) -> bool:
     """Whether Dynamo may predict other strides than the real op gives, for an input like x."""
     rank, given = len(x.shape), Strided(x.shape, x.strides)
     if name == "batch_norm" and rank > 3:
         usual = layout.dense_strides(x.shape, layout.channels_last(rank))
         return not (given.is_contiguous or given.steps_like(usual))
     return name in ("batch_norm", "group_norm") and not given.is_contiguous
-
-
-def _shapes_a_result(node: Node) -> bool:
-    """Whether a result of the graph may inherit its strides. A product's are its own."""
-    seen, unseen = set(), list(node.users)
-    while unseen:
-        if (user := unseen.pop()) not in seen and name_of(user) not in PRODUCTS:
-            seen.add(user)
-            unseen += user.users
-    return any(user.op == "output" for user in seen)
 
 
 def lower(node: Node, facts: Facts) -> Op:
@@ -62,8 +52,6 @@ def lower(node: Node, facts: Facts) -> Op:
             raise Unsupported("it has tensors that are empty or not of floating-point numbers")
         if form.device != results[0].device or form.device.type not in ("cpu", "cuda"):
             raise Unsupported("its tensors are not all on the CPU or on one CUDA device")
-    if _has_doubtful_strides(name, next(facts.forms(inputs[0]))) and _shapes_a_result(node):
-        raise Unsupported("the strides of its result cannot be foreseen")
     op = Op(name, function, in_place, _statistics(node), results[0])
     _try(op, node, facts, [form.shape for form in results])
     return op
