@@ -162,7 +162,7 @@ def run_checked(problem: Problem, device: Device, *given: Storage) -> list[Stora
 
 def raise_early(device: Device) -> None:
     """Raises a fault at once where that costs nothing. A GPU raises it at the next read."""
-    if device.type == "cpu":
+    if device.type == "cpu" and any(device.fault.data):  # type: ignore[attr-defined]
         device.raise_faults()
 
 
