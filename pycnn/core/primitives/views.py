@@ -410,7 +410,8 @@ class Concatenate(Primitive):
 
     def backward(self, dy: Tensor, wanted: Wanted, *saved: Any) -> Gradients:
         pairs = zip(self.parts, wanted, strict=True)
-        if dy.layout.second_order if dy.layout else self.dim == 0:  # kernels read these as they lie
+        # Fusion needs dense parts. Otherwise the next op may read one where it lies.
+        if context.recorder is None or (dy.layout and dy.layout.second_order):
             return [part(dy) if want else None for part, want in pairs]
         return [repacked(part(dy), part.shape) if want else None for part, want in pairs]
 

@@ -16,13 +16,16 @@ def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> 
         raise ValueError(f"embedding: the weight must be a matrix, not {weight.shape}.")
     if input.dtype not in (int32, int64):
         raise TypeError(f"embedding: the input must be integers, not {input.dtype}. Use .long().")
-    numbers = as_rows(cast(input, int64), (input.numel(),))
+    if len(input.shape) != 1:
+        rows = embedding(as_rows(input, (input.numel(),)), weight, padding_idx)
+        return as_rows(rows, (*input.shape, weight.shape[1]))
+    numbers = cast(input, int64)
     rows = take(weight, 0, numbers, wraps=False)
     if padding_idx is not None:
         padding = checked_padding(padding_idx, len(weight))
         if tracks(weight):
             rows = where((numbers == padding).unsqueeze(1), rows.detach(), rows)
-    return as_rows(rows, (*input.shape, weight.shape[1]))
+    return rows
 
 
 def checked_padding(index: int, rows: int) -> int:
