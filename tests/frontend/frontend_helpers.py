@@ -79,3 +79,20 @@ def as_in_torch(program):
         assert expected
 
     return test
+
+
+class Box:
+    def __init__(self, value):
+        self.value = value
+
+    def put(self, value):
+        self.value = value
+
+
+def both(scenario):
+    """What a scenario sees compiled, which must be what it sees eagerly; and its last function."""
+    made = []
+    expected = scenario(lambda function: function)
+    seen = scenario(lambda function: made.append(pycnn.compile(function)) or made[-1])
+    assert seen == expected, f"compiled: {seen}\neager: {expected}"
+    return made[-1]
