@@ -31,12 +31,15 @@ struct FragmentReader {
 
   PYCNN_INLINE uint4 read(const char* tile, int across, int k) const {
     const int corner = Tile::offset(across, k);
-    if constexpr (kByMatrix) return ldmatrix_x4<!Tile::kKMajor>(Tile::joined(tile, own, corner));
-    Vec<unsigned, 4> words;
+    if constexpr (kByMatrix) {
+      return ldmatrix_x4<!Tile::kKMajor>(Tile::joined(tile, own, corner));
+    } else {
+      Vec<unsigned, 4> words;
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-      words[i] = *reinterpret_cast<const unsigned*>(Tile::joined(tile, own, corner ^ quarter(i)));
-    return bit_cast<uint4>(words);
+      for (int i = 0; i < 4; ++i)
+        words[i] = *reinterpret_cast<const unsigned*>(Tile::joined(tile, own, corner ^ quarter(i)));
+      return bit_cast<uint4>(words);
+    }
   }
 };
 
@@ -97,41 +100,33 @@ struct TensorCoreSums {
   }
 };
 
-// A float32 fragment as the sum of two in TF32: what tensor cores keep of it, and the rest.
-// Infinities and NaNs count as zero in both, as the other factor's rest may be zero.
+// A float32 fragment as high + low / kLowScale, both in TF32.
 struct TwoTf32 {
+  // Without it, the low part of a value under 1e-35 would fall below TF32's range.
+  static constexpr float kLowScale = 512;
   uint4 high, low;
 
   TwoTf32() = default;
   PYCNN_INLINE explicit TwoTf32(uint4 fragment) {
-    Vec<float, 4> kept, rest = bit_cast<Vec<float, 4>>(fragment);
+    constexpr unsigned kDropped = 0x1fff;
+    auto kept = bit_cast<Vec<unsigned, 4>>(fragment);
+    auto rest = bit_cast<Vec<float, 4>>(fragment);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const float finite = fabs(rest[i]) < infinity<float>() ? rest[i] : 0;
-      kept[i] = __uint_as_float(__float_as_uint(finite) & 0xffffe000);
-      rest[i] = finite - kept[i];
+      // Rounds to odd, which makes no tiny value zero, and no NaN or huge value infinite.
+      kept[i] = (kept[i] | (kept[i] & kDropped) + kDropped) & ~kDropped;
+      rest[i] = (rest[i] - __uint_as_float(kept[i])) * kLowScale;
     }
     high = bit_cast<uint4>(kept), low = bit_cast<uint4>(rest);
   }
 };
 
-// With kTriple, float32 keeps its precision by three TF32 products (Ootomo and Yokota, 2022).
-template <class TileA, class TileB, int kRows, int kCols, bool kTriple>
-struct TensorCoreProduct : TensorCoreSums<typename TileA::T, kRows, kCols> {
-  using Base = TensorCoreSums<typename TileA::T, kRows, kCols>;
+// float32 keeps its precision by three TF32 products (Ootomo and Yokota, 2022).
+template <int kRows, int kCols>
+struct TripleTf32Sums : TensorCoreSums<float, kRows, kCols> {
+  float corrections[kRows / 16][kCols / 8][4] = {};  // the products with a low part
 
-  FragmentReader<TileA, false> a;
-  FragmentReader<TileB, true> b;
-
-  PYCNN_INLINE TensorCoreProduct(int row, int col, int k) : a(row, k), b(col, k) {}
-
-  PYCNN_INLINE auto load(const char* tile_a, const char* tile_b, int k) const {
-    return Base::fragment([&](int row) { return as_factor(a.read(tile_a, row, k)); },
-                          [&](int col) { return as_factor(b.read(tile_b, col, k)); });
-  }
-
-  PYCNN_INLINE void add(const typename Base::KFragment& fragment) {
-    if constexpr (!kTriple) return Base::add(fragment);
+  PYCNN_INLINE void add(const typename TripleTf32Sums::KFragment& fragment) {
     TwoTf32 rows[kRows / 16];
 #pragma unroll
     for (int i = 0; i < kRows / 16; ++i) rows[i] = TwoTf32(fragment.a[i]);
@@ -140,15 +135,43 @@ struct TensorCoreProduct : TensorCoreSums<typename TileA::T, kRows, kCols> {
       const TwoTf32 cols(fragment.b[j / 2]);
 #pragma unroll
       for (int i = 0; i < kRows / 16; ++i) {
-        // Tensor cores truncate, so they add only one fragment, smallest terms first.
+        mma_sync<float>(corrections[i][j], rows[i].low, eight_columns(cols.high, j));
+        mma_sync<float>(corrections[i][j], rows[i].high, eight_columns(cols.low, j));
+        // Tensor cores truncate, so they add only one fragment of the large products.
         float part[4] = {};
-        mma_sync<float>(part, rows[i].low, eight_columns(cols.high, j));
-        mma_sync<float>(part, rows[i].high, eight_columns(cols.low, j));
-        mma_sync<float>(part, fragment.a[i], eight_columns(fragment.b[j / 2], j));
+        mma_sync<float>(part, rows[i].high, eight_columns(cols.high, j));
 #pragma unroll
         for (int n = 0; n < 4; ++n) this->sums[i][j][n] += part[n];
       }
     }
+  }
+
+  template <class Visit>
+  PYCNN_INLINE void for_each_accumulator(Visit visit) const {
+    TensorCoreSums<float, kRows, kCols> total = *this;
+#pragma unroll
+    for (int at = 0; at < kRows * kCols / kWarp; ++at) {
+      const int i = at / 4 / (kCols / 8), j = at / 4 % (kCols / 8), n = at % 4;
+      // The low part of an infinity is NaN, and its sums need no correcting.
+      if (const float correction = corrections[i][j][n]; fabs(correction) < infinity<float>())
+        total.sums[i][j][n] += correction * (1 / TwoTf32::kLowScale);
+    }
+    total.for_each_accumulator(visit);
+  }
+};
+
+template <class TileA, class TileB, int kRows, int kCols, bool kTriple,
+          class Base = Conditional<kTriple, TripleTf32Sums<kRows, kCols>,
+                                   TensorCoreSums<typename TileA::T, kRows, kCols>>>
+struct TensorCoreProduct : Base {
+  FragmentReader<TileA, false> a;
+  FragmentReader<TileB, true> b;
+
+  PYCNN_INLINE TensorCoreProduct(int row, int col, int k) : a(row, k), b(col, k) {}
+
+  PYCNN_INLINE auto load(const char* tile_a, const char* tile_b, int k) const {
+    return Base::fragment([&](int row) { return as_factor(a.read(tile_a, row, k)); },
+                          [&](int col) { return as_factor(b.read(tile_b, col, k)); });
   }
 
  private:

@@ -43,7 +43,7 @@ def test_sums_are_as_precise_as_float32(arch, terms):
 @pytest.mark.parametrize(
     ("old", "new"),
     [
-        ("mma_sync<float>(part, rows[i].low, eight_columns(cols.high, j));", ""),
+        ("mma_sync<float>(corrections[i][j], rows[i].low, eight_columns(cols.high, j));", ""),
         ("float part[4] = {};", "float part[4]; for (int n = 0; n < 4; ++n) "
          "part[n] = this->sums[i][j][n], this->sums[i][j][n] = 0;"),
     ],
@@ -51,17 +51,34 @@ def test_sums_are_as_precise_as_float32(arch, terms):
 )  # fmt: skip
 def test_a_planted_loss_of_precision_is_caught(edit_source, old, new):
     edit_source("cuda/conv/products.cuh", old, new)
-    assert error_in_positive_sums(SimulatedGpu(ARCHS["sm_80"]), 2**14) > 2e-5
+    device = SimulatedGpu(ARCHS["sm_80"])
+    assert max(error_in_positive_sums(device, terms) for terms in (1, 2**14)) > 2e-5
 
 
-def test_special_values_come_out_as_by_fma():
-    largest = np.finfo(float32).max
-    values = [0, 1, -1, 1 + 2**-20, -1 + 2**-22, 0.3, 1e-30, largest, np.inf, -np.inf, np.nan]
-    column = np.array(values, float32)[:, None]
-    x, w = np.hstack([column, np.ones_like(column)]), np.hstack([column, np.zeros_like(column)])
-    got, by_fma = (product(simulator("sm_90a"), unit, x, w) for unit in ("3xtf32", "fma"))
-    assert np.isnan(by_fma).any() and np.isinf(by_fma).any() and (by_fma == largest).any()
-    np.testing.assert_allclose(got, by_fma, rtol=2e-6)
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+def test_special_values_come_out_as_by_fma(arch):
+    limits = np.finfo(float32)
+    values = [0, 1, -1, 1 + 2**-20, -1 + 2**-22, 0.3, 1e-30, 1.8e19, limits.max, -np.inf, np.inf]
+    tiny = np.array([1e-36, -limits.tiny, 3e-40, -1e-42, limits.smallest_subnormal], float32)
+    nans = np.array([0x7FC00000, 0x7F800001, 0xFFFFFFFF], np.uint32).view(float32)
+    column = np.concatenate([np.array(values, float32), tiny, nans])[:, None]
+    x, w = np.hstack([column, np.zeros_like(column)]), np.hstack([column, np.ones_like(column)])
+    got, by_fma = (product(simulator(arch), unit, x, w) for unit in ("3xtf32", "fma"))
+    finite = np.isfinite(by_fma)
+    np.testing.assert_array_equal(got[~finite], by_fma[~finite])
+    assert np.isinf(got[len(values) - 1, len(values) : -len(nans)]).all()
+    # A subnormal number is as coarse as the smallest normal one.
+    with np.errstate(invalid="ignore"):
+        size = np.maximum(abs(column.astype(float)), limits.tiny)
+    limit = 3e-6 * np.maximum(size * size.T, limits.tiny)
+    assert (abs(got[finite].astype(float) - by_fma[finite]) <= limit[finite]).all()
+
+
+@pytest.mark.parametrize("scales", [(1e-37, 1e30), (1e37, 1e-37), (1e-19, 1e-19), (1e18, 1e18)])
+def test_sums_keep_their_precision_over_the_whole_range(scales, rng):
+    x, w = ((rng.uniform(0.5, 2, (16, 64)) * by).astype(float32) for by in scales)
+    got = product(simulator("sm_80"), "3xtf32", x, w)
+    assert relative_error(got, x.astype(float) @ w.T) < 1e-6
 
 
 @pytest.mark.parametrize("arch", ARCHS)
