@@ -149,8 +149,8 @@ PYCNN_INLINE void setmaxnreg() {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
-PYCNN_INLINE unsigned long long globaltimer() {
-  unsigned long long nanoseconds;
+PYCNN_INLINE long long globaltimer() {
+  long long nanoseconds;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
   return nanoseconds;
 }

@@ -16,7 +16,7 @@ class Lanes:
     def __init__(self, mask: np.ndarray) -> None:
         self.mask = mask
         self.count = int(np.count_nonzero(mask))
-        self.is_everyone = self.count == mask.size
+        self.is_all = self.count == mask.size
 
     def __bool__(self) -> bool:
         return self.count > 0
@@ -46,11 +46,11 @@ class Lanes:
 
     def take(self, register: np.ndarray) -> np.ndarray:
         """The values of these lanes alone, from the last axis."""
-        return register if self.is_everyone else register.take(self.index, axis=-1)
+        return register if self.is_all else register.take(self.index, axis=-1)
 
     def to_all_lanes(self, values: np.ndarray) -> np.ndarray:
         """The inverse of `take` for rows of values; the other lanes get zeros."""
-        if self.is_everyone:
+        if self.is_all:
             return values
         registers = np.zeros((len(values), self.mask.size), values.dtype)
         for register, row in zip(registers, values, strict=True):

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from math import prod
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 MAX_RANK = 5
 SWIZZLES = (0, 32, 64, 128)
+_MAX_BOX_BYTES = 227 * 1024
 _SIGNATURE = int.from_bytes(b"sim.tmap")
 
 # The driver's encoding is opaque, so the simulator has its own of the same size.
@@ -29,7 +31,7 @@ class TensorMap:
 
     Dimensions go innermost first. `strides` are in bytes and leave out the innermost dimension.
     `swizzle` is the pattern's width in bytes, or 0. Arguments outside the limits that cuda.h
-    states raise ValueError.
+    and libcu++ state raise ValueError.
     """
 
     address: int
@@ -51,6 +53,8 @@ class TensorMap:
         are_strides_valid = all(0 <= n < 2**40 and n % 16 == 0 for n in self.strides)
         self._demand(are_strides_valid, "strides must be multiples of 16 below 2^40")
         self._demand(all(1 <= n <= 256 for n in self.box), "box sizes must be 1 to 256")
+        box_bytes = prod(self.box) * self.itemsize
+        self._demand(box_bytes <= _MAX_BOX_BYTES, "a box must fit in shared memory")
         self._demand(self.row_bytes % 16 == 0, "a box's row must be a multiple of 16 bytes")
         self._demand(all(1 <= n <= 8 for n in steps), "element strides must be 1 to 8")
         self._demand(self.swizzle in SWIZZLES, f"the swizzle must be one of {SWIZZLES}")

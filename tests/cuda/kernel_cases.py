@@ -38,7 +38,7 @@ from pycnn.problems import (
 _DISTORTED = Augment(0.5, rotate=20, contrast=0.3, hue=0.1)
 
 
-def halving(shape):
+def two_by_two(shape):
     return PoolShape.two_by_two(1, shape[1:3], 1).window
 
 
@@ -78,8 +78,8 @@ def each_kernel(n):
         "random_reals": Random.normal(n * 37, bfloat16),
         "random_integers": RandomIntegers(n * 37, 0, 10),
         "moments": Moments(image, float32),
-        "normalise": BatchNorm(image, float32, pool=halving(image), activation="relu"),
-        "normalise_backward": BatchNormGrad(image, float64, pooled=halving(image)),
+        "normalise": BatchNorm(image, float32, pool=two_by_two(image), activation="relu"),
+        "normalise_backward": BatchNormGrad(image, float64, pooled=two_by_two(image)),
         "local_response": LocalResponse(image, bfloat16, 5),
         "local_response_backward": LocalResponseGrad(image, float32, 3),
         "group_norm": GroupNorm(n, 35, 12, 2, float16),
@@ -117,7 +117,9 @@ BRANCHES = {
     "pool_skips_pixels": MaxPoolGrad(pool(2, 4, (8, 9), (2, 1), (3, 2)), float32),
     "pool_of_stride_one": MaxPoolGrad(pool(2, 4, (4, 5), (3, 3), (1, 1), (1, 1)), float32),
     "split_moments": Moments((4, 20, 20, 40), float32),
-    "split_gradient_sums": BatchNormGrad((22, 21, 19, 8), float32, pooled=halving((22, 21, 19, 8))),
+    "split_gradient_sums": BatchNormGrad(
+        (22, 21, 19, 8), float32, pooled=two_by_two((22, 21, 19, 8))
+    ),
     "split_group_sums": GroupNormGrad(1, 2500, 8, 2, float32),
     "layer_too_long_to_hold": GroupNorm(1, 1, 44_000, 1, float32),
     "one_channel": BatchNorm((3, 9, 9, 1), float32, momentum=0.1, activation="add"),

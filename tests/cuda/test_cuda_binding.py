@@ -102,6 +102,7 @@ BROKEN_MAPS = {
     "dimensions from 1": {"dims": (0, 4)},
     "multiples of 16": {"strides": (24,)},
     "a box of 1 to 256": {"box": (8, 257)},
+    "a box of at most": {"box": (256, 256), "dtype": float64},
     "steps from 1 to 8": {"steps": (1, 9)},
     "rows of a multiple of 16": {"box": (4, 2)},
     "a swizzle among": {"swizzle": 16},

@@ -10,7 +10,7 @@ import pycnn
 from pycnn import nn, optim, sim
 from pycnn.backends import Call, get_device
 from pycnn.backends.cuda import branches, graphs, open_device
-from pycnn.backends.cuda.branches import Use, predecessors, spread
+from pycnn.backends.cuda.branches import Use, assign_branches, predecessors
 from pycnn.backends.cuda.simulated import random_order
 from pycnn.compile import branching
 from pycnn.compile.report import title
@@ -34,7 +34,7 @@ def test_calls_that_clash_keep_their_order(seed):
     rng = Random(seed)
     starts = [[rng.randrange(200) for _ in range(3)] for _ in range(40)]
     uses = [[Use(at, at + rng.randrange(12), rng.random() < 0.4) for at in row] for row in starts]
-    placed = spread(uses, [rng.randrange(3) for _ in uses])
+    placed = assign_branches(uses, [rng.randrange(3) for _ in uses])
     before, numbers = predecessors(list(placed.values())), list(placed)
     clashes = [(a, b) for a, b in combinations(range(40), 2) if clash(uses[a], uses[b])]
     orders = {tuple(numbers[at] for at in random_order(before, rng)) for _ in range(20)}
@@ -50,7 +50,7 @@ def test_work_that_is_ready_early_does_not_queue_behind_long_work():
 
     chain = [call(at, at + 1) for at in range(6)]
     long = [call(at, 10 + at) for at in range(2, 2 + branches.BRANCHES - 1)]
-    placed = spread([*chain, *long, call(1, 20)], [2] * 6 + [3] * len(long) + [1])
+    placed = assign_branches([*chain, *long, call(1, 20)], [2] * 6 + [3] * len(long) + [1])
     last = list(placed).index(len(placed) - 1)
     assert predecessors(list(placed.values()))[last] == {0}
 
@@ -156,7 +156,7 @@ def in_one_line(uses, launches):
 def test_any_legal_order_gives_the_bits_of_one_line(monkeypatch):
     device = get_device("sim:sm_90a")
     with monkeypatch.context() as patch:
-        patch.setattr("pycnn.backends.cuda.device.spread", in_one_line)
+        patch.setattr("pycnn.backends.cuda.device.assign_branches", in_one_line)
         expected, _ = trained(device)
     monkeypatch.setattr(branching, "_MIN_EARLY_BYTES", 0)
     with device.counting(traffic=False) as counts:

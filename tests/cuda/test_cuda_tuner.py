@@ -10,7 +10,17 @@ from pycnn.backends.cuda.arch import ARCHS
 from pycnn.backends.cuda.simulated import SimulatedGpu
 from pycnn.check import verify
 from pycnn.dtypes import float32, uint8
-from pycnn.problems import ActivationGrad, Conv, ConvDgrad, ConvShape, Epilogue, Map, Operand, View
+from pycnn.problems import (
+    ActivationGrad,
+    Conv,
+    ConvDgrad,
+    ConvShape,
+    ConvWgrad,
+    Epilogue,
+    Map,
+    Operand,
+    View,
+)
 
 PROBLEM = Conv(ConvShape.checked((1, 2, 6, 6), (4, 2, 3, 3)), float32, epilogue=Epilogue(pool=True))
 HUNGRY = 100_000
@@ -34,8 +44,8 @@ def no_stored_timings(monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def offer(machine, monkeypatch):
-    """`offer(names)` opens a GPU that has those variations of the direct plan to choose from."""
+def with_candidates(machine, monkeypatch):
+    """Given names, opens a GPU that has those variations of the direct plan to choose from."""
     plain = conv.plans(replace(PROBLEM, algorithm="direct"), machine.arch)[0]
     variations = {
         "fast": plain,
@@ -63,28 +73,28 @@ def offer(machine, monkeypatch):
     return open_with
 
 
-def test_the_fastest_wins_and_is_remembered(offer, machine):
-    gpu = offer("slow", "fast")
+def test_the_fastest_wins_and_is_remembered(with_candidates, machine):
+    gpu = with_candidates("slow", "fast")
     verify(gpu, PROBLEM)
     assert gpu.tuner.choices == {repr(PROBLEM): "fast"}
     timings = gpu.tuner.timings(PROBLEM)
     assert timings["slow"] == pytest.approx(2 * timings["fast"])
     machine.launches.clear()
-    assert offer("slow", "fast").plan(PROBLEM).name == "fast"
+    assert with_candidates("slow", "fast").plan(PROBLEM).name == "fast"
     assert not machine.launches
 
 
-def test_a_damaged_record_is_tuned_again(offer, tmp_path):
-    offer("slow", "fast").plan(PROBLEM)
+def test_a_damaged_record_is_tuned_again(with_candidates, tmp_path):
+    with_candidates("slow", "fast").plan(PROBLEM)
     (record,) = tmp_path.iterdir()
     record.write_bytes(record.read_bytes()[:-9])
-    gpu = offer("slow", "fast")
+    gpu = with_candidates("slow", "fast")
     assert not gpu.tuner.timings(PROBLEM)
     assert gpu.plan(PROBLEM).name == "fast" and gpu.tuner.timings(PROBLEM)
 
 
-def test_a_choice_stands_whatever_becomes_of_the_disk(offer, machine, tmp_path):
-    gpu = offer("slow", "fast")
+def test_a_choice_stands_whatever_becomes_of_the_disk(with_candidates, machine, tmp_path):
+    gpu = with_candidates("slow", "fast")
     gpu.plan(PROBLEM)
     (record,) = tmp_path.iterdir()
     machine.launches.clear()
@@ -94,23 +104,23 @@ def test_a_choice_stands_whatever_becomes_of_the_disk(offer, machine, tmp_path):
     assert gpu.plan(PROBLEM).name == "fast" and not machine.launches
 
 
-def test_a_record_does_not_outlive_a_change_of_kernel(offer, edit_source):
-    offer("slow", "fast").plan(PROBLEM)
+def test_a_record_does_not_outlive_a_change_of_kernel(with_candidates, edit_source):
+    with_candidates("slow", "fast").plan(PROBLEM)
     edit_source("common/window.h", "#pragma once", "#pragma once\n")
-    assert not offer("slow", "fast").tuner.timings(PROBLEM)
+    assert not with_candidates("slow", "fast").tuner.timings(PROBLEM)
 
 
 @pytest.mark.parametrize(
     ("name", "output"), [("idle", "y"), ("inexact", "y"), ("bad_mask", "mask")]
 )
-def test_a_wrong_plan_is_dropped_by_name(offer, name, output):
+def test_a_wrong_plan_is_dropped_by_name(with_candidates, name, output):
     with pytest.warns(RuntimeWarning, match=f"{name} is dropped .* {output} differs"):
-        assert offer(name, "slow").plan(PROBLEM).name == "slow"
+        assert with_candidates(name, "slow").plan(PROBLEM).name == "slow"
 
 
-def test_a_plan_that_cannot_be_launched_is_dropped(offer):
+def test_a_plan_that_cannot_be_launched_is_dropped(with_candidates):
     with pytest.warns(RuntimeWarning, match=r"unfit is dropped .* shared memory"):
-        assert offer("unfit", "slow").plan(PROBLEM).name == "slow"
+        assert with_candidates("unfit", "slow").plan(PROBLEM).name == "slow"
 
 
 def refuse(*args):
@@ -120,7 +130,7 @@ def refuse(*args):
 
 
 @pytest.fixture
-def refusing(offer, machine, monkeypatch):
+def refusing(with_candidates, machine, monkeypatch):
     """A GPU whose driver refuses the first plan."""
     allow = machine.allow_shared
     monkeypatch.setattr(
@@ -128,7 +138,7 @@ def refusing(offer, machine, monkeypatch):
         "allow_shared",
         lambda f, nbytes: (refuse if nbytes == HUNGRY else allow)(f, nbytes),
     )
-    return offer("hungry", "slow")
+    return with_candidates("hungry", "slow")
 
 
 def test_a_plan_that_the_driver_refuses_is_dropped(refusing):
@@ -136,8 +146,8 @@ def test_a_plan_that_the_driver_refuses_is_dropped(refusing):
         assert refusing.plan(PROBLEM).name == "slow"
 
 
-def test_a_plan_that_spoils_the_context_is_named(offer, machine, monkeypatch):
-    gpu, allow = offer("slow", "hungry"), machine.allow_shared
+def test_a_plan_that_spoils_the_context_is_named(with_candidates, machine, monkeypatch):
+    gpu, allow = with_candidates("slow", "hungry"), machine.allow_shared
 
     def spoiling(function, nbytes):
         if nbytes == HUNGRY:
@@ -149,22 +159,22 @@ def test_a_plan_that_spoils_the_context_is_named(offer, machine, monkeypatch):
         gpu.plan(PROBLEM)
 
 
-def test_if_all_are_wrong_the_direct_kernel_runs(offer):
+def test_if_all_are_wrong_the_direct_kernel_runs(with_candidates):
     with pytest.warns(RuntimeWarning):
-        verify(offer("idle", "inexact"), PROBLEM)
+        verify(with_candidates("idle", "inexact"), PROBLEM)
 
 
-def test_plans_that_drift_alike_beat_the_direct_kernel(offer):
+def test_plans_that_drift_alike_beat_the_direct_kernel(with_candidates):
     with pytest.warns(RuntimeWarning) as caught:
-        gpu = offer("drifting", "inexact", "drifting_too")
+        gpu = with_candidates("drifting", "inexact", "drifting_too")
         assert gpu.plan(PROBLEM).name.startswith("drifting")
     assert [" is kept" in str(each.message) for each in caught] == [True, False, True]
     assert gpu.tuner.timings(PROBLEM).keys() == {"drifting", "drifting_too"}
 
 
-def test_plans_that_share_a_fault_do_not(offer):
+def test_plans_that_share_a_fault_do_not(with_candidates):
     with pytest.warns(RuntimeWarning, match="is dropped"):
-        assert offer("inexact", "inexact_too").plan(PROBLEM).name.startswith("direct")
+        assert with_candidates("inexact", "inexact_too").plan(PROBLEM).name.startswith("direct")
 
 
 def test_a_wrong_direct_kernel_does_not_outvote_right_plans(machine, edit_source):
@@ -175,8 +185,10 @@ def test_a_wrong_direct_kernel_does_not_outvote_right_plans(machine, edit_source
         verify(gpu, problem)
 
 
-def test_plans_take_turns_and_each_timed_replay_follows_a_warm_one(offer, machine, monkeypatch):
-    gpu, timed, replays = offer("slow", "fast"), [], [0]
+def test_plans_take_turns_and_each_timed_replay_follows_a_warm_one(
+    with_candidates, machine, monkeypatch
+):
+    gpu, timed, replays = with_candidates("slow", "fast"), [], [0]
     seconds = gpu.seconds
 
     def noting(work):
@@ -190,44 +202,44 @@ def test_plans_take_turns_and_each_timed_replay_follows_a_warm_one(offer, machin
     assert timed[2:] == pytest.approx([timed[2], timed[2] / 2] * 3)
 
 
-def test_disturbed_timings_are_not_stored(offer, monkeypatch, tmp_path):
-    gpu, delays = offer("slow", "fast"), itertools.count(1)
+def test_disturbed_timings_are_not_stored(with_candidates, monkeypatch, tmp_path):
+    gpu, delays = with_candidates("slow", "fast"), itertools.count(1)
     seconds = gpu.seconds
     monkeypatch.setattr(gpu, "seconds", lambda work: seconds(work) * next(delays))
     assert gpu.plan(PROBLEM).name == "fast" and gpu.tuner.timings(PROBLEM)
     assert not list(tmp_path.iterdir())
 
 
-def test_a_record_does_not_outlive_a_change_of_driver(offer, machine):
-    offer("slow", "fast").plan(PROBLEM)
+def test_a_record_does_not_outlive_a_change_of_driver(with_candidates, machine):
+    with_candidates("slow", "fast").plan(PROBLEM)
     machine.driver_version += 10
-    assert not offer("slow", "fast").tuner.timings(PROBLEM)
+    assert not with_candidates("slow", "fast").tuner.timings(PROBLEM)
 
 
-def test_a_trial_gives_its_memory_back(offer, machine):
-    gpu = offer("slow", "roomy")
+def test_a_trial_gives_its_memory_back(with_candidates, machine):
+    gpu = with_candidates("slow", "roomy")
     before = machine.allocated
     gpu.plan(PROBLEM)
     assert machine.allocated == before
 
 
-def test_with_one_candidate_nothing_is_timed(offer, machine, monkeypatch):
+def test_with_one_candidate_nothing_is_timed(with_candidates, machine, monkeypatch):
     monkeypatch.setenv("PYCNN_TUNE", "1")
-    assert offer("slow", "fast").plan(PROBLEM).name == "slow"
+    assert with_candidates("slow", "fast").plan(PROBLEM).name == "slow"
     assert not machine.launches
 
 
-def test_without_memory_for_a_trial_the_cost_model_decides(offer, machine):
-    gpu = offer("slow", "roomy")
+def test_without_memory_for_a_trial_the_cost_model_decides(with_candidates, machine):
+    gpu = with_candidates("slow", "roomy")
     machine.memory_limit = 2**19
     assert gpu.plan(PROBLEM).name == "slow"
 
 
-def test_a_choice_can_be_forced_and_restored(offer, machine):
-    gpu = offer("fast", "slow")
+def test_a_choice_can_be_forced_and_restored(with_candidates, machine):
+    gpu = with_candidates("fast", "slow")
     gpu.tuner.force(PROBLEM, "slow")
     assert gpu.plan(PROBLEM).name == "slow"
-    later = offer("fast", "slow")
+    later = with_candidates("fast", "slow")
     later.tuner.restore(gpu.tuner.choices)
     assert later.plan(PROBLEM).name == "slow" and not machine.launches
     gpu.tuner.force(PROBLEM, None)
@@ -236,13 +248,13 @@ def test_a_choice_can_be_forced_and_restored(offer, machine):
         gpu.tuner.force(PROBLEM, "best")
 
 
-def test_the_workspace_cap_removes_plans(offer, monkeypatch):
-    gpu = offer("roomy", "slow")
+def test_the_workspace_cap_removes_plans(with_candidates, monkeypatch):
+    gpu = with_candidates("roomy", "slow")
     gpu.cap_workspace(2**19)
     assert [plan.name for plan in gpu.plans(PROBLEM)] == ["slow"]
     monkeypatch.setenv("PYCNN_WORKSPACE_MIB", "0")
     with pytest.raises(ValueError, match="Raise it with PYCNN_WORKSPACE_MIB"):
-        offer("roomy").plans(PROBLEM)
+        with_candidates("roomy").plans(PROBLEM)
 
 
 _DENSE = ConvShape.dense(2, 16, 8)
@@ -273,3 +285,12 @@ def test_the_choices_of_an_older_run_are_restored(stored, problem):
     assert device.plan(problem) != last
     device.tuner.restore({stored: last.name})
     assert device.plan(problem) == last
+
+
+def test_a_two_pass_split_is_restored_from_its_older_name():
+    device = SimulatedGpu(ARCHS["sm_80"])
+    problem = ConvWgrad(ConvShape.checked((128, 128, 28, 28), (128, 128, 3, 3)), float32)
+    *_, plan = (each for each in device.plans(problem) if each.name.endswith("two-pass"))
+    assert device.plan(problem) != plan
+    device.tuner.restore({repr(problem): plan.name.replace("two-pass", "apart")})
+    assert device.plan(problem) == plan

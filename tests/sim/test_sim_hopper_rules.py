@@ -187,6 +187,7 @@ def test_unswizzled_wgmma_against_ordinary_stores(is_transposed):
         ({"strides": [24]}, "multiples of 16"),
         ({"strides": [2**40]}, "below 2"),
         ({"box": [64, 257]}, "box sizes"),
+        ({"box": [256, 256], "dtype": np.float32}, "fit in shared memory"),
         ({"box": [4, 8]}, "multiple of 16 bytes"),
         ({"element_strides": [1, 9]}, "element strides"),
         ({"swizzle": 16}, "swizzle must"),

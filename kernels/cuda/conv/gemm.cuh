@@ -21,13 +21,13 @@ struct Tile {
 template <Tile kTile>
 struct WarpTile {
   static constexpr int kRows = kTile.rows / kTile.warps_down;
-  static constexpr int kCols = kTile.cols / kTile.warps_across, kDepth = kTile.k / kTile.slices;
+  static constexpr int kCols = kTile.cols / kTile.warps_across, kTerms = kTile.k / kTile.slices;
 
   int number = threadIdx.x / kWarp;
   int slice = number / (kTile.warps_down * kTile.warps_across) % kTile.slices;
   int row = number % kTile.warps_down * kRows;
   int col = number / kTile.warps_down % kTile.warps_across * kCols;
-  int k = slice * kDepth;
+  int k = slice * kTerms;
 
   template <class Product, class Sums>
   PYCNN_INLINE void stage(const Product& product, const Sums& sums) const {
@@ -54,13 +54,13 @@ struct Gemm {
       FmaProduct<TileA, TileB, Warp::kRows, Warp::kCols>>;
   using Sums = Staging<Accumulator<T>, kTile.rows, kTile.cols, ThreadBlock<kThreads>, kTile.slices>;
   static constexpr int kStageBytes = TileA::kBytes + TileB::kBytes;
-  static constexpr int kFragments = Warp::kDepth / Product::kFragmentK;
+  static constexpr int kFragments = Warp::kTerms / Product::kFragmentK;
 
   // Multiplies the tile at (row, col) over some steps along K, and stages the sums.
   template <class A, class B, class Index, class Steps>
   PYCNN_INLINE static Sums multiply(char* shared, const A& a, const B& b, Index row, Index col,
-                                    Steps walk) {
-    const int steps = walk.count;
+                                    Steps iterator) {
+    const int steps = iterator.count;
     const Warp warp;
     Product product(warp.row, warp.col, warp.k);
     Loader<A, TileA, kThreads, Index> load_a(a, row);
@@ -71,7 +71,7 @@ struct Gemm {
       stage = stage == (kTile.stages - 1) * kStageBytes ? 0 : stage + kStageBytes;
     };
     const auto start_loading = [&](int step) {
-      const Index at = walk.next();
+      const Index at = iterator.next();
       load_a.start(shared + filling, at, step < steps);
       load_b.start(shared + filling + TileA::kBytes, at, step < steps);
     };

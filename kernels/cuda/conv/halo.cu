@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(kTile.threads(), kTile.resident)
                               ResidentMirroredFilters<Conv, Windows, kTile.cols, kTile.k>>;
   using Warp = WarpTile<kTile>;
   using Product = TensorCoreSums<T, Warp::kRows, Warp::kCols>;
-  constexpr int kThreads = kTile.threads(), kSteps = Warp::kDepth / 16;
+  constexpr int kThreads = kTile.threads(), kSteps = Warp::kTerms / 16;
   using Sums = Staging<float, kTile.rows, kTile.cols, ThreadBlock<kThreads>, kTile.slices>;
   extern __shared__ __align__(128) char shared[];
   char *halo = shared, *weights = halo + Windows::kBytes;
@@ -135,7 +135,7 @@ __global__ void __launch_bounds__(kTile.threads(), kTile.resident)
 
     const Pixel<Index> corner = corner_of(i);
 #pragma unroll
-    for (int k = 0; k < Warp::kDepth; k += 16) {
+    for (int k = 0; k < Warp::kTerms; k += 16) {
       const bool real = geometry.in_grid(corner.row + (pixel + k) / box.cols % box.rows,
                                          corner.col + pixel % box.cols);
       product.add(Product::fragment(

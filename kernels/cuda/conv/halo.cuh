@@ -85,11 +85,11 @@ struct Halo {
   }
 };
 
-// For forward: a cell for each of kCount filters, whose kDepth elements match those of the halo.
-template <class Conv, class Windows, int kCount, int kDepth>
+// For forward: a cell for each of kCount filters, whose kTerms elements match those of the halo.
+template <class Conv, class Windows, int kCount, int kTerms>
 struct ResidentFilters {
   using Index = typename Conv::Index;
-  static constexpr int kRows = kCount, kRowCells = 1, kChunks = kDepth / 8;
+  static constexpr int kRows = kCount, kRowCells = 1, kChunks = kTerms / 8;
   static constexpr int kVectorWidth = Windows::kVectorWidth;
 
   const Conv& geometry;
@@ -107,11 +107,11 @@ struct ResidentFilters {
 };
 
 // For dgrad: a cell for each of those elements, holding kCount input channels.
-template <class Conv, class Windows, int kCount, int kDepth>
+template <class Conv, class Windows, int kCount, int kTerms>
 struct ResidentMirroredFilters : MirroredFilters<Conv> {
   using Index = typename Conv::Index;
   using Base = MirroredFilters<Conv>;
-  static constexpr int kRows = kDepth, kRowCells = 1, kChunks = kCount / 8;
+  static constexpr int kRows = kTerms, kRowCells = 1, kChunks = kCount / 8;
 
   int first;
 

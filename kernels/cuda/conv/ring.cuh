@@ -5,9 +5,9 @@
 
 // Waits for a phase, but not for ever: a fault ends the kernel with an error, not a hung card.
 PYCNN_INLINE void await_phase(Mbarrier& barrier, int parity) {
-  constexpr unsigned long long kMaxNanoseconds = 10'000'000'000;
+  constexpr long long kMaxNanoseconds = 10'000'000'000;
   if (mbarrier_try_wait(barrier, parity)) return;
-  const unsigned long long start = globaltimer();
+  const long long start = globaltimer();  // signed, in case the driver sets the clock back
   while (!mbarrier_try_wait(barrier, parity)) {
     if (globaltimer() - start > kMaxNanoseconds) __trap();
   }

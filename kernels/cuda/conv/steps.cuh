@@ -1,4 +1,4 @@
-// Walks along K: `count` steps of kStep terms, each from where `next()` says.
+// Iterators along K: `count` steps of kStep terms, each from where `next()` says.
 #pragma once
 
 #include "geometry.cuh"

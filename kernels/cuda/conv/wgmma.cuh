@@ -47,13 +47,13 @@ struct Warpgroup {
   PYCNN_INLINE static void pass_turn() { bar_arrive<2 * kThreads>(4 - number()); }
 };
 
-// How wgmma finds 16 terms, from `k` on, in panels that start at `first` and lie kApart bytes
+// How wgmma finds 16 terms, from `k` on, in panels that start at `first` and lie kPanelStride bytes
 // apart.
-template <bool kKMajor, int kApart = 16>
+template <bool kKMajor, int kPanelStride = 16>
 PYCNN_INLINE unsigned long long descriptor(const char* first, int k) {
   constexpr unsigned long long kNext8Lines = 8 * kLineBytes;
   constexpr unsigned long long kLayout =
-      1ULL << 62 /* swizzled by 128 bytes */ | kNext8Lines / 16 << 32 | kApart / 16 << 16;
+      1ULL << 62 /* swizzled by 128 bytes */ | kNext8Lines / 16 << 32 | kPanelStride / 16 << 16;
   const unsigned start = shared_address(first) % (1 << 18) / 16;
   return kLayout | start + k * (kKMajor ? 2 : kLineBytes) / 16;
 }

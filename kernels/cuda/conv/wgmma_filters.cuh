@@ -58,11 +58,11 @@ struct FilterTask {
 
   // In a box with a halo, the panels of the taps overlap.
   PYCNN_INLINE static void start(float (&sums)[kTile.cols / 2], const char* a, const char* b) {
-    constexpr int kApart = kTile.halo ? kTapBytes : kPanelBytes;
+    constexpr int kPanelStride = kTile.halo ? kTapBytes : kPanelBytes;
 #pragma unroll
     for (int k = 0; k < Conv::kBoxPixels; k += 16)
       wgmma_mma_async<T, false, false>(sums, descriptor<false>(a, k),
-                                       descriptor<false, kApart>(b, k));
+                                       descriptor<false, kPanelStride>(b, k));
   }
 
   // Straight from the registers: four lanes fill a sector.

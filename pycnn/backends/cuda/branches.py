@@ -30,7 +30,7 @@ class Place(NamedTuple):
     awaits: tuple[int, ...] = ()
 
 
-def spread(uses: Sequence[Sequence[Use]], launches: Sequence[int]) -> dict[int, Place]:
+def assign_branches(uses: Sequence[Sequence[Use]], launches: Sequence[int]) -> dict[int, Place]:
     """The calls' numbers in the order in which to issue them. `awaits` counts in that order."""
     pieces = _pieces(uses)
     starts, chain = _earliest_starts(ancestors(pieces), launches)

@@ -12,7 +12,7 @@ from pycnn.backends import Call, Device, Memory
 from pycnn.backends.cuda import cache, compiler, ops
 from pycnn.backends.cuda.arch import MIB, Arch
 from pycnn.backends.cuda.binding import Binding
-from pycnn.backends.cuda.branches import BRANCHES, Place, Use, spread
+from pycnn.backends.cuda.branches import BRANCHES, Place, Use, assign_branches
 from pycnn.backends.cuda.launch import TICKET_COUNTERS, Plan
 from pycnn.backends.cuda.settings import whole_number
 from pycnn.backends.cuda.tuner import Tuner
@@ -149,7 +149,7 @@ class CudaDevice(Device):
     ) -> Callable[..., None]:
         plans = self._plans_for(calls)
         launches = [len(plans[call.problem].launches) for call in calls]
-        placed = spread(list(map(self._uses, calls)), launches)
+        placed = assign_branches(list(map(self._uses, calls)), launches)
         turns = {call: at for at, call in enumerate(placed)}
         calls, places = [calls[call] for call in placed], list(placed.values())
         movable = [[(turns[call], operand) for call, operand in slots] for slots in movable]

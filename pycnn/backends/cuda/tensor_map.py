@@ -1,5 +1,6 @@
-"""The argument from which Hopper's copy engine (TMA) learns a tensor's layout."""
+"""The argument from which Hopper's tensor memory accelerator (TMA) learns a tensor's layout."""
 
+from math import prod
 from typing import NamedTuple
 
 from pycnn.backends.plan import Pointer
@@ -9,6 +10,8 @@ from pycnn.problems import Operand
 TENSOR_MAP_BYTES = 128
 # In the order of the driver's CUtensorMapSwizzle.
 SWIZZLES = (0, 32, 64, 128)
+# With what its steps pass over. cuda.h gives no limit, but libcu++ holds a box to shared memory.
+MAX_BOX_BYTES = 227 * 1024
 
 
 class TensorMap(NamedTuple):
@@ -43,6 +46,7 @@ class TensorMap(NamedTuple):
                 0 <= stride < 2**40 and stride % 16 == 0 for stride in self.strides
             ),
             "have a box of 1 to 256 each way": all(1 <= extent <= 256 for extent in self.box),
+            f"have a box of at most {MAX_BOX_BYTES} bytes": prod(self.box) * size <= MAX_BOX_BYTES,
             "have steps from 1 to 8": all(1 <= step <= 8 for step in self.steps),
             "have box rows of a multiple of 16 bytes": row % 16 == 0,
             f"have a swizzle among {SWIZZLES}": self.swizzle in SWIZZLES,

@@ -61,7 +61,8 @@ class Tuner:
 
     def restore(self, choices: Mapping[str, str]) -> None:
         """Forces an earlier run's `choices`, wherever this device offers the same plan."""
-        self._forced |= {_as_named_now(problem): name for problem, name in choices.items()}
+        for problem, name in choices.items():  # older runs call a two-pass split "apart"
+            self._forced[_as_named_now(problem)] = name.replace(" apart", " two-pass")
         self._device.forget_plans()
 
     def choose(self, problem: Problem) -> Plan:

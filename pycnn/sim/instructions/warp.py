@@ -34,7 +34,7 @@ def gather_whole(decoder: Decoder, lanes: int = WARP) -> None:
     def wait_condition(machine: Machine, arrived: Lanes) -> Lanes:
         if machine.width % lanes:
             raise LaneFault(arrived.index[0], f"the block is not made of groups of {lanes} threads")
-        if arrived.is_everyone:
+        if arrived.is_all:
             return arrived
         if partial := arrived.where(
             ~machine.live.mask.reshape(-1, lanes).all(axis=1).repeat(lanes)

@@ -90,5 +90,5 @@ def test_the_shortlist_holds_several_ways_to_split():
     }
     assert kinds(ConvWgrad(layer(128, 3, 224, 64, 7, 2), bfloat16)) >= {
         "halo mma split",
-        "halo mma split apart",
+        "halo mma split two-pass",
     }

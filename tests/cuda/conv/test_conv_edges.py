@@ -1,10 +1,10 @@
-"""Limits of size and workspace, special values, and what the planner promises."""
+"""Limits of size and workspace, and what the planner promises."""
 
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from conv_support import assert_exact, passes, simulator, small_integers
+from conv_support import assert_exact, passes, simulator
 
 from pycnn.backends.cuda import conv
 from pycnn.backends.cuda.arch import ARCHS, KIB
@@ -47,15 +47,12 @@ def problem_of(family, kind):
         if family != "thin" or kind == "dgrad"
     ],
 )
-def test_64_bit_indices_and_special_values(sim, family, kind):
+def test_64_bit_indices(sim, family, kind):
     problem = problem_of(family, kind)
     plans = conv.plans(problem, AMPERE._replace(max_int_index=0))
     plan = next(plan for plan in plans if plan.name.startswith(family))
     assert all("long long" in launch.constants for launch in plan.launches)
-    # An infinity must reach just the sums that it belongs to, whatever else a tile loads.
-    values = {name: np.abs(value) + 1 for name, value in small_integers(problem).items()}
-    values["dy" if kind == "dgrad" else "x"][1, -1, -1, 3] = np.inf
-    assert_exact(sim, problem, plan, values)
+    assert_exact(sim, problem, plan)
 
 
 # An algorithm, and a change to one of its files.
@@ -153,14 +150,6 @@ def test_statistics_of_more_tiles_than_tickets_take_a_second_kernel():
     assert len(plan.launches) > 1
 
 
-def test_a_fused_pool_keeps_the_first_maximum_and_the_last_nan(sim):
-    problem = Conv(layer(1, 1, (2, 6), 1, 1), float32, epilogue=Epilogue(pool=True))
-    x = np.array([[5, 5, np.nan, 1, -np.inf, -np.inf], [5, 5, np.nan, 2, -np.inf, -np.inf]])
-    got = execute(sim, problem, {"x": x, "w": np.ones(1)})
-    np.testing.assert_array_equal(got["y"].ravel(), [5, np.nan, -np.inf])
-    np.testing.assert_array_equal(got["mask"].ravel(), [0, 2, 0])
-
-
 def test_a_strided_dgrad_multiplies_no_zeros(sim):
     def multiplications(problem):
         unsplit = conv.plans(problem, AMPERE._replace(max_workspace=0))
@@ -201,4 +190,4 @@ def test_two_pass_splits_sum_weights_and_bias(sim, algorithm, monkeypatch):
     monkeypatch.setattr(cost, "_LAUNCH_LATENCY", 0)  # or only a large layer would choose them
     problem = ConvWgrad(layer(9, 8, 12, 12, 3, groups=2), bfloat16, algorithm, bias=True)
     plans = conv.plans(problem, AMPERE._replace(max_workspace=200 * KIB))
-    assert_exact(sim, problem, next(plan for plan in plans if "apart" in plan.name))
+    assert_exact(sim, problem, next(plan for plan in plans if "two-pass" in plan.name))

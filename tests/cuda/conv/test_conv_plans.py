@@ -115,7 +115,7 @@ def tile_features(case):
     yield from pairs(arithmetic=case.arithmetic, kind=case.kind, fused=case.fused)
     yield case.tile, unit
     yield unit, case.kind
-    yield "apart" in case.plan.name, case.fused
+    yield "two-pass" in case.plan.name, case.fused
     yield "then statistics" in case.plan.name
 
 
@@ -125,7 +125,7 @@ def shape_features(case):
     yield case.shape, case.family in ("implicit", "im2col") or case.family
     yield from pairs(family=case.family, arithmetic=case.arithmetic)
     yield from pairs(shape=case.shape, kind=case.kind)
-    yield "apart" in case.plan.name, case.family
+    yield "two-pass" in case.plan.name, case.family
 
 
 TILE_CASES = tile_cases()

@@ -1,31 +1,21 @@
-"""The Hopper kernels: their results, synchronisation and machine code, and who may use them."""
+"""The Hopper kernels: their results, what they load, and where `auto` offers them."""
 
-import re
 from dataclasses import replace
-from itertools import product
-from typing import NamedTuple
 
 import numpy as np
 import pytest
-from conv_support import assert_exact, covering, pairs, passes, simulator, small_integers
+from conv_support import assert_exact, covering, pairs, passes, simulator
+from wgmma_support import FUSED, HOPPER, SMALL_HOPPER, Case, form, plan_of, wgmma_launch
 
-from pycnn import sim
-from pycnn.backends.arguments import LaunchError
-from pycnn.backends.cuda import compiler, conv, open_device
+from pycnn.backends.cuda import conv
 from pycnn.backends.cuda.arch import ARCHS
 from pycnn.backends.cuda.conv import wgmma
 from pycnn.backends.cuda.conv.geometry import Box, ConvGeometry
 from pycnn.backends.cuda.conv.wgmma_tiles import Tiling
-from pycnn.backends.cuda.launch import Plan
 from pycnn.bench.suites import SUITES, layer
 from pycnn.check import verify
 from pycnn.dtypes import bfloat16, float16, float32
-from pycnn.problems import ActivationGrad, Conv, ConvDgrad, ConvPass, ConvShape, ConvWgrad, Epilogue
-from pycnn.reference import solve
-
-HOPPER = ARCHS["sm_90a"]
-# With so few SMs, each block takes several tiles and its ring wraps between them too.
-SMALL_HOPPER = HOPPER._replace(sms=3)
+from pycnn.problems import Conv, ConvDgrad, ConvShape, ConvWgrad, Epilogue
 
 SHAPES = {
     "3x3": layer(3, 136, (7, 9), 136, 3),
@@ -41,14 +31,6 @@ SHAPES = {
 }
 
 
-class Case(NamedTuple):
-    shape: str
-    kind: str
-    fused: bool
-    problem: ConvPass
-    plan: Plan
-
-
 def cases():
     return {
         f"{name}-{dtype}-{kind}{'-fused' * fused}-{plan.name}": Case(
@@ -60,20 +42,6 @@ def cases():
         for kind, problem in passes(shape, dtype, fused, algorithm="wgmma").items()
         for plan in conv.plans(problem, SMALL_HOPPER)
     }
-
-
-def wgmma_launch(plan):
-    (launch,) = (each for each in plan.launches if each.kernel == "conv_wgmma")
-    return launch
-
-
-def form(plan):
-    """Which of "ping-pong", "halo" and "resident" it is, or "then" for statistics apart."""
-    return " ".join(re.findall("ping-pong|halo|resident|then", plan.name))
-
-
-def plan_of(problem, wanted, arch=SMALL_HOPPER):
-    return next(plan for plan in conv.plans(problem, arch) if form(plan) == wanted)
 
 
 def features(case):
@@ -107,19 +75,25 @@ def test_wgmma_with_64_bit_indices(kind):
     verify(simulator(HOPPER.name), problem, plan)
 
 
+@pytest.mark.parametrize("stride", [3, 4, 8])
+def test_a_strided_box_spans_no_more_than_shared_memory(stride):
+    for fused in (False, True):
+        large = layer(64, 64, 28 * stride, 64, stride, stride, pad=0)
+        for problem in passes(large, bfloat16, fused, algorithm="wgmma").values():
+            for plan in conv.plans(problem, HOPPER):
+                for tensor_map in wgmma_launch(plan).args[:3]:
+                    assert np.prod(tensor_map.box) * 2 <= HOPPER.shared_per_block
+
+
+@pytest.mark.parametrize("pool", [False, True])
+def test_the_largest_stride(pool):
+    problem = Conv(layer(3, 8, 41, 8, 2, 8), bfloat16, "wgmma", epilogue=Epilogue(pool=pool))
+    assert_exact(simulator(HOPPER.name), problem, conv.plans(problem, SMALL_HOPPER)[0])
+
+
 def test_an_empty_batch_has_zero_gradients():
     problem = passes(layer(0, 8, 4, 8, 3), bfloat16, algorithm="wgmma")["wgrad"]
     verify(simulator(HOPPER.name), problem)
-
-
-FUSED = {
-    "relu_then_statistics": lambda shape: Conv(
-        shape, bfloat16, "wgmma", epilogue=Epilogue(True, activation="relu", statistics=True)
-    ),
-    "gradient_sums": lambda shape: ConvDgrad(
-        shape, bfloat16, "wgmma", activation_grad=ActivationGrad("relu_grad(x0 + x1, x2)", 1e-5)
-    ),
-}
 
 
 @pytest.mark.parametrize("wanted", ["", "ping-pong"])
@@ -138,17 +112,6 @@ def test_a_warpgroup_merges_its_statistics_once(fused, shape, wanted):
     with device.counting(traffic=False) as activity:
         verify(device, problem, plan)
     assert 0 < activity.kernels[0][1].mix["atom"] <= 2 * launch.grid[0]
-
-
-@pytest.mark.parametrize("wanted", ["ping-pong", "ping-pong halo"])
-@pytest.mark.parametrize("value", [np.inf, np.nan])
-def test_wgrad_keeps_an_infinity_within_the_taps_that_read_it(value, wanted):
-    problem = ConvWgrad(layer(3, 8, (7, 5), 8, 3, pad=0), bfloat16, "wgmma")
-    values = {name: np.abs(each) + 1 for name, each in small_integers(problem).items()}
-    for channel, corner in enumerate(product((0, -1), repeat=3)):
-        values["x"][*corner, channel] = value
-    assert np.isfinite(solve(problem, values)["dw"]).mean() == 8 / 9
-    assert_exact(simulator(HOPPER.name), problem, plan_of(problem, wanted), values)
 
 
 def counted(problem, plan):
@@ -200,93 +163,6 @@ def test_a_strided_dgrad_covers_every_phase_in_every_round():
     plan = wgmma.candidate(Tiling(geometry, 64, 64, halo=False)).plan
     assert (wgmma_launch(plan).grid, wgmma_launch(plan).args[-1]) == ((4,), 5 * 4)
     assert_exact(simulator(HOPPER.name), problem, plan)
-
-
-# Each is the only statement of its kind, and the text that takes its place.
-SYNCHRONISATION = {
-    "init_fence": ("wgmma.cu", "fence_mbarrier_init();", ""),
-    "init_barrier": ("wgmma.cu", "__syncthreads();", ""),
-    "await_empty": ("ring.cuh", "await_phase(barriers.empty[stage], parity ^ 1);", ""),
-    "announce": ("ring.cuh", "mbarrier_arrive_expect_tx(barriers.full[stage], kStageBytes);", ""),
-    "await_full": ("ring.cuh", "await_phase(barriers.full[stage], parity);", ""),
-    "wgmma_fence": ("wgmma.cu", "wgmma_fence();", ""),
-    "commit": ("wgmma.cu", "wgmma_commit_group();", ""),
-    "wait_for_last_step": ("wgmma.cu", "wgmma_wait_group<1>();", ""),
-    "wait_for_all": ("wgmma.cu", "wgmma_wait_group<0>();", ""),
-    "release_a": ("wgmma.cu", "rings.a.release(2);", ";"),
-    "release_b": ("wgmma.cu", "rings.b.release(2);", ";"),
-    "final_release_a": ("wgmma.cu", "rings.a.release(1);", ";"),
-    "final_release_b": ("wgmma.cu", "rings.b.release(1);", ";"),
-    "await_turn": ("wgmma.cu", "Warpgroup::await_turn();", ";"),
-    "pass_turn": ("wgmma.cu", "Warpgroup::pass_turn();", ";"),
-    "verdict": ("wgmma.cuh", "sync();\n    return", "return"),
-    "store_awaited": ("wgmma_images.cuh", "await_stores();\n      Warpgroup", "Warpgroup"),
-    "last_store_awaited": ("wgmma_images.cuh", "await_stores();\n      if", "if"),
-    "results_read": ("wgmma_images.cuh", "Warpgroup::sync();  // the last", "//"),
-    "results_whole": ("wgmma_images.cuh", "Warpgroup::sync();  // and these", "//"),
-    "proxy_fence": ("wgmma_images.cuh", "fence_proxy_async();", ""),
-    "results_finished": ("wgmma_images.cuh", "Warpgroup::sync();  // before TMA", "//"),
-    "store_committed": ("wgmma_images.cuh", "cp_async_bulk_commit_group();", ""),
-    "pivot_read": ("epilogue.cuh", "ThreadGroup::sync();  // before it is", "; //"),
-    "tile_read": ("epilogue.cuh", "ThreadGroup::sync();  // the tile has been read", ""),
-    "tallies_whole": ("epilogue.cuh", "ThreadGroup::sync();\n\n    const int col", "const int col"),
-}
-
-
-@pytest.mark.parametrize("dropped", [None, *SYNCHRONISATION])
-def test_every_wait_fence_and_arrival_is_needed(dropped, edit_source):
-    problem = FUSED["relu_then_statistics"](ConvShape.dense(150, 576, 16))
-    geometry = ConvGeometry.of(problem, HOPPER._replace(sms=1)).boxed(Box(images=64))
-    plan = wgmma.candidate(Tiling(geometry, 64, 64, halo=False)).plan
-    if dropped is None:
-        verify(simulator(HOPPER.name), problem, plan)
-        return
-    file, old, new = SYNCHRONISATION[dropped]
-    edit_source(f"cuda/conv/{file}", old, new)
-    with pytest.raises(sim.Fault) as fault:
-        verify(simulator(HOPPER.name), problem, plan)
-    assert "unsupported" not in str(fault.value)
-
-
-def large_layers():
-    found = {}
-    for suite in ("resnet50", "vgg16", "models", "dense", "deepbench", "speedrun"):
-        fused = suite == "speedrun"
-        for label, shape in SUITES[suite].items():
-            others = {name: make(shape) for name, make in FUSED.items() if suite == "resnet50"}
-            for kind, problem in (passes(shape, bfloat16, fused) | others).items():
-                problem = replace(problem, algorithm="auto")
-                plan = conv.plans(problem, HOPPER, lambda: True)[0]
-                if plan.name.startswith("wgmma"):
-                    found[f"{suite}-{label}-{kind}"] = Case(label, kind, fused, problem, plan)
-    return found
-
-
-@pytest.mark.parametrize(
-    "case", covering(large_layers(), lambda case: [form(case.plan), case[1:3]])
-)
-def test_wgmma_machine_code(case):
-    compiled = compiler.compile_kernel(wgmma_launch(case.plan).unit, HOPPER.name, cubin=True)
-    code = compiler.sass(compiled)
-    assert "HGMMA" in code
-    assert "UTMALDG" in code
-    assert "BPT.TRAP" in code, "waits are bounded"
-    assert compiled.local_bytes == 0
-    assert "Performance Loss" not in compiled.log
-    # With fewer, the consumers would wait for ever for the registers that they ask for.
-    asked = dict(re.findall(r"setmaxnreg\.(\w+)\S+ (\d+)", compiled.ptx))
-    needed = (int(asked["dec"]) + 2 * int(asked["inc"])) / 3
-    assert compiled.registers == needed == wgmma_launch(case.plan).min_registers
-
-
-def test_a_kernel_that_would_wait_for_registers_is_never_launched(machine, edit_source):
-    edit_source(
-        "cuda/conv/wgmma.cu", "__launch_bounds__(3 * Warpgroup::kThreads, 1)", "__maxnreg__(160)"
-    )
-    problem = Conv(SHAPES["5x5"], bfloat16, "wgmma")
-    with pytest.raises(LaunchError, match="160 registers, and would hang with fewer than 168"):
-        verify(open_device("cuda:0"), problem, conv.plans(problem, HOPPER)[0])
-    assert not machine.launches
 
 
 @pytest.mark.parametrize(

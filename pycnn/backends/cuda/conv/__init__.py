@@ -43,8 +43,8 @@ def plans(
     if problem.parts():  # such as statistics over more tiles than there are tickets for
         return [composed(problem, best_plan)]
     raise ValueError(
-        f"conv2d: no {problem.algorithm!r} plan fits in {arch.max_workspace} bytes of workspace. "
-        "Allow more, or use the algorithm 'implicit', which needs none."
+        f"conv2d: no {problem.algorithm!r} plan fits in {arch.max_workspace} bytes of workspace "
+        "and keeps its sums accurate. Use the algorithm 'implicit', which needs no workspace."
     )
 
 
@@ -93,19 +93,21 @@ def _of_families(geometry: ConvGeometry, *families: Family) -> list[Candidate]:
     found = [candidate for family in families for candidate in family(geometry)]
     # Only a timing may prefer a second launch to the best fused plan.
     fused = min((candidate.cycles for candidate in found), default=0)
-    apart = _statistics_apart(geometry, families)
-    return _ranked([*found, *(each._replace(cycles=max(each.cycles, fused)) for each in apart)])
+    unfused = _unfused_statistics(geometry, families)
+    return _ranked([*found, *(each._replace(cycles=max(each.cycles, fused)) for each in unfused)])
 
 
-def _statistics_apart(geometry: ConvGeometry, families: Iterable[Family]) -> Iterator[Candidate]:
+def _unfused_statistics(geometry: ConvGeometry, families: Iterable[Family]) -> Iterator[Candidate]:
     """The best plan that leaves them to a kernel of their own, in case fusing them loses."""
     if not geometry.fused.statistics:
         return
     parts = geometry.problem.parts()
     rest = next(part.problem for part in parts if isinstance(part.problem, ConvPass))
     plain = ConvGeometry.of(rest, geometry.arch)
-    if not plain.fused.statistics:  # or something else would have to be peeled off first
-        plan, tickets, cycles = _of_families(plain, *families)[0].among(geometry, parts, rest)
+    if plain.fused.statistics:  # something else would have to be peeled off first
+        return
+    for best in _of_families(plain, *families)[:1]:
+        plan, tickets, cycles = best.among(geometry, parts, rest)
         plan = replace(plan, name=f"{plan.name} then statistics")
         yield Candidate(plan, tickets, cycles + 2 * LEVEL_LATENCY)  # that kernel has a tree too
 
@@ -115,6 +117,6 @@ def _best_products(geometry: ConvGeometry, trusts_wgmma: Callable[[], bool]) -> 
     if geometry.problem.flops < _MIN_WGMMA_FLOPS or wgmma.unsupported_reason(geometry):
         return implicit
     hopper = _of_families(geometry, wgmma.candidates)
-    if hopper[0].cycles > DOUBT * implicit[0].cycles or not trusts_wgmma():
+    if not hopper or hopper[0].cycles > DOUBT * implicit[0].cycles or not trusts_wgmma():
         return implicit
     return _ranked(hopper + implicit)

@@ -25,7 +25,11 @@ class Candidate(NamedTuple):
         return re.sub(r" [\dx]+\b( warps( of)?)?", "", self.plan.name)
 
     def fits(self, arch: Arch) -> bool:
-        return self.tickets <= TICKET_COUNTERS.size and self.plan.workspace <= arch.max_workspace
+        return (
+            self.tickets <= TICKET_COUNTERS.size
+            and self.plan.workspace <= arch.max_workspace
+            and all(launch.mma_terms <= cost.MAX_TERMS for launch in self.plan.launches)
+        )
 
     def among(self, geometry: ConvGeometry, parts: Sequence[Part], own: Problem) -> "Candidate":
         """For the geometry's problem, of whose parts this candidate solves `own`."""
@@ -63,7 +67,7 @@ def make_candidate(
             ),
         )
         launches = [*(launch.renamed(copies) for launch in launches), *sums.launches]
-        title, scratch = f"{title} apart", scratch + sums.scratch
+        title, scratch = f"{title} two-pass", scratch + sums.scratch
     cycles = cost.over_floor(cycles, geometry)
     return Candidate(
         Plan(title, tuple(launches), scratch), splits.tickets + statistics.tickets, cycles

@@ -31,8 +31,8 @@ TALLY_INSTRUCTIONS = 5
 _EXPOSED = 0.2
 # By how much the model may be wrong between two kinds of kernel, or two ways to add splits.
 DOUBT = 1.25
-# Tensor cores shrink a sum by up to 1.4e-8 a term. Splits this short keep that in float16's bound.
-MAX_MMA_TERMS = 2**18
+# Of one accumulator. Tensor cores lose up to 1.4e-8 a term, which then stays in float16's bound.
+MAX_TERMS = 2**18
 
 
 def streaming(nbytes: float, arch: Arch) -> float:
@@ -106,7 +106,7 @@ class Work(NamedTuple):
         """
         fan_ins = (4, 8, MAX_FAN_IN) * tree + (TWO_PASS,) * (two_pass and geometry.kind == "wgrad")
         rated = [
-            (max(self.mma_terms(splits), MAX_MMA_TERMS), self.cycles(splits, geometry), splits)
+            (max(self.mma_terms(splits), MAX_TERMS), self.cycles(splits, geometry), splits)
             for splits in self._splits(geometry.arch, fan_ins)
             if 2 * splits.nbytes <= geometry.arch.max_workspace
             and 2 * splits.tickets <= TICKET_COUNTERS.size
@@ -132,7 +132,7 @@ class Work(NamedTuple):
         """Those that fill the SMs evenly or a tree's levels, and the fewest that are accurate."""
         yield ReductionTrees()
         even = {blocks * arch.sms // max(self.tiles, 1) for blocks in (1, 2, 3, 4, 6, 8)}
-        fewest = ceil_div(self.steps, MAX_MMA_TERMS // max(self.step_mma_terms, 1))
+        fewest = ceil_div(self.steps, MAX_TERMS // max(self.step_mma_terms, 1))
         for leaves in sorted(even | {2, 3, 4, 8, 16, 64, 256, fewest}):
             if 1 < leaves <= min(self.steps, MAX_GRID[1]):
                 for fan_in in fan_ins:

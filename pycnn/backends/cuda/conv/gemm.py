@@ -5,6 +5,7 @@ from heapq import nsmallest
 from operator import itemgetter
 
 from pycnn.backends.cuda.arch import MIB
+from pycnn.backends.cuda.conv import cost
 from pycnn.backends.cuda.conv.candidate import Candidate, make_candidate
 from pycnn.backends.cuda.conv.geometry import ConvGeometry
 from pycnn.backends.cuda.conv.reduction_tree import ReductionTrees
@@ -26,16 +27,20 @@ def implicit(geometry: ConvGeometry) -> Iterator[Candidate]:
         work = tiling.work(boxed.pixels)
         name = f"implicit {tiling.tile}{' skipping' * (boxed.box.images > 1)}"
         for splits in work.likely_splits(boxed):
-            launch = _multiply(tiling, splits, range(boxed.pixels), None)
+            chunks = [range(boxed.pixels)]
+            if boxed.kind == "wgrad" and boxed.box.images == 1:
+                # Each launch adds to the last one's dw, so sums stay short even with no workspace.
+                chunks = _chunks(boxed, cost.MAX_TERMS * tiling.tile.slices * splits.leaves)
+            launches = [_multiply(tiling, splits, pixels, None) for pixels in chunks]
             cycles = work.cycles(splits, boxed)
-            yield make_candidate(boxed, name, [launch], splits, _statistics(tiling), cycles)
+            yield make_candidate(boxed, name, launches, splits, _statistics(tiling), cycles)
 
 
 def im2col(geometry: ConvGeometry) -> Iterator[Candidate]:
     """Takes the pixels in chunks whose patches fit in the workspace."""
     rated = []
     for tiling in tilings(geometry, unrolled=True):
-        if chunk := _chunk(tiling):
+        if chunk := _chunk_size(tiling):
             work = tiling.work(min(chunk, geometry.pixels))
             splits = work.best_splits(geometry)
             cycles = ceil_div(geometry.pixels, chunk) * work.cycles(splits, geometry)
@@ -44,8 +49,7 @@ def im2col(geometry: ConvGeometry) -> Iterator[Candidate]:
         shape = geometry.parts, min(chunk, geometry.pixels), _pitch(geometry)
         columns = Operand("columns", shape, geometry.problem.dtype)
         launches = []
-        for first in range(0, geometry.pixels or 1, chunk):  # an empty batch still has gradients
-            pixels = range(geometry.pixels)[first : first + chunk]
+        for pixels in _chunks(geometry, chunk):
             launches.append(_unroll(geometry, pixels, columns))
             launches.append(_multiply(tiling, splits, pixels, columns))
         name = f"im2col {tiling.tile}"
@@ -54,11 +58,17 @@ def im2col(geometry: ConvGeometry) -> Iterator[Candidate]:
         )
 
 
+def _chunks(geometry: ConvGeometry, size: int) -> list[range]:
+    """At least one, as an empty batch still has gradients."""
+    pixels = range(geometry.pixels)
+    return [pixels[first : first + size] for first in range(0, len(pixels) or 1, size)]
+
+
 def _pitch(geometry: ConvGeometry) -> int:
     return round_up(geometry.window, 16 // geometry.problem.dtype.itemsize)
 
 
-def _chunk(tiling: Tiling) -> int:
+def _chunk_size(tiling: Tiling) -> int:
     """The most pixels, in whole tiles, whose patches fit in the half that splits leave."""
     geometry = tiling.geometry
     room = geometry.arch.max_workspace // 2 - _statistics(tiling).nbytes - 3 * ALIGNMENT

@@ -157,9 +157,11 @@ class Tiling:
         """An estimate: the sums, two k-fragments, the loaders, and some for indices."""
         rows, cols, _ = self.tile.warp_shape
         fragment = (rows + cols) // 4 if self.tile.mma_products else rows // 2 + cols // 4
+        sums = rows * cols // WARP
+        words = (sums + 2 * fragment) * self.geometry.sum_bytes // 4
         if self.tile.mma_products == 3:
-            fragment += rows // 4 + 16  # the parts of a fragment, and their products
-        words = (rows * cols // WARP + 2 * fragment) * self.geometry.sum_bytes // 4
+            # The corrections, the low parts, and products in flight. A pool would spill the widest.
+            words += sums + fragment + 8 * (1 + self.geometry.fused.pool)
         held = sum(loader.held for loader in self.loaders)
         if self.geometry.kind != "wgrad" and self.geometry.window <= self.tile.k:
             busiest = max(words, held)  # a single step loads, and only then multiplies
@@ -188,7 +190,7 @@ class Tiling:
             rate = rates.mma * 2 / itemsize / tile.mma_products
             arithmetic = rows * cols * k * itemsize / (2048 if turing else 4096)
             if tile.mma_products == 3:  # which splits each factor, and adds each product
-                arithmetic = 7 * arithmetic + (rows + cols) * k / 8
+                arithmetic = 7 * arithmetic + 5 * (rows + cols) * k / WARP
             reads = fragment_bytes / (512 if itemsize == 2 else 128)
         else:
             rate = rates.float64 if geometry.sum_bytes == 8 else rates.float32
@@ -266,7 +268,8 @@ def arithmetics(geometry: ConvGeometry) -> tuple[int, ...]:
     """The values of `Tile.mma_products` that suit the pass and the card."""
     problem, arch = geometry.problem, geometry.arch
     if problem.precision in arch.tensor_core_types:
-        return (1,)
+        # Where it cannot be split, such a window is too long for tensor cores.
+        return (1, 0) if geometry.kind != "wgrad" and geometry.window > cost.MAX_TERMS else (1,)
     triple = problem.dtype == float32 and "tf32" in arch.tensor_core_types
     gains = arch.rates.mma / 6 > arch.rates.float32
     return (0, 3) if triple and gains and problem.algorithm != "exact" else (0,)

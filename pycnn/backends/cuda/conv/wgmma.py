@@ -8,7 +8,7 @@ from operator import attrgetter, mul
 
 from pycnn.backends.cuda.conv.candidate import Candidate, make_candidate
 from pycnn.backends.cuda.conv.geometry import ConvGeometry
-from pycnn.backends.cuda.conv.wgmma_tiles import PANEL, WARPGROUP, Tiling, tilings
+from pycnn.backends.cuda.conv.wgmma_tiles import PANEL, WARPGROUP, Tiling, box_steps, tilings
 from pycnn.backends.cuda.tensor_map import TensorMap
 from pycnn.backends.plan import Pointer
 from pycnn.dtypes import HALVES
@@ -61,6 +61,8 @@ def _likeliest(geometry: ConvGeometry) -> list[Tiling]:
     """The best size of each form, and for the best form a second one."""
     cycles = attrgetter("cycles")
     forms = [sorted(sizes, key=cycles) for sizes in tilings(geometry) if sizes]
+    if not forms:  # with large strides, a box of whole pool windows spans too much
+        return []
     best, *others = min(forms, key=lambda sizes: sizes[0].cycles)
     distinct = (each for each in others if not 1 / _DISTINCT < each.cols / best.cols < _DISTINCT)
     return [*(sizes[0] for sizes in forms), *islice(distinct, 1)]
@@ -99,8 +101,7 @@ def _tensor_maps(tiling: Tiling) -> tuple[TensorMap, TensorMap, TensorMap]:
         return mapped(name, dims, strides, extents, (1, 1, across, 1, down))
 
     source, result = ("dy", "dx") if geometry.kind == "dgrad" else ("x", "y")
-    down, across = (axis.stride for axis in geometry.axes)
-    windows = images(source, down, across, tiling.halo_rows)
+    windows = images(source, *box_steps(geometry.axes, box), tiling.halo_rows)
     if geometry.kind == "wgrad":
         return images("dy"), windows, windows
     dims = shape.group_c, shape.window.taps, shape.group_k, shape.groups, 1

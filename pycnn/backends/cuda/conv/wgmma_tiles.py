@@ -10,6 +10,7 @@ from typing import NamedTuple
 from pycnn.backends.cuda.conv import cost
 from pycnn.backends.cuda.conv.geometry import Box, ConvAxis, ConvGeometry
 from pycnn.backends.cuda.conv.reduction_tree import ReductionTrees
+from pycnn.backends.cuda.tensor_map import MAX_BOX_BYTES
 from pycnn.backends.plan import ceil_div, round_up
 
 PANEL = 64
@@ -210,6 +211,11 @@ def _wgrad_widths(geometry: ConvGeometry, halo: bool) -> list[int]:
     return sorted({ceil_div(panels, ceil_div(panels, each)) * PANEL for each in (2, 3, most)})
 
 
+def box_steps(axes: tuple[ConvAxis, ...], box: Box) -> list[int]:
+    """How far apart TMA finds a box's rows, and its columns, in the source."""
+    return [axis.stride if side > 1 else 1 for axis, side in zip(axes, box[1:], strict=True)]
+
+
 @lru_cache(256)
 def _boxes(n: int, axes: tuple[ConvAxis, ...], unit: Box, wgrad: bool, halo: bool) -> list[Box]:
     """For each number of pixels, the box that overhangs least, and then that loads least."""
@@ -220,9 +226,11 @@ def _boxes(n: int, axes: tuple[ConvAxis, ...], unit: Box, wgrad: bool, halo: boo
         if halo and not margin < rows <= _MAX_BOX_SIDE - margin:
             continue
         area = rows * cols
+        spanned = prod(box_steps(axes, Box(1, rows, cols))) * (rows + margin) * cols * _LINE_BYTES
+        most = min(sizes[-1] // area, MAX_BOX_BYTES // spanned)
         step = max(sizes.step // gcd(area, sizes.step), 8 // gcd(cols, 8) if halo else 1)
         in_image = ceil_div(down.positions, rows) * ceil_div(across.positions, cols)
-        for images in range(round_up(ceil_div(sizes[0], area), step), sizes[-1] // area + 1, step):
+        for images in range(round_up(ceil_div(sizes[0], area), step), most + 1, step):
             # A box of one position skips its padding, and long rows are long runs in memory.
             skips = (area == 1) * (down.positions <= 2 * down.taps)
             rating = in_image * ceil_div(n, images), margin / rows, -skips, -cols, -rows
