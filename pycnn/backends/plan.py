@@ -14,6 +14,10 @@ def ceil_div(value: int, divisor: int) -> int:
     return -(-value // divisor)
 
 
+def power_of_two(at_least: int) -> int:
+    return 1 << max(0, at_least - 1).bit_length()
+
+
 def round_up(value: int, multiple: int) -> int:
     return ceil_div(value, multiple) * multiple
 

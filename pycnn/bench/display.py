@@ -41,7 +41,7 @@ def _mebibytes(count: int) -> str:
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "name": ("case", str),
     "pass": ("pass", str),
-    "contender": ("contender", str),
+    "contender": ("implementation", str),
     "seconds": ("median", duration),
     "spread": ("spread", "{:.0%}".format),
     "tflops": ("TFLOP/s", lambda value: f"{value:.3g}" if value else ""),

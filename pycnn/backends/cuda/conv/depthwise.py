@@ -8,7 +8,7 @@ from pycnn.backends.cuda.conv import cost
 from pycnn.backends.cuda.conv.candidate import Candidate, make_candidate
 from pycnn.backends.cuda.conv.geometry import Box, ConvGeometry
 from pycnn.backends.cuda.conv.reduction_tree import ReductionTrees
-from pycnn.backends.plan import ceil_div
+from pycnn.backends.plan import ceil_div, power_of_two
 
 _STRIP = 4
 _THREADS = 256
@@ -69,7 +69,7 @@ def _wgrad(geometry: ConvGeometry) -> Candidate:
     vector_width = min(geometry.vector_width(geometry.shape.c), 4)
     channels = _channels(geometry, vector_width)
     slices = _THREADS * vector_width // (channels * window.rows.taps)
-    columns = max(1 << window.taps.bit_length(), 8)  # with one for the bias
+    columns = max(power_of_two(window.taps + 1), 8)  # with one for the bias
     tile = DepthwiseTile(_STRIP, channels, vector_width, slices, columns, _THREADS)
     tile_bytes = channels * columns * geometry.sum_bytes
     tiles, steps = ceil_div(geometry.shape.c, channels), ceil_div(geometry.pixels, _STRIP * slices)

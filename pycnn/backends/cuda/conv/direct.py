@@ -7,9 +7,9 @@ from typing import NamedTuple
 from pycnn.backends.cuda.arch import SHARED_WITHOUT_OPT_IN
 from pycnn.backends.cuda.conv import cost
 from pycnn.backends.cuda.conv.candidate import Candidate, make_candidate
-from pycnn.backends.cuda.conv.geometry import Box, ConvAxis, ConvGeometry, power_of_two
+from pycnn.backends.cuda.conv.geometry import Box, ConvAxis, ConvGeometry
 from pycnn.backends.cuda.conv.reduction_tree import ReductionTrees
-from pycnn.backends.plan import ceil_div
+from pycnn.backends.plan import ceil_div, power_of_two
 
 _FILTER_WIDTH = 4
 _BOX_PIXELS = 128

@@ -34,10 +34,6 @@ _MAX_PER_AXIS = 2**30
 _MAX_PHASES = 2**20
 
 
-def power_of_two(least: int) -> int:
-    return 1 << max(least - 1, 0).bit_length()
-
-
 class Box(NamedTuple):
     images: int = 1
     rows: int = 1

@@ -12,10 +12,10 @@ from typing import NamedTuple
 from pycnn.backends.cuda.arch import WARP
 from pycnn.backends.cuda.conv import cost
 from pycnn.backends.cuda.conv.candidate import Candidate, make_candidate
-from pycnn.backends.cuda.conv.geometry import Box, ConvGeometry, power_of_two
+from pycnn.backends.cuda.conv.geometry import Box, ConvGeometry
 from pycnn.backends.cuda.conv.reduction_tree import ReductionTrees
 from pycnn.backends.cuda.conv.tiles import EPILOGUE_REGISTERS, Tile
-from pycnn.backends.plan import ceil_div, round_up
+from pycnn.backends.plan import ceil_div, power_of_two, round_up
 from pycnn.dtypes import HALVES
 
 # Beyond this, a block has room for the weights of too few filters.

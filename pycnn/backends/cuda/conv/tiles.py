@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from pycnn.backends.cuda.arch import WARP
 from pycnn.backends.cuda.conv import cost
-from pycnn.backends.cuda.conv.geometry import Box, ConvGeometry, power_of_two
-from pycnn.backends.plan import ceil_div
+from pycnn.backends.cuda.conv.geometry import Box, ConvGeometry
+from pycnn.backends.plan import ceil_div, power_of_two
 from pycnn.dtypes import HALVES, float32
 
 

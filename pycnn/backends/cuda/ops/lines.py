@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 from pycnn.backends.cuda.arch import KIB, MAX_THREADS, Arch
 from pycnn.backends.cuda.launch import TICKETS, Launch, Plan
 from pycnn.backends.cuda.ops.base import BLOCK, PACK_BYTES, in_turn, launch, pack_width
-from pycnn.backends.plan import Pointer, ceil_div
+from pycnn.backends.plan import Pointer, ceil_div, power_of_two
 from pycnn.dtypes import DType, uint8
 from pycnn.problems import Operand
 
@@ -16,10 +16,6 @@ _CACHE_LINE = 128
 _BLOCKS_PER_SM = 4
 # The most that reductions across warps take, beside the held packs.
 _STATIC_SHARED = 8 * KIB
-
-
-def power_of_two(at_least: int) -> int:
-    return 1 << max(0, at_least - 1).bit_length()
 
 
 class Lines(NamedTuple):

@@ -5,8 +5,7 @@ from itertools import accumulate
 from pycnn.backends.cuda.arch import WARP, Arch
 from pycnn.backends.cuda.launch import TICKETS, Launch, Plan
 from pycnn.backends.cuda.ops.base import BLOCK, launch, pack_width, plan
-from pycnn.backends.cuda.ops.lines import power_of_two
-from pycnn.backends.plan import Pointer, ceil_div, pointer_to
+from pycnn.backends.plan import Pointer, ceil_div, pointer_to, power_of_two
 from pycnn.problems import Update
 
 # The most fit in 4096 bytes of kernel parameters. Small groups share one compiled kernel.

@@ -5,7 +5,7 @@ from math import prod
 from pycnn.backends.cuda.arch import Arch
 from pycnn.backends.cuda.launch import Plan
 from pycnn.backends.cuda.ops.base import BLOCK, flat, launch, plan, pointers
-from pycnn.backends.plan import ceil_div, composed, round_up
+from pycnn.backends.plan import ceil_div, composed, power_of_two, round_up
 from pycnn.problems import Sort
 
 _MAX_TILE = 1024
@@ -16,7 +16,7 @@ def _sort(problem: Sort, arch: Arch) -> Plan:
     if problem.parts():
         return composed(problem, lambda part: plan(part, arch))
     outer, length, inner = problem.shape
-    lines, padded = (outer * inner, length, inner), 1 << max(0, length - 1).bit_length()
+    lines, padded = (outer * inner, length, inner), power_of_two(length)
     tile = min(padded, _MAX_TILE)
     slots, threads = outer * inner * round_up(length, tile), max(BLOCK, tile)
     constants = problem.dtype, problem.descending, arch.index_type(slots)
