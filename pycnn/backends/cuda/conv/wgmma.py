@@ -101,7 +101,8 @@ def _tensor_maps(tiling: Tiling) -> tuple[TensorMap, TensorMap, TensorMap]:
         return mapped(name, dims, strides, extents, (1, 1, across, 1, down))
 
     source, result = ("dy", "dx") if geometry.kind == "dgrad" else ("x", "y")
-    windows = images(source, *box_steps(geometry.axes, box), tiling.halo_rows)
+    down, across = box_steps(geometry.axes, box)
+    windows = images(source, down, across, tiling.halo_rows)
     if geometry.kind == "wgrad":
         return images("dy"), windows, windows
     dims = shape.group_c, shape.window.taps, shape.group_k, shape.groups, 1
