@@ -54,7 +54,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   # The kernels that pass over whole images, which they hold in 16 bits.
   set(image_kernels activation bands batch_norm depthwise direct epilogue expression group_norm
       im2col local_response magnitudes multiply panels pooling reduce sparse
-      winograd winograd_wgrad)
+      winograd winograd_redo winograd_wgrad)
   list(TRANSFORM image_kernels REPLACE ".+" "kernels/cpu/\\0.cpp")
   add_variant(bfloat16 float SOURCES ${image_kernels}
               FLAGS -DSTORED=BFloat16 ${avx512_flags} -mavx512bf16 -mavx512vnni)

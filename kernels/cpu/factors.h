@@ -83,21 +83,22 @@ PYCNN_INLINE void multiply_add(Native& sums, Vec a, Vec b) {
 }
 
 // Adding this leaves the nearest integer in a float's lowest bits.
-PYCNN_INLINE Bits quantised(Vec value, Vec scale) {
-  return Bits((value * scale + Vec(0x1.8p23)).lanes);
-}
+PYCNN_INLINE Bits quantised(Vec value) { return Bits((value + Vec(0x1.8p23)).lanes); }
 
-// Stores value * scale as kLanes adjacent factors.
-PYCNN_INLINE void store_quantised(Quantised* to, Vec value, Vec scale) {
+// Stores a value as kLanes adjacent factors.
+PYCNN_INLINE void store_quantised(Quantised* to, Vec value) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
-                      _mm512_cvtepi32_epi16(__m512i(quantised(value, scale))));
+                      _mm512_cvtepi32_epi16(__m512i(quantised(value))));
 }
 
-// Makes value * scale factor number kPlace of each lane. The first clears the second.
+// Makes a value factor number kPlace of each lane. The first must be set before the second.
 template <int kPlace>
-PYCNN_INLINE void set_quantised(Vec& factors, Vec value, Vec scale) {
-  const Bits bits = quantised(value, scale);
-  factors = Native(kPlace ? Bits(factors.lanes) | bits << 16 : bits & 0xffff);
+PYCNN_INLINE void set_quantised(Vec& factors, Vec value) {
+  constexpr Bits kLane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  const __m512i bits = __m512i(quantised(value));
+  factors = Native(kPlace ? _mm512_mask_permutexvar_epi16(__m512i(factors.lanes), 0xaaaaaaaa,
+                                                          __m512i(kLane << 17), bits)
+                          : bits);
 }
 
 // Factor number kPlace of each lane.
@@ -123,10 +124,10 @@ PYCNN_INLINE void multiply_add(Native& sums, Vec a, Vec b) {
   sums += a.lanes * b.lanes;
 }
 
-PYCNN_INLINE void store_quantised(Real* to, Vec value, Vec) { store(to, value); }
+PYCNN_INLINE void store_quantised(Real* to, Vec value) { store(to, value); }
 
 template <int>
-PYCNN_INLINE void set_quantised(Vec& factors, Vec value, Vec) {
+PYCNN_INLINE void set_quantised(Vec& factors, Vec value) {
   factors = value;
 }
 

@@ -10,19 +10,27 @@ bool dwarfs(Real energy, Real other) { return !(energy / kOutlierRatio < other);
 
 // Of the energies that are not zero.
 struct Range {
-  Vec highs{0}, lows{kUnitEnergy};
+  Vec highs{0}, lows{kUnitEnergy}, sums{0};
 
   PYCNN_INLINE void include(const Real* energies, Index count) {
     for_lanes(count, [&](Lanes lanes, Index i) {
       const Vec some = lanes.load(energies + i);
       highs = fast_max(highs, some);
+      sums += some;
       lows = select(some > Vec(0), fast_min(lows, some), lows);
     });
   }
 
   PYCNN_INLINE Real peak() const { return across_lanes(highs, fast_max).lanes[0]; }
-  PYCNN_INLINE Real faintest() const { return across_lanes(lows, fast_min).lanes[0]; }
+  PYCNN_INLINE Real faintest() const { return least(lows); }
 };
+
+// Rounding a patch makes noise in proportion to its largest pixel. Rounding a filter makes it in
+// proportion to all the pixels, and the more taps it has, the fewer digits each keeps.
+PYCNN_INLINE Real loudness_of(const Range& patch, Index taps) {
+  constexpr Real kPerPixelAndTap = 0.0128;
+  return patch.peak() + kPerPixelAndTap * taps * taps * total(patch.sums);
+}
 
 // Calls visit(first, count) for runs of a band's pixels that cover the patches.
 template <class Visit>
@@ -34,7 +42,8 @@ PYCNN_INLINE void for_each_span(const Patches& p, Visit visit) {
   for (Index row = 0; row < p.side; ++row) visit(first + row * down, length);
 }
 
-// Lane i gets the sum of all lanes of vector(i).
+// Lane i gets the sum of all lanes of vector(i), or for quantising, of its largest quarter. Each
+// channel then still fits in 16 bits, while the norm takes the bit that a product has to spare.
 template <int kCount = kLanes, class Vector>
 PYCNN_INLINE Vec sum_each(Vector vector, int first = 0) {
   if constexpr (kCount == 1) {
@@ -42,8 +51,11 @@ PYCNN_INLINE Vec sum_each(Vector vector, int first = 0) {
   } else {
     const Vec a = sum_each<kCount / 2>(vector, first),
               b = sum_each<kCount / 2>(vector, first + kCount / 2);
-    return shuffle<[](int i) { return 2 * i; }>(a, b) +
-           shuffle<[](int i) { return 2 * i + 1; }>(a, b);
+    const Vec even = shuffle<[](int i) { return 2 * i; }>(a, b),
+              odd = shuffle<[](int i) { return 2 * i + 1; }>(a, b);
+    if (kNarrow && kCount > kLanes / 4) return fast_max(even, odd);
+    // A NaN becomes an infinity, which no maximum loses.
+    return fast_min(even + odd, Vec(kInfinity));
   }
 }
 
@@ -58,9 +70,7 @@ PYCNN_FLATTEN void pixel_energies(const Stored* pixels, Index stride, Index coun
         if (i + 1 < some.count) pixel += stride;
       }
     });
-    // A NaN becomes an infinity, which no maximum loses.
-    some.store(energies + first,
-               fast_min(sum_each([&](int i) { return Vec(sums[i]); }), Vec(kInfinity)));
+    some.store(energies + first, sum_each([&](int i) { return Vec(sums[i]); }));
   });
 }
 
@@ -99,6 +109,7 @@ Survey::Survey(Scratch& scratch, const Bands& bands, Index max_patches, Index ta
     : taps_(taps),
       energies_(scratch.take<Real>(bands.pixels())),
       quanta_(scratch.take<Real>(max_patches)),
+      loudness_(scratch.take<Real>(max_patches)),
       outliers_(scratch.take<bool>(max_patches)) {}
 
 PYCNN_FLATTEN void Survey::take(const Patches& patches, bool with_quanta) {
@@ -124,9 +135,10 @@ PYCNN_FLATTEN void Survey::take(const Patches& patches, bool with_quanta) {
     outliers_[i] = !calm && dwarfs(peak, range.faintest()) &&
                    dwarfs(peak, faintest_window(patch, down, patches.side, taps_));
     found_any_ |= outliers_[i];
+    if (with_quanta) loudness_[i] = outliers_[i] ? 0 : loudness_of(range, taps_);
   }
-  for_lanes(patches.corners.size(), [&](Lanes lanes, Index i) {
-    lanes.store(quanta_ + i, quantum(lanes.load(quanta_ + i)));
+  for_lanes(with_quanta ? patches.corners.size() : 0, [&](Lanes lanes, Index i) {
+    for (Real* each : {quanta_ + i, loudness_ + i}) lanes.store(each, quantum(lanes.load(each)));
   });
 }
 

@@ -4,6 +4,7 @@
 
 #include "bands.h"
 #include "maths.h"
+#include "winograd_noise.h"
 
 namespace VARIANT {
 
@@ -40,11 +41,16 @@ PYCNN_INLINE void add_energies(Native& sums, Vec factors) {
 }
 
 // The step at which a vector of that energy has a norm of at most 2^15 - 1 in integers. Each of its
-// elements then fits in 16 bits and, by Cauchy-Schwarz, the product of two such vectors in 32.
+// elements then fits in 16 bits and, by Cauchy-Schwarz, the product of two such vectors in 31.
 PYCNN_INLINE Vec quantum(Vec energy) { return sqrt(energy) * Vec(0x1p-40 / 32700); }
 
 // The inverse, made finite.
 PYCNN_INLINE Vec quantising_scale(Vec quantum) { return Vec(1) / fast_max(quantum, Vec(0x1p-118)); }
+
+// A sum of products of integers, as a number. The product of the quanta alone could underflow.
+PYCNN_INLINE Vec dequantised(Vec sum, Vec first_quantum, Vec second_quantum) {
+  return kNarrow ? sum * first_quantum * second_quantum : sum;
+}
 
 // The quantum of each channel, over all pixels of the patches. It writes whole vectors.
 void channel_quanta(const Patches& patches, Real* quanta);
@@ -62,10 +68,13 @@ class Survey {
 
   // Of each patch's largest pixel, as a vector of channels, if they were asked for.
   const Real* quanta() const { return quanta_; }
+  // The noise in a patch's outputs is in proportion to this. An outlier's, being direct, have none.
+  const Real* loudness() const { return loudness_; }
 
  private:
   Index taps_;
-  Real *energies_, *quanta_;  // of each pixel of the band; of each patch
+  Real* energies_;  // of each pixel of the band
+  Real *quanta_, *loudness_;
   bool *outliers_, found_any_ = false;
 };
 

@@ -13,9 +13,9 @@ constexpr PerPoint kFilterGains = evaluation_gains(kTaps);
 template <int kTaps>
 constexpr PerPoint kOutputScales = scales_undoing(kPatchGains, kFilterGains<kTaps>);
 
-// The root mean square of the error that quantising leaves in an output, in quanta.
+// The energy of the noise in a cell's outputs, at a loudness of 1, for a filter of quantum 1.
 template <int kTaps>
-constexpr Real kNoise = kTaps == 3 ? 1.8e5 : 2.7e5;
+constexpr double kNoise = kTaps == 3 ? 16 * 1.4e5 * 1.4e5 : 4 * 1.55e5 * 1.55e5;
 
 // The spare line keeps the 36 matrices from all falling into one set of the cache.
 Index matrix_size(const Panels& panels) {
@@ -48,11 +48,10 @@ PYCNN_FLATTEN PYCNN_NOINLINE void transform_patches(const Patches patches, const
     const Vec scale = kNarrow ? quantising_scale(Vec(*quanta++)) : Vec(1);
     for (Index c = 0; c < patches.channels; c += kLanes) {
       const Stored* from = data + corner + c;
-      transform_square<kPoints>(
-          kInput, [&](int i, int j) { return Lanes(kLanes).load(from + i * down + j * across); },
-          [&](int i, int j, Vec value) {
-            store_quantised(planes.plane(i, j) + c, value, scale * inverse_gain(kPatchGains, i, j));
-          });
+      transform_scaled<kPoints>(
+          kInput, kPatchGains, scale, dither_at(lane_numbers() + Vec(c)),
+          [&](int i, int j) { return Lanes(kLanes).load(from + i * down + j * across); },
+          [&](int i, int j, Vec value) { store_quantised(planes.plane(i, j) + c, value); });
     }
     planes.data += planes.row_stride;
   }
@@ -65,7 +64,7 @@ class CellWriter {
   // The output's size and layout count pooled pixels if the epilogue pools.
   CellWriter(Scratch& scratch, const Bands& bands, const Weights& weights, const Panels& panels,
              const Epilogue& epilogue, const Layout& layout, Index cells_across, Index height,
-             Index width, Index cells)
+             Index width)
       : weights_(weights),
         panels_(panels),
         epilogue_(epilogue),
@@ -74,8 +73,7 @@ class CellWriter {
         height_(height),
         width_(width),
         steps_(bands.window_elements(scratch, {kTaps}, {kTaps}, panels.channels)),
-        tile_(scratch.take<Real>(kTileCells * kPixels * panels.width)),
-        cell_weights_(scratch.take<Real>(round_up(cells, kLanes))) {
+        tile_(scratch.take<Real>(kTileCells * kPixels * panels.width)) {
     for (int n = 0; n < kPixels; ++n)
       windows_[position(n / kSide, n % kSide)] = bands.tap(n / kSide, n % kSide);
   }
@@ -84,21 +82,23 @@ class CellWriter {
                             const Survey& survey, const Band& band, Run run, Index number) {
     const Panel panel = panels_[number];
     const Real* const quanta = kNarrow ? weights_.quanta + number * panels_.width : nullptr;
-    const bool usable =
-        !kNarrow || (all_finite(quanta, panel.columns) &&
-                     are_all_heard(products, survey, band, run, quanta, panel.columns));
-    const Extremes extremes = kNarrow ? extremes_of(quanta, panel.columns) : Extremes{};
+    const double noise =
+        kNarrow ? kNoise<kTaps> * noise_of({quanta, quanta + panel.columns}).bound() : 0;
+    const Columns all{0, panel.columns},
+        unclear = kNarrow ? unclear_filters(products, survey, band, run, quanta, panel.columns)
+                          : Columns{};
     for (Index first = 0; first < run.count; first += kTileCells) {
       Index* place = places_;
       for (Index cell = first; cell < std::min(first + kTileCells, run.count); ++cell) {
         Real* const pixels = tile_ + (cell - first) * kPixels * panels_.width;
-        const Real quantum = kNarrow ? survey.quanta()[cell] : 1;
-        if (!usable || survey.has_outlier(cell) ||
-            !transform(products.moved(cell * products.row_stride), quantum, quanta, panel.columns,
-                       pixels) ||
-            (kNarrow &&
-             !is_heard(pixels, inside(band, run.first + cell), panel.columns, quantum, extremes)))
-          convolve(patches.data() + patches.corners[cell], number, pixels);
+        bool exact = std::isfinite(noise) && !survey.has_outlier(cell);
+        if (exact)
+          transform(products.moved(cell * products.row_stride), kNarrow ? survey.quanta()[cell] : 1,
+                    quanta, panel.columns, pixels);
+        if (exact && kNarrow)
+          exact = is_clear(pixels, inside(band, run.first + cell), panel.columns,
+                           noise * survey.loudness()[cell] * survey.loudness()[cell]);
+        convolve(patches.data() + patches.corners[cell], number, exact ? unclear : all, pixels);
         place = epilogue_.mask ? list_places<2>(band, run.first + cell, place)
                                : list_places<1>(band, run.first + cell, place);
       }
@@ -118,6 +118,11 @@ class CellWriter {
     return (i / 2 * (kSide / 2) + j / 2) * 4 + i % 2 * 2 + j % 2;
   }
 
+  // Of a panel.
+  struct Columns {
+    Index begin, end;
+  };
+
   // How much of a cell lies in the output. What hangs over must not vouch for the rest.
   struct Extent {
     Index rows, columns;
@@ -130,45 +135,38 @@ class CellWriter {
             std::min(kSide, width_ * pool - cell % across * kSide)};
   }
 
-  // Whether a cell stands clear of the largest filter's noise, and none of its scales underflows.
-  // Almost always, the first pixel settles it.
-  PYCNN_INLINE bool is_heard(const Real* pixels, Extent extent, Index columns, Real patch_quantum,
-                             Extremes filters) const {
-    constexpr Real kMargin = 125;
-    if (patch_quantum == 0) return true;
-    if (patch_quantum * filters.least < std::numeric_limits<Real>::min()) return false;
-    const Real enough = kMargin * kNoise<kTaps> * patch_quantum * filters.largest;
+  // Whether a cell is clear over the panel. Mostly, a pixel or two settle it.
+  PYCNN_INLINE bool is_clear(const Real* pixels, Extent extent, Index columns, double noise) const {
+    const Vec scale(clear_scale(noise));
+    Vec energy(noise == 0);
     for (int i = 0; i < extent.rows; ++i) {
       for (int j = 0; j < extent.columns; ++j) {
-        Vec peak(0);
         for (Index c = 0; c < columns; c += kLanes) {
-          const Vec value = load(pixels + position(i, j) * panels_.width + c);
-          peak = fast_max(peak, fast_max(value, -value));
+          const Vec value = load(pixels + position(i, j) * panels_.width + c) * scale;
+          energy += value * value;
         }
-        if (across_lanes(peak, fast_max).lanes[0] >= enough) return true;
+        if (total(energy) >= 1) return true;
       }
     }
     return false;
   }
 
-  // A filter's outputs can all be lost in the noise beside its neighbours' clear ones, as when its
-  // largest weight meets a dead channel. Almost always, the loudest cell settles that none is.
-  PYCNN_FLATTEN PYCNN_NOINLINE bool are_all_heard(const Planes<Real> products, const Survey& survey,
-                                                  const Band& band, Run run, const Real* quanta,
-                                                  Index columns) {
-    Real* const weights = cell_weights_;
-    for (Index cell = 0; cell < run.count; ++cell)
-      weights[cell] = survey.has_outlier(cell) ? 0 : survey.quanta()[cell];
-    const Real enough =
-        weigh(weights, run.count, weights) * kAudible * kPixels * kNoise<kTaps> * kNoise<kTaps>;
-    const Index loudest = std::max_element(weights, weights + run.count) - weights;
-    for (Index c = 0; c < columns; c += kLanes) {
-      // A filter of zeros, as in a spare lane, has no noise.
-      Vec heard = select(load(quanta + c) == Vec(0), Vec(enough), Vec(0));
-      for (Index n = 0; across_lanes(heard, fast_min).lanes[0] < enough; ++n) {
-        if (n == run.count) return false;
+  // Whole vectors that cover the filters that are not clear over the run. A finished tile cannot be
+  // taken back, so this looks ahead. Mostly, a few cells settle it.
+  PYCNN_FLATTEN PYCNN_NOINLINE Columns unclear_filters(const Planes<Real> products,
+                                                       const Survey& survey, const Band& band,
+                                                       Run run, const Real* quanta,
+                                                       Index columns) const {
+    const std::span loudness(survey.loudness(), run.count);
+    const Index loudest = std::ranges::max_element(loudness) - loudness.begin();
+    // A filter's own quantum scales its results and its noise alike, unless it is zero.
+    const Real scale = clear_scale(kNoise<kTaps> * noise_of(loudness).bound());
+    Columns unclear{columns, 0};
+    for (Index c = 0; c < columns && loudness[loudest] > 0; c += kLanes) {
+      Vec energy = select(load(quanta + c) == Vec(0), Vec(1), Vec(0));
+      for (Index n = 0; n < run.count && least(energy) < 1; ++n) {
         const Index cell = (loudest + n) % run.count;
-        if (weights[cell] == 0) continue;
+        if (loudness[cell] == 0) continue;
         const Planes<Real> sums = products.moved(cell * products.row_stride + c);
         const Extent extent = inside(band, run.first + cell);
         Vec squares(0);
@@ -177,41 +175,42 @@ class CellWriter {
             [&](int i, int j, Vec value) {
               if (i < extent.rows && j < extent.columns) squares += value * value;
             });
-        heard += squares * Vec(weights[cell]);
+        const Vec weight(survey.quanta()[cell] * scale);
+        energy += squares * weight * weight;
       }
+      if (least(energy) < 1) unclear = {std::min(unclear.begin, c), c + kLanes};
     }
-    return true;
+    return unclear;
   }
 
-  // Returns whether the pixels are exact enough.
-  PYCNN_FLATTEN PYCNN_NOINLINE static bool transform(const Planes<Real> products,
+  PYCNN_FLATTEN PYCNN_NOINLINE static void transform(const Planes<Real> products,
                                                      Real patch_quantum, const Real* quanta,
                                                      Index columns, Real* pixels) {
-    Clarity clarity;
     for (Index c = 0; c < columns; c += kLanes) {
-      const Vec scale = kNarrow ? Vec(patch_quantum) * load(quanta + c) : Vec(1);
+      const Vec filter_quanta = kNarrow ? load(quanta + c) : Vec(1);
       transform_square<kPoints>(
           kOutput, [&](int i, int j) { return load(products.plane(i, j) + c); },
           [&](int i, int j, Vec value) {
-            clarity.consider(value);
-            store(pixels + position(i, j) * products.row_stride + c, value * scale);
+            store(pixels + position(i, j) * products.row_stride + c,
+                  dequantised(value, filter_quanta, Vec(patch_quantum)));
           });
     }
-    return patch_quantum == 0 || clarity.is_clear_of(kNoise<kTaps>);
   }
 
-  void convolve(const Stored* patch, Index number, Real* pixels) const {
+  void convolve(const Stored* patch, Index number, Columns columns, Real* pixels) const {
+    if (columns.begin >= columns.end) return;
     Lookahead nothing;
     multiply<Stored>({.a = patch,
                       .rows = windows_,
                       .steps = steps_,
-                      .b = weights_.packed + number * kTaps * kTaps * panels_.packed_size(),
+                      .b = weights_.packed + number * kTaps * kTaps * panels_.packed_size() +
+                           columns.begin * kDepth,
                       .b_stride = kDepth * panels_.width,
-                      .c = pixels,
+                      .c = pixels + columns.begin,
                       .c_stride = panels_.width,
                       .row_count = kPixels,
                       .step_count = kTaps * kTaps * panels_.steps(),
-                      .columns = round_up(panels_[number].columns, kLanes)},
+                      .columns = round_up(columns.end - columns.begin, kLanes)},
                      nothing);
   }
 
@@ -237,7 +236,7 @@ class CellWriter {
   Layout layout_;
   Index cells_across_, height_, width_;
   const Index* steps_;
-  Real *tile_, *cell_weights_;
+  Real* tile_;
   Index windows_[kPixels], places_[kTileCells * kPixels];
 };
 
@@ -254,7 +253,7 @@ void winograd(Share share, Images x, Window window, Division division, Index cel
   const Index* steps = multiples(scratch, panels.steps(), kDepth);
   epilogue.begin(share);
   CellWriter<kTaps> writer(scratch, bands, weights, panels, epilogue, layout, window.cols.out,
-                           height, width, cells);
+                           height, width);
   Lookahead ahead;
 
   const auto patches_of = [&](Run run, const Panel& panel) {
@@ -328,15 +327,13 @@ PYCNN_FLATTEN void winograd_weights(Share share, const Stored* packed, const Rea
           kNarrow ? quantising_scale(load(quanta + number * panels.width + j)) : Vec(1);
       Vec factors[kProducts];
       unroll<kDepth>([&](auto n) {
-        transform_square<kTaps>(
-            kEvaluate,
+        transform_scaled<kTaps>(
+            kEvaluate, kFilterGains<kTaps>, scale,
+            dither_at(Vec(row % panels.steps() * kDepth + n)),
             [&](int r, int s) {
               return factor<n>(load_factors(from + (r * kTaps + s) * tap_size));
             },
-            [&](int i, int j, Vec value) {
-              set_quantised<n>(factors[i * kPoints + j], value,
-                               scale * inverse_gain(kFilterGains<kTaps>, i, j));
-            });
+            [&](int i, int j, Vec value) { set_quantised<n>(factors[i * kPoints + j], value); });
       });
       // These are too many streams for the processor to follow.
       for (Index n = 0; n < kProducts; ++n) {

@@ -2,8 +2,8 @@
 // a cell of 4x4 or 2x2 outputs through 36 independent matrix products, one for each pair of points.
 // The `patches` window has 6 taps, and the cell's side as its stride.
 //
-// Where that would be inexact, the same kernels multiply directly: around an outlier, and where
-// results are so small beside their factors that quantising would show.
+// Where that would be inexact, the same kernels multiply directly: around an outlier (see
+// magnitudes.h), and where quantising would show (see winograd_noise.h).
 #pragma once
 
 #include "magnitudes.h"
@@ -62,58 +62,26 @@ void for_each_run(Share filter_share, Index band_cells, Index cells, const Panel
   }
 }
 
-inline bool all_finite(const Real* values, Index count) {
-  return std::all_of(values, values + count, [](Real value) { return value < kInfinity; });
+// Offsets from -1/2 to 1/2, spread evenly over any run of places along a sum.
+PYCNN_INLINE Vec dither_at(Vec places) {
+  const Vec turns = places * Vec(0.618034), whole(0x1.8p23);
+  return (turns - ((turns + whole) - whole)) * Vec(0.999);
 }
 
-// Tells whether sums of quantised factors stand clear of the noise that rounding them made.
-struct Clarity {
-  Vec peak{0};
-
-  PYCNN_INLINE void consider(Vec sums) {
-    if constexpr (kNarrow) peak = fast_max(peak, sums * sums);
-  }
-
-  // The noise does not depend on the data, as the factors' norms are fixed.
-  PYCNN_INLINE bool is_clear_of(Real noise) const {
-    constexpr Real kMargin = 250;
-    return !kNarrow || across_lanes(peak, fast_max).lanes[0] >= kMargin * kMargin * noise * noise;
-  }
-};
-
-// The results of each channel and each filter must have this many times the energy of their noise.
-constexpr Real kAudible = 32 * 32;
-
-PYCNN_INLINE Real total(Vec values) {
-  return across_lanes(values, [](Vec a, Vec b) { return a + b; }).lanes[0];
-}
-
-// Of the quanta that are not zero.
-struct Extremes {
-  Real least, largest;
-};
-
-PYCNN_INLINE Extremes extremes_of(const Real* quanta, Index count) {
-  Vec least(kInfinity), largest(0);
-  for_lanes(count, [&](Lanes lanes, Index i) {
-    const Vec some = lanes.load(quanta + i);
-    least = select(some > Vec(0), fast_min(least, some), least);
-    largest = fast_max(largest, some);
+// A transform_square whose results are ready to be quantised. Like values round alike, so their
+// errors would add up instead of cancelling. That shows if they are only a few quanta, as in an
+// even background beside a huge value. Those lanes are dithered; the others are spared its noise.
+template <size_t n, class Transform, class Get, class Put>
+PYCNN_INLINE void transform_scaled(Transform transform, const PerPoint& gains, Vec scale,
+                                   Vec dither, Get get, Put put) {
+  constexpr Real kFewQuanta = 32;
+  transform_square<n>(transform, get, [&](int i, int j, Vec value) {
+    if (!kNarrow) return put(i, j, value);
+    const Vec factor = scale * Vec(1 / (gains[i] * gains[j]));
+    if (i + j == 0)
+      dither = select(fast_max(value, -value) * factor < Vec(kFewQuanta), dither, Vec(0));
+    put(i, j, value * factor + dither);
   });
-  return {across_lanes(least, fast_min).lanes[0], across_lanes(largest, fast_max).lanes[0]};
-}
-
-// Writes the square of each quantum over the largest, in whole vectors: its share of the noise.
-// Returns their sum.
-PYCNN_INLINE Real weigh(const Real* quanta, Index count, Real* weights) {
-  const Vec scale = quantising_scale(Vec(extremes_of(quanta, count).largest));
-  Vec sum(0);
-  for_lanes(count, [&](Lanes lanes, Index i) {
-    const Vec ratio = lanes.load(quanta + i) * scale;
-    store(weights + i, ratio * ratio);
-    sum += ratio * ratio;
-  });
-  return total(sum);
 }
 
 #define FOR_BOTH_SIZES(name) KERNEL_AS(#name "_3", name<3>), KERNEL_AS(#name "_5", name<5>)

@@ -23,15 +23,17 @@ constexpr double kA = 0.625, kB = 1.5, kAA = kA * kA, kBB = kB * kB;
 constexpr double kScaleA = 1 / (2 * kAA * (kAA - kBB)), kScaleB = 1 / (2 * kBB * (kBB - kAA));
 constexpr PerPoint kScales = {1 / (kAA * kBB), kScaleA, kScaleA, kScaleB, kScaleB, 1};
 
-constexpr double power(double base, int exponent) {
-  return exponent ? base * power(base, exponent - 1) : 1;
+PYCNN_INLINE constexpr double power(double base, int exponent) {
+  double result = 1;
+  for (; exponent > 0; --exponent) result *= base;
+  return result;
 }
 
 // Each result weights x by the coefficients of the polynomial that vanishes at the other points.
 PYCNN_INLINE Vecs<kPoints> transform_input(const Vecs<kPoints>& x) {
   const Vec even_a = x[4] - Vec(kBB) * x[2], odd_a = x[3] - Vec(kBB) * x[1];
   const Vec even_b = x[4] - Vec(kAA) * x[2], odd_b = x[3] - Vec(kAA) * x[1];
-  const auto end = [&](int i) {
+  const auto end = [&](int i) PYCNN_ALWAYS_INLINE {
     return x[i + 4] - Vec(kAA + kBB) * x[i + 2] + Vec(kAA * kBB) * x[i];
   };
   return {end(0),
@@ -45,9 +47,9 @@ PYCNN_INLINE Vecs<kPoints> transform_input(const Vecs<kPoints>& x) {
 // The polynomial with these coefficients, at each point.
 template <size_t n>
 PYCNN_INLINE Vecs<kPoints> evaluate(const Vecs<n>& coefficients) {
-  const auto half = [&](double point, auto parity) {
+  const auto half = [&](double point, auto parity) PYCNN_ALWAYS_INLINE {
     Vec sum = coefficients[parity] * Vec(power(point, parity));
-    unroll<(n - parity - 1) / 2>([&](auto i) {
+    unroll<(n - parity - 1) / 2>([&](auto i) PYCNN_ALWAYS_INLINE {
       sum += coefficients[2 * i + 2 + parity] * Vec(power(point, 2 * i + 2 + parity));
     });
     return sum;
@@ -103,10 +105,6 @@ constexpr PerPoint evaluation_gains(int n) {
   PerPoint a{}, b{};
   for (int i = 0; i < n; ++i) a[i] = power(kA, i), b[i] = power(kB, i);
   return {1, gain(a, n), gain(a, n), gain(b, n), gain(b, n), 1};
-}
-
-PYCNN_INLINE Vec inverse_gain(const PerPoint& gains, int i, int j) {
-  return Vec(1 / (gains[i] * gains[j]));
 }
 
 // The scales for the products of two factors that were divided by these gains.

@@ -1,6 +1,6 @@
-// Winograd's weight gradient; see winograd.h. Its products sum over a run of cells. They are turned
-// back into taps a block of channels at a time, while they are still in cache.
-#include "winograd.h"
+// Winograd's weight gradient; see winograd.h. Its products sum over a run of cells. They are
+// turned back into taps a block of channels at a time, while they are still in cache.
+#include "winograd_wgrad.h"
 
 namespace VARIANT {
 namespace {
@@ -15,9 +15,9 @@ constexpr PerPoint kGradientGains = evaluation_gains(side_of(kTaps));
 template <int kTaps>
 constexpr PerPoint kTapScales = scales_undoing(kInputGains<kTaps>, kGradientGains<kTaps>);
 
-// The root mean square of the error that quantising leaves in a tap, in quanta.
+// The energy of the noise in the taps of one filter and one channel, if both their quanta are 1.
 template <int kTaps>
-constexpr Real kNoise = kTaps == 3 ? 6.6e4 : 1.1e5;
+constexpr double kNoise = kTaps == 3 ? 9 * 6.6e4 * 6.6e4 : 25 * 1.3e5 * 1.3e5;
 
 // A row of each plane for each kDepth patches, which share its lanes.
 template <int kSide, const PerPoint& kGains, class Transform>
@@ -34,11 +34,11 @@ PYCNN_FLATTEN PYCNN_NOINLINE void transform_patches(Transform transform, const P
         const bool spare = n && first + n == patches.corners.size();
         const Vec weight = spare ? Vec(0) : scale;
         const Stored* from = data + patches.corners[first + n - spare] + c;
-        transform_square<kSide>(
-            transform,
+        transform_scaled<kSide>(
+            transform, kGains, weight, dither_at(Vec(Index(first + n))),
             [&](int i, int j) { return Lanes(kLanes).load(from + i * down + j * across); },
             [&](int i, int j, Vec value) {
-              set_quantised<n>(factors[i][j], value, weight * inverse_gain(kGains, i, j));
+              set_quantised<n>(factors[i][j], value);
               if (n == kDepth - 1) store_factors(planes.plane(i, j) + c * kDepth, factors[i][j]);
             });
       });
@@ -69,82 +69,38 @@ void gather(const Patches& patches, std::span<const Index> chosen, int i, int j,
     interleave(pixel(n), pixel(n + 1), patches.channels, to);
 }
 
-// What a run of cells adds to the gradient of one panel's weights for one block of channels.
+// The gradient of one panel's weights for a few channels, as [tap][kBlock][width].
+struct Block {
+  Real* taps;
+  Index channels, columns;
+  bool begun;  // whether it holds the sum of earlier runs
+};
+
+// Adds what a run of cells gives to a block.
 template <int kTaps>
 class BlockGradient {
  public:
   BlockGradient(Scratch& scratch, Index cells, Index width)
       : products_(scratch, kBlock, width),
         rows_(multiples(scratch, kBlock, kDepth)),
-        steps_(multiples(scratch, ceil_div(cells, kDepth), kBlock * kDepth)),
-        taps_(scratch.take<Real>(kTaps * kTaps * kBlock * width)),
-        dy_weights_(scratch.take<Real>(width)) {}
+        steps_(multiples(scratch, ceil_div(cells, kDepth), kBlock * kDepth)) {}
 
-  // Returns whether the result is exact enough.
-  bool by_transforms(const Planes<Quantised>& x, const Planes<Quantised>& dy, Index cells,
-                     Index channels, Index columns, Lookahead& ahead) {
-    for (Index n = 0; n < kProducts; ++n) {
-      multiply(product(x.plane(n), dy.plane(n), products_.plane(n), cells, channels, columns),
-               ahead);
-    }
-    return transform(products_, channels, columns, taps_);
-  }
-
-  // A channel or a filter is lost in the noise if x and dy are large in different places, as nearly
-  // dead ones often are. What earlier runs left in dw, unless that is null, counts towards it.
-  // Recomputes those that are lost, or returns false if they are too many.
-  PYCNN_FLATTEN PYCNN_NOINLINE bool recover(const Patches& x, const Patches& dy,
-                                            const Real* x_quanta, const Real* dy_quanta,
-                                            const Real* dw, Index tap_stride) {
-    const Index channels = x.channels, columns = dy.channels;
-    int budget = 12;
-    constexpr Real kEnough = kAudible * kTaps * kTaps * kNoise<kTaps> * kNoise<kTaps>;
-    const Index width = products_.row_stride;
-    Real x_weights[kBlock];
-    const Real for_filter = kEnough * weigh(x_quanta, channels, x_weights),
-               for_channel = kEnough * weigh(dy_quanta, columns, dy_weights_);
-    Vec by_channel[kBlock] = {};
-    for (Index j = 0; j < columns; j += kLanes) {
-      // Zeros have no noise.
-      Vec by_filter = select(load(dy_quanta + j) == Vec(0), Vec(for_filter), Vec(0));
-      const Vec dy_scale = quantising_scale(load(dy_quanta + j));
-      for (Index c = 0; c < channels; ++c) {
-        const Vec x_scale = quantising_scale(Vec(x_quanta[c]));
-        Vec squares(0);
-        for (Index tap = 0, at = c * width + j; tap < kTaps * kTaps; ++tap) {
-          Vec value = load(taps_ + tap * kBlock * width + at);
-          if (dw) value += load(dw + tap * tap_stride + at) * x_scale * dy_scale;
-          squares += value * value;
-        }
-        squares = fast_min(squares, Vec(1e30));  // finite, as a weight may be zero
-        by_filter += squares * Vec(x_weights[c]);
-        by_channel[c] += squares * load(dy_weights_ + j);
-      }
-      if (across_lanes(by_filter, fast_min).lanes[0] >= for_filter) continue;
-      for (Index k = j; k < std::min(j + kLanes, columns); ++k) {
-        if (by_filter.lanes[k - j] >= for_filter) continue;
-        if (--budget < 0) return false;
-        correlate_one<1>(dy, k, dy_quanta[k], x, x_quanta, taps_ + k, width);
-      }
-    }
-    for (Index c = 0; c < channels; ++c) {
-      if (x_quanta[c] == 0 || total(by_channel[c]) >= for_channel) continue;
-      if (--budget < 0) return false;
-      correlate_one<-1>(x, c, x_quanta[c], dy, dy_quanta, taps_ + c * width, 1);
-    }
-    return true;
+  void by_transforms(const Block& block, const Planes<Quantised>& x, const Planes<Quantised>& dy,
+                     Index cells, const Real* x_quanta, const Real* dy_quanta, Lookahead& ahead) {
+    for (Index n = 0; n < kProducts; ++n)
+      multiply(product(block, x.plane(n), dy.plane(n), cells, products_.plane(n)), ahead);
+    transform(products_, x_quanta, dy_quanta, block);
   }
 
   // It leaves out what hangs over, as even a zero there would carry a NaN of x to another tap.
-  void directly(const Patches& x, const Patches& dy, const Overhang& overhang, Lookahead& ahead) {
-    const Index cells = x.corners.size(), rows = ceil_div(cells, kDepth),
+  void directly(const Block& block, const Patches& x, const Patches& dy, const Overhang& overhang,
+                Lookahead& ahead) {
+    const Index cells = x.corners.size(), rows = round_up(cells, kDepth),
                 width = products_.row_stride;
     Scratch scratch;
     Index* const chosen = scratch.take<Index>(cells);
-    Stored *const inputs = scratch.take<Stored>(rows * kDepth * kBlock), *const gradients =
-                                                                             scratch.take<Stored>(
-                                                                                 rows * kDepth *
-                                                                                 width);
+    Stored* const inputs = scratch.take<Stored>(rows * kBlock);
+    Stored* const gradients = scratch.take<Stored>(rows * width);
     for (int pixel = 0; pixel < dy.side * dy.side; ++pixel) {
       const int i = pixel / dy.side, j = pixel % dy.side;
       size_t count = 0;
@@ -154,68 +110,18 @@ class BlockGradient {
       gather(dy, {chosen, count}, i, j, gradients, kDepth * width);
       for (int tap = 0; tap < kTaps * kTaps; ++tap) {
         gather(x, {chosen, count}, i + tap / kTaps, j + tap % kTaps, inputs, kDepth * kBlock);
-        auto terms = product<Stored>(inputs, gradients, taps_ + tap * kBlock * width, count,
-                                     x.channels, dy.channels);
-        terms.accumulate = pixel > 0;
+        auto terms =
+            product<Stored>(block, inputs, gradients, count, block.taps + tap * kBlock * width);
+        terms.accumulate = block.begun || pixel > 0;
         multiply(terms, ahead);
       }
     }
   }
 
-  // The quanta are null if the result is in no need of them.
-  PYCNN_NOINLINE void add_to(Real* dw, Index tap_stride, Index channels, Index columns, bool begun,
-                             const Real* x_quanta, const Real* dy_quanta) const {
-    const Index width = products_.row_stride;
-    for (Index tap = 0; tap < kTaps * kTaps; ++tap) {
-      const Real* from = taps_ + tap * kBlock * width;
-      Real* to = dw + tap * tap_stride;
-      for (Index c = 0; c < channels; ++c, from += width, to += width) {
-        for (Index j = 0; j < columns; j += kLanes) {
-          Vec value = load(from + j);
-          if (kNarrow && x_quanta) value = value * Vec(x_quanta[c]) * load(dy_quanta + j);
-          store(to + j, begun ? load(to + j) + value : value);
-        }
-      }
-    }
-  }
-
  private:
-  // The taps of one channel of x or dy with every channel of the other, in quanta. A tap leads
-  // forwards from dy to x, and backwards from x to dy.
-  template <int kDirection>
-  PYCNN_FLATTEN PYCNN_NOINLINE void correlate_one(const Patches& one, Index channel, Real quantum,
-                                                  const Patches& other, const Real* quanta,
-                                                  Real* taps, Index stride) const {
-    const Real scale = quantising_scale(Vec(quantum)).lanes[0];
-    for (Index c = 0; c < other.channels; c += kLanes) {
-      const Lanes lanes(other.channels - c);
-      Native sums[kTaps * kTaps] = {};
-      for (size_t cell = 0; cell < one.corners.size(); ++cell) {
-        const Stored *const values = one.data() + one.corners[cell] + channel,
-                            *const others = other.data() + other.corners[cell] + c;
-        for (Index i = 0; i < one.side; ++i) {
-          for (Index j = 0; j < one.side; ++j) {
-            const Real value = values[one.bands.tap(i, j)] * scale;
-            if (value == 0) continue;
-            for (int tap = 0; tap < kTaps * kTaps; ++tap) {
-              const Index h = i + kDirection * (tap / kTaps), w = j + kDirection * (tap % kTaps);
-              if (std::min(h, w) >= 0 && std::max(h, w) < other.side)
-                sums[tap] += value * lanes.load(others + other.bands.tap(h, w)).lanes;
-            }
-          }
-        }
-      }
-      for (int tap = 0; tap < kTaps * kTaps; ++tap) {
-        const Vec sum = Vec(sums[tap]) * quantising_scale(load(quanta + c));
-        for (int n = 0; n < lanes.count; ++n)
-          taps[tap * kBlock * products_.row_stride + (c + n) * stride] = sum.lanes[n];
-      }
-    }
-  }
-
   template <class Factor>
-  Product<Factor> product(const Factor* x, const Factor* dy, Real* sums, Index cells,
-                          Index channels, Index columns) const {
+  Product<Factor> product(const Block& block, const Factor* x, const Factor* dy, Index cells,
+                          Real* sums) const {
     return {.a = x,
             .rows = rows_,
             .steps = steps_,
@@ -223,121 +129,145 @@ class BlockGradient {
             .b_stride = kDepth * products_.row_stride,
             .c = sums,
             .c_stride = products_.row_stride,
-            .row_count = channels,
+            .row_count = block.channels,
             .step_count = ceil_div(cells, kDepth),
-            .columns = round_up(columns, kLanes)};
+            .columns = round_up(block.columns, kLanes)};
   }
 
-  PYCNN_FLATTEN PYCNN_NOINLINE static bool transform(const Planes<Real> products, Index channels,
-                                                     Index columns, Real* taps) {
+  PYCNN_FLATTEN PYCNN_NOINLINE static void transform(const Planes<Real> products,
+                                                     const Real* x_quanta, const Real* dy_quanta,
+                                                     const Block block) {
     const Index width = products.row_stride;
-    Clarity clarity;
-    for (Index c = 0; c < channels; ++c) {
-      for (Index at = c * width; at < c * width + columns; at += kLanes) {
+    for (Index c = 0; c < block.channels; ++c) {
+      for (Index k = 0; k < block.columns; k += kLanes) {
+        const Vec x_quantum(x_quanta[c]), dy_quantum = load(dy_quanta + k);
         transform_square<kPoints>(
             [](const auto& values)
                 PYCNN_ALWAYS_INLINE { return sum_powers<kTaps>(values, kTapScales<kTaps>); },
-            [&](int i, int j) { return load(products.plane(i, j) + at); },
-            [&](int r, int s, Vec value) {
-              clarity.consider(value);
-              store(taps + (r * kTaps + s) * kBlock * width + at, value);
+            [&](int i, int j) { return load(products.plane(i, j) + c * width + k); },
+            [&](int r, int s, Vec sum) {
+              Real* const to = block.taps + ((r * kTaps + s) * kBlock + c) * width + k;
+              const Vec value = dequantised(sum, x_quantum, dy_quantum);
+              store(to, block.begun ? load(to) + value : value);
             });
       }
     }
-    return clarity.is_clear_of(kNoise<kTaps>);
   }
 
   Planes<Real> products_;
   const Index *rows_, *steps_;
-  Real* taps_;        // [tap][channel of the block][width]
-  Real* dy_weights_;  // [width]
 };
 
-bool all_zero(const Real* values, Index count) {
-  return std::all_of(values, values + count, [](Real value) { return value == 0; });
+bool all_finite(std::span<const Real> quanta) {
+  return std::ranges::all_of(quanta, [](Real quantum) { return quantum < kInfinity; });
 }
 
-// Each row of the thread grid leaves its own [panel][tap][channel][width] in `partials`.
+// Adds a run's noise to each row, given the quanta of the rows and the columns. It counts as one
+// part, because columns can be alike and so repeat their errors, as when dy is constant.
 template <int kTaps>
-void winograd_wgrad(Share share, Images x, Window window, Division division, Index cells, Images dy,
-                    Panels panels, Real* partials) {
-  constexpr int kSide = side_of(kTaps);
+void add_noise(Noise* noise, std::span<const Real> rows, std::span<const Real> columns) {
+  const double weight = kNoise<kTaps> * noise_of(columns).sum;
+  for (const Real quantum : rows) noise++->add(weight * quantum * quantum);
+}
+
+// Each thread also leaves a row of `noise`, if the factors are quantised; see winograd_redo.cpp.
+template <int kTaps>
+void winograd_wgrad(Share share, Images x, Window window, Division division, Images dy,
+                    Panels panels, Partials partials, Index cells, Noise* noise) {
+  constexpr Index kArea = kTaps * kTaps;
+  const Index channels = panels.channels, blocks = ceil_div(channels, kBlock),
+              block_size = kArea * kBlock * panels.width, rows = ceil_div(cells, kDepth);
+  const Share split = share.row(division.filter_splits),
+              mine = share.column(division.filter_splits);
   Scratch scratch;
-  Bands bands(scratch, x, window, division, Access::channel_vectors, panels.channels);
-  Bands gradients(scratch, dy, tiling(dy, window.rows.out, window.cols.out, kSide), division,
-                  Access::channel_vectors, panels.filters);
-  Survey survey(scratch, bands, cells, kTaps);
-  const Index *corners = bands.corners(scratch), *dy_corners = gradients.corners(scratch);
-  const Index rows = ceil_div(cells, kDepth), matrix = panels.channels * panels.width;
-  const Planes<Quantised> inputs(scratch, rows, kBlock * kDepth, ceil_div(panels.channels, kBlock)),
+  CellBands bands(scratch, x, window, division, dy, panels);
+  Survey survey(scratch, bands.inputs, cells, kTaps);
+  const Planes<Quantised> x_planes(scratch, rows, kBlock * kDepth, blocks),
       dy_planes(scratch, rows, panels.width * kDepth);
-  const Index block_size = kProducts * inputs.plane_stride;
-  Real *const x_quanta = scratch.take<Real>(round_up(panels.channels, kLanes)),
-              *const dy_quanta = scratch.take<Real>(panels.width);
+  Real* const x_quanta = scratch.take<Real>(round_up(channels, kLanes));
+  Real* const dy_quanta = scratch.take<Real>(panels.width);
+  Real* const sums = scratch.take<Real>(mine.of(panels.count()).size() * blocks * block_size);
   BlockGradient<kTaps> gradient(scratch, cells, panels.width);
-  const Share split = share.row(division.filter_splits);
-  bool begun = false;
+  if (kNarrow) {
+    noise += share.thread * (dy.channels + x.channels);
+    std::fill_n(noise, dy.channels + x.channels, Noise{});
+  }
   Lookahead ahead;
 
-  const auto patches_of = [&](Run run, const Panel& panel, Index first, Index count) {
-    return Patches{bands,
-                   {corners + run.first, size_t(run.count)},
-                   kPoints,
-                   panels.first_input(panel) + first,
-                   std::min(count, panels.channels - first)};
+  const auto patches_of = [&](Run run, const Panel& panel, Index c) {
+    return bands.x(run, panels.first_input(panel) + c, std::min(kBlock, channels - c));
+  };
+  const auto planes_of = [&](Index c) {
+    return x_planes.moved(c / kBlock * kProducts * x_planes.plane_stride);
   };
   const auto transform = [&](Run run, const Panel& panel) {
-    survey.take(patches_of(run, panel, 0, panels.channels), false);
-    for (Index c = 0; c < panels.channels; c += kBlock) {
-      const Patches block = patches_of(run, panel, c, kBlock);
-      if (kNarrow) channel_quanta(block, x_quanta + c);
-      transform_patches<kPoints, kInputGains<kTaps>>(kInput, block, x_quanta + c,
-                                                     inputs.moved(c / kBlock * block_size));
+    survey.take(bands.x(run, panels.first_input(panel), channels), false);
+    for (Index c = 0; c < channels; c += kBlock) {
+      if (kNarrow) channel_quanta(patches_of(run, panel, c), x_quanta + c);
+      transform_patches<kPoints, kInputGains<kTaps>>(kInput, patches_of(run, panel, c),
+                                                     x_quanta + c, planes_of(c));
     }
   };
-  const auto correlate = [&](const Band& band, Run run, Index number) {
+  const auto correlate = [&](const Band& band, Run run, Index number, bool first, bool last) {
     const Panel panel = panels[number];
-    const Patches cells{gradients,
-                        {dy_corners + run.first, size_t(run.count)},
-                        kSide,
-                        panel.channel,
-                        panel.columns};
-    if (kNarrow) channel_quanta(cells, dy_quanta);
-    transform_patches<kSide, kGradientGains<kTaps>>(kEvaluate, cells, dy_quanta, dy_planes);
-    const bool tame = !survey.found_any() && (!kNarrow || all_finite(dy_quanta, panel.columns));
-    const Overhang overhang{kSide,           run.first, band.first_row, band.rows,
+    const Patches gradients = bands.dy(run, panel.channel, panel.columns);
+    if (kNarrow) channel_quanta(gradients, dy_quanta);
+    transform_patches<side_of(kTaps), kGradientGains<kTaps>>(kEvaluate, gradients, dy_quanta,
+                                                             dy_planes);
+    const std::span of_x(x_quanta, channels), of_dy(dy_quanta, panel.columns);
+    const bool tame = !survey.found_any() && (!kNarrow || (all_finite(of_x) && all_finite(of_dy)));
+    if (kNarrow && tame) {
+      add_noise<kTaps>(noise + panel.channel, of_dy, of_x);
+      add_noise<kTaps>(noise + dy.channels + panels.first_input(panel), of_x, of_dy);
+    }
+    const Overhang overhang{side_of(kTaps),  run.first, band.first_row, band.rows,
                             window.cols.out, dy.height, dy.width};
-    Real* const dw = partials + (split.thread * panels.count() + number) * kTaps * kTaps * matrix;
-    for (Index c = 0; c < panels.channels; c += kBlock) {
-      const Patches block = patches_of(run, panel, c, kBlock);
-      const auto planes = inputs.moved(c / kBlock * block_size);
-      ahead.request(Lookahead::kWeights, dw + c * panels.width, block.channels * panels.width,
-                    kTaps * kTaps, matrix);
-      const bool adding = begun || run.first > 0;
-      const bool exact =
-          tame && (!kNarrow || all_finite(x_quanta + c, block.channels)) &&
-          (gradient.by_transforms(planes, dy_planes, run.count, block.channels, panel.columns,
-                                  ahead) ||
-           all_zero(dy_quanta, panel.columns) || all_zero(x_quanta + c, block.channels)) &&
-          (!kNarrow || gradient.recover(block, cells, x_quanta + c, dy_quanta,
-                                        adding ? dw + c * panels.width : nullptr, matrix));
-      if (!exact) gradient.directly(block, cells, overhang, ahead);
-      gradient.add_to(dw + c * panels.width, matrix, block.channels, panel.columns, adding,
-                      exact ? x_quanta + c : nullptr, dy_quanta);
+    for (Index c = 0; c < channels; c += kBlock) {
+      // If there is only one run, all blocks use the same memory, which stays in cache.
+      const Index place =
+          first && last ? 0 : (number - mine.begin(panels.count())) * blocks + c / kBlock;
+      const Block block{sums + place * block_size, std::min(kBlock, channels - c), panel.columns,
+                        !first};
+      Real* const dw = partials[split.thread] + panel.channel * kArea * channels + c;
+      ahead.request(Lookahead::kWeights, block.taps, block.channels * panels.width, kArea,
+                    kBlock * panels.width);
+      ahead.request(Lookahead::kOutput, dw, block.channels, last ? block.columns * kArea : 0,
+                    channels);
+      if (tame)
+        gradient.by_transforms(block, planes_of(c), dy_planes, run.count, x_quanta + c, dy_quanta,
+                               ahead);
+      else
+        gradient.directly(block, patches_of(run, panel, c), gradients, overhang, ahead);
+      for (Index tap = 0; last && tap < kArea; ++tap) {
+        copy_matrix(block.taps + tap * kBlock * panels.width, {panels.width, 1},
+                    dw + tap * channels, {1, kArea * channels}, block.channels, block.columns);
+      }
     }
   };
 
-  bands.for_each(split, [&](const Band& band, const Band& next) {
-    gradients.load(band);
-    bands.request(ahead, Lookahead::kInput, next);
-    gradients.request(ahead, Lookahead::kGradient, next);
-    for_each_run(share.column(division.filter_splits), bands.outputs(band), cells, panels,
-                 transform, [&](Run run, Index number) { correlate(band, run, number); });
+  bool begun = false;
+  bands.inputs.for_each(split, [&](const Band& band, const Band& next) {
+    bands.gradients.load(band);
+    bands.inputs.request(ahead, Lookahead::kInput, next);
+    bands.gradients.request(ahead, Lookahead::kGradient, next);
+    const Index count = bands.inputs.outputs(band);
+    for_each_run(mine, count, cells, panels, transform, [&](Run run, Index number) {
+      correlate(band, run, number, !begun && run.first == 0,
+                next.images == 0 && run.first + run.count == count);
+    });
     begun = true;
   });
 }
 
-EXPORT_KERNELS(FOR_BOTH_SIZES(winograd_wgrad));
+void sum_partials(Share share, const Partials partials) {
+  for (const Index vector : share.of(ceil_div(partials.size, kLanes))) {
+    const Index at = vector * kLanes;
+    const Lanes lanes(partials.size - at);
+    lanes.store(partials.dw + at, partials.sum(lanes, at));
+  }
+}
+
+EXPORT_KERNELS(FOR_BOTH_SIZES(winograd_wgrad), KERNEL(sum_partials));
 
 }  // namespace
 }  // namespace VARIANT

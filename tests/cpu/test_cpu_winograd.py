@@ -149,30 +149,81 @@ def test_one_filter_is_not_lost_in_the_noise(taps, cause, rng):
     assert (got - direct).std() < 0.01 * direct.std()
 
 
-def extreme(values, how, rng):
-    values = values.astype(float32)
-    if how == "sparse":
-        values *= rng.random(values.shape) < 0.02
-    elif how == "outlier":
-        values.flat[rng.integers(values.size)] = 1e4 * values.std()
-    else:
-        values *= 10 ** rng.uniform(-4, 4, values.shape[-1])
-    return values.astype(bfloat16)
+def assert_each_part_is_close(problem, values, threads=1):
+    """Each channel, filter and image is within the bound for bfloat16 of its own size."""
+    values, name = {k: v.astype(bfloat16) for k, v in values.items()}, problem.outputs[0].name
+    got = execute(CpuDevice(threads=threads), problem, values)[name].astype(np.float64)
+    expected = solve(problem, values)[name]
+    for axes in (0, 1, 2), (1, 2, 3):
+        errors, sizes = (np.sqrt((each**2).sum(axes)) for each in (got - expected, expected))
+        assert (errors <= 2e-2 * sizes).all()
+
+
+def with_huge_value(values, rng, size):
+    values.flat[rng.integers(values.size)] = size
+    return values
+
+
+EXTREMES = {
+    "sparse": lambda v, rng: v * (rng.random(v.shape) < 0.02),
+    "huge value": lambda v, rng: with_huge_value(v, rng, 10 ** rng.uniform(2, 5)),
+    "heavy tails": lambda v, rng: v * np.exp(3 * rng.standard_normal(v.shape)),
+    "uneven channels": lambda v, rng: v * 10 ** rng.uniform(-4, 4, v.shape[-1]),
+    "uneven images or filters": lambda v, rng: v * 10 ** rng.uniform(-4, 4, (len(v), 1, 1, 1)),
+}
 
 
 @needs_bfloat16
 @pytest.mark.parametrize("kind", PASSES)
 @pytest.mark.parametrize("taps", [3, 5])
-@pytest.mark.parametrize("first", ["sparse", "outlier", "uneven channels"])
-@pytest.mark.parametrize("second", ["sparse", "outlier", "uneven channels"])
-def test_two_extreme_factors_spoil_no_channel_or_image(kind, taps, first, second, rng):
-    device, problem = CpuDevice(), layer(kind, bfloat16, taps, size=(7, 4))
-    for _ in range(10):
-        pairs = zip(sample(problem, rng).items(), (first, second), strict=True)
-        values = {name: extreme(each, how, rng) for (name, each), how in pairs}
-        got, direct = (
-            execute(device, each, values)[problem.outputs[0].name].astype(np.float64)
-            for each in (problem, replace(problem, algorithm="direct"))
-        )
-        for axes in (0, 1, 2), (1, 2, 3):
-            assert (((got - direct) ** 2).sum(axes) <= 0.05**2 * (direct**2).sum(axes)).all()
+@pytest.mark.parametrize("first", EXTREMES)
+def test_two_extreme_factors_spoil_no_channel_filter_or_image(kind, taps, first, rng):
+    problem = layer(kind, bfloat16, taps, size=(7, 4))
+    for second in list(EXTREMES) * 6:
+        values = {
+            operand.name: EXTREMES[how](rng.standard_normal(operand.shape), rng)
+            for operand, how in zip(problem.operands, (first, second), strict=False)
+        }
+        assert_each_part_is_close(problem, values)
+
+
+@needs_bfloat16
+@pytest.mark.parametrize("kind", PASSES)
+@pytest.mark.parametrize("taps", [3, 5])
+@pytest.mark.parametrize("factor", [0, 1])
+def test_an_even_background_is_not_rounded_all_one_way(kind, taps, factor, rng):
+    shape = p.ConvShape.checked((1, 192, 6, 6), (192, 192, taps, taps), padding=(1, 1))
+    problem = kind(shape, bfloat16, "winograd")
+    for size in 1e3, 3e3, 1e4:
+        values = {operand.name: np.ones(operand.shape) for operand in problem.operands[:2]}
+        with_huge_value(list(values.values())[factor], rng, size)
+        assert_each_part_is_close(problem, values)
+
+
+@needs_bfloat16
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("groups", [1, 2])
+@pytest.mark.parametrize("pooled", [False, True])
+def test_images_whose_gradients_nearly_cancel(threads, groups, pooled, rng):
+    """Each run of cells is accurate by itself, and only their sum is not."""
+    shape = p.ConvShape.checked((2, 40, 48, 48), (140, 40 // groups, 3, 3), groups=groups)
+    problem = p.ConvWgrad(shape, bfloat16, "winograd", pooled=pooled)
+    values = sample(problem, rng)
+    for each in values.values():
+        each[1] = each[0]
+    values["x"][1, 7, 9] *= 2
+    values["dy"][1] *= -1
+    got = execute(CpuDevice(threads=threads), problem, values)["dw"]
+    expected = solve(problem, values)["dw"]
+    assert np.abs(got - expected).max() < 1e-3 * np.abs(expected).max()
+
+
+@needs_bfloat16
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("taps", [3, 5])
+def test_one_filter_and_one_channel_that_are_large_where_nothing_reads(threads, taps, rng):
+    problem = layer(p.ConvWgrad, bfloat16, taps, size=(30, 40))
+    x, dy = (rng.standard_normal(shape) for shape in (problem.shape.x, problem.shape.y))
+    x[0, :12], dy[0, :6, :, 33] = 0, 1e3
+    dy[1, :12], x[1, :6, :, 17] = 0, 200 * rng.standard_normal((6, 40))
+    assert_each_part_is_close(problem, {"x": x, "dy": dy}, threads)

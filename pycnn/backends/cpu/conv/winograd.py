@@ -15,13 +15,14 @@ from pycnn.backends.cpu.conv.phases import (
 )
 from pycnn.backends.cpu.target import Plan, Target
 from pycnn.backends.plan import Pointer, ceil_div
-from pycnn.dtypes import int16
+from pycnn.dtypes import float64, int16, uint8
 from pycnn.problems import Conv, ConvDgrad, ConvShape, ConvWgrad, Operand, Window
 
 POINTS = 6
 _PRODUCTS = POINTS * POINTS
 _LINE_BYTES = 64  # which follow each transformed matrix
 _TRANSFORMED, _QUANTA = Pointer("transformed"), Pointer("quanta")
+_PARTIALS, _NOISE, _UNCLEAR = Pointer("partials"), Pointer("noise"), Pointer("unclear")
 # Each run of cells streams all the transformed weights, which takes as long as _WEIGHT_CELLS more
 # cells would; a longer run's own transforms would leave the second-level cache.
 _RUN_CELLS, _WEIGHT_CELLS = 64, 10
@@ -31,6 +32,13 @@ class Weights(NamedTuple):
     packed: Pointer
     transformed: Pointer
     quanta: Pointer | None
+
+
+class Partials(NamedTuple):
+    dw: Pointer
+    others: Pointer | None
+    number: int
+    size: int
 
 
 def unsupported_reason(shape: ConvShape) -> str | None:
@@ -94,17 +102,27 @@ def plan(problem: Conv | ConvDgrad, target: Target) -> Plan:
 
 
 def plan_wgrad(problem: ConvWgrad, target: Target) -> Plan:
-    shape, filters = problem.shape, Filters.stored("dw", problem.shape)
-    panels, patches, taps = filters.panels(target), patches_of(shape.window), filters.taps[0]
-    most = _RUN_CELLS * target.depth
+    shape, taps = problem.shape, problem.shape.window.rows.taps
+    panels = Filters.stored("dw", shape).panels(target)
+    patches, most = patches_of(shape.window), _RUN_CELLS * target.depth
     division, grid = _divide(target, shape.n, patches, panels, most)
-    cells = _run_cells(division, patches, most)
-    args = (input_images(shape), patches, division, cells, gradient_images(problem), panels, PACKED)
-    return Plan(
-        "winograd",
-        (
-            target.launch(f"winograd_wgrad_{taps}", *args, threads=grid.threads),
-            filters.unpack(target, grid.pixel_splits),
-        ),
-        (Operand(PACKED.name, (grid.pixel_splits, filters.packed_size(target)), target.real),),
-    )
+    splits, size, quantised = grid.pixel_splits, prod(shape.w), target.depth > 1
+    partials = Partials(Pointer("dw"), _PARTIALS if splits > 1 else None, splits, size)
+    args = (input_images(shape), patches, division, gradient_images(problem), panels, partials)
+    own = _run_cells(division, patches, most), _NOISE if quantised else None
+    launches = [target.launch(f"winograd_wgrad_{taps}", *args, *own, threads=grid.threads)]
+    scratch, threads = [], target.threads_for(splits * size)
+    if quantised:
+        scratch += [
+            Operand(_NOISE.name, (grid.threads, shape.k + shape.c, 2), float64),
+            Operand(_UNCLEAR.name, (shape.k + shape.c,), uint8),
+        ]
+        finding = partials, taps * taps, panels, _NOISE, grid.threads, _UNCLEAR
+        launches += [
+            target.launch("find_unclear", *finding, threads=threads),
+            target.launch(f"winograd_redo_{taps}", *args, _UNCLEAR, threads=grid.threads),
+        ]
+    if splits > 1:
+        scratch.append(Operand(_PARTIALS.name, (splits - 1, size), target.real))
+        launches.append(target.launch("sum_partials", partials, threads=threads))
+    return Plan("winograd", tuple(launches), tuple(scratch))
