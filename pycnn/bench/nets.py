@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from pycnn.bench import classics
 from pycnn.bench.cases import Case
 from pycnn.models import ARCHITECTURES, Architecture, Recipe
 from pycnn.models.stack import Stack
@@ -44,21 +45,24 @@ def _overlapping(nn: Any, shape: Shape, classes: int) -> Any:
     return net.flatten().dense(90).relu().classify(classes)
 
 
-UNTUNED = {
-    name: Architecture(name, layers, batch_shape, classes, Recipe())
-    for name, layers, batch_shape, classes in (
-        ("odd-channels", _odd_channels, (37, 3, 45, 51), 7),
-        ("strided", _strided, (29, 3, 67, 59), 11),
-        ("separable", _separable, (24, 3, 75, 61), 13),
-        ("normalised", _normalised, (43, 2, 38, 42), 5),
-        ("overlapping", _overlapping, (21, 1, 53, 53), 17),
-    )
-}
-NETS = ARCHITECTURES | UNTUNED
+def _architectures(*rows: tuple[str, Any, Shape, int]) -> dict[str, Architecture]:
+    return {row[0]: Architecture(*row, Recipe()) for row in rows}
+
+
+UNTUNED = _architectures(
+    ("odd-channels", _odd_channels, (37, 3, 45, 51), 7),
+    ("strided", _strided, (29, 3, 67, 59), 11),
+    ("separable", _separable, (24, 3, 75, 61), 13),
+    ("normalised", _normalised, (43, 2, 38, 42), 5),
+    ("overlapping", _overlapping, (21, 1, 53, 53), 17),
+)
+CLASSICS = _architectures(*classics.NETS)
+NETS = ARCHITECTURES | UNTUNED | CLASSICS
 NET_SUITES = {
     "small": ("lenet5", "deep-mnist", "shapes"),
     "models": ("lenet5", "deep-mnist", "shapes", "cifar-vgg", "alexnet"),
     "untuned": tuple(UNTUNED),
+    "classics": tuple(CLASSICS),
 }
 
 

@@ -12,7 +12,7 @@ from pycnn.terminal import note
 
 _SUITES = (
     "Layers: small, models, a model's name, resnet50, vgg16, deepbench, untuned, dense, tiny. "
-    "Tensors: small, large, tiny. Steps: small, models, untuned."
+    "Tensors: small, large, tiny. Steps: small, models, untuned, classics."
 )
 
 

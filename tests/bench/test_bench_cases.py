@@ -13,7 +13,7 @@ from pycnn import problems
 from pycnn.bench import cases, catalogue, implementations
 from pycnn.bench.cases import Chain, Kernel, Setup
 from pycnn.bench.implementations import Implementation
-from pycnn.bench.nets import NETS, UNTUNED, TrainingStep
+from pycnn.bench.nets import CLASSICS, NETS, UNTUNED, TrainingStep
 from pycnn.bench.runner import Standard
 from pycnn.bench.suites import SUITES, label, layer
 from pycnn.dtypes import bfloat16
@@ -98,7 +98,9 @@ def test_a_peer_that_gives_nothing_is_refused():
     assert Standard("it", case.prepare()[1]).mismatch(case, Implementation("torch"), {})
 
 
-@pytest.mark.parametrize("name", UNTUNED)
+@pytest.mark.parametrize(
+    "name", [*UNTUNED, *(pytest.param(name, marks=pytest.mark.exhaustive) for name in CLASSICS)]
+)
 def test_steps_agree_with_torch(name):
     pytest.importorskip("torch")
     case = TrainingStep(name, "step", CPU, batch_size=3)
