@@ -126,6 +126,16 @@ PYCNN_INLINE V sigmoid_grad(V dy, V y) {
 }
 
 template <class V>
+PYCNN_INLINE V silu(V x) {
+  return x * sigmoid(x);
+}
+template <class V>
+PYCNN_INLINE V silu_grad(V dy, V x) {
+  const V s = sigmoid(x);
+  return dy * s * (V(1) + x * (V(1) - s));
+}
+
+template <class V>
 PYCNN_INLINE V tanh_grad(V dy, V y) {
   return dy * (V(1) - y * y);
 }

@@ -7,7 +7,7 @@ void ActivationQueue::flush(const Activation& activation, Stored* y, int count) 
     for (int i = 0; i < count; ++i)
       lanes[i] == kLanes ? visit(Lanes(kLanes), i) : visit(Lanes(lanes[i]), i);
   };
-  const auto row = [](Vec* vectors) { return Rows{reinterpret_cast<Real*>(vectors), 0, -1}; };
+  const auto row = [](Vec* vectors) { return Rows{reinterpret_cast<Real*>(vectors), 0}; };
   Vec tensors[3][kVectors], second[kVectors];
   Rows slots[kSlots];
   slots[0] = slots[kFirstInput] = row(values);
@@ -36,9 +36,9 @@ void Activation::interpret(Stored* y, Index first, Index count, Real* values) co
     const Index at = first + done, size = std::min(kBlock, count - done);
     const auto place = [&](int slot, const Stored* tensor) {
       Real* const own = reinterpret_cast<Real*>(const_cast<Stored*>(tensor + at));
-      return (slots[slot] = {kNarrow ? wide + slot * kBlock : own, 0, -1}).first;
+      return (slots[slot] = {kNarrow ? wide + slot * kBlock : own, 0}).first;
     };
-    slots[kFirstInput] = {values + done, 0, -1};
+    slots[kFirstInput] = {values + done, 0};
     for (int t = 0; t < 3 && x[t]; ++t) {
       if (Real* const read = place(kFirstInput + 1 + t, x[t]); kNarrow)
         convert(read, x[t] + at, size);

@@ -12,14 +12,12 @@ constexpr Index kTileWidth = 4 * kLanes, kStoredWidth = 16 * kLanes;
 struct Clamping {
   Stored* y;  // null if the sums go to a tile
   const Real* bias;
-  Real low, high;
+  Clamp clamp;
 
-  explicit Clamping(const Epilogue& e) : bias(e.bias) {
-    const Form form = e.activation.form;
-    y = form <= Form::relu6 && !e.activation.x[0] ? e.y : nullptr;
-    low = form == Form::plain ? -kInfinity : 0;
-    high = form == Form::relu6 ? 6 : kInfinity;
-  }
+  explicit Clamping(const Epilogue& e)
+      : y(e.activation.only_clamps() && !e.activation.x[0] ? e.y : nullptr),
+        bias(e.bias),
+        clamp(e.activation) {}
 
   PYCNN_INLINE void load_bias(Index channel, Index count, Channels& to) const {
     const auto part = [&](Index first) {
@@ -35,13 +33,13 @@ struct Clamping {
   }
 
   PYCNN_INLINE Vec factors(const Channels& sums) const {
-    const auto clamped = [&](Vec sum) { return fast_min(Vec(high), fast_max(Vec(low), sum)); };
 #ifdef STORED
     constexpr Bits kLane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    const auto both = _mm512_cvtne2ps_pbh(clamped(sums[1]).lanes, clamped(sums[0]).lanes);
+    const auto both =
+        _mm512_cvtne2ps_pbh(clamp.forward(sums[1]).lanes, clamp.forward(sums[0]).lanes);
     return Native(_mm512_permutexvar_epi16(__m512i(kLane | (kLane + kLanes) << 16), __m512i(both)));
 #else
-    return clamped(sums[0]);
+    return clamp.forward(sums[0]);
 #endif
   }
 };
@@ -122,9 +120,11 @@ void depthwise(Share share, Images x, Window window, std::span<const Phase> phas
   epilogue.begin(share);
   const bool is_finished = clamping.y && !epilogue.key && !epilogue.moments && !epilogue.sums;
   const Index width = clamping.y ? kStoredWidth : kTileWidth;
-  Lookahead ahead;
+  // The epilogue's memory is fetched in the order of its addresses, as fast as results are made.
+  Index fetched = -1;
 
   for_each_block(share, x, window, phases, layout, [&](std::span<const Run> runs) {
+    if (fetched < 0) fetched = runs[0].place + convs[0].steps.rows_ahead * layout.row;
     Index places[kBlockRuns * kMaxRun], count = 0;
     for (const Run& run : is_finished ? runs.first(0) : runs)
       for (Index i = 0; i < run.count; ++i) places[count++] = run.place + i * layout.column;
@@ -136,9 +136,8 @@ void depthwise(Share share, Images x, Window window, std::span<const Phase> phas
         conv.kernel(conv, run, c, columns, rows);
         rows += run.count * kTileWidth;
         if (clamping.y && !epilogue.sums) continue;
-        const Index next = run.place + conv.steps.rows_ahead * layout.row + c;
-        epilogue.request(ahead, next, columns, run.count, layout.column);
-        ahead.fetch(Lookahead::kKinds * kMaxRun * width);
+        epilogue.fetch(fetched, run.count * columns);
+        fetched += run.count * columns;
       }
       if (!is_finished)
         epilogue.finish({clamping.y ? nullptr : tile, width, places, count, 0, c, columns});

@@ -62,7 +62,7 @@ void direct(Share share, Images x, Window window, Division division,
   epilogue.begin(share);
   Lookahead ahead;
 
-  const bool only_clamps = kNarrow && epilogue.activation.form <= Form::relu6 && !epilogue.mask &&
+  const bool only_clamps = kNarrow && epilogue.activation.only_clamps() && !epilogue.mask &&
                            !epilogue.key && !epilogue.moments && !epilogue.sums;
 
   const auto convolve = [&](const Band& band, const PackedPhase<Stored>& phase, const Pixels& pixel,
@@ -74,9 +74,10 @@ void direct(Share share, Images x, Window window, Division division,
     const Index origin = layout.place(band.first_image, band.first_row / side, 0);
     for (Index first = 0; first < count; first += kTileRows) {
       const Index rows = std::min(kTileRows, count - first);
-      const Destination destination{
-          epilogue.y, origin + panel.channel, pixel.places + first / per_pixel,
-          epilogue.bias ? epilogue.bias + panel.channel : nullptr, Clamp(epilogue.activation)};
+      const Destination destination{epilogue.y, origin + panel.channel,
+                                    pixel.places + first / per_pixel,
+                                    epilogue.bias ? epilogue.bias + panel.channel : nullptr,
+                                    Compiled<Clamp>(epilogue.activation)};
       multiply<Stored>({.a = bands.data() + panels.first_input(panel),
                         .rows = pixel.corners + first,
                         .steps = pixel.steps,

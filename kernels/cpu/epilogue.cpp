@@ -28,11 +28,11 @@ struct Columns {
 
 // The compiled forms take one pass, along the rows, with each column's sums in registers. What the
 // inner loops use is copied first, so that the compiler knows that stores leave it alone.
-template <int kVectors>
+template <class Function, int kVectors>
 PYCNN_FLATTEN PYCNN_NOINLINE void store_forward(const Epilogue& e, const Tile tile,
                                                 const Columns<kVectors> columns) {
   Stored* const y = e.y;
-  const Clamp clamp(e.activation);
+  const Compiled<Function> f(e.activation);
   Native biases[kVectors] = {}, pivots[kVectors], sums[kVectors] = {}, squares[kVectors] = {};
   columns.for_each([&](int n, Lanes lanes, Index j) {
     if (e.bias) biases[n] = lanes.load(e.bias + tile.channel + j).lanes;
@@ -40,7 +40,7 @@ PYCNN_FLATTEN PYCNN_NOINLINE void store_forward(const Epilogue& e, const Tile ti
   const auto store_row = [&](Index i, Index at, auto then) PYCNN_ALWAYS_INLINE {
     columns.for_each([&](int n, Lanes lanes, Index j) PYCNN_ALWAYS_INLINE {
       const Vec sum = lanes.load(tile.values + i * tile.stride + j) + biases[n];
-      const Vec value = clamp.forward(lanes, at + j, sum);
+      const Vec value = f.forward(lanes, at + j, sum);
       lanes.store(y + at + j, value);
       then(n, rounded(value).lanes);
     });
@@ -65,12 +65,12 @@ PYCNN_FLATTEN PYCNN_NOINLINE void store_forward(const Epilogue& e, const Tile ti
   });
 }
 
-template <int kVectors>
+template <class Function, int kVectors>
 PYCNN_FLATTEN PYCNN_NOINLINE void store_backward(const Epilogue& e, const Tile tile,
                                                  const Columns<kVectors> columns) {
   Stored* const y = e.y;
   const Stored* const x = e.x;
-  const Clamp clamp(e.activation);
+  const Compiled<Function> f(e.activation);
   const auto running = RunningSums::of_thread(e.sums, e.channels, 0);
   Native means[kVectors] = {}, scales[kVectors] = {}, betas[kVectors] = {};
   Native sums[kVectors] = {}, products[kVectors] = {};
@@ -83,8 +83,8 @@ PYCNN_FLATTEN PYCNN_NOINLINE void store_backward(const Epilogue& e, const Tile t
   for_each_place(tile, 0, [&](Index i, Index at) {
     columns.for_each([&](int n, Lanes lanes, Index j) PYCNN_ALWAYS_INLINE {
       const Vec input = x ? lanes.load(x + at + j) : Vec(0);
-      const Vec dy = clamp.backward(lanes, at + j, lanes.load(tile.values + i * tile.stride + j),
-                                    batch_norm<Vec>(input, means[n], scales[n], betas[n]));
+      const Vec dy = f.backward(lanes, at + j, lanes.load(tile.values + i * tile.stride + j),
+                                batch_norm<Vec>(input, means[n], scales[n], betas[n]));
       lanes.store(y + at + j, dy);
       sums[n] += rounded(dy).lanes;
       products[n] += rounded(dy).lanes * (input.lanes - means[n]);
@@ -102,10 +102,12 @@ void store_compiled(const Epilogue& e, const Tile& tile) {
     const Index left = tile.columns - first;
     dispatch<kTogether>(std::min(kTogether, ceil_div(left, kLanes)) - 1, [&](auto last) {
       const Columns<last + 1> columns{first, Lanes(left - last * kLanes)};
-      if (e.sums || e.activation.is_gradient())
-        store_backward(e, tile, columns);
-      else
-        store_forward(e, tile, columns);
+      e.activation.compiled([&]<class Function>(const Compiled<Function>&) {
+        if (e.sums || e.activation.is_gradient)
+          store_backward<Function>(e, tile, columns);
+        else
+          store_forward<Function>(e, tile, columns);
+      });
     });
   }
 }

@@ -51,6 +51,15 @@ struct Epilogue {
     }
   }
 
+  // Fetches the same for adjacent elements, at once.
+  void fetch(Index first, Index count) const {
+    const Stored *const result = y, *const second = activation.second;
+    for (const Stored* tensor :
+         {result, x, activation.x[0], activation.x[1], activation.x[2], second}) {
+      for (Index i = 0; tensor && i < count; i += kLineElements) prefetch(tensor + first + i);
+    }
+  }
+
   int rows_per_pixel() const { return mask ? 4 : 1; }
 };
 

@@ -14,9 +14,13 @@ struct MapOperand {
   void* data() const { return const_cast<void*>(address); }  // only the results are written
 };
 
+// Several buffers of this size share the first-level cache with the temporaries.
+constexpr Index kStagedBlock = 512, kBlocksAhead = 4;
+
 // Where a block lies in a view.
 struct Block {
   Index offset, rows, row_stride, columns, column_stride;
+  Index ahead;  // to where a later block lies
 
   // Calls visit(element of the view, element of a dense buffer).
   template <class Visit>
@@ -36,37 +40,40 @@ struct Block {
 template <class T>
 constexpr bool kByVectors = std::is_same_v<T, BFloat16> && kSingle && kLanes == 16;
 
-template <class Visit>
-PYCNN_INLINE void for_each_vector(const Block& block, Visit visit) {
-  for (Index i = 0; i < block.rows; ++i) {
+// Memory is idle while a block is evaluated, unless it has been asked for a later one.
+template <class T, class Visit>
+PYCNN_INLINE void for_each_vector(const Block block, T* data, Real* buffer, Visit visit) {
+  data += block.offset;
+  for (Index i = 0; i < block.rows; ++i, data += block.row_stride, buffer += block.columns) {
     for_lanes(block.columns, [&](Lanes lanes, Index j) {
-      visit(lanes, block.offset + i * block.row_stride + j, i * block.columns + j);
+      prefetch(data + j + block.ahead);
+      visit(lanes, data + j, buffer + j);
     });
   }
 }
 
-void read_block(const MapOperand& view, const Block block, Real* buffer) {
-  as_stored(view.type, view.data(), [&]<class T>(T* data) {
-    if constexpr (kByVectors<T>) {
-      if (block.column_stride == 1)
-        return for_each_vector(block, [&](Lanes lanes, Index from, Index to) {
-          lanes.store(buffer + to, lanes.load(data + from));
-        });
-    }
-    block.for_each([&](Index from, Index to) { buffer[to] = Real(data[from]); });
-  });
+template <class T>
+PYCNN_FLATTEN void read_block(void* view, const Block& block, Real* buffer) {
+  const T* const data = static_cast<const T*>(view);
+  if constexpr (kByVectors<T>) {
+    if (block.column_stride == 1)
+      return for_each_vector(block, data, buffer, [](Lanes lanes, const T* from, Real* to) {
+        lanes.store(to, lanes.load(from));
+      });
+  }
+  Block(block).for_each([=](Index from, Index to) { buffer[to] = Real(data[from]); });
 }
 
-void write_block(const MapOperand& view, const Block block, const Real* buffer) {
-  as_stored(view.type, view.data(), [&]<class T>(T* data) {
-    if constexpr (kByVectors<T>) {
-      if (block.column_stride == 1)
-        return for_each_vector(block, [&](Lanes lanes, Index to, Index from) {
-          lanes.store(data + to, lanes.load(buffer + from));
-        });
-    }
-    block.for_each([&](Index to, Index from) { data[to] = T(buffer[from]); });
-  });
+template <class T>
+PYCNN_FLATTEN void write_block(void* view, const Block& block, Real* buffer) {
+  T* const data = static_cast<T*>(view);
+  if constexpr (kByVectors<T>) {
+    if (block.column_stride == 1)
+      return for_each_vector(block, data, buffer, [](Lanes lanes, T* to, const Real* from) {
+        lanes.store(to, lanes.load(from));
+      });
+  }
+  Block(block).for_each([=](Index to, Index from) { data[to] = T(buffer[from]); });
 }
 
 bool holds_reals(const MapOperand& view) {
@@ -93,36 +100,58 @@ void map(Share share, const Instruction* code, bool has_temporaries, Index resul
   };
   Vec constants[kFirstTemporary];
   Real* staged[kFirstTemporary] = {};
+  decltype(&read_block<Real>) moves[kFirstTemporary];
+  bool all_staged = true;
   Index limit = has_temporaries ? kBlock : 8 * kBlock;  // without buffers, a block can be larger
   for (Index v = 0; v < count; ++v) {
     constants[v] = Vec(views[v].constant);
     slot(v) = {reinterpret_cast<Real*>(constants + v), 0, 0};
-    if (views[v].data() && (along[v] != 1 || !holds_reals(views[v])))
-      staged[v] = scratch.take<Real>(limit = kBlock);
+    if (!views[v].data()) continue;
+    if (along[v] == 1 && holds_reals(views[v])) {
+      all_staged = false;
+      continue;
+    }
+    staged[v] = scratch.take<Real>((limit = kStagedBlock) + kLanes);
+    as_stored(views[v].type, nullptr,
+              [&]<class T>(T*) { moves[v] = v < results ? write_block<T> : read_block<T>; });
   }
   const Index columns = std::min(limit, width), rows = limit / columns;
   const Index blocks_along = ceil_div(width, columns), blocks_down = ceil_div(height, rows);
   Index total = blocks_down * blocks_along;
   for (const Index size : shape.first(outer)) total *= size;
 
-  for (const Index number : share.of(total)) {
-    const Index j = number % blocks_along * columns, i = number / blocks_along % blocks_down * rows;
-    Block blocks[kFirstTemporary];
+  Index origins[kFirstTemporary], plane = -1;
+  Index number = share.begin(total);
+  Index j = number % blocks_along * columns, i = number / blocks_along % blocks_down * rows;
+  for (const Index end = share.end(total); number < end; ++number) {
+    if (plane < 0 || i + j == 0) {
+      Index rest = plane = number / blocks_along / blocks_down;
+      std::fill_n(origins, count, 0);
+      for (Index dim = outer - 1; dim >= 0; rest /= shape[dim--])
+        for (Index v = 0; v < count; ++v)
+          origins[v] += rest % shape[dim] * strides[dim * count + v];
+    }
+    const Index tall = std::min(rows, height - i), wide = std::min(columns, width - j);
+    const auto block = [&](Index v) {
+      return Block{origins[v] + i * down[v] + j * along[v],
+                   tall,
+                   down[v],
+                   wide,
+                   along[v],
+                   kBlocksAhead * (blocks_along > 1 ? columns : rows * down[v])};
+    };
     for (Index v = 0; v < count; ++v) {
       if (!views[v].data()) continue;
-      Block& block = blocks[v] = {i * down[v] + j * along[v], std::min(rows, height - i), down[v],
-                                  std::min(columns, width - j), along[v]};
-      Index rest = number / blocks_along / blocks_down;
-      for (Index dim = outer - 1; dim >= 0; rest /= shape[dim--])
-        block.offset += rest % shape[dim] * strides[dim * count + v];
-      slot(v) = staged[v] ? Rows{staged[v], block.columns, -1}
-                          : Rows{static_cast<Real*>(views[v].data()) + block.offset, down[v], -1};
-      if (v >= results && staged[v]) read_block(views[v], block, staged[v]);
+      slot(v) = staged[v] ? Rows{staged[v], wide}
+                          : Rows{static_cast<Real*>(views[v].data()) + block(v).offset, down[v]};
+      if (v >= results && staged[v]) moves[v](views[v].data(), block(v), staged[v]);
     }
-    evaluate(code, slots, blocks[0].rows, blocks[0].columns, temporaries);
+    // Rows that lie end to end are one long row.
+    evaluate(code, slots, all_staged ? 1 : tall, all_staged ? tall * wide : wide, temporaries);
     for (Index v = 0; v < results; ++v) {
-      if (staged[v]) write_block(views[v], blocks[v], staged[v]);
+      if (staged[v]) moves[v](views[v].data(), block(v), staged[v]);
     }
+    if ((j += columns) >= width) j = 0, i = i + rows < height ? i + rows : 0;
   }
 }
 

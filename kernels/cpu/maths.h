@@ -68,6 +68,7 @@ PYCNN_INLINE Vec floor(Vec x) {
 
 // ln 2, split so that a small whole number times the first part is exact.
 constexpr double kLn2High = 0.693359375, kLn2Low = 0.6931471805599453 - kLn2High;
+constexpr double kLog2E = 1.4426950408889634;
 constexpr int kMantissaBits = 23, kExponentBias = 127;
 
 // 2^n e^r, with |r| at most ln(2) / 2.
@@ -75,7 +76,7 @@ PYCNN_INLINE Vec exp(Vec x) {
   if constexpr (!kSingle) return lanewise([](Real lane) { return std::exp(lane); }, x);
   x = fast_max(Vec(-105), fast_min(Vec(89), x));
   const Vec rounder(1.5 * (1 << kMantissaBits));  // adding it leaves a whole number in the low bits
-  const Vec shifted = x * Vec(1.4426950408889634) + rounder, n = shifted - rounder;
+  const Vec shifted = x * Vec(kLog2E) + rounder, n = shifted - rounder;
   const Vec r = x - n * Vec(kLn2High) - n * Vec(kLn2Low);
   const Vec series = polynomial(r, 1, 1, 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040);
 #ifdef __AVX512F__
@@ -157,5 +158,40 @@ PYCNN_INLINE Vec erf(Vec x) {
       polynomial(x * x, 1, 0.503089309, 0.114559427, 0.0150550501, 0.00117072102, 3.78318327e-05);
   return clamped(x * above / below, 1);
 }
+
+#ifdef STORED
+
+// A Vec whose functions are about to be rounded to 16 bits, so that four digits of them are plenty.
+// The ops in common/elementwise.h find these overloads by their argument's type.
+struct Rough : Vec {
+  using Vec::Vec;
+  PYCNN_INLINE Rough(Vec value) : Vec(value) {}
+};
+
+// 2^floor(x) times a minimax polynomial of the rest.
+PYCNN_INLINE Vec rough_exp2(Vec x) {
+  const Vec rest = Native(_mm512_reduce_ps(x.lanes, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC));
+  return Native(
+      _mm512_scalef_ps(polynomial(rest, 1, 0.6951171, 0.2276436, 0.0770683).lanes, x.lanes));
+}
+
+PYCNN_INLINE Vec rough_inverse(Vec x) { return Native(_mm512_rcp14_ps(x.lanes)); }
+
+PYCNN_INLINE Rough sigmoid(Rough x) { return rough_inverse(Vec(1) + rough_exp2(x * Vec(-kLog2E))); }
+
+PYCNN_INLINE Rough normal_density(Rough x) {
+  return Vec(0.3989422804014327) * rough_exp2(x * x * Vec(-kLog2E / 2));
+}
+
+// Formula 26.2.16 of Abramowitz and Stegun. Its error shrinks with the tail.
+PYCNN_INLINE Rough normal_cdf(Rough x) {
+  const Vec t = rough_inverse(Vec(1) + Vec(0.33267) * Native(_mm512_abs_ps(x.lanes)));
+  const Vec tail = normal_density(x) * t * polynomial(t, 0.4361836, -0.1201676, 0.937298);
+  return select(x < Vec(0), tail, Vec(1) - tail);
+}
+
+#else
+using Rough = Vec;
+#endif
 
 }  // namespace VARIANT

@@ -70,7 +70,9 @@ PYCNN_INLINE void multiply_tile(const Product<Factor>& p, Index first) {
 
 template <class Factor, int kVectors, int kRows, bool kPicks>
 void multiply_tiles(const Product<Factor>& p, Index first, Index count, Lookahead& ahead) {
-  const Index lines = std::min(kMaxLinesAtOnce, kRows * kVectors * p.step_count / kProductsPerLine);
+  // However short the sums, each vector of results needs about a line.
+  const Index products = kRows * kVectors * std::max(p.step_count, kProductsPerLine);
+  const Index lines = std::min(kMaxLinesAtOnce, products / kProductsPerLine);
   for (; count > 0; --count, first += kRows) {
     if (ahead.pending()) ahead.fetch(lines);
     multiply_tile<Factor, kVectors, kRows, kPicks>(p, first);

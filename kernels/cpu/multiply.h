@@ -17,7 +17,7 @@ struct Destination {
   Index origin;
   const Index* places;
   const Real* bias;
-  Clamp clamp;
+  Compiled<Clamp> clamp;
 };
 
 // c[i, j] = sum over k of a[rows[i] + steps[k]] * b[k, j], where each of these is a lane's factors.

@@ -68,7 +68,7 @@ _WINDOWS = {
     "overlap_ceil": Window.checked("pool", (8, 9), (3, 3), (2, 2), (1, 1), ceil_mode=True),
     "adaptive": Window.adaptive("pool", (5, 7), (3, 4)),
 }
-_SILU = "x0 * sigmoid(x0)"
+_SILU = "silu(x0)"
 
 
 def cases(dtype: DType, wide: bool = False) -> dict[str, Problem]:

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple, TypeVar
 # kernels/cpu/expression.cpp lists them in the same order.
 _OPS_BY_ARITY = {
     1: "copy neg abs sign floor rint round_float16 round_bfloat16 exp expm1 log log1p sqrt sin cos "
-    "erf relu relu6 tanh sigmoid gelu gelu_tanh hardsigmoid hardswish",
+    "erf relu relu6 tanh sigmoid silu gelu gelu_tanh hardsigmoid hardswish",
     2: "add sub mul div fmod pow maximum minimum eq ne lt le leaky_relu bce "
-    "relu_grad relu6_grad tanh_grad sigmoid_grad gelu_grad gelu_tanh_grad "
+    "relu_grad relu6_grad tanh_grad sigmoid_grad silu_grad gelu_grad gelu_tanh_grad "
     "hardsigmoid_grad hardswish_grad",
     3: "muladd where leaky_relu_grad bce_grad",
 }

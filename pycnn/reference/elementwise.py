@@ -77,6 +77,8 @@ OPS: dict[str, Callable[..., Any]] = {
     "tanh_grad": lambda dy, y: dy * (1 - y**2),
     "sigmoid": _sigmoid,
     "sigmoid_grad": lambda dy, y: dy * y * (1 - y),
+    "silu": lambda x: x * _sigmoid(x),
+    "silu_grad": lambda dy, x: dy * _sigmoid(x) * (1 + x * (1 - _sigmoid(x))),
     "gelu": lambda x: x * _normal_cdf(x),
     "gelu_grad": lambda dy, x: dy * (_normal_cdf(x) + x * np.exp(-x * x / 2) / math.sqrt(math.tau)),
     "gelu_tanh": lambda x: x * (1 + _gelu_tanh(x)) / 2,

@@ -2,7 +2,7 @@
 
 import struct
 from functools import lru_cache
-from itertools import count, product
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,8 @@ from pycnn.problems.expression import ARITY, Expression, Node, is_number, number
 
 _FIRST_INPUT, _FIRST_TEMPORARY = 4, 12
 _OPCODES = {op: code for code, op in enumerate(ARITY)} | {"end": -1, "number": -2}
-_FORMS = ("copy", "relu", "relu6", "relu_grad", "relu6_grad", "interpreted")
+_CLAMPS, _CURVES = ("copy", "relu", "relu6"), ("leaky_relu", "hardswish", "silu", "gelu")
+_FORMS = (*_CLAMPS, *_CURVES, "interpreted")
 
 
 def as_real(number: float, real: DType) -> float:
@@ -71,6 +72,8 @@ def _with_copies(parsed: Expression) -> tuple[list[Node], list[str]]:
 
 class Activation(NamedTuple):
     form: int = 0
+    is_gradient: bool = False
+    slope: float = 0.0
     x1: Pointer | None = None
     x2: Pointer | None = None
     x3: Pointer | None = None
@@ -78,22 +81,31 @@ class Activation(NamedTuple):
     code: bytes | None = None
 
 
-def _compiled_forms(ops: tuple[str, ...], tests: tuple[str, ...]) -> dict[Expression, Activation]:
-    forms = {}
-    sums = {"x0": None} | {each: x for x in ("x1", "x2") for each in (f"x0 + {x}", f"{x} + x0")}
-    for op, (total, added), tested in product(ops, sums.items(), tests):
-        text = f"{op}({total}, {tested})"
-        x1, x2 = (Pointer(name) if name and name != "z" else None for name in (added, tested))
-        forms[parse(text)] = Activation(_FORMS.index(op), x1, x2)
-    return forms
+def _compiled(parsed: Expression, gradient: bool) -> Activation | None:
+    """The form that stands for the expression: one function of x0, or of x0 plus a tensor."""
+    nodes = {f"t{at}": node for at, node in enumerate(parsed.nodes)}
+    result, *kept = parsed.results
+    is_applied = result in nodes and nodes[result].op != "add"
+    op, (total, *others) = nodes[result] if is_applied else Node("copy", (result,))
+    form = op.removesuffix("_grad") if gradient else op
+    if form not in _FORMS or (gradient and op == form != "copy"):
+        return None
+    if kept and (gradient or form not in _CURVES or kept != [total]):
+        return None
+    added = [each for each in nodes[total].args if each != "x0"] if total in nodes else []
+    if total != "x0" and (len(added) != 1 or nodes[total] not in _sums_of(*added)):
+        return None
+    slope = others.pop() if form == "leaky_relu" else "0"
+    tested = [each for each in others if each != "z"]
+    if not is_number(slope) or not {*added, *tested} <= {"x1", "x2", "x3"}:
+        return None
+    x1, x2 = (Pointer(names[0]) if names else None for names in (added, tested))
+    second = Pointer("y1") if kept else None
+    return Activation(_FORMS.index(form), op != form, number_of(slope), x1, x2, None, second)
 
 
-@lru_cache
-def _compiled(gradient: bool) -> dict[Expression, Activation]:
-    if gradient:
-        plain = _compiled_forms(_FORMS[:1], ("",))
-        return plain | _compiled_forms(_FORMS[3:5], ("x1", "x2", "z"))
-    return _compiled_forms(_FORMS[:3], ("",))
+def _sums_of(term: str) -> tuple[Node, Node]:
+    return Node("add", ("x0", term)), Node("add", (term, "x0"))
 
 
 def activation_of(
@@ -101,7 +113,8 @@ def activation_of(
 ) -> Activation:
     if text is None:
         return Activation()
-    if compiled := _compiled(gradient).get(parse(text)):
+    if compiled := _compiled(parse(text), gradient):
         return compiled
     x1, x2, x3, y1 = (pointer_to(problem, name) for name in ("x1", "x2", "x3", "y1"))
-    return Activation(_FORMS.index("interpreted"), x1, x2, x3, y1, assembled(text, real))
+    code = assembled(text, real)
+    return Activation(_FORMS.index("interpreted"), x1=x1, x2=x2, x3=x3, second=y1, code=code)

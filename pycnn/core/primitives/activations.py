@@ -21,9 +21,14 @@ def _softplus_form(g: Graph, x: Any, beta: Any, threshold: Any) -> Any:
 
 silu = Op(
     "silu",
+    lambda g, x: g.emit("Mul", x, g.emit("Sigmoid", x)),
+    d(lambda dy, x: silu_grad(dy, x), A),
+)
+silu_grad: Op = Op(
+    "silu_grad",
     None,
-    d(formula("s = sigmoid(x1); x0 * s * (1 + x1 * (1 - s))"), A),
-    kernel="x0 * sigmoid(x0)",
+    d(lambda g, x: silu_grad(g, x), B),
+    d(formula("s = sigmoid(x2); x0 * x1 * s * (1 - s) * (2 + x2 * (1 - 2 * s))"), A, B),
 )
 hardsigmoid = Op(
     "hardsigmoid",
