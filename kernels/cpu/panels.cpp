@@ -126,17 +126,63 @@ void unpack(Share share, Real* packed, Index partials, Real* weights, Packing p)
   });
 }
 
+// Interleaves kCount rows that lie `stride` apart, or else does the reverse.
+template <int kCount, bool kInterleaves>
+PYCNN_FLATTEN void transpose_narrow(const Stored* from, Stored* to, Index stride, Index length) {
+  // The lane, among kCount vectors, from which each lane of their results comes.
+  static constexpr auto kSource = [](int i) {
+    return kInterleaves ? i % kCount * kLanes + i / kCount : i % kLanes * kCount + i / kLanes;
+  };
+  for_lanes(length, [&](Lanes lanes, Index i) {
+    const auto part = [&](bool mixed, int n) {
+      return mixed ? std::pair(Lanes(std::max(0, lanes.count * kCount - n * kLanes)),
+                               i * kCount + n * kLanes)
+                   : std::pair(lanes, i + n * stride);
+    };
+    Vec vectors[kCount];
+    unroll<kCount>([&](auto n) {
+      const auto [some, at] = part(!kInterleaves, n);
+      vectors[n] = some.load(from + at);
+    });
+    unroll<kCount>([&]<int m>(std::integral_constant<int, m>) {
+      Vec result = vectors[0];
+      unroll<kCount>([&]<int n>(std::integral_constant<int, n>) {
+        constexpr auto kPick = [](int lane) {
+          const int source = kSource(m * kLanes + lane);
+          return source / kLanes == n ? kLanes + source % kLanes : lane;
+        };
+        result = shuffle<kPick>(result, vectors[n]);
+      });
+      const auto [some, at] = part(kInterleaves, m);
+      some.store(to + at, result);
+    });
+  });
+}
+
 // Copies a batch of matrices; this is how images change between channels-first and channels-last.
+//   Requires  adjacent elements down the columns of `from`, and along the rows of `to`.
 void transpose(Share share, const Stored* from, Index from_step, Strides from_strides, Stored* to,
                Index to_step, Strides to_strides, Index batch, Index rows, Index columns) {
-  constexpr Index kSide = 64;
-  const Index down = ceil_div(rows, kSide), across = ceil_div(columns, kSide);
+  // Squares would be mostly empty if two to four rows are interleaved, as RGB is.
+  constexpr Index kMaxNarrow = 4;
+  const bool interleaves = columns <= kMaxNarrow && to_strides.row == columns,
+             narrow = interleaves || (rows <= kMaxNarrow && from_strides.column == rows);
+  const Index side = narrow ? 1024 : 64;
+  const Index down = ceil_div(rows, side), across = ceil_div(columns, side);
   for (const Index block : share.of(batch * down * across)) {
-    const Index n = block / (down * across), i = block / across % down * kSide,
-                j = block % across * kSide;
-    copy_matrix(from + n * from_step + i * from_strides.row + j * from_strides.column, from_strides,
-                to + n * to_step + i * to_strides.row + j * to_strides.column, to_strides,
-                std::min(kSide, rows - i), std::min(kSide, columns - j));
+    const Index n = block / (down * across), i = block / across % down * side,
+                j = block % across * side;
+    const Index tall = std::min(side, rows - i), wide = std::min(side, columns - j);
+    const Stored* const x = from + n * from_step + i * from_strides.row + j * from_strides.column;
+    Stored* const y = to + n * to_step + i * to_strides.row + j * to_strides.column;
+    if (!narrow) {
+      copy_matrix(x, from_strides, y, to_strides, tall, wide);
+      continue;
+    }
+    dispatch<kMaxNarrow>((interleaves ? columns : rows) - 1, [&](auto last) {
+      interleaves ? transpose_narrow<last + 1, true>(x, y, from_strides.column, tall)
+                  : transpose_narrow<last + 1, false>(x, y, to_strides.row, wide);
+    });
   }
 }
 

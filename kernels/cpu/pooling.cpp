@@ -204,24 +204,45 @@ PYCNN_INLINE void for_each_output(Share share, const PoolShape& shape, const Win
   }
 }
 
-// Each gradient has one place to go. But for the smallest windows, this is quicker by elements than
-// by vectors of every tap.
+// Each pixel of dx lists the windows that cover it, and takes from those whose argmax it is.
+//   Requires  windows that slide, without dilation.
+PYCNN_FLATTEN void max_pool_grad_gather(Share share, const Stored* dy, const uint8_t* mask,
+                                        Stored* dx, const PoolShape shape) {
+  const Axis rows = shape.window.rows, cols = shape.window.cols;
+  const Index channels = shape.channels;
+  Scratch scratch;
+  Tap* const taps = scratch.take<Tap>(shape.window.taps());
+  auto* const readers = scratch.take<std::pair<int, int>>(cols.size);
+  for (int w = 0; w < cols.size; ++w) readers[w] = {cols.first_reader(w), cols.last_reader(w)};
+  for (const Index line : share.of(shape.images * rows.size)) {
+    const int h = line % rows.size, top = rows.first_reader(h), bottom = rows.last_reader(h);
+    const Index image = line / rows.size * shape.y_size(), below = cols.out * channels;
+    Stored* to = dx + line * cols.size * channels;
+    for (int w = 0; w < cols.size; ++w, to += channels) {
+      Tap* end = taps;
+      for (int p = top; p <= bottom; ++p) {
+        for (int q = readers[w].first; q <= readers[w].second; ++q)
+          *end++ = {image + p * below + q * channels,
+                    Real(rows.tap(p, h) * cols.taps + cols.tap(q, w))};
+      }
+      for_lanes(channels, [&](Lanes lanes, Index c) {
+        Vec sum(0);
+        for (const Tap* tap = taps; tap < end; ++tap) {
+          const Index at = tap->offset + c;
+          sum += select(lanes.load(mask + at) == Vec(tap->number), lanes.load(dy + at), Vec(0));
+        }
+        lanes.store(to + c, sum);
+      });
+    }
+  }
+}
+
+// Each gradient has one place to go. With few channels or many taps, sending it there is quicker.
 template <class Mask>
 PYCNN_FLATTEN void max_pool_grad(Share share, const Stored* dy, const Mask* mask, Stored* dx,
                                  const PoolShape shape) {
   const Window window = shape.window;
   const Index channels = shape.channels, corner = pool_index(window, 0, 0, 0);
-  if (window.taps() <= 4 && 2 * channels >= kLanes) {
-    return for_each_output(share, shape, window, dx, [&](Real* image, int p, int q, Index at) {
-      for_each_tap(window, p, q, [&](int tap, Index pixel) {
-        for_lanes(channels, [&](Lanes lanes, Index c) {
-          Real* const to = image + pixel * channels + c;
-          lanes.store(
-              to, lanes.load(to) + routed(lanes.load(dy + at + c), lanes.load(mask + at + c), tap));
-        });
-      });
-    });
-  }
   Scratch scratch;
   Index* const offsets = scratch.take<Index>(window.taps());
   for (int tap = 0; tap < window.taps(); ++tap)
@@ -281,8 +302,8 @@ PYCNN_FLATTEN void avg_pool_grad(Share share, const Stored* dy, Stored* dx, cons
   KERNEL_AS(#name "_uint8", name<uint8_t>), KERNEL_AS(#name "_int32", name<int32_t>)
 
 EXPORT_KERNELS(WITH_EACH_MASK(max_pool), WITH_EACH_MASK(max_pool_grad),
-               WITH_EACH_MASK(pool_indices), KERNEL(unpool), KERNEL(avg_pool),
-               KERNEL(avg_pool_grad));
+               WITH_EACH_MASK(pool_indices), KERNEL(max_pool_grad_gather), KERNEL(unpool),
+               KERNEL(avg_pool), KERNEL(avg_pool_grad));
 
 }  // namespace
 }  // namespace VARIANT

@@ -12,10 +12,12 @@ from pycnn.compile.activations import (
     is_rising,
     text_of,
 )
+from pycnn.compile.chains import recompute
 from pycnn.compile.graph import Buffer, Graph, Step, solves
 from pycnn.dtypes import HALVES
 from pycnn.problems import (
     ActivationGrad,
+    AvgPoolGrad,
     BatchNorm,
     BatchNormGrad,
     BatchNormSums,
@@ -84,6 +86,18 @@ def _gradient_behind(graph: Graph, unpool: Step, *saved: Buffer) -> Step | None:
         return None
     fits = not backward.problem.others and set(inputs_of(backward)) <= {dx, *saved}
     return backward if fits and is_linear(text_of(backward, dx)) else None
+
+
+def broadcast_global_pool(graph: Graph, unpool: Step) -> None:
+    """A Map that already broadcasts, as in squeeze-and-excitation, does so for this gradient too.
+
+    A dense Map is left so, since other problems can take it in.
+    """
+    if not solves(unpool, AvgPoolGrad) or not (broadcast := unpool.problem.as_broadcast()):
+        return
+    readers = unpool["dx"].readers
+    if readers and all(solves(reader, Map) and not is_dense(reader) for reader in readers):
+        recompute(graph, graph.replace(unpool, broadcast, {"x0": unpool["dy"], "y": unpool["dx"]}))
 
 
 def activation_grad_before_unflattening(graph: Graph, backward: Step) -> None:

@@ -18,6 +18,8 @@ from pycnn.problems.expression import COMPARISONS, MAX_SIZE, Builder, name_of, p
 
 # Gives a view's strides over the dimensions of a joined Map.
 Move = Callable[[View], View]
+# The result of each fits any float type that its first argument fits.
+_KEEPING_DIGITS = ("neg", "abs", "relu", "relu6", "relu_grad", "relu6_grad")
 
 
 class Access(NamedTuple):
@@ -136,8 +138,9 @@ def _joined(first: Step, second: Step, kept: list[str]) -> Joined | None:
         return builder.inline(step.problem.op, *names)
 
     values = dict(zip(early.result_names, inline(first, move_early, {}), strict=True))
+    types = {name: access.view.dtype for access, name in inputs.items()}
     stored = {
-        buffer: _as_stored(builder, values[name], early.views[name].dtype, arithmetic)
+        buffer: _as_stored(builder, values[name], early.views[name].dtype, arithmetic, types)
         for buffer, name in made.items()
     }
     if None in stored.values():
@@ -167,12 +170,18 @@ def _is_logic(problem: Map) -> bool:
     return all(view.dtype == bool_ for view in problem.views.values())
 
 
-def _as_stored(builder: Builder, value: str, dtype: DType, arithmetic: DType) -> str | None:
-    """The value as it would be read back; None if no op does that."""
+def _as_stored(
+    builder: Builder, value: str, dtype: DType, arithmetic: DType, types: dict[str, DType]
+) -> str | None:
+    """The value as it would be read back; None if no op does that. `types` are the inputs'."""
     if dtype == bool_:
         return value if builder.op_of(value) in COMPARISONS else builder.apply("ne", value, "0.0")
     if dtype in HALVES and arithmetic == float32:
-        return builder.apply(f"round_{dtype}", value)
+        source = value
+        while (op := builder.op_of(source)) in _KEEPING_DIGITS:
+            source = builder.without(op, source)
+        fits = op == f"round_{dtype}" or (source in types and types[source] == dtype)
+        return value if fits else builder.apply(f"round_{dtype}", value)
     return value if dtype == arithmetic else None
 
 

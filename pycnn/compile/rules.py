@@ -132,6 +132,7 @@ RULES: tuple[Rule, ...] = (
     skip_copy,
     chains.join_with_reader,
     chains.recompute,
+    backward_rules.broadcast_global_pool,
     backward_rules.activate_after_pool,
     chains.recompute,
     backward_rules.activation_grad_before_unflattening,

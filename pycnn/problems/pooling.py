@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple, Self
 
 from pycnn.dtypes import DType, int32, int64, uint8
 from pycnn.problems.base import Operand, Problem, Shape, problem, require_float
+from pycnn.problems.elementwise import Map, View
 from pycnn.problems.expression import parse
 from pycnn.problems.window import Axis, Pair, Window
 
@@ -137,3 +138,14 @@ class AvgPoolGrad(_Average):
     def declare(self) -> Iterator[Operand]:
         yield Operand("dy", self.shape.y, self.dtype)
         yield Operand("dx", self.shape.x, self.dtype, "write")
+
+    def as_broadcast(self) -> Map | None:
+        """Behind a global pool, every pixel gets the same gradient."""
+        n, c, window = self.shape
+        if not all((axis.out, axis.taps, axis.pad) == (1, axis.size, 0) for axis in window):
+            return None
+        pixels = window.taps
+        share = 1 / (pixels if isinstance(self.divisor, str) else self.divisor)
+        dy = View(self.dtype, n * c, (c, 0, 1))
+        dx = View(self.dtype, n * pixels * c, (pixels * c, c, 1))
+        return Map.strided("mul", (n, pixels, c), (dy, share), dx)

@@ -14,6 +14,7 @@ from pycnn.backends.cpu.structs import Strides
 from pycnn.backends.plan import Pointer
 from pycnn.check import cases, check_case, execute, sample, variants, verify
 from pycnn.dtypes import HALVES, bfloat16, float32, float64, uint8
+from pycnn.problems.fusion import transposition
 from pycnn.reference.elementwise import OPS
 
 
@@ -235,6 +236,27 @@ def test_batch_norm_over_many_cycles_of_channels(instruction_set, channels, pool
     pool = p.PoolShape.two_by_two(1, shape[1:3], 1).window if pooled else None
     verify(device, p.BatchNorm(shape, float32, pool=pool, activation="relu(x0 + x1)"))
     verify(device, p.BatchNormGrad(shape, float32, pooled=pool))
+
+
+@pytest.mark.parametrize("long", [1, 16, 29, 1100])
+@pytest.mark.parametrize("short", [2, 3, 4, 5])
+def test_transposes_with_a_short_side(instruction_set, short, long, eager_threads):
+    device = CpuDevice(instruction_set, 2)
+    for rows, columns in ((short, long), (long, short)):
+        verify(device, transposition(3 * short * long, rows, columns, type_for(device)))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "stride", "pad"),
+    [((3, 3), (1, 1), (1, 1)), ((3, 3), (2, 2), (1, 0)), ((1, 2), (1, 3), (0, 1))],
+    ids=str,
+)
+def test_a_max_pools_gradient_is_gathered(instruction_set, kernel, stride, pad, eager_threads):
+    device = CpuDevice(instruction_set, 3)
+    window = p.Window.checked("pool", (8, 11), kernel, stride, pad, ceil_mode=True)
+    problem = p.MaxPoolGrad(p.PoolShape(2, 71, window), type_for(device))
+    assert device.plan(problem).name == "max_pool_grad_gather" or device.target.lanes < 8
+    verify(device, problem)
 
 
 @pytest.mark.parametrize("channels", [1, 3])

@@ -23,6 +23,7 @@ UNARY = [
     lambda a: a.bool(),
     lambda a: a > 0.5,
     lambda a: a.clone(),
+    lambda a: (-a.float()).relu().bfloat16(),
     lambda a: a.transpose(2, 3),
     lambda a: a.transpose(2, 3).contiguous(),
     lambda a: a[:, :1].expand(SHAPE),

@@ -122,6 +122,18 @@ def stepped(model, shape, device="cpu", precision="float32"):
     return step, batch
 
 
+@pytest.mark.parametrize("divisor", [None, 3])
+def test_squeeze_and_excitation_never_stores_its_pools_gradient(divisor):
+    def gradient(x, dy):
+        gate = F.avg_pool2d(x, (5, 6), divisor_override=divisor).sigmoid()
+        return pycnn.autograd.grad(x * gate, x, dy)[0]
+
+    x, dy = pycnn.randn(3, 7, 5, 6, device="cpu"), pycnn.randn(3, 7, 5, 6, device="cpu")
+    compiled = pycnn.compile(gradient)
+    assert_close(compiled(x.requires_grad_(), dy), gradient(x, dy), 1e-6)
+    assert "AvgPoolGrad" not in titles(compiled)
+
+
 def test_plan_of_a_classic_net():
     step, _ = stepped(models.create("deep-mnist", image_size=8), (2, 1, 8, 8))
     assert titles(step) == [
