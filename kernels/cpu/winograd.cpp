@@ -47,11 +47,10 @@ PYCNN_FLATTEN PYCNN_NOINLINE void transform_patches(const Patches patches, const
   for (const Index corner : patches.corners) {
     const Vec scale = kNarrow ? quantising_scale(Vec(*quanta++)) : Vec(1);
     for (Index c = 0; c < patches.channels; c += kLanes) {
-      const Stored* from = data + corner + c;
-      transform_scaled<kPoints>(
-          kInput, kPatchGains, scale, dither_at(lane_numbers() + Vec(c)),
-          [&](int i, int j) { return Lanes(kLanes).load(from + i * down + j * across); },
-          [&](int i, int j, Vec value) { store_quantised(planes.plane(i, j) + c, value); });
+      const auto to = planes.places(c);
+      transform_scaled<kPoints>(kInput, kPatchGains, scale, dither_at(lane_numbers() + Vec(c)),
+                                pixels_from(data + corner + c, down, across),
+                                [&](int i, int j, Vec value) { store_quantised(to(i, j), value); });
     }
     planes.data += planes.row_stride;
   }
@@ -167,11 +166,11 @@ class CellWriter {
       for (Index n = 0; n < run.count && least(energy) < 1; ++n) {
         const Index cell = (loudest + n) % run.count;
         if (loudness[cell] == 0) continue;
-        const Planes<Real> sums = products.moved(cell * products.row_stride + c);
+        const auto sums = products.places(cell * products.row_stride + c);
         const Extent extent = inside(band, run.first + cell);
         Vec squares(0);
         transform_square<kPoints>(
-            kOutput, [&](int i, int j) { return load(sums.plane(i, j)); },
+            kOutput, [&](int i, int j) { return load(sums(i, j)); },
             [&](int i, int j, Vec value) {
               if (i < extent.rows && j < extent.columns) squares += value * value;
             });
@@ -187,11 +186,14 @@ class CellWriter {
                                                      Real patch_quantum, const Real* quanta,
                                                      Index columns, Real* pixels) {
     for (Index c = 0; c < columns; c += kLanes) {
+      const auto sums = products.places(c);
+      Real* const to = opaque(pixels + c);
+      const Index width = opaque(products.row_stride);
       const Vec filter_quanta = kNarrow ? load(quanta + c) : Vec(1);
       transform_square<kPoints>(
-          kOutput, [&](int i, int j) { return load(products.plane(i, j) + c); },
+          kOutput, [&](int i, int j) { return load(sums(i, j)); },
           [&](int i, int j, Vec value) {
-            store(pixels + position(i, j) * products.row_stride + c,
+            store(to + position(i, j) * width,
                   dequantised(value, filter_quanta, Vec(patch_quantum)));
           });
     }

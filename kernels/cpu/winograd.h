@@ -16,6 +16,21 @@ namespace VARIANT {
 constexpr int kProducts = kPoints * kPoints;
 constexpr int side_of(int taps) { return kPoints + 1 - taps; }
 
+// Hides a value from the optimiser. Otherwise a loop over patches would keep an address for each of
+// their pixels and points, far more than there are registers.
+template <class T>
+PYCNN_INLINE T opaque(T value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+// A vector of channels of each pixel (i, j) of the patch that starts at `corner`.
+PYCNN_INLINE auto pixels_from(const Stored* corner, Index down, Index across) {
+  return [corner = opaque(corner), down = opaque(down), across = opaque(across)](int i, int j) {
+    return Lanes(kLanes).load(opaque(corner + j * across) + i * down);
+  };
+}
+
 // 36 matrices.
 template <class T>
 struct Planes {
@@ -29,7 +44,13 @@ struct Planes {
         data(scratch.take<T>(sets * kProducts * plane_stride)) {}
 
   T* plane(Index product) const { return data + product * plane_stride; }
-  T* plane(int i, int j) const { return plane(i * kPoints + j); }
+
+  // Where that element of the plane of each pair of points (i, j) lies.
+  PYCNN_INLINE auto places(Index offset) const {
+    return [first = opaque(data + offset), stride = opaque(plane_stride)](int i, int j) {
+      return opaque(first + i * kPoints * stride) + j * stride;
+    };
+  }
 
   Planes moved(Index offset) const {
     Planes planes = *this;

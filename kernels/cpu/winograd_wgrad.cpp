@@ -33,13 +33,13 @@ PYCNN_FLATTEN PYCNN_NOINLINE void transform_patches(Transform transform, const P
         // An odd patch out is taken twice, and the second time counts for nothing.
         const bool spare = n && first + n == patches.corners.size();
         const Vec weight = spare ? Vec(0) : scale;
-        const Stored* from = data + patches.corners[first + n - spare] + c;
+        const auto to = planes.places(c * kDepth);
         transform_scaled<kSide>(
             transform, kGains, weight, dither_at(Vec(Index(first + n))),
-            [&](int i, int j) { return Lanes(kLanes).load(from + i * down + j * across); },
+            pixels_from(data + patches.corners[first + n - spare] + c, down, across),
             [&](int i, int j, Vec value) {
               set_quantised<n>(factors[i][j], value);
-              if (n == kDepth - 1) store_factors(planes.plane(i, j) + c * kDepth, factors[i][j]);
+              if (n == kDepth - 1) store_factors(to(i, j), factors[i][j]);
             });
       });
     }
@@ -140,13 +140,16 @@ class BlockGradient {
     const Index width = products.row_stride;
     for (Index c = 0; c < block.channels; ++c) {
       for (Index k = 0; k < block.columns; k += kLanes) {
+        const auto sums = products.places(c * width + k);
+        Real* const taps = opaque(block.taps + c * width + k);
+        const Index stride = opaque(kBlock * width);
         const Vec x_quantum(x_quanta[c]), dy_quantum = load(dy_quanta + k);
         transform_square<kPoints>(
             [](const auto& values)
                 PYCNN_ALWAYS_INLINE { return sum_powers<kTaps>(values, kTapScales<kTaps>); },
-            [&](int i, int j) { return load(products.plane(i, j) + c * width + k); },
+            [&](int i, int j) { return load(sums(i, j)); },
             [&](int r, int s, Vec sum) {
-              Real* const to = block.taps + ((r * kTaps + s) * kBlock + c) * width + k;
+              Real* const to = taps + (r * kTaps + s) * stride;
               const Vec value = dequantised(sum, x_quantum, dy_quantum);
               store(to, block.begun ? load(to) + value : value);
             });
