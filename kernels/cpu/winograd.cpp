@@ -1,32 +1,18 @@
 // Winograd's forward pass, which is also the input gradient; see winograd.h.
-#include "winograd.h"
-
 #include "epilogue.h"
+#include "winograd_weights.h"
 
 namespace VARIANT {
 namespace {
 
-// A patch is quantised by its largest pixel, and a filter by the norm of all its weights.
+// A patch is quantised by its largest pixel.
 constexpr PerPoint kPatchGains = input_gains(1);
-template <int kTaps>
-constexpr PerPoint kFilterGains = evaluation_gains(kTaps);
 template <int kTaps>
 constexpr PerPoint kOutputScales = scales_undoing(kPatchGains, kFilterGains<kTaps>);
 
 // The energy of the noise in a cell's outputs, at a loudness of 1, for a filter of quantum 1.
 template <int kTaps>
 constexpr double kNoise = kTaps == 3 ? 16 * 1.4e5 * 1.4e5 : 4 * 1.55e5 * 1.55e5;
-
-// The spare line keeps the 36 matrices from all falling into one set of the cache.
-Index matrix_size(const Panels& panels) {
-  return panels.packed_size() + kLineBytes / sizeof(Quantised);
-}
-
-struct Weights {
-  const Stored* packed;          // [panel][tap][channel][width]
-  const Quantised* transformed;  // [panel][product][channel][width]
-  const Real* quanta;            // [panel][width]
-};
 
 // Asks for the operands of the product after this one, unless they stay in cache between uses.
 void request_next(Lookahead& ahead, const Panels& panels, const Quantised* weights,
@@ -40,12 +26,13 @@ void request_next(Lookahead& ahead, const Panels& panels, const Quantised* weigh
 }
 
 // A row of each plane for each patch.
-PYCNN_FLATTEN PYCNN_NOINLINE void transform_patches(const Patches patches, const Real* quanta,
-                                                    Planes<Quantised> planes) {
+PYCNN_FLATTEN PYCNN_NOINLINE void transform_patches(const Patches patches, const Cells& cells,
+                                                    const Real* quanta, Planes<Quantised> planes) {
   const Index down = patches.bands.tap(1, 0), across = patches.bands.tap(0, 1);
   const Stored* const data = patches.data();
-  for (const Index corner : patches.corners) {
-    const Vec scale = kNarrow ? quantising_scale(Vec(*quanta++)) : Vec(1);
+  for (Index slot = 0; slot < cells.count(); ++slot) {
+    const Index cell = cells.cell_in(slot), corner = patches.corners[cell];
+    const Vec scale = kNarrow ? quantising_scale(Vec(quanta[cell])) : Vec(1);
     for (Index c = 0; c < patches.channels; c += kLanes) {
       const auto to = planes.places(c);
       transform_scaled<kPoints>(kInput, kPatchGains, scale, dither_at(lane_numbers() + Vec(c)),
@@ -60,17 +47,12 @@ PYCNN_FLATTEN PYCNN_NOINLINE void transform_patches(const Patches patches, const
 template <int kTaps>
 class CellWriter {
  public:
-  // The output's size and layout count pooled pixels if the epilogue pools.
-  CellWriter(Scratch& scratch, const Bands& bands, const Weights& weights, const Panels& panels,
-             const Epilogue& epilogue, const Layout& layout, Index cells_across, Index height,
-             Index width)
-      : weights_(weights),
-        panels_(panels),
+  // The layout counts pooled pixels if the epilogue pools.
+  CellWriter(Scratch& scratch, const Bands& bands, const Panels& panels, const Epilogue& epilogue,
+             const Layout& layout)
+      : panels_(panels),
         epilogue_(epilogue),
         layout_(layout),
-        cells_across_(cells_across),
-        height_(height),
-        width_(width),
         steps_(bands.window_elements(scratch, {kTaps}, {kTaps}, panels.channels)),
         tile_(scratch.take<Real>(kTileCells * kPixels * panels.width)) {
     for (int n = 0; n < kPixels; ++n)
@@ -78,28 +60,29 @@ class CellWriter {
   }
 
   PYCNN_NOINLINE void write(const Planes<Real>& products, const Patches& patches,
-                            const Survey& survey, const Band& band, Run run, Index number) {
-    const Panel panel = panels_[number];
-    const Real* const quanta = kNarrow ? weights_.quanta + number * panels_.width : nullptr;
+                            const Survey& survey, const Cells& cells, const Weights& weights,
+                            const Panel& panel) {
+    const Real* const quanta = weights.quanta;
     const double noise =
         kNarrow ? kNoise<kTaps> * noise_of({quanta, quanta + panel.columns}).bound() : 0;
     const Columns all{0, panel.columns},
-        unclear = kNarrow ? unclear_filters(products, survey, band, run, quanta, panel.columns)
-                          : Columns{};
-    for (Index first = 0; first < run.count; first += kTileCells) {
+        unclear =
+            kNarrow ? unclear_filters(products, survey, cells, quanta, panel.columns) : Columns{};
+    for (Index first = 0; first < cells.count(); first += kTileCells) {
       Index* place = places_;
-      for (Index cell = first; cell < std::min(first + kTileCells, run.count); ++cell) {
+      for (Index cell = first; cell < std::min(first + kTileCells, cells.count()); ++cell) {
         Real* const pixels = tile_ + (cell - first) * kPixels * panels_.width;
         bool exact = std::isfinite(noise) && !survey.has_outlier(cell);
         if (exact)
-          transform(products.moved(cell * products.row_stride), kNarrow ? survey.quanta()[cell] : 1,
-                    quanta, panel.columns, pixels);
+          transform(products.moved(cells.slot_of(cell) * products.row_stride),
+                    kNarrow ? survey.quanta()[cell] : 1, quanta, panel.columns, pixels);
         if (exact && kNarrow)
-          exact = is_clear(pixels, inside(band, run.first + cell), panel.columns,
+          exact = is_clear(pixels, cells[cell], panel.columns,
                            noise * survey.loudness()[cell] * survey.loudness()[cell]);
-        convolve(patches.data() + patches.corners[cell], number, exact ? unclear : all, pixels);
-        place = epilogue_.mask ? list_places<2>(band, run.first + cell, place)
-                               : list_places<1>(band, run.first + cell, place);
+        convolve(patches.data() + patches.corners[cell], weights.packed, exact ? unclear : all,
+                 pixels);
+        place = epilogue_.mask ? list_places<2>(cells[cell], place)
+                               : list_places<1>(cells[cell], place);
       }
       epilogue_.finish(
           {tile_, panels_.width, places_, place - places_, 0, panel.channel, panel.columns});
@@ -122,24 +105,14 @@ class CellWriter {
     Index begin, end;
   };
 
-  // How much of a cell lies in the output. What hangs over must not vouch for the rest.
-  struct Extent {
-    Index rows, columns;
-  };
-
-  PYCNN_INLINE Extent inside(const Band& band, unsigned cell) const {
-    const unsigned across = cells_across_, row = cell / across % unsigned(band.rows);
-    const Index pool = epilogue_.mask ? 2 : 1;
-    return {std::min(kSide, height_ * pool - (band.first_row + row) * kSide),
-            std::min(kSide, width_ * pool - cell % across * kSide)};
-  }
-
-  // Whether a cell is clear over the panel. Mostly, a pixel or two settle it.
-  PYCNN_INLINE bool is_clear(const Real* pixels, Extent extent, Index columns, double noise) const {
+  // Whether a cell is clear over the panel. What hangs over must not vouch for the rest. Mostly, a
+  // pixel or two settle it.
+  PYCNN_INLINE bool is_clear(const Real* pixels, const Cells::Place& place, Index columns,
+                             double noise) const {
     const Vec scale(clear_scale(noise));
     Vec energy(noise == 0);
-    for (int i = 0; i < extent.rows; ++i) {
-      for (int j = 0; j < extent.columns; ++j) {
+    for (int i = 0; i < place.rows; ++i) {
+      for (int j = 0; j < place.columns; ++j) {
         for (Index c = 0; c < columns; c += kLanes) {
           const Vec value = load(pixels + position(i, j) * panels_.width + c) * scale;
           energy += value * value;
@@ -153,26 +126,25 @@ class CellWriter {
   // Whole vectors that cover the filters that are not clear over the run. A finished tile cannot be
   // taken back, so this looks ahead. Mostly, a few cells settle it.
   PYCNN_FLATTEN PYCNN_NOINLINE Columns unclear_filters(const Planes<Real> products,
-                                                       const Survey& survey, const Band& band,
-                                                       Run run, const Real* quanta,
-                                                       Index columns) const {
-    const std::span loudness(survey.loudness(), run.count);
+                                                       const Survey& survey, const Cells& cells,
+                                                       const Real* quanta, Index columns) const {
+    const std::span loudness(survey.loudness(), cells.count());
     const Index loudest = std::ranges::max_element(loudness) - loudness.begin();
     // A filter's own quantum scales its results and its noise alike, unless it is zero.
     const Real scale = clear_scale(kNoise<kTaps> * noise_of(loudness).bound());
     Columns unclear{columns, 0};
     for (Index c = 0; c < columns && loudness[loudest] > 0; c += kLanes) {
       Vec energy = select(load(quanta + c) == Vec(0), Vec(1), Vec(0));
-      for (Index n = 0; n < run.count && least(energy) < 1; ++n) {
-        const Index cell = (loudest + n) % run.count;
+      for (Index n = 0; n < cells.count() && least(energy) < 1; ++n) {
+        const Index cell = (loudest + n) % cells.count();
         if (loudness[cell] == 0) continue;
-        const auto sums = products.places(cell * products.row_stride + c);
-        const Extent extent = inside(band, run.first + cell);
+        const auto sums = products.places(cells.slot_of(cell) * products.row_stride + c);
+        const Cells::Place place = cells[cell];
         Vec squares(0);
         transform_square<kPoints>(
             kOutput, [&](int i, int j) { return load(sums(i, j)); },
             [&](int i, int j, Vec value) {
-              if (i < extent.rows && j < extent.columns) squares += value * value;
+              if (i < place.rows && j < place.columns) squares += value * value;
             });
         const Vec weight(survey.quanta()[cell] * scale);
         energy += squares * weight * weight;
@@ -199,14 +171,13 @@ class CellWriter {
     }
   }
 
-  void convolve(const Stored* patch, Index number, Columns columns, Real* pixels) const {
+  void convolve(const Stored* patch, const Stored* weights, Columns columns, Real* pixels) const {
     if (columns.begin >= columns.end) return;
     Lookahead nothing;
     multiply<Stored>({.a = patch,
                       .rows = windows_,
                       .steps = steps_,
-                      .b = weights_.packed + number * kTaps * kTaps * panels_.packed_size() +
-                           columns.begin * kDepth,
+                      .b = weights + columns.begin * kDepth,
                       .b_stride = kDepth * panels_.width,
                       .c = pixels + columns.begin,
                       .c_stride = panels_.width,
@@ -217,45 +188,43 @@ class CellWriter {
   }
 
   template <int kPool>
-  PYCNN_FLATTEN Index* list_places(const Band& band, unsigned cell, Index* places) const {
+  PYCNN_FLATTEN Index* list_places(const Cells::Place cell, Index* places) const {
     constexpr int kOut = kSide / kPool;
-    const unsigned line = cell / unsigned(cells_across_), rows = band.rows;
-    const Index image = band.first_image + line / rows, top = (band.first_row + line % rows) * kOut,
-                left = cell % unsigned(cells_across_) * kOut;
     const Layout layout = layout_;
-    const Index height = height_, width = width_;
     unroll<kOut * kOut>([&](auto n) {
-      const Index h = top + n / kOut, w = left + n % kOut;
-      places[kPool == 1 ? position(n / kOut, n % kOut) : n] =
-          h < height && w < width ? layout.place(image, h, w) : -1;
+      const Index i = n / kOut, j = n % kOut;
+      places[kPool == 1 ? position(i, j) : n] =
+          i * kPool < cell.rows && j * kPool < cell.columns
+              ? layout.place(cell.image, cell.top / kPool + i, cell.left / kPool + j)
+              : -1;
     });
     return places + kOut * kOut;
   }
 
-  Weights weights_;
   Panels panels_;
   Epilogue epilogue_;
   Layout layout_;
-  Index cells_across_, height_, width_;
   const Index* steps_;
   Real* tile_;
   Index windows_[kPixels], places_[kTileCells * kPixels];
 };
 
 template <int kTaps>
-void winograd(Share share, Images x, Window window, Division division, Index cells, Weights weights,
-              Panels panels, Epilogue epilogue, Layout layout, Index height, Index width) {
+void winograd(Share share, Images x, Window window, Division division, Index most,
+              Weights all_weights, Panels panels, Epilogue epilogue, Layout layout, Index height,
+              Index width) {
   Scratch scratch;
   Bands bands(scratch, x, window, division, Access::channel_vectors, panels.channels);
-  Survey survey(scratch, bands, cells, kTaps);
+  Survey survey(scratch, bands, most, kTaps);
   const Index* corners = bands.corners(scratch);
-  const Planes<Quantised> inputs(scratch, cells, panels.channels);
-  const Planes<Real> products(scratch, cells, panels.width);
-  const Index* rows = multiples(scratch, cells, inputs.row_stride);
+  const Planes<Quantised> inputs(scratch, most, panels.channels);
+  const Planes<Real> products(scratch, most, panels.width);
+  const Index* rows = multiples(scratch, most, inputs.row_stride);
   const Index* steps = multiples(scratch, panels.steps(), kDepth);
   epilogue.begin(share);
-  CellWriter<kTaps> writer(scratch, bands, weights, panels, epilogue, layout, window.cols.out,
-                           height, width);
+  CellWriter<kTaps> writer(scratch, bands, panels, epilogue, layout);
+  Cells cells(scratch, most, window, height, width);
+  PanelWeights<kTaps> weights(scratch, all_weights, panels);
   Lookahead ahead;
 
   const auto patches_of = [&](Run run, const Panel& panel) {
@@ -265,29 +234,37 @@ void winograd(Share share, Images x, Window window, Division division, Index cel
                    panels.first_input(panel),
                    panels.channels};
   };
-  const auto transform = [&](Run run, const Panel& panel) {
+  const auto transform = [&](const Band& band, Run run, const Panel& panel) {
+    cells.take(band, run);
     survey.take(patches_of(run, panel), kNarrow);
-    transform_patches(patches_of(run, panel), survey.quanta(), inputs);
+    transform_patches(patches_of(run, panel), cells, survey.quanta(), inputs);
   };
-  const auto convolve = [&](const Band& band, Run run, Index number) {
+  const auto convolve = [&](Run run, Index number) {
     const Panel panel = panels[number];
+    const Weights own = weights[number];
     for (Index product = 0; product < kProducts; ++product) {
-      const Quantised* b =
-          weights.transformed + (number * kProducts + product) * matrix_size(panels);
+      const Quantised* const b = own.transformed + product * matrix_size(panels);
+      const Run slots = cells.needing(product);
       request_next(ahead, panels, b, inputs, product);
+      // The other slots feed only outputs that hang over, but stale denormals there would be slow.
+      Real* const sums = products.plane(product);
+      std::fill_n(sums, slots.first * panels.width, 0);
+      std::fill(sums + (slots.first + slots.count) * panels.width, sums + run.count * panels.width,
+                0);
+      if (slots.count == 0) continue;
       multiply<Quantised>({.a = inputs.plane(product),
-                           .rows = rows,
+                           .rows = rows + slots.first,
                            .steps = steps,
                            .b = b,
                            .b_stride = kDepth * panels.width,
-                           .c = products.plane(product),
-                           .c_stride = products.row_stride,
-                           .row_count = run.count,
+                           .c = sums + slots.first * panels.width,
+                           .c_stride = panels.width,
+                           .row_count = slots.count,
                            .step_count = panels.steps(),
                            .columns = round_up(panel.columns, kLanes)},
                           ahead);
     }
-    writer.write(products, patches_of(run, panel), survey, band, run, number);
+    writer.write(products, patches_of(run, panel), survey, cells, own, panel);
   };
 
   const Index rows_per_cell = side_of(kTaps) / (epilogue.mask ? 2 : 1);
@@ -296,54 +273,10 @@ void winograd(Share share, Images x, Window window, Division division, Index cel
     if (division.filter_splits == 1)
       epilogue.request(ahead, layout.place(next.first_image, next.first_row * rows_per_cell, 0),
                        next.rows * rows_per_cell * layout.row, next.images, layout.image);
-    for_each_run(share.column(division.filter_splits), bands.outputs(band), cells, panels,
-                 transform, [&](Run run, Index number) { convolve(band, run, number); });
+    for_each_run(
+        share.column(division.filter_splits), bands.outputs(band), most, panels,
+        [&](Run run, const Panel& panel) { transform(band, run, panel); }, convolve);
   });
-}
-
-// The quantum of each packed filter.
-PYCNN_FLATTEN void filter_quanta(Share share, const Stored* packed, Index taps, Real* quanta,
-                                 const Panels panels) {
-  const Index vectors = panels.width / kLanes, steps = taps * panels.steps();
-  for (const Index unit : share.of(panels.count() * vectors)) {
-    const Index number = unit / vectors, first = unit % vectors * kLanes;
-    const Stored* from = packed + (number * steps * panels.width + first) * kDepth;
-    Native sums{};
-    for (Index k = first < panels[number].columns ? steps : 0; k > 0; --k)
-      add_energies(sums, load_factors(std::exchange(from, from + kDepth * panels.width)));
-    store(quanta + unit * kLanes, quantum(sums));
-  }
-}
-
-template <int kTaps>
-PYCNN_FLATTEN void winograd_weights(Share share, const Stored* packed, const Real* quanta,
-                                    Quantised* transformed, const Panels panels) {
-  const Index tap_size = panels.packed_size(), matrix = matrix_size(panels);
-  const Index row_size = kDepth * panels.width, ahead = std::max(row_size, 4 * kLineElements);
-  for (const Index row : share.of(panels.count() * panels.steps())) {
-    const Index number = row / panels.steps(), first = row % panels.steps() * row_size;
-    for (Index j = 0, columns = panels[number].columns; j < columns; j += kLanes) {
-      const Stored* const from = packed + number * kTaps * kTaps * tap_size + first + j * kDepth;
-      Quantised* const to = transformed + number * kProducts * matrix + first + j * kDepth;
-      const Vec scale =
-          kNarrow ? quantising_scale(load(quanta + number * panels.width + j)) : Vec(1);
-      Vec factors[kProducts];
-      unroll<kDepth>([&](auto n) {
-        transform_scaled<kTaps>(
-            kEvaluate, kFilterGains<kTaps>, scale,
-            dither_at(Vec(row % panels.steps() * kDepth + n)),
-            [&](int r, int s) {
-              return factor<n>(load_factors(from + (r * kTaps + s) * tap_size));
-            },
-            [&](int i, int j, Vec value) { set_quantised<n>(factors[i * kPoints + j], value); });
-      });
-      // These are too many streams for the processor to follow.
-      for (Index n = 0; n < kProducts; ++n) {
-        prefetch(to + n * matrix + ahead);
-        store_factors(to + n * matrix, factors[n]);
-      }
-    }
-  }
 }
 
 EXPORT_KERNELS(FOR_BOTH_SIZES(winograd), FOR_BOTH_SIZES(winograd_weights), KERNEL(filter_quanta));

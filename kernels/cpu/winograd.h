@@ -8,8 +8,7 @@
 
 #include "magnitudes.h"
 #include "multiply.h"
-#include "panels.h"
-#include "winograd_transforms.h"
+#include "winograd_cells.h"
 
 namespace VARIANT {
 
@@ -61,27 +60,6 @@ struct Planes {
  private:
   static constexpr Index kLine = kLineBytes / sizeof(T);
 };
-
-// Some adjacent cells of a band.
-struct Run {
-  Index first, count;
-};
-
-// For each run of at most `cells` cells, calls visit(run, panel number) for each of this thread's
-// panels, after begin(run, panel) for the first of each group.
-template <class Begin, class Visit>
-void for_each_run(Share filter_share, Index band_cells, Index cells, const Panels& panels,
-                  Begin begin, Visit visit) {
-  for (Share part{0, ceil_div(band_cells, cells)}; part.thread < part.threads; ++part.thread) {
-    const Run run{part.begin(band_cells), part.end(band_cells) - part.begin(band_cells)};
-    Index group = -1;
-    for (const Index number : filter_share.of(panels.count())) {
-      if (const Panel panel = panels[number]; std::exchange(group, panel.group) != panel.group)
-        begin(run, panel);
-      visit(run, number);
-    }
-  }
-}
 
 // Offsets from -1/2 to 1/2, spread evenly over any run of places along a sum.
 PYCNN_INLINE Vec dither_at(Vec places) {

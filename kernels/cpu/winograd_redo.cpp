@@ -4,6 +4,8 @@
 //
 // `noise` has a row for each thread of winograd_wgrad. It and `unclear` list the filters, then the
 // channels.
+#ifdef STORED
+
 #include "winograd_wgrad.h"
 
 namespace VARIANT {
@@ -143,9 +145,9 @@ void winograd_redo(Share share, Images x, Window window, Division division, Imag
   });
 }
 
-#ifdef STORED
 EXPORT_KERNELS(KERNEL(find_unclear), FOR_BOTH_SIZES(winograd_redo));
-#endif
 
 }  // namespace
 }  // namespace VARIANT
+
+#endif

@@ -22,21 +22,22 @@ constexpr double kNoise = kTaps == 3 ? 9 * 6.6e4 * 6.6e4 : 25 * 1.3e5 * 1.3e5;
 // A row of each plane for each kDepth patches, which share its lanes.
 template <int kSide, const PerPoint& kGains, class Transform>
 PYCNN_FLATTEN PYCNN_NOINLINE void transform_patches(Transform transform, const Patches patches,
-                                                    const Real* quanta, Planes<Quantised> planes) {
+                                                    const Cells& cells, const Real* quanta,
+                                                    Planes<Quantised> planes) {
   const Index down = patches.bands.tap(1, 0), across = patches.bands.tap(0, 1);
   const Stored* const data = patches.data();
-  for (size_t first = 0; first < patches.corners.size(); first += kDepth) {
+  for (Index first = 0; first < cells.count(); first += kDepth) {
     for (Index c = 0; c < patches.channels; c += kLanes) {
       const Vec scale = kNarrow ? quantising_scale(load(quanta + c)) : Vec(1);
       Vec factors[kPoints][kPoints];
       unroll<kDepth>([&](auto n) {
         // An odd patch out is taken twice, and the second time counts for nothing.
-        const bool spare = n && first + n == patches.corners.size();
+        const bool spare = n && first + n == cells.count();
         const Vec weight = spare ? Vec(0) : scale;
         const auto to = planes.places(c * kDepth);
         transform_scaled<kSide>(
-            transform, kGains, weight, dither_at(Vec(Index(first + n))),
-            pixels_from(data + patches.corners[first + n - spare] + c, down, across),
+            transform, kGains, weight, dither_at(Vec(first + n)),
+            pixels_from(data + patches.corners[cells.cell_in(first + n - spare)] + c, down, across),
             [&](int i, int j, Vec value) {
               set_quantised<n>(factors[i][j], value);
               if (n == kDepth - 1) store_factors(to(i, j), factors[i][j]);
@@ -46,17 +47,6 @@ PYCNN_FLATTEN PYCNN_NOINLINE void transform_patches(Transform transform, const P
     planes.data += planes.row_stride;
   }
 }
-
-// Where a run's cells lie in dy, which the last row and column of them may hang over.
-struct Overhang {
-  Index side, first_cell, first_row, band_rows, cells_across, height, width;
-
-  bool is_inside(Index cell, int i, int j) const {
-    const Index line = (first_cell + cell) / cells_across,
-                column = (first_cell + cell) % cells_across;
-    return (first_row + line % band_rows) * side + i < height && column * side + j < width;
-  }
-};
 
 // One plane in the same layout, of pixel (i, j) of the chosen patches as it is.
 void gather(const Patches& patches, std::span<const Index> chosen, int i, int j, Stored* to,
@@ -86,26 +76,32 @@ class BlockGradient {
         steps_(multiples(scratch, ceil_div(cells, kDepth), kBlock * kDepth)) {}
 
   void by_transforms(const Block& block, const Planes<Quantised>& x, const Planes<Quantised>& dy,
-                     Index cells, const Real* x_quanta, const Real* dy_quanta, Lookahead& ahead) {
-    for (Index n = 0; n < kProducts; ++n)
-      multiply(product(block, x.plane(n), dy.plane(n), cells, products_.plane(n)), ahead);
+                     const Cells& cells, const Real* x_quanta, const Real* dy_quanta,
+                     Lookahead& ahead) {
+    for (Index n = 0; n < kProducts; ++n) {
+      // The other slots of dy hold zeros.
+      const Run slots = cells.needing(n);
+      const Index row = slots.first / kDepth;
+      multiply(product(block, x.plane(n) + row * x.row_stride, dy.plane(n) + row * dy.row_stride,
+                       slots.first % kDepth + slots.count, products_.plane(n)),
+               ahead);
+    }
     transform(products_, x_quanta, dy_quanta, block);
   }
 
   // It leaves out what hangs over, as even a zero there would carry a NaN of x to another tap.
-  void directly(const Block& block, const Patches& x, const Patches& dy, const Overhang& overhang,
+  void directly(const Block& block, const Patches& x, const Patches& dy, const Cells& cells,
                 Lookahead& ahead) {
-    const Index cells = x.corners.size(), rows = round_up(cells, kDepth),
-                width = products_.row_stride;
+    const Index rows = round_up(cells.count(), kDepth), width = products_.row_stride;
     Scratch scratch;
-    Index* const chosen = scratch.take<Index>(cells);
+    Index* const chosen = scratch.take<Index>(cells.count());
     Stored* const inputs = scratch.take<Stored>(rows * kBlock);
     Stored* const gradients = scratch.take<Stored>(rows * width);
     for (int pixel = 0; pixel < dy.side * dy.side; ++pixel) {
       const int i = pixel / dy.side, j = pixel % dy.side;
       size_t count = 0;
-      for (Index cell = 0; cell < cells; ++cell) {
-        if (overhang.is_inside(cell, i, j)) chosen[count++] = cell;
+      for (Index cell = 0; cell < cells.count(); ++cell) {
+        if (i < cells[cell].rows && j < cells[cell].columns) chosen[count++] = cell;
       }
       gather(dy, {chosen, count}, i, j, gradients, kDepth * width);
       for (int tap = 0; tap < kTaps * kTaps; ++tap) {
@@ -176,21 +172,22 @@ void add_noise(Noise* noise, std::span<const Real> rows, std::span<const Real> c
 // Each thread also leaves a row of `noise`, if the factors are quantised; see winograd_redo.cpp.
 template <int kTaps>
 void winograd_wgrad(Share share, Images x, Window window, Division division, Images dy,
-                    Panels panels, Partials partials, Index cells, Noise* noise) {
+                    Panels panels, Partials partials, Index most, Noise* noise) {
   constexpr Index kArea = kTaps * kTaps;
   const Index channels = panels.channels, blocks = ceil_div(channels, kBlock),
-              block_size = kArea * kBlock * panels.width, rows = ceil_div(cells, kDepth);
+              block_size = kArea * kBlock * panels.width, rows = ceil_div(most, kDepth);
   const Share split = share.row(division.filter_splits),
               mine = share.column(division.filter_splits);
   Scratch scratch;
   CellBands bands(scratch, x, window, division, dy, panels);
-  Survey survey(scratch, bands.inputs, cells, kTaps);
+  Survey survey(scratch, bands.inputs, most, kTaps);
+  Cells cells(scratch, most, window, dy.height, dy.width);
   const Planes<Quantised> x_planes(scratch, rows, kBlock * kDepth, blocks),
       dy_planes(scratch, rows, panels.width * kDepth);
   Real* const x_quanta = scratch.take<Real>(round_up(channels, kLanes));
   Real* const dy_quanta = scratch.take<Real>(panels.width);
   Real* const sums = scratch.take<Real>(mine.of(panels.count()).size() * blocks * block_size);
-  BlockGradient<kTaps> gradient(scratch, cells, panels.width);
+  BlockGradient<kTaps> gradient(scratch, most, panels.width);
   if (kNarrow) {
     noise += share.thread * (dy.channels + x.channels);
     std::fill_n(noise, dy.channels + x.channels, Noise{});
@@ -203,19 +200,20 @@ void winograd_wgrad(Share share, Images x, Window window, Division division, Ima
   const auto planes_of = [&](Index c) {
     return x_planes.moved(c / kBlock * kProducts * x_planes.plane_stride);
   };
-  const auto transform = [&](Run run, const Panel& panel) {
+  const auto transform = [&](const Band& band, Run run, const Panel& panel) {
+    cells.take(band, run);
     survey.take(bands.x(run, panels.first_input(panel), channels), false);
     for (Index c = 0; c < channels; c += kBlock) {
       if (kNarrow) channel_quanta(patches_of(run, panel, c), x_quanta + c);
-      transform_patches<kPoints, kInputGains<kTaps>>(kInput, patches_of(run, panel, c),
+      transform_patches<kPoints, kInputGains<kTaps>>(kInput, patches_of(run, panel, c), cells,
                                                      x_quanta + c, planes_of(c));
     }
   };
-  const auto correlate = [&](const Band& band, Run run, Index number, bool first, bool last) {
+  const auto correlate = [&](Run run, Index number, bool first, bool last) {
     const Panel panel = panels[number];
     const Patches gradients = bands.dy(run, panel.channel, panel.columns);
     if (kNarrow) channel_quanta(gradients, dy_quanta);
-    transform_patches<side_of(kTaps), kGradientGains<kTaps>>(kEvaluate, gradients, dy_quanta,
+    transform_patches<side_of(kTaps), kGradientGains<kTaps>>(kEvaluate, gradients, cells, dy_quanta,
                                                              dy_planes);
     const std::span of_x(x_quanta, channels), of_dy(dy_quanta, panel.columns);
     const bool tame = !survey.found_any() && (!kNarrow || (all_finite(of_x) && all_finite(of_dy)));
@@ -223,8 +221,6 @@ void winograd_wgrad(Share share, Images x, Window window, Division division, Ima
       add_noise<kTaps>(noise + panel.channel, of_dy, of_x);
       add_noise<kTaps>(noise + dy.channels + panels.first_input(panel), of_x, of_dy);
     }
-    const Overhang overhang{side_of(kTaps),  run.first, band.first_row, band.rows,
-                            window.cols.out, dy.height, dy.width};
     for (Index c = 0; c < channels; c += kBlock) {
       // If there is only one run, all blocks use the same memory, which stays in cache.
       const Index place =
@@ -237,10 +233,10 @@ void winograd_wgrad(Share share, Images x, Window window, Division division, Ima
       ahead.request(Lookahead::kOutput, dw, block.channels, last ? block.columns * kArea : 0,
                     channels);
       if (tame)
-        gradient.by_transforms(block, planes_of(c), dy_planes, run.count, x_quanta + c, dy_quanta,
+        gradient.by_transforms(block, planes_of(c), dy_planes, cells, x_quanta + c, dy_quanta,
                                ahead);
       else
-        gradient.directly(block, patches_of(run, panel, c), gradients, overhang, ahead);
+        gradient.directly(block, patches_of(run, panel, c), gradients, cells, ahead);
       for (Index tap = 0; last && tap < kArea; ++tap) {
         copy_matrix(block.taps + tap * kBlock * panels.width, {panels.width, 1},
                     dw + tap * channels, {1, kArea * channels}, block.channels, block.columns);
@@ -254,10 +250,13 @@ void winograd_wgrad(Share share, Images x, Window window, Division division, Ima
     bands.inputs.request(ahead, Lookahead::kInput, next);
     bands.gradients.request(ahead, Lookahead::kGradient, next);
     const Index count = bands.inputs.outputs(band);
-    for_each_run(mine, count, cells, panels, transform, [&](Run run, Index number) {
-      correlate(band, run, number, !begun && run.first == 0,
-                next.images == 0 && run.first + run.count == count);
-    });
+    for_each_run(
+        mine, count, most, panels,
+        [&](Run run, const Panel& panel) { transform(band, run, panel); },
+        [&](Run run, Index number) {
+          correlate(run, number, !begun && run.first == 0,
+                    next.images == 0 && run.first + run.count == count);
+        });
     begun = true;
   });
 }

@@ -24,6 +24,14 @@ def layer(kind, dtype, taps=3, channels=20, size=(9, 14)):
     return kind(shape, dtype, "winograd")
 
 
+@pytest.mark.parametrize("kind", PASSES)
+@pytest.mark.parametrize("taps", [3, 5])
+@pytest.mark.parametrize("dtype", [float32, bfloat16], ids=str)
+def test_cells_that_hang_over_by_any_amount(kind, taps, dtype):
+    for size in (1, 1), (3, 8), (8, 3), (5, 6), (7, 7), (13, 27):
+        verify(CpuDevice(threads=2), layer(kind, dtype, taps, size=size))
+
+
 def images_of(problem):
     return "dy" if isinstance(problem, p.ConvDgrad) else "x"
 

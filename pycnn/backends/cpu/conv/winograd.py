@@ -13,7 +13,7 @@ from pycnn.backends.cpu.conv.phases import (
     packed_phases,
     phased_conv,
 )
-from pycnn.backends.cpu.target import Plan, Target
+from pycnn.backends.cpu.target import Launch, Plan, Target
 from pycnn.backends.plan import Pointer, ceil_div
 from pycnn.dtypes import float64, int16, uint8
 from pycnn.problems import Conv, ConvDgrad, ConvShape, ConvWgrad, Operand, Window
@@ -30,8 +30,8 @@ _RUN_CELLS, _WEIGHT_CELLS = 64, 10
 
 class Weights(NamedTuple):
     packed: Pointer
-    transformed: Pointer
-    quanta: Pointer | None
+    transformed: Pointer | None = None
+    quanta: Pointer | None = None
 
 
 class Partials(NamedTuple):
@@ -72,33 +72,37 @@ def _run_cells(division: Division, patches: Window, most: int) -> int:
     return min(most, division.images * division.rows * patches.cols.out)
 
 
-def plan(problem: Conv | ConvDgrad, target: Target) -> Plan:
-    source, window, phases, epilogue, layout = phased_conv(problem)
-    panels, patches, taps = phases[0].filters.panels(target), patches_of(window), window.rows.taps
-    launches, _, packed = packed_phases(phases, target)
+def _transformed(
+    panels: Panels, taps: int, target: Target
+) -> tuple[Weights, list[Launch], list[Operand]]:
+    """All the packed weights transformed ahead of the products, with the launches and scratch."""
     size = _PRODUCTS * (
         panels.tap_size(target.depth) + panels.number * _LINE_BYTES // target.stored.itemsize
     )
-    quantised = target.depth > 1
-    scratch = [packed, Operand(_TRANSFORMED.name, (size,), int16 if quantised else target.real)]
-    weights = Weights(PACKED, _TRANSFORMED, _QUANTA if quantised else None)
-    if quantised:
-        scratch.append(Operand(_QUANTA.name, (panels.number, panels.width), target.real))
-        threads = target.threads_for(packed.size)
-        launches.append(
-            target.launch("filter_quanta", PACKED, taps * taps, _QUANTA, panels, threads=threads)
-        )
-    transform = PACKED, weights.quanta, _TRANSFORMED, panels
-    launches.append(
-        target.launch(f"winograd_weights_{taps}", *transform, threads=target.threads_for(size))
-    )
+    quanta, threads = _QUANTA if target.depth > 1 else None, target.threads_for(size)
+    args = PACKED, quanta, _TRANSFORMED, panels
+    launches = [target.launch(f"winograd_weights_{taps}", *args, threads=threads)]
+    scratch = [Operand(_TRANSFORMED.name, (size,), int16 if quanta else target.real)]
+    if quanta:
+        measuring = PACKED, taps * taps, quanta, panels
+        launches.insert(0, target.launch("filter_quanta", *measuring, threads=threads))
+        scratch.append(Operand(quanta.name, (panels.number, panels.width), target.real))
+    return Weights(PACKED, _TRANSFORMED, quanta), launches, scratch
 
+
+def plan(problem: Conv | ConvDgrad, target: Target) -> Plan:
+    source, window, phases, epilogue, layout = phased_conv(problem)
+    panels, patches, taps = phases[0].filters.panels(target), patches_of(window), window.rows.taps
+    packing, _, packed = packed_phases(phases, target)
     division, grid = _divide(target, source.number, patches, panels, _RUN_CELLS)
     cells = _run_cells(division, patches, _RUN_CELLS)
-    out = [size // 2 if epilogue.mask else size for size in window.out]
-    args = (source, patches, division, cells, weights, panels, epilogue, layout, *out)
-    launches.append(target.launch(f"winograd_{taps}", *args, threads=grid.threads))
-    return Plan("winograd", tuple(launches), tuple(scratch))
+    used_once = cells == source.number * prod(patches.out) and not target.fixed_weights
+    weights, transforming, scratch = (
+        (Weights(PACKED), [], []) if used_once else _transformed(panels, taps, target)
+    )
+    args = (source, patches, division, cells, weights, panels, epilogue, layout, *window.out)
+    products = target.launch(f"winograd_{taps}", *args, threads=grid.threads)
+    return Plan("winograd", (*packing, *transforming, products), (packed, *scratch))
 
 
 def plan_wgrad(problem: ConvWgrad, target: Target) -> Plan:
