@@ -17,7 +17,7 @@ constexpr PerPoint kTapScales = scales_undoing(kInputGains<kTaps>, kGradientGain
 
 // The energy of the noise in the taps of one filter and one channel, if both their quanta are 1.
 template <int kTaps>
-constexpr double kNoise = kTaps == 3 ? 9 * 6.6e4 * 6.6e4 : 25 * 1.3e5 * 1.3e5;
+constexpr double kNoise = kTaps == 3 ? 9 * 7.2e4 * 7.2e4 : 25 * 1.3e5 * 1.3e5;
 
 // A row of each plane for each kDepth patches, which share its lanes.
 template <int kSide, const PerPoint& kGains, class Transform>
@@ -161,11 +161,11 @@ bool all_finite(std::span<const Real> quanta) {
   return std::ranges::all_of(quanta, [](Real quantum) { return quantum < kInfinity; });
 }
 
-// Adds a run's noise to each row, given the quanta of the rows and the columns. It counts as one
+// Adds a run's noise to each row, given the quanta of the rows and the columns. A run counts as one
 // part, because columns can be alike and so repeat their errors, as when dy is constant.
 template <int kTaps>
 void add_noise(Noise* noise, std::span<const Real> rows, std::span<const Real> columns) {
-  const double weight = kNoise<kTaps> * noise_of(columns).sum;
+  const double weight = kNoise<kTaps> * noise_of(columns).bound();
   for (const Real quantum : rows) noise++->add(weight * quantum * quantum);
 }
 
