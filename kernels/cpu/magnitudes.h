@@ -42,7 +42,8 @@ PYCNN_INLINE void add_energies(Native& sums, Vec factors) {
 
 // The step at which a vector of that energy has a norm of at most 2^15 - 1 in integers. Each of its
 // elements then fits in 16 bits and, by Cauchy-Schwarz, the product of two such vectors in 31.
-PYCNN_INLINE Vec quantum(Vec energy) { return sqrt(energy) * Vec(0x1p-40 / 32700); }
+// It leaves 3% of room for dithering.
+PYCNN_INLINE Vec quantum(Vec energy) { return sqrt(energy) * Vec(0x1p-40 / 31680); }
 
 // The inverse, made finite.
 PYCNN_INLINE Vec quantising_scale(Vec quantum) { return Vec(1) / fast_max(quantum, Vec(0x1p-118)); }

@@ -67,13 +67,16 @@ PYCNN_INLINE Vec dither_at(Vec places) {
   return (turns - ((turns + whole) - whole)) * Vec(0.999);
 }
 
-// A transform_square whose results are ready to be quantised. Like values round alike, so their
-// errors would add up instead of cancelling. That shows if they are only a few quanta, as in an
-// even background beside a huge value. Those lanes are dithered; the others are spared its noise.
+// A transform_square whose results are ready to be quantised. Equal values would round alike, so
+// that their errors added up instead of cancelling. To part them, each place along the sum is
+// scaled by exp(dither / 16), which the other factor undoes by passing the opposite dither. That is
+// too little for values of a few quanta, so to those the dither is also added.
 template <size_t n, class Transform, class Get, class Put>
 PYCNN_INLINE void transform_scaled(Transform transform, const PerPoint& gains, Vec scale,
                                    Vec dither, Get get, Put put) {
   constexpr Real kFewQuanta = 32;
+  const Vec exponent = dither * Vec(1. / 16);
+  scale = scale * (Vec(1) + exponent + exponent * exponent * Vec(0.5));
   transform_square<n>(transform, get, [&](int i, int j, Vec value) {
     if (!kNarrow) return put(i, j, value);
     const Vec factor = scale * Vec(1 / (gains[i] * gains[j]));

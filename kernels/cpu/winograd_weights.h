@@ -50,7 +50,7 @@ PYCNN_FLATTEN void winograd_weights(Share share, const Stored* packed, const Rea
       unroll<kDepth>([&](auto n) {
         transform_scaled<kTaps>(
             kEvaluate, kFilterGains<kTaps>, scale,
-            dither_at(Vec(row % panels.steps() * kDepth + n)),
+            -dither_at(Vec(row % panels.steps() * kDepth + n)),
             [&](int r, int s) {
               return factor<n>(load_factors(from + (r * kTaps + s) * tap_size));
             },

@@ -19,7 +19,8 @@ constexpr PerPoint kTapScales = scales_undoing(kInputGains<kTaps>, kGradientGain
 template <int kTaps>
 constexpr double kNoise = kTaps == 3 ? 9 * 7.2e4 * 7.2e4 : 25 * 1.3e5 * 1.3e5;
 
-// A row of each plane for each kDepth patches, which share its lanes.
+// A row of each plane for each kDepth patches, which share its lanes. The patches of x and
+// the smaller cells of dy get opposite dithers.
 template <int kSide, const PerPoint& kGains, class Transform>
 PYCNN_FLATTEN PYCNN_NOINLINE void transform_patches(Transform transform, const Patches patches,
                                                     const Cells& cells, const Real* quanta,
@@ -36,7 +37,7 @@ PYCNN_FLATTEN PYCNN_NOINLINE void transform_patches(Transform transform, const P
         const Vec weight = spare ? Vec(0) : scale;
         const auto to = planes.places(c * kDepth);
         transform_scaled<kSide>(
-            transform, kGains, weight, dither_at(Vec(first + n)),
+            transform, kGains, weight, dither_at(Vec(first + n)) * Vec(kSide == kPoints ? 1 : -1),
             pixels_from(data + patches.corners[cells.cell_in(first + n - spare)] + c, down, across),
             [&](int i, int j, Vec value) {
               set_quantised<n>(factors[i][j], value);

@@ -209,6 +209,15 @@ def test_an_even_background_is_not_rounded_all_one_way(kind, taps, factor, rng):
 
 
 @needs_bfloat16
+@pytest.mark.parametrize("contrast", [0.01, 0.03, 0.1])
+def test_an_edge_filter_on_equal_channels(contrast, rng):
+    shape = p.ConvShape.checked((4, 128, 10, 10), (16, 128, 3, 3))
+    x = np.broadcast_to(1 + contrast * rng.standard_normal((4, 10, 10, 1)), shape.x)
+    w = np.broadcast_to(np.outer([1, 2, 1], [1, 0, -1])[..., None], shape.w)
+    assert_each_part_is_close(p.Conv(shape, bfloat16, "winograd"), {"x": x, "w": w})
+
+
+@needs_bfloat16
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize("groups", [1, 2])
 @pytest.mark.parametrize("pooled", [False, True])
