@@ -1,5 +1,6 @@
 // Winograd's forward pass, which is also the input gradient; see winograd.h.
 #include "epilogue.h"
+#include "winograd_terms.h"
 #include "winograd_weights.h"
 
 namespace VARIANT {
@@ -53,6 +54,7 @@ class CellWriter {
       : panels_(panels),
         epilogue_(epilogue),
         layout_(layout),
+        terms_(scratch, panels, kNarrow ? kTaps : 0),
         steps_(bands.window_elements(scratch, {kTaps}, {kTaps}, panels.channels)),
         tile_(scratch.take<Real>(kTileCells * kPixels * panels.width)) {
     for (int n = 0; n < kPixels; ++n)
@@ -66,8 +68,9 @@ class CellWriter {
     const double noise =
         kNarrow ? kNoise<kTaps> * noise_of({quanta, quanta + panel.columns}).bound() : 0;
     const Columns all{0, panel.columns},
-        unclear =
-            kNarrow ? unclear_filters(products, survey, cells, quanta, panel.columns) : Columns{};
+        unclear = kNarrow
+                      ? unclear_filters(products, patches, survey, cells, weights, panel.columns)
+                      : Columns{};
     for (Index first = 0; first < cells.count(); first += kTileCells) {
       Index* place = places_;
       for (Index cell = first; cell < std::min(first + kTileCells, cells.count()); ++cell) {
@@ -126,15 +129,18 @@ class CellWriter {
   // Whole vectors that cover the filters that are not clear over the run. A finished tile cannot be
   // taken back, so this looks ahead. Mostly, a few cells settle it.
   PYCNN_FLATTEN PYCNN_NOINLINE Columns unclear_filters(const Planes<Real> products,
-                                                       const Survey& survey, const Cells& cells,
-                                                       const Real* quanta, Index columns) const {
+                                                       const Patches& patches, const Survey& survey,
+                                                       const Cells& cells, const Weights& weights,
+                                                       Index columns) {
     const std::span loudness(survey.loudness(), cells.count());
     const Index loudest = std::ranges::max_element(loudness) - loudness.begin();
     // A filter's own quantum scales its results and its noise alike, unless it is zero.
     const Real scale = clear_scale(kNoise<kTaps> * noise_of(loudness).bound());
     Columns unclear{columns, 0};
+    bool has_terms = false;
     for (Index c = 0; c < columns && loudness[loudest] > 0; c += kLanes) {
-      Vec energy = select(load(quanta + c) == Vec(0), Vec(1), Vec(0));
+      const Vec quanta = load(weights.quanta + c);
+      Vec energy = select(quanta == Vec(0), Vec(1), Vec(0));
       for (Index n = 0; n < cells.count() && least(energy) < 1; ++n) {
         const Index cell = (loudest + n) % cells.count();
         if (loudness[cell] == 0) continue;
@@ -148,6 +154,12 @@ class CellWriter {
             });
         const Vec weight(survey.quanta()[cell] * scale);
         energy += squares * weight * weight;
+      }
+      constexpr Real kLeft = 1 / (kCancelling * kCancelling);
+      if (kLeft <= least(energy) && least(energy) < 1) {
+        if (!std::exchange(has_terms, true)) terms_.take(patches, survey, cells, scale);
+        energy =
+            fast_max(terms_.energy(weights.packed + c * kDepth, quantising_scale(quanta)), energy);
       }
       if (least(energy) < 1) unclear = {std::min(unclear.begin, c), c + kLanes};
     }
@@ -204,6 +216,7 @@ class CellWriter {
   Panels panels_;
   Epilogue epilogue_;
   Layout layout_;
+  Terms terms_;
   const Index* steps_;
   Real* tile_;
   Index windows_[kPixels], places_[kTileCells * kPixels];

@@ -12,6 +12,11 @@ namespace VARIANT {
 // The noise is reckoned for random factors. The worst patterns double it.
 constexpr double kMargin = 100;
 
+// Rounding the factors to bfloat16 has left errors in proportion to a sum's terms. So a filter's
+// results may be up to this many times too small, if its terms are clear. Without batch norm, a
+// layer's inputs are mostly their mean, on which many filters cancel so far.
+constexpr double kCancelling = 3;
+
 // The energy of independent errors.
 struct Noise {
   double sum = 0, largest = 0;

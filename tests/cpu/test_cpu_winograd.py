@@ -9,7 +9,7 @@ from pycnn import _native
 from pycnn import problems as p
 from pycnn.backends.cpu import CpuDevice
 from pycnn.check import execute, sample, verify
-from pycnn.dtypes import bfloat16, float32
+from pycnn.dtypes import bfloat16, float32, float64
 from pycnn.reference import solve, tolerance
 
 PASSES = [p.Conv, p.ConvDgrad, p.ConvWgrad]
@@ -155,6 +155,23 @@ def test_one_filter_is_not_lost_in_the_noise(taps, cause, rng):
         for each in (problem, replace(problem, algorithm="direct"))
     )
     assert (got - direct).std() < 0.01 * direct.std()
+
+
+@needs_bfloat16
+@pytest.mark.parametrize("taps", [3, 5])
+def test_filters_that_cancel_on_the_mean_of_their_input_are_still_transformed(taps, rng):
+    """Such is the input of every deep layer of a new net without batch norm."""
+    shape = p.ConvShape.checked((2, 192, 12, 12), (64, 192, taps, taps), padding=(taps // 2,) * 2)
+    x = rng.random(192) + 0.05 * rng.standard_normal(shape.x)
+    values = {"x": x.astype(bfloat16), "w": rng.standard_normal(shape.w).astype(bfloat16)}
+    got, direct = (
+        execute(CpuDevice(), p.Conv(shape, bfloat16, algorithm), values)["y"].astype(np.float64)
+        for algorithm in ("winograd", "direct")
+    )
+    assert (got != direct).any((0, 1, 2)).all()
+    squares = {name: each.astype(np.float64) ** 2 for name, each in values.items()}
+    terms = solve(p.Conv(shape, float64), squares)["y"].sum((0, 1, 2))
+    assert (((got - direct) ** 2).sum((0, 1, 2)) < 0.01**2 * terms).all()
 
 
 def assert_each_part_is_close(problem, values, threads=1):
