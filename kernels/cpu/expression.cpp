@@ -25,13 +25,15 @@ template <auto op>
 PYCNN_FLATTEN void apply(const Instruction& step, const Rows* slots, Index rows, Index columns) {
   [&]<int... v>(std::integer_sequence<int, v...>) {
     const Rows y = slots[step.result], x[] = {slots[step.args[v]]...};
-    for (Index i = 0; i < rows; ++i) {
-      const Real* from[] = {x[v].first + i * x[v].stride...};
-      for_lanes(columns, [&](Lanes lanes, Index j) {
-        lanes.store(y.first + i * y.stride + j,
-                    op(lanes.load(std::exchange(from[v], from[v] + x[v].step))...));
-      });
+    const auto one = [&](Lanes lanes, Index i, Index j) {
+      lanes.store(y.first + i * y.stride + j,
+                  op(lanes.load(x[v].first + i * x[v].stride + (j & x[v].mask))...));
+    };
+    const Index whole = columns / kLanes * kLanes;
+    for (Index i = 0; whole && i < rows; ++i) {
+      for (Index j = 0; j < whole; j += kLanes) one(Lanes(kLanes), i, j);
     }
+    for (Index i = 0; whole < columns && i < rows; ++i) one(Lanes(columns - whole), i, whole);
   }(std::make_integer_sequence<int, arity(op)>{});
 }
 
@@ -62,7 +64,7 @@ void evaluate(const Instruction* code, Rows (&slots)[kSlots], Index rows, Index 
       result = {temporaries + (code->result - kFirstTemporary) * kTemporarySize, columns};
     if (code->op == kNumber) {
       store(result.first, Vec(code->number));
-      result.stride = result.step = 0;
+      result.stride = result.mask = 0;
     } else {
       kOps[code->op](*code, slots, rows, columns);
     }

@@ -24,7 +24,7 @@ constexpr Index kBlock = 1024;
 struct Rows {
   Real* first;
   Index stride;
-  Index step = kLanes;  // from vector to vector; 0 for a constant, which is just one
+  Index mask = -1;  // of a column's number; 0 for a constant, which is just one vector
 };
 
 // Room for any expression's temporaries over a block. The extra vector of each keeps them from all
