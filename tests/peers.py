@@ -12,7 +12,7 @@ import pytest
 from pycnn.backends import DeviceUnavailable
 
 # The skips that no installation could mend.
-_EXCUSED = re.compile(r"\bGPU\b")
+_EXCUSED = re.compile(r"\b(GPU|processor)\b")
 
 
 class _Missing:

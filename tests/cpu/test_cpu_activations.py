@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from test_cpu_winograd import needs_bfloat16
 
 from pycnn import _native
 from pycnn import problems as p
@@ -59,7 +60,7 @@ def test_what_only_looks_like_a_compiled_form_is_interpreted(text):
     verify(CpuDevice(), p.BatchNorm(IMAGES, float32, activation=text))
 
 
-@pytest.mark.skipif("avx512_bf16" not in _native.instruction_sets(), reason="no 16-bit products")
+@needs_bfloat16
 @pytest.mark.parametrize("text", ["silu(x0)", "gelu(x0)", "silu_grad(x0, x1)", "gelu_grad(x0, x1)"])
 def test_the_short_formulas_of_16_bits_are_right_for_every_number(text):
     every = np.arange(1 << 16, dtype=np.uint16).view(bfloat16)

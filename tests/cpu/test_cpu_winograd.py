@@ -14,7 +14,7 @@ from pycnn.reference import solve, tolerance
 
 PASSES = [p.Conv, p.ConvDgrad, p.ConvWgrad]
 needs_bfloat16 = pytest.mark.skipif(
-    not CpuDevice().target.has_bfloat16, reason="this processor has no 16-bit products"
+    not CpuDevice().target.has_bfloat16, reason="needs a processor with 16-bit products"
 )
 
 

@@ -125,6 +125,13 @@ def at_step(monkeypatch, number, action):
     monkeypatch.setattr(TrainingStep, "take", interrupted)
 
 
+def signal_at_step(request, step, number=signal.SIGINT, handler=signal.default_int_handler):
+    """It sets the handler too, as a job in the background inherits one that ignores SIGINT."""
+    inherited = signal.signal(number, handler)
+    request.addfinalizer(lambda: signal.signal(number, inherited))
+    at_step(request.getfixturevalue("monkeypatch"), step, lambda: signal.raise_signal(number))
+
+
 def interrupt():
     raise KeyboardInterrupt
 
@@ -163,12 +170,10 @@ def test_a_resumed_run_has_the_same_bits(stop, options, tmp_path, monkeypatch):
     ],
 )
 def test_a_signal_saves_the_step_that_it_falls_in(
-    stop, number, handler, raised, tmp_path, monkeypatch, capsys, request
+    stop, number, handler, raised, tmp_path, capsys, request
 ):
     unbroken = fit(**RICH)
-    inherited = signal.signal(number, handler)
-    request.addfinalizer(lambda: signal.signal(number, inherited))
-    at_step(monkeypatch, stop, lambda: signal.raise_signal(number))
+    signal_at_step(request, stop, number, handler)
     with pytest.raises(raised):
         fit(**RICH, out=tmp_path)
     assert signal.getsignal(number) is handler

@@ -3,13 +3,12 @@
 import copy
 import json
 import shutil
-import signal
 
 import numpy as np
 import pytest
 from PIL import Image
 from sample_data import bars, same_weights, write_folders, write_idx
-from test_fit import at_step, interrupt, linear
+from test_fit import at_step, interrupt, linear, signal_at_step
 from typer.testing import CliRunner
 
 import pycnn
@@ -286,10 +285,10 @@ def test_a_checkpoint_needs_neither_its_starting_run_nor_the_datas_place(tmp_pat
     assert evaluate("run").loss == pytest.approx(unbroken.results["test_loss"])
 
 
-def test_a_signal_while_the_head_trains_leaves_a_checkpoint(parent, tmp_path, monkeypatch):
+def test_a_signal_while_the_head_trains_leaves_a_checkpoint(parent, tmp_path, request):
     options = {"data": (IMAGES, LABELS), "weights": parent.path, "head_epochs": 1, "steps": 3}
     unbroken = fit(**options)
-    at_step(monkeypatch, 1, lambda: signal.raise_signal(signal.SIGINT))
+    signal_at_step(request, 1)
     with pytest.raises(KeyboardInterrupt):
         fit(**options, out=tmp_path)
     assert (tmp_path / "checkpoint.safetensors").exists()
