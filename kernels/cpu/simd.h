@@ -5,6 +5,7 @@
 #include <bit>
 #include <cmath>
 #include <cstdint>
+#include <cstring>
 #include <limits>
 #include <type_traits>
 #include <utility>
@@ -118,15 +119,20 @@ PYCNN_INLINE void prefetch(const void* address) {
 }
 
 // The vector whose lane i is lane pick(i) of a and b laid end to end.
+template <auto pick, class Vector>
+PYCNN_INLINE Vector shuffle(Vector a, Vector b) {
+  return [&]<int... i>(std::integer_sequence<int, i...>) -> Vector {
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, pick(i)...);
+#else
+    return __builtin_shuffle(a, b, decltype(a < b){pick(i)...});
+#endif
+  }(std::make_integer_sequence<int, sizeof a / sizeof a[0]>{});
+}
+
 template <auto pick>
 PYCNN_INLINE Vec shuffle(Vec a, Vec b) {
-  return [&]<int... i>(std::integer_sequence<int, i...>) -> Native {
-#ifdef __clang__
-    return __builtin_shufflevector(a.lanes, b.lanes, pick(i)...);
-#else
-    return __builtin_shuffle(a.lanes, b.lanes, Bits{pick(i)...});
-#endif
-  }(std::make_integer_sequence<int, kLanes>{});
+  return shuffle<pick>(a.lanes, b.lanes);
 }
 
 // Combines all lanes, leaving the result in each.
@@ -226,7 +232,32 @@ struct Lanes {
   PYCNN_INLINE void store(uint8_t* to, Vec value) const {
     _mm_mask_storeu_epi8(to, mask(), _mm512_cvtepi32_epi8(_mm512_cvttps_epi32(value.lanes)));
   }
-#elif defined(__AVX2__)
+#else
+  // Bytes double or halve their spacing with each shuffle. GCC would convert them one by one.
+  using Bytes = uint8_t __attribute__((vector_size(kVectorBytes)));
+  using Words = uint64_t __attribute__((vector_size(kVectorBytes)));
+  PYCNN_INLINE Vec load(const uint8_t* from) const {
+    uint64_t word = 0;
+    if (count == kLanes)
+      std::memcpy(&word, from, kLanes);
+    else
+      for (int i = count; i--;) word = word << 8 | from[i];
+    Bytes bytes = Bytes(Words{word});
+    for (size_t spacing = 1; spacing < sizeof(Real); spacing *= 2)
+      bytes = shuffle<[](int i) { return i / 2 + i % 2 * kVectorBytes; }>(bytes, Bytes{});
+    return __builtin_convertvector(Bits(bytes), Native);
+  }
+  PYCNN_INLINE void store(uint8_t* to, Vec value) const {
+    Bytes bytes = Bytes(__builtin_convertvector(value.lanes, Bits));
+    for (size_t spacing = sizeof(Real); spacing > 1; spacing /= 2)
+      bytes = shuffle<[](int i) { return 2 * i; }>(bytes, bytes);
+    uint64_t word = Words(bytes)[0];
+    if (count == kLanes)
+      std::memcpy(to, &word, kLanes);
+    else
+      for (int i = 0; i < count; ++i, word >>= 8) to[i] = uint8_t(word);
+  }
+#ifdef __AVX2__
   PYCNN_INLINE __m256i mask() const { return __m256i(lane_numbers() < Vec(count)); }
   PYCNN_INLINE Vec load(const float* from) const {
     return count == kLanes ? VARIANT::load(from) : Native(_mm256_maskload_ps(from, mask()));
@@ -241,6 +272,7 @@ struct Lanes {
   PYCNN_INLINE void store(Real* to, Vec value) const {
     count == kLanes ? VARIANT::store(to, value) : store<Real>(to, value);
   }
+#endif
 #endif
 };
 

@@ -259,6 +259,20 @@ def test_a_max_pools_gradient_is_gathered(instruction_set, kernel, stride, pad, 
     verify(device, problem)
 
 
+@pytest.mark.parametrize("dtype", [float32, float64], ids=str)
+def test_a_mask_holds_every_byte_in_whole_and_partial_vectors(instruction_set, dtype):
+    device = CpuDevice(instruction_set)
+    window = p.Window.checked("pool", (16, 16), (16, 16), (1, 1), (0, 0))
+    for channels in range(256, 272):
+        shape, taps = p.PoolShape(1, channels, window), np.arange(channels) * 7 % 256
+        x = (np.arange(256)[:, None] == taps).astype(dtype).reshape(shape.x)
+        mask = execute(device, p.MaxPool(shape, dtype), {"x": x})["mask"]
+        assert mask.dtype == uint8 and mask.ravel().tolist() == taps.tolist()
+    window = p.PoolShape.two_by_two(1, (4, 4), 1).window  # whose gradient loads masks by vectors
+    for channels in range(64, 80):
+        verify(device, p.MaxPoolGrad(p.PoolShape(1, channels, window), dtype))
+
+
 @pytest.mark.parametrize("channels", [1, 3])
 @pytest.mark.parametrize("size", [(5, 4), (9, 21), (12, 30)], ids=str)
 def test_crops_that_hang_over_or_miss_the_image(instruction_set, size, channels):

@@ -13,8 +13,8 @@ from pycnn.problems.rows import ReduceOp
 _EXP_COST, _SORT_COST, _ROW_COST = 3, 30, 200
 # Up to this length, and given a few of them, rows are worth transposing.
 _SHORT_ROW = 160
-# Lanes that each follow a line stride through memory; within this many elements they share a cache.
-_PIECE_SIZE = 16_384
+# Lanes that each follow a line stride through memory; within this many vectors they share a cache.
+_PIECE_VECTORS = 1024
 
 
 class Extent(NamedTuple):
@@ -60,7 +60,7 @@ def plan_reduce(problem: Reduce, target: Target) -> Plan:
         )
 
     op, divisor = ("sum", length) if problem.op == "mean" else (problem.op, 1)
-    pieces = min(length // 16, ceil_div(length * inner, _PIECE_SIZE))
+    pieces = min(length // 16, ceil_div(length * inner, _PIECE_VECTORS * target.lanes))
     if pieces <= 1:
         return Plan(op, (launch(op, x, y, length, 1, divisor),))
     partials = Pointer("partials")
