@@ -62,8 +62,8 @@ void direct(Share share, Images x, Window window, Division division,
   epilogue.begin(share);
   Lookahead ahead;
 
-  const bool only_clamps = kNarrow && epilogue.activation.only_clamps() && !epilogue.mask &&
-                           !epilogue.key && !epilogue.moments && !epilogue.sums;
+  const bool only_clamps = epilogue.activation.only_clamps() && !epilogue.mask && !epilogue.key &&
+                           !epilogue.moments && !epilogue.sums;
 
   const auto convolve = [&](const Band& band, const PackedPhase<Stored>& phase, const Pixels& pixel,
                             Index number) {

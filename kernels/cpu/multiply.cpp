@@ -50,7 +50,7 @@ PYCNN_INLINE void multiply_tile(const Product<Factor>& p, Index first) {
   if (p.accumulate) {
     UNROLLED for (int n = 0; n < kRows * kVectors; ++n) sums[n] += lanes(n).load(place(n));
   }
-  if (std::is_same_v<Factor, BFloat16> && p.destination) {
+  if (std::is_same_v<Factor, Stored> && p.destination) {
     const Destination to = *p.destination;
     Native biases[kVectors];
     UNROLLED for (int j = 0; j < kVectors; ++j) biases[j] =

@@ -11,7 +11,7 @@ namespace VARIANT {
 constexpr int kPanelVectors = kVectorBytes == 64 ? 4 : 3;
 
 // Takes the results straight from the registers: row i, biased and clamped, goes to element
-// origin + places[i] of y. Beside a short sum of 16-bit products, another pass would cost much.
+// origin + places[i] of y. Beside a short sum, another pass would cost much.
 struct Destination {
   Stored* y;
   Index origin;
@@ -36,7 +36,7 @@ struct Product {
   // For one vector of columns from several groups: column j reads a at picks[j] lanes further on.
   // A whole vector is read from each place.
   const Bits* picks = nullptr;
-  // Only for bfloat16 factors. c then only holds the partial sums of a long product.
+  // Only for Stored factors. c then only holds the partial sums of a long product.
   const Destination* destination = nullptr;
 };
 
