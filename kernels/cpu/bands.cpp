@@ -45,7 +45,7 @@ PYCNN_FLATTEN void Images::copy_row(Index image, Index row, Index begin, Index e
 }
 
 Bands::Bands(Scratch& scratch, const Images& source, const Window& window, const Division& division,
-             Access access, Index run, Index depth)
+             Access access, Index run, Index depth, bool spread)
     : source_(source),
       window_(window),
       division_(division),
@@ -55,11 +55,11 @@ Bands::Bands(Scratch& scratch, const Images& source, const Window& window, const
                          : access == Access::elements      ? kDepth
                                                            : 1;
   const bool overread = access == Access::elements ? source.channels % multiple : run % kLanes;
-  const bool copied = overread || depth > 1 || source.mask || needs_padding(window.rows) ||
+  const Index padded = depth * round_up(source.channels, multiple);
+  const Index gap = spread && padded % (8 * kLineElements) == 0 ? kLineElements : 0;
+  const bool copied = overread || gap || depth > 1 || source.mask || needs_padding(window.rows) ||
                       needs_padding(window.cols);
-  pixel_stride_ = depth * round_up(source.channels, copied ? multiple : 1);
-  // A sum steps from pixel to pixel, which must not all fall into a few sets of the cache.
-  if (depth > 1 && pixel_stride_ % (8 * kLineElements) == 0) pixel_stride_ += kLineElements;
+  pixel_stride_ = copied ? padded + gap : source.channels;
   row_stride_ = (copied ? extent(window.cols, window.cols.out) : source.width) * pixel_stride_;
   image_stride_ = (copied ? extent(window.rows, division.rows) : source.height) * row_stride_;
   if (!copied) return;

@@ -55,9 +55,10 @@ enum class Access { elements, row_vectors, channel_vectors };
 class Bands {
  public:
   // A kernel's vectors start at multiples of `run`, within a pixel or a window. A sum over
-  // pixels takes a `depth` of kDepth: that many images share each lane, and count as one.
+  // pixels takes a `depth` of kDepth: that many images share each lane, and count as one. It also
+  // steps from pixel to pixel; with `spread`, those never all fall into a few sets of the cache.
   Bands(Scratch& scratch, const Images& source, const Window& window, const Division& division,
-        Access access = Access::elements, Index run = 0, Index depth = 1);
+        Access access = Access::elements, Index run = 0, Index depth = 1, bool spread = false);
 
   // Makes data() hold that band.
   void load(const Band& band);

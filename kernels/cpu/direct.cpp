@@ -111,12 +111,13 @@ void direct(Share share, Images x, Window window, Division division,
 // The same product with the two tables exchanged: rows are a window's elements, and the sum runs
 // over pixels. Each row of the thread grid leaves its own packed gradient in `partials`.
 void direct_wgrad(Share share, Images x, Window window, Division division, Images dy, Panels panels,
-                  Real* partials) {
+                  Real* partials, bool spread) {
   Scratch scratch;
-  Bands bands(scratch, x, window, division, Access::row_vectors, panels.group_lanes, kDepth);
+  Bands bands(scratch, x, window, division, Access::row_vectors, panels.group_lanes, kDepth,
+              spread);
   const Bits picks = picks_of(panels, panels.channels);
   Bands gradients(scratch, dy, tiling(dy, window.rows.out, window.cols.out, 1), division,
-                  Access::channel_vectors, panels.filters, kDepth);
+                  Access::channel_vectors, panels.filters, kDepth, spread);
   const Index* elements = bands.window_elements(scratch, {window.rows.taps}, {window.cols.taps},
                                                 panels.channels * kDepth);
   const Index* corners = bands.corners(scratch);

@@ -259,6 +259,22 @@ def test_a_max_pools_gradient_is_gathered(instruction_set, kernel, stride, pad, 
     verify(device, problem)
 
 
+@pytest.mark.parametrize("pooled", [False, True])
+@pytest.mark.parametrize(("taps", "stride", "pad", "groups"), [(1, 1, 0, 1), (4, 2, 1, 2)])
+@pytest.mark.parametrize("channels", [(256, 256), (256, 252), (252, 256)], ids=str)
+def test_a_wide_weight_gradient_spreads_its_bands(
+    instruction_set, channels, taps, stride, pad, groups, pooled, monkeypatch
+):
+    monkeypatch.setattr(sparse, "applies", lambda shape: False)
+    device, (c, k) = CpuDevice(instruction_set, 1), channels
+    x, w = (3, c, 12, 9), (k, c // groups, taps, taps)
+    shape = p.ConvShape.checked(x, w, (stride, stride), (pad, pad), groups=groups)
+    problem = p.ConvWgrad(shape, type_for(device), "direct", pooled=pooled)
+    (launch,) = (each for each in device.plan(problem).launches if each.kernel == "direct_wgrad")
+    assert launch.args[-1] == (instruction_set != "avx512")
+    verify(device, problem)
+
+
 @pytest.mark.parametrize("dtype", [float32, float64], ids=str)
 def test_a_mask_holds_every_byte_in_whole_and_partial_vectors(instruction_set, dtype):
     device = CpuDevice(instruction_set)

@@ -24,6 +24,8 @@ _MAX_PIXELS, _MIN_PIXELS = 1024, 120
 _GRADIENT_BYTES = 32 << 10
 # A longer row gains little from being one tap, and would be packed in several pieces.
 _MAX_ROW = 64
+# Copying a band only to spread it over the cache pays if each value is in more products than this.
+_SPREAD_USES = 64
 
 
 def vector_work(target: Target, pixels: int, taps: int, panels: Panels) -> float:
@@ -96,7 +98,11 @@ def plan_wgrad(problem: ConvWgrad, target: Target) -> Plan:
     threads = target.threads_for(vector_work(target, prod(shape.y[:3]), shape.window.taps, panels))
     images = ceil_div(shape.n, target.depth)  # those that share lanes count as one
     division, grid = divide(threads, images, shape.window, panels.number, pixels, panel_pixels=24)
-    args = (input_images(shape), shape.window, division, gradient_images(problem), panels, PACKED)
+    uses = shape.window.taps * shape.group_c * shape.k / grid.filter_splits / (shape.c + shape.k)
+    # A 16-bit band is copied anyway. Short vectors come back to each line of the cache more often.
+    spread = target.depth > 1 or (target.lanes < 16 and uses > _SPREAD_USES)
+    x, dy = input_images(shape), gradient_images(problem)
+    args = x, shape.window, division, dy, panels, PACKED, spread
     return Plan(
         "direct",
         (
